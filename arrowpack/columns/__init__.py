@@ -1,0 +1,1 @@
+"""The Arrow side: checking columns, and copying pieces out of them."""

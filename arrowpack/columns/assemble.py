@@ -1,0 +1,99 @@
+"""Applying a layout: each column is copied once, and new offsets are laid over it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.blocks import BLOCK_BYTES, build_blocks, spans_of
+from arrowpack.columns.gather import Runs, source_of
+from arrowpack.columns.index import list_array, wrap
+from arrowpack.columns.scatter import scatter_short_columns
+from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS
+from arrowpack.columns.sequences import Sequences
+from arrowpack.jit import Ints
+from arrowpack.planning.layout import Layout
+
+
+@dataclass
+class Assembly:
+    """The packs that `layout` makes of `sequences`."""
+
+    sequences: Sequences
+    layout: Layout
+    numbers: Ints | int = 0
+    """For `row_index`: the number of each row, or of the first if the others follow it."""
+    _copied: Mapping[str, pa.Buffer] = field(default_factory=dict)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """In bounded memory."""
+        return build_blocks(self._block, self._spans())
+
+    def table(self, advance: Callable[[int], object] = int) -> pa.Table:
+        """All at once. `advance` is told the number of packs in each finished block."""
+        whole = replace(self, _copied=scatter_short_columns(self.sequences, self.layout))
+        batches = []
+        for batch in whole.batches():
+            batches.append(batch)
+            advance(len(batch))
+        return pa.Table.from_batches(batches, self.sequences.roles.packed)
+
+    def _spans(self) -> list[tuple[int, int]]:
+        layout, roles, columns = self.layout, self.sequences.roles, self.sequences.columns
+        per_token = sum(columns[name].source.value_bytes for name in roles.tokens)
+        per_token += 4 * roles.adds_positions
+        # A piece also costs its share of the index arrays that are made for the block.
+        per_piece = sum(columns[name].source.value_bytes for name in roles.carried) + 64.0
+        if 0 < int(layout.places[-1]) * per_token + len(layout.order) * per_piece <= BLOCK_BYTES:
+            return [(0, len(layout))]
+        return spans_of(layout.fills() * per_token + np.diff(layout.offsets) * per_piece)
+
+    def _block(self, start: int, stop: int) -> pa.RecordBatch:
+        sequences, layout = self.sequences, self.layout
+        roles, options = sequences.roles, sequences.options
+        first, last = layout.offsets[start], layout.offsets[stop]
+        places = layout.places[first : last + 1]
+        lengths = places[1:] - places[:-1]
+        piece_offsets = layout.offsets[start : stop + 1] - first
+        token_offsets = places[piece_offsets] - places[0]
+        total = int(token_offsets[-1])
+
+        per_token = {name: self._slice(name, int(places[0]), total) for name in self._copied}
+        per_piece = {SEQ_LENGTHS: wrap(lengths.astype(np.int32))}
+        if len(self._copied) < len(sequences.columns) or options.row_index is not None:
+            pieces = layout.pieces.take(layout.order[first:last])
+            spans = sequences.spans(pieces)
+            for name in roles.tokens:
+                if name not in per_token:
+                    per_token[name] = sequences.tokens(name, spans, total)
+            for name in roles.carried:
+                per_piece[name] = sequences.carried(name, pieces.rows)
+            if options.row_index is not None:
+                per_piece[options.row_index] = wrap(self._numbers(pieces.rows))
+        if roles.adds_positions:
+            per_token[POSITION_IDS] = _positions(lengths, total, options.position_start)
+
+        arrays = [
+            list_array(kind, token_offsets, per_token[name])
+            if name in per_token
+            else list_array(kind, piece_offsets, per_piece[name])
+            for name, kind in roles.packed_types
+        ]
+        return pa.RecordBatch.from_arrays(arrays, schema=roles.packed)
+
+    def _slice(self, name: str, start: int, total: int) -> pa.Array:
+        kind = self.sequences.columns[name].source.kind
+        data = self._copied[name].slice(start * kind.byte_width, total * kind.byte_width)
+        return pa.Array.from_buffers(kind, total, [None, data])
+
+    def _numbers(self, rows: Ints) -> Ints:
+        return rows + self.numbers if isinstance(self.numbers, int) else self.numbers[rows]
+
+
+def _positions(lengths: Ints, total: int, start: int) -> pa.Array:
+    """Every piece's positions are a copy of the start of one ramp."""
+    ramp = wrap(np.arange(start, start + lengths.max(), dtype=np.int32))
+    return source_of([ramp], ramp.type).gather(Runs(np.zeros_like(lengths), lengths, total))

@@ -1,0 +1,41 @@
+"""Output is made in blocks of rows: the unit of threading, of memory and of Arrow chunks."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from arrowpack.columns.gather import OffsetOverflowError
+from arrowpack.threads import map_in_order
+
+BLOCK_BYTES = 16 << 20
+
+Build = Callable[[int, int], pa.RecordBatch]
+
+
+def spans_of(row_bytes: NDArray[np.floating[Any]]) -> list[tuple[int, int]]:
+    """Divide rows into stretches of about `BLOCK_BYTES` each."""
+    if not len(row_bytes):
+        return []
+    ends = np.cumsum(row_bytes)
+    cuts = np.searchsorted(ends, np.arange(BLOCK_BYTES, ends[-1], BLOCK_BYTES)) + 1
+    return list(pairwise(np.unique([0, *cuts, len(ends)]).tolist()))
+
+
+def build_blocks(build: Build, spans: list[tuple[int, int]]) -> Iterator[pa.RecordBatch]:
+    """`build(start, stop)` for each span, in order, on several threads."""
+    return chain.from_iterable(map_in_order(lambda span: _within_offsets(build, *span), spans))
+
+
+def _within_offsets(build: Build, start: int, stop: int) -> list[pa.RecordBatch]:
+    # Spans are sized by average bytes, so a few huge strings can still overflow one.
+    try:
+        return [build(start, stop)]
+    except OffsetOverflowError:
+        if stop - start == 1:
+            raise
+    middle = (start + stop) // 2
+    return _within_offsets(build, start, middle) + _within_offsets(build, middle, stop)

@@ -1,0 +1,107 @@
+"""Where each row of a column lies, found without touching its values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from arrowpack.columns import kernels
+from arrowpack.columns.gather import Source, address_of, offset_width, offsets_buffer, source_of
+from arrowpack.errors import InvalidValueError, RowError
+from arrowpack.jit import Ints, ranges
+
+_OFFSET_LISTS = (pa.ListType, pa.LargeListType)
+_LARGE_LISTS = (pa.LargeListType, pa.LargeListViewType)
+_LISTS = (*_OFFSET_LISTS, pa.ListViewType, pa.LargeListViewType, pa.FixedSizeListType)
+
+
+class Column(NamedTuple):
+    """The values of a column, and the location at which each row starts in them."""
+
+    source: Source
+    locations: Ints
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return type(kind) in _LISTS  # not isinstance: a map is a ListType too
+
+
+def plain_list(kind: pa.DataType) -> pa.DataType:
+    """The `list` or `large_list` with the values of any list type."""
+    if type(kind) in _OFFSET_LISTS:
+        return kind
+    return (pa.large_list if type(kind) in _LARGE_LISTS else pa.list_)(kind.value_field)
+
+
+def list_array(kind: pa.DataType, offsets: Ints, values: pa.Array) -> pa.Array:
+    buffers = [None, offsets_buffer(offsets, kind)]
+    return pa.Array.from_buffers(kind, len(offsets) - 1, buffers, children=[values])
+
+
+def wrap(values: NDArray[np.int32 | np.int64]) -> pa.Array:
+    """Unlike `pa.array`, this doesn't import pandas, which takes longer than most packing."""
+    kind = pa.int32() if values.itemsize == 4 else pa.int64()
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+
+
+def check_buffers(table: pa.Table) -> None:
+    """Refuse arrays whose buffers are shorter than they claim: kernels would read past them."""
+    try:
+        table.validate()
+    except pa.ArrowInvalid as error:
+        raise InvalidValueError(f"The Arrow data is damaged: {error}") from None
+
+
+def index_values(column: pa.ChunkedArray) -> Column:
+    """Index a column with one value a row."""
+    chunks = column.chunks
+    sizes = np.array([len(chunk) for chunk in chunks], np.int64)
+    firsts = np.arange(len(chunks)) << kernels.INDEX_BITS
+    return Column(source_of(chunks, column.type), ranges(firsts, sizes))
+
+
+def index_lists(name: str, lists: pa.ChunkedArray) -> tuple[Column, Ints]:
+    """Index a list column, and give the length of each row too."""
+    values, locations, lengths = _locate(name, lists.chunks)
+    return Column(source_of(values, lists.type.value_type), locations), lengths
+
+
+def lengths_of(name: str, lists: pa.ChunkedArray) -> Ints:
+    """The length of each row of a list column. A null's is 0."""
+    return _locate(name, lists.chunks)[2]
+
+
+def _locate(name: str, chunks: Sequence[pa.Array]) -> tuple[list[pa.Array], Ints, Ints]:
+    values, described, borrowed, rows = [], [], [], 0
+    for chunk in chunks:
+        values.append(chunk.values)
+        rows += len(chunk)
+        if type(chunk.type) in _OFFSET_LISTS:
+            width = offset_width(chunk.type)
+            starts = address_of(chunk, 1, width)
+            stops = starts + width
+        else:
+            borrowed.append(_bounds(chunk))
+            width, (starts, stops) = 8, (bound.ctypes.data for bound in borrowed[-1])
+        validity = address_of(chunk, 0, 0) if chunk.null_count else 0
+        described += [len(chunk), len(values[-1]), width, starts, stops, validity, chunk.offset]
+
+    locations, lengths = np.empty(rows, np.int64), np.empty(rows, np.int64)
+    broken = kernels.index_lists(np.array(described, np.int64).reshape(-1, 7), locations, lengths)
+    if broken >= 0:
+        after = ": its offsets point outside its values. Make the data again."
+        raise RowError(f"Column {name!r} is damaged in", broken, after)
+    return values, locations, lengths
+
+
+def _bounds(chunk: pa.Array) -> tuple[Ints, Ints]:
+    """The start and stop of each list, for the layouts that store no plain offsets."""
+    if isinstance(chunk.type, pa.FixedSizeListType):
+        starts = np.arange(chunk.offset, chunk.offset + len(chunk)) * chunk.type.list_size
+        return starts, starts + chunk.type.list_size
+    starts = chunk.offsets.to_numpy().astype(np.int64)
+    return starts, starts + chunk.sizes.to_numpy()

@@ -1,0 +1,149 @@
+"""A packed table, checked and indexed by piece: the mirror of `Sequences`."""
+
+from __future__ import annotations
+
+import json
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.gather import Runs
+from arrowpack.columns.index import Column, check_buffers, index_lists, is_list, plain_list
+from arrowpack.columns.schema import (
+    FORMAT_VERSION,
+    METADATA_KEY,
+    POSITION_IDS,
+    SEQ_LENGTHS,
+    features_metadata,
+    require_unique,
+)
+from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError, warn
+from arrowpack.jit import Ints, offsets_of, ranges
+
+_USUALLY_TOKENS = ("input_ids", "labels", "token_type_ids", POSITION_IDS, "_mask", "_masks")
+
+
+class Packs:
+    """The pieces of a packed table, in the order in which they are stored.
+
+    `datasets` and other tools drop metadata, so the data tells the columns apart: a token column
+    has a value for each token of a pack, and a carried column one for each piece.
+    """
+
+    def __init__(self, table: pa.Table) -> None:
+        self._schema = schema = table.schema
+        _check_schema(schema)
+        check_buffers(table)
+        self._recorded = _recorded_tokens(schema)
+        indexed = {name: index_lists(name, table.column(name)) for name in schema.names}
+
+        self.counts = indexed[SEQ_LENGTHS][1]
+        self.offsets = offsets_of(self.counts)
+        """Pack `p` holds the pieces from `offsets[p]` up to `offsets[p + 1]`."""
+        self.lengths = self._integers(SEQ_LENGTHS, indexed[SEQ_LENGTHS][0])
+        places = offsets_of(self.lengths)
+        self.fills = np.diff(places[self.offsets])
+        """The number of tokens in each pack."""
+        self.starts = places[:-1] - np.repeat(places[self.offsets[:-1]], self.counts)
+        """Where each piece starts in its pack."""
+
+        after = schema.names[schema.get_field_index(SEQ_LENGTHS) :]
+        self.added = [name for name in after if name in (SEQ_LENGTHS, POSITION_IDS)]
+        self.columns = {name: column for name, (column, _) in indexed.items()}
+        self.tokens = [
+            name
+            for name, (_, sizes) in indexed.items()
+            if name != SEQ_LENGTHS and self._holds_tokens(name, sizes)
+        ]
+
+    def by_piece(self, name: str) -> Column:
+        """A column, with the location of each piece in it."""
+        source, locations = self.columns[name]
+        if name in self.tokens:
+            return Column(source, np.repeat(locations, self.counts) + self.starts)
+        return Column(source, ranges(locations, self.counts))
+
+    def integers(self, name: str) -> Ints:
+        """A column with a count or a number for each piece."""
+        if name in self.tokens and not np.array_equal(self.fills, self.counts):
+            raise InvalidValueError(f"Column {name!r} has a value per token, not one per piece.")
+        return self._integers(name, self.columns[name])
+
+    def unpacked_schema(self, without: str | None = None) -> pa.Schema:
+        kept = [field for field in self._schema if field.name not in (*self.added, without)]
+        carried = [field.name for field in kept if field.name not in self.tokens]
+        fields = [
+            field.with_type(
+                field.type.value_type if field.name in carried else plain_list(field.type)
+            )
+            for field in kept
+        ]
+        features = features_metadata(
+            pa.schema(kept, self._schema.metadata), carried, lambda item: item.get("feature", item)
+        )
+        return pa.schema(fields, features or None)
+
+    def _integers(self, name: str, column: Column) -> Ints:
+        values = column.source.gather(Runs(column.locations, self.counts, int(self.offsets[-1])))
+        if not len(values):
+            return np.empty(0, np.int64)
+        if pa.types.is_integer(values.type) and not values.null_count:
+            numbers: Ints = values.to_numpy().astype(np.int64)
+            if numbers.min() >= 0 and (name != SEQ_LENGTHS or numbers.max() < 1 << 31):
+                return numbers
+        raise InvalidValueError(
+            f"Column {name!r} must hold whole numbers from 0 up, without nulls. It was changed "
+            "after packing, or it isn't the column that packing added."
+        )
+
+    def _holds_tokens(self, name: str, sizes: Ints) -> bool:
+        per_token, per_piece = sizes == self.fills, sizes == self.counts
+        if per_token.all() != per_piece.all():
+            return bool(per_token.all())
+        if not per_token.all():
+            row = int(max(per_token.argmin(), per_piece.argmin()))
+            raise RowError(
+                f"Column {name!r} has {sizes[row]} values in",
+                row,
+                f", where {SEQ_LENGTHS!r} counts {self.fills[row]} tokens in {self.counts[row]} "
+                "pieces. A packed column has a value for each token in every row, or one for each "
+                "piece in every row. Remove this one before unpacking.",
+            )
+        # Every piece is one token long, so both readings fit.
+        if self._recorded is not None:
+            return name in self._recorded
+        if name.endswith(_USUALLY_TOKENS) or len(self.columns) - len(self.added) == 1:
+            return True
+        if len(self.lengths):
+            warn(
+                "Every piece is one token long and the table has lost its metadata, so column "
+                f"{name!r} could be per token or per sequence. It was unpacked as per sequence."
+            )
+        return False
+
+
+def _check_schema(schema: pa.Schema) -> None:
+    require_unique(schema.names)
+    if SEQ_LENGTHS not in schema.names:
+        raise InvalidValueError(
+            f"The input has no column {SEQ_LENGTHS!r}, so it isn't packed, or the boundaries of "
+            "its sequences were removed."
+        )
+    for field in schema:
+        if not is_list(field.type):
+            raise InvalidTypeError(
+                f"Every column of a packed table is a list, but {field.name!r} is {field.type}. "
+                "Remove it before unpacking."
+            )
+
+
+def _recorded_tokens(schema: pa.Schema) -> list[str] | None:
+    if METADATA_KEY not in (schema.metadata or {}):
+        return None
+    recorded = json.loads(schema.metadata[METADATA_KEY])
+    if recorded["format"] > FORMAT_VERSION:
+        raise InvalidValueError(
+            f"The data has format version {recorded['format']}, and this arrowpack reads up to "
+            f"{FORMAT_VERSION}. Upgrade arrowpack."
+        )
+    return list(recorded["tokens"])

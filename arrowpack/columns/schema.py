@@ -1,0 +1,140 @@
+"""The role of each column and the packed schema, from the input schema and the options alone."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from arrowpack.columns.index import is_list, plain_list
+from arrowpack.errors import InvalidTypeError, InvalidValueError, suggest
+from arrowpack.options import Options
+
+SEQ_LENGTHS, POSITION_IDS = "seq_lengths", "position_ids"
+INT32_LIST, INT64_LIST = pa.list_(pa.int32()), pa.list_(pa.int64())
+METADATA_KEY = b"arrowpack"
+FORMAT_VERSION = 1
+_FEATURES_KEY = b"huggingface"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What becomes of each input column."""
+
+    column: str
+    """The token column whose lengths are planned."""
+    tokens: tuple[str, ...]
+    carried: tuple[str, ...]
+    adds_positions: bool
+    packed: pa.Schema
+
+    @cached_property
+    def packed_types(self) -> list[tuple[str, pa.DataType]]:
+        return [(field.name, field.type) for field in self.packed]
+
+
+_recent: list[tuple[pa.Schema, Options, Roles]] = []
+
+
+def roles_of(schema: pa.Schema, options: Options) -> Roles:
+    """Decide the roles. `map` asks the same for every small batch, so the last answer is kept."""
+    for known_schema, known_options, roles in _recent:
+        if options == known_options and schema.equals(known_schema, check_metadata=True):
+            return roles
+    roles = _decide(schema, options)
+    _recent[:] = [(schema, options, roles)]
+    return roles
+
+
+def _decide(schema: pa.Schema, options: Options) -> Roles:
+    names = schema.names
+    require_unique(names)
+    if SEQ_LENGTHS in names:
+        raise InvalidValueError(
+            f"The input has a column {SEQ_LENGTHS!r}, so it is packed already. "
+            "Run arrowpack.unpack on it first, or rename that column."
+        )
+    for name in options.carry:
+        require_column(names, name, "carry")
+    tokens = tuple(f.name for f in schema if is_list(f.type) and f.name not in options.carry)
+    carried = tuple(name for name in names if name not in tokens)
+    column = _planned_column(schema, tokens, options)
+
+    fields = [
+        field.with_type(plain_list(field.type) if field.name in tokens else pa.list_(field.type))
+        for field in schema
+    ]
+    # What follows seq_lengths was added. That order is how unpack knows, where metadata was lost.
+    fields.append(pa.field(SEQ_LENGTHS, INT32_LIST))
+    adds_positions = options.position_ids and POSITION_IDS not in names
+    if adds_positions:
+        fields.append(pa.field(POSITION_IDS, INT32_LIST))
+    if options.row_index is not None:
+        if any(field.name == options.row_index for field in fields):
+            raise InvalidValueError(
+                f"row_index={options.row_index!r} names a new column, but the output has one of "
+                "that name already. Choose another name."
+            )
+        fields.append(pa.field(options.row_index, INT64_LIST))
+
+    metadata = {
+        METADATA_KEY: json.dumps({"format": FORMAT_VERSION, "tokens": tokens}),
+        **features_metadata(schema, carried, lambda item: {"feature": item, "_type": "List"}),
+    }
+    return Roles(column, tokens, carried, adds_positions, pa.schema(fields, metadata))
+
+
+def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) -> str:
+    name = options.column
+    if name is None and "input_ids" in schema.names and "input_ids" not in options.carry:
+        name = "input_ids"
+    if name is None:
+        if tokens:
+            return tokens[0]
+        found = ", ".join(f"{field.name!r} ({field.type})" for field in schema) or "none"
+        raise InvalidTypeError(
+            f"There is no list column to pack; the columns are: {found}. Tokenise the text first."
+        )
+    require_column(schema.names, name, "column")
+    if name in options.carry:
+        raise InvalidValueError(f"Column {name!r} holds the tokens, so carry can't name it.")
+    if name not in tokens:
+        raise InvalidTypeError(
+            f"Column {name!r} must hold a list of tokens in each row, but its type is "
+            f"{schema.field(name).type}. Tokenise it first, or name another with column=."
+        )
+    return name
+
+
+def require_column(names: Sequence[str], name: str, option: str) -> None:
+    if name not in names:
+        raise InvalidValueError(
+            f"{option} names the column {name!r}, which the input lacks. {suggest(name, names)}"
+        )
+
+
+def require_unique(names: Sequence[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InvalidValueError(f"{count} columns are named {name!r}. Rename all but one.")
+
+
+def features_metadata(
+    schema: pa.Schema, changed: Sequence[str], change: Callable[[Any], Any]
+) -> dict[bytes, str]:
+    """The `datasets` feature types in `schema`, so that an Image or a ClassLabel stays one.
+
+    All other metadata describes the input's rows (a fingerprint, a pandas index) and is dropped.
+    """
+    stored = json.loads((schema.metadata or {}).get(_FEATURES_KEY, b"{}"))
+    features = {
+        name: change(feature) if name in changed else feature
+        for name, feature in (stored.get("info", {}).get("features") or {}).items()
+        if name in schema.names
+    }
+    return {_FEATURES_KEY: json.dumps({"info": {"features": features}})} if features else {}

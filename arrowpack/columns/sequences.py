@@ -1,0 +1,74 @@
+"""The input, checked and indexed: from here on, any piece of it can be copied."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.gather import Runs
+from arrowpack.columns.index import Column, check_buffers, index_lists, index_values
+from arrowpack.columns.schema import roles_of
+from arrowpack.errors import RowError
+from arrowpack.jit import Ints
+from arrowpack.options import Options
+from arrowpack.planning.pieces import Pieces
+
+
+class Sequences:
+    """The rows of `table`, or only those in `selection`, in its order."""
+
+    def __init__(self, table: pa.Table, options: Options, selection: Ints | None = None) -> None:
+        self.options = options
+        self.roles = roles = roles_of(table.schema, options)
+        check_buffers(table)
+        self.columns: dict[str, Column] = {}
+        self._selection = slice(None) if selection is None else selection
+        self.lengths = self._add_tokens(table, roles.column)
+        for name in roles.tokens:
+            if name != roles.column:
+                self._require_aligned(name, self._add_tokens(table, name))
+        for name in roles.carried:
+            self._add(name, index_values(table.column(name)))
+
+    def _add(self, name: str, column: Column) -> None:
+        self.columns[name] = Column(column.source, column.locations[self._selection])
+
+    def _add_tokens(self, table: pa.Table, name: str) -> Ints:
+        column, lengths = index_lists(name, table.column(name))
+        self._add(name, column)
+        return lengths[self._selection]
+
+    def _require_aligned(self, name: str, lengths: Ints) -> None:
+        differs = lengths != self.lengths
+        if differs.any():
+            row = int(differs.argmax())
+            raise RowError(
+                f"Column {name!r} has {lengths[row]} values in",
+                row,
+                f", but {self.roles.column!r} has {self.lengths[row]}. Token columns must be "
+                f"equally long. If {name!r} describes the whole sequence, pass carry=[{name!r}].",
+            )
+
+    def spans(self, pieces: Pieces) -> Pieces:
+        """The stretches of input that `pieces` are copied from.
+
+        Those are the pieces themselves, except under `keep_last`: a truncated piece is then the
+        head of its sequence followed by the very end of it.
+        """
+        keep = self.options.keep_last
+        if not (keep and self.options.truncates):
+            return pieces
+        full = self.lengths[pieces.rows]
+        tails = np.where(pieces.lengths < full, np.minimum(pieces.lengths, keep), 0)
+        heads = pieces._replace(lengths=pieces.lengths - tails)
+        ends = Pieces(pieces.rows, full - tails, tails)
+        return Pieces(*(np.stack(pair, axis=1).ravel() for pair in zip(heads, ends, strict=True)))
+
+    def tokens(self, name: str, spans: Pieces, total: int) -> pa.Array:
+        """The values of a token column in `spans`, which number `total`, end to end."""
+        source, locations = self.columns[name]
+        return source.gather(Runs(locations[spans.rows] + spans.starts, spans.lengths, total))
+
+    def carried(self, name: str, rows: Ints) -> pa.Array:
+        source, locations = self.columns[name]
+        return source.gather(Runs.singles(locations[rows]))

@@ -1,0 +1,128 @@
+"""Packing a `Dataset`: one plan for all its rows, applied straight from its Arrow chunks."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, Features, is_caching_enabled
+from datasets.fingerprint import Hasher, validate_fingerprint
+from datasets.table import InMemoryTable, MemoryMappedTable, Table
+from datasets.utils import tqdm
+
+from arrowpack.atomic import atomically
+from arrowpack.columns.assemble import Assembly
+from arrowpack.columns.sequences import Sequences
+from arrowpack.errors import counting_rows_from
+from arrowpack.fingerprint import version
+from arrowpack.hf.map_options import MapOptions
+from arrowpack.jit import Ints
+from arrowpack.options import Options
+from arrowpack.planning.layout import Layout, place
+from arrowpack.planning.pieces import cut
+from arrowpack.report import OnReport, Report, announce, report_from_json
+from arrowpack.table import announce_if_due, report_of
+
+_REPORT_KEY = b"arrowpack.report"
+_SECONDS_BEFORE_A_BAR = 0.5
+
+
+def pack_whole(
+    dataset: Dataset, options: Options, how: MapOptions, on_report: OnReport | None
+) -> Dataset:
+    fingerprint = how.new_fingerprint or Hasher.hash(
+        [dataset._fingerprint, version(), repr(options), how.batch_size, how.remove_columns]
+    )
+    validate_fingerprint(fingerprint)
+
+    if how.keep_in_memory or not (dataset.cache_files or how.cache_file_name):
+        assembly = _plan(dataset, options, how)
+        announce_if_due(assembly, on_report)
+        with _progress(assembly, how) as bar:
+            table: Table = InMemoryTable(assembly.table(bar.update))
+    else:
+        path = Path(how.cache_file_name or dataset._get_cache_file_path(fingerprint))
+        reuse = (
+            is_caching_enabled() if how.load_from_cache_file is None else how.load_from_cache_file
+        )
+        report = _cached_report(path) if reuse else None
+        if report is None:
+            assembly = _plan(dataset, options, how)
+            report = report_of(assembly.sequences, assembly.layout)
+            announce(report, options, on_report)
+            _write(assembly, report, path, how)
+        else:
+            announce(report, options, on_report)
+        table = MemoryMappedTable.from_file(str(path))
+
+    info = dataset.info.copy()
+    info.features = Features.from_arrow_schema(table.schema)
+    packed = Dataset(table, info=info, split=dataset.split, fingerprint=fingerprint)
+    _copy_format(dataset, packed)
+    packed._fingerprint = fingerprint
+    return packed
+
+
+def _plan(dataset: Dataset, options: Options, how: MapOptions) -> Assembly:
+    table = dataset.data.table.select(how.kept(dataset.column_names))
+    table = table.replace_schema_metadata(dataset.features.arrow_schema.metadata)
+    # shuffle, select and filter leave the rows where they are, behind a table of row numbers.
+    indices = dataset._indices
+    selection = None if indices is None else indices.column(0).to_numpy().astype(np.int64)
+    sequences = Sequences(table, options, selection)
+
+    lengths = sequences.lengths
+    if how.batch_size is None or how.batch_size >= len(lengths):
+        return Assembly(sequences, place(cut(lengths, options), options))
+    firsts = range(0, len(lengths), how.batch_size)
+    layouts = [
+        _plan_batch(lengths[first : first + how.batch_size], first, options) for first in firsts
+    ]
+    return Assembly(sequences, Layout.join(layouts))
+
+
+def _plan_batch(lengths: Ints, first: int, options: Options) -> Layout:
+    with counting_rows_from(first):
+        pieces = cut(lengths, options)
+    return place(pieces._replace(rows=pieces.rows + first), options)
+
+
+def _progress(assembly: Assembly, how: MapOptions) -> tqdm:
+    total = len(assembly.layout)
+    return tqdm(total=total, desc=how.desc, unit=" packs", delay=_SECONDS_BEFORE_A_BAR)
+
+
+def _write(assembly: Assembly, report: Report, path: Path, how: MapOptions) -> None:
+    """The report is stored too, so that a cache hit tells of lost tokens like the first run."""
+    schema = assembly.sequences.roles.packed
+    schema = schema.with_metadata({**schema.metadata, _REPORT_KEY: json.dumps(asdict(report))})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        _progress(assembly, how) as bar,
+        atomically(path) as partial,
+        pa.OSFile(str(partial), "wb") as file,
+        pa.ipc.new_stream(file, schema) as writer,
+    ):
+        for batch in assembly.batches():
+            writer.write_batch(batch)
+            bar.update(len(batch))
+
+
+def _cached_report(path: Path) -> Report | None:
+    if not path.exists():
+        return None
+    with pa.memory_map(str(path)) as file:
+        stored = (pa.ipc.open_stream(file).schema.metadata or {}).get(_REPORT_KEY)
+    return None if stored is None else report_from_json(json.loads(stored))
+
+
+def _copy_format(source: Dataset, packed: Dataset) -> None:
+    """Columns that the format hid stay hidden; added ones are shown."""
+    form = source.format
+    hidden = set(source.column_names) - set(form["columns"])
+    shown = [name for name in packed.column_names if name not in hidden] if hidden else None
+    if form["type"] or form["format_kwargs"] or form["output_all_columns"] or hidden:
+        packed.set_format(form["type"], shown, form["output_all_columns"], **form["format_kwargs"])

@@ -1,0 +1,1 @@
+"""Lengths in, packs out. Nothing here knows of Arrow or touches a token."""

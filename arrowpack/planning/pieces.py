@@ -1,0 +1,83 @@
+"""Cutting sequences into pieces that fit a pack."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from arrowpack.errors import RowError
+from arrowpack.jit import Ints, offsets_of, ranges
+from arrowpack.options import Options
+from arrowpack.report import Report
+
+
+class Pieces(NamedTuple):
+    """Piece `i` is `lengths[i]` tokens of sequence `rows[i]`, from `starts[i]`. None is empty."""
+
+    rows: Ints
+    starts: Ints
+    lengths: Ints
+
+    def take(self, which: Ints | slice) -> Pieces:
+        return Pieces(self.rows[which], self.starts[which], self.lengths[which])
+
+
+def cut(lengths: Ints, options: Options) -> Pieces:
+    """The pieces of sequences of these lengths, in input order."""
+    capacity = options.seq_length
+    if lengths.all():
+        rows = np.arange(len(lengths))
+    else:
+        rows = np.flatnonzero(lengths)
+        lengths = lengths[rows]
+    whole = Pieces(rows, np.zeros(len(rows), np.int64), lengths)
+
+    if options.strategy == "wrapped":
+        return _split(whole, capacity, offsets_of(lengths)[:-1] % capacity)
+    if lengths.max(initial=0) <= capacity:
+        return whole
+    match options.overflow:
+        case "split":
+            return _split(whole, capacity, whole.starts)
+        case "drop":
+            return whole.take(np.flatnonzero(lengths <= capacity))
+        case "error":
+            first = np.argmax(lengths > capacity)
+            raise RowError(
+                "The sequence in",
+                rows[first],
+                f" has {lengths[first]:,} tokens, but a pack holds {capacity:,}. Raise seq_length, "
+                "or pass overflow='split', overflow='truncate' or overflow='drop'.",
+            )
+    kept = np.minimum(lengths, capacity)
+    return Pieces(rows, whole.starts if options.truncates else lengths - kept, kept)
+
+
+def _split(whole: Pieces, capacity: int, leads: Ints) -> Pieces:
+    """Cut every `capacity` tokens, as if `leads` tokens stood before each sequence."""
+    counts = (leads + whole.lengths + capacity - 1) // capacity
+    edges = ranges(whole.starts, counts) * capacity - np.repeat(leads, counts)
+    starts = np.maximum(edges, 0)
+    stops = np.minimum(edges + capacity, np.repeat(whole.lengths, counts))
+    return Pieces(np.repeat(whole.rows, counts), starts, stops - starts)
+
+
+def account(lengths: Ints, pieces: Pieces, options: Options) -> Report:
+    """What cutting did to these sequences. The pieces may be in any order."""
+    filled = int(np.count_nonzero(lengths))
+    shortened = pieces.lengths < lengths[pieces.rows]
+    if options.overflow == "split":
+        split, truncated, dropped = int(np.count_nonzero(shortened & (pieces.starts == 0))), 0, 0
+    else:
+        split, truncated, dropped = 0, int(np.count_nonzero(shortened)), filled - len(pieces.rows)
+    return Report(
+        seq_length=options.seq_length,
+        sequences=len(lengths),
+        tokens_in=int(lengths.sum()),
+        tokens_out=int(pieces.lengths.sum()),
+        sequences_empty=len(lengths) - filled,
+        sequences_truncated=truncated,
+        sequences_split=split,
+        sequences_dropped=dropped,
+    )

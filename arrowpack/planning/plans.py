@@ -1,0 +1,101 @@
+"""`plan`, and the registry of strategies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
+from arrowpack.jit import Ints
+from arrowpack.options import Options, Strategy
+from arrowpack.planning.best_fit import best_fit
+from arrowpack.planning.first_fit import first_fit_decreasing
+from arrowpack.planning.items import Assignment, Items
+from arrowpack.planning.sequential import sequential
+from arrowpack.report import share_filled
+
+STRATEGIES: dict[str, Callable[[Items], Assignment]] = {
+    "bfd": best_fit,
+    "ffd": first_fit_decreasing,
+    "sequential": sequential,
+    "wrapped": sequential,  # of pieces that were cut to end where packs do
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Pack `p` holds the inputs `order[offsets[p]:offsets[p + 1]]`. `len(plan)` counts packs."""
+
+    order: Ints
+    offsets: Ints
+    efficiency: float
+    """The share of the packs' capacity that is used, from 0 to 1."""
+    lower_bound: int
+    """No packing of these lengths has fewer packs."""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+
+def plan(
+    lengths: ArrayLike,
+    seq_length: SupportsIndex,
+    strategy: Strategy = "bfd",
+    *,
+    max_sequences: int | None = None,
+) -> Plan:
+    """Assign whole sequences to packs, from their lengths alone. Lengths of 0 are left out.
+
+    >>> packs = plan([2, 5, 0, 3, 4], seq_length=7)
+    >>> packs.order, packs.offsets, packs.efficiency
+    (array([1, 0, 4, 3]), array([0, 2, 4]), 1.0)
+    """
+    options = Options.parse(seq_length, strategy, {"max_sequences": max_sequences})
+    if options.strategy == "wrapped":
+        raise InvalidValueError(
+            "plan places whole sequences, but strategy='wrapped' cuts them. "
+            "Use arrowpack.pack, or strategy='sequential'."
+        )
+    capacity = options.seq_length
+    sizes, kept = _sizes(lengths, capacity)
+    items = Items(sizes, capacity, options.max_sequences or capacity)
+    order, offsets = STRATEGIES[options.strategy](items)
+    tokens = int(sizes.sum())
+    return Plan(
+        order if kept is None else kept[order],
+        offsets,
+        share_filled(tokens, len(offsets) - 1, capacity),
+        max(-(-tokens // capacity), -(-len(sizes) // items.slots)),
+    )
+
+
+def _sizes(lengths: ArrayLike, seq_length: int) -> tuple[Ints, Ints | None]:
+    """The lengths above 0, and their places if those aren't all."""
+    expected = "lengths must be a flat sequence of integers without nulls"
+    try:
+        given = np.asarray(lengths)
+    except ValueError as error:
+        raise InvalidTypeError(f"{expected}: {error}") from None
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise InvalidTypeError(f"{expected}, not {given.dtype} of shape {given.shape}.")
+    shortest, longest = (int(given.min()), int(given.max())) if given.size else (1, 1)
+    if shortest < 0:
+        row = int(np.argmax(given < 0))
+        raise RowError("The length of", row, f" is {given[row]}. Lengths can't be negative.")
+    if longest > seq_length:
+        row = int(np.argmax(given > seq_length))
+        raise RowError(
+            "The length of",
+            row,
+            f" is {given[row]}, above seq_length={seq_length}. plan places whole sequences: cut "
+            "the lengths first, or use arrowpack.pack, which has overflow= for this.",
+        )
+    sizes = np.require(given, np.int64, ["C", "W", "A"])
+    if shortest > 0:
+        return sizes, None
+    kept = np.flatnonzero(sizes)
+    return sizes[kept], kept

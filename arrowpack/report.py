@@ -1,0 +1,80 @@
+"""The account of a packing: where every sequence and token went."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from arrowpack.errors import InvalidValueError, warn
+from arrowpack.options import Options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What went in and what came out. Padding counts as no token.
+
+    `tokens_in == tokens_out + tokens_dropped` always. The reports of parts add up with `+`.
+    """
+
+    seq_length: int
+    sequences: int = 0
+    packs: int = 0
+    tokens_in: int = 0
+    tokens_out: int = 0
+    tokens_dropped: int = field(init=False)
+    efficiency: float = field(init=False)
+    """The share of `packs * seq_length` that holds tokens."""
+    sequences_empty: int = 0
+    sequences_truncated: int = 0
+    sequences_split: int = 0
+    sequences_dropped: int = 0
+    sequences_untrained: int = 0
+    """Packed sequences in which `labels` and the loss masks leave no token to train on."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokens_dropped", self.tokens_in - self.tokens_out)
+        filled = share_filled(self.tokens_out, self.packs, self.seq_length)
+        object.__setattr__(self, "efficiency", filled)
+
+    def __add__(self, other: Report) -> Report:
+        if other.seq_length != self.seq_length:
+            raise InvalidValueError(
+                f"Reports for seq_length {self.seq_length} and {other.seq_length} don't add up."
+            )
+        sums = {name: getattr(self, name) + getattr(other, name) for name in _COUNTS}
+        return Report(seq_length=self.seq_length, **sums)
+
+
+_GIVEN = [item.name for item in fields(Report) if item.init]
+_COUNTS = [name for name in _GIVEN if name != "seq_length"]
+
+OnReport = Callable[[Report], object]
+
+
+def share_filled(tokens: int, packs: int, seq_length: int) -> float:
+    """No packs waste nothing, so they count as full."""
+    return tokens / (packs * seq_length) if packs else 1.0
+
+
+def report_from_json(stored: Mapping[str, Any]) -> Report:
+    """The inverse of `dataclasses.asdict`."""
+    return Report(**{name: stored[name] for name in _GIVEN})
+
+
+def announce(report: Report, options: Options, on_report: OnReport | None) -> None:
+    """Hand the report to the caller, and warn of a loss that the caller didn't choose."""
+    if on_report is not None:
+        on_report(report)
+    if options.overflow is None and report.tokens_dropped:
+        untrained = (
+            f" Sequences left with no trained token: {report.sequences_untrained:,}."
+            if report.sequences_untrained
+            else ""
+        )
+        warn(
+            f"Truncating {report.sequences_truncated:,} of {report.sequences:,} sequences to fit "
+            f"seq_length={report.seq_length} dropped {report.tokens_dropped:,} of "
+            f"{report.tokens_in:,} tokens.{untrained} Pass overflow='split' to keep them, or "
+            "overflow='truncate' to accept the loss."
+        )

@@ -1,0 +1,64 @@
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def need(module):
+    """Import a peer. `./scripts/test --all` installs them all, so there a missing one fails."""
+    if os.environ.get("ARROWPACK_ALL_TESTS"):
+        return importlib.import_module(module)
+    return pytest.importorskip(module, reason=f"{module} comes with ./scripts/test --all")
+
+
+def shared(name):
+    """A file of the public data that is kept beside the checkout."""
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public data file ../shared/data/{name} is absent")
+    return path
+
+
+def shrink_blocks(monkeypatch):
+    for module in ("blocks", "assemble", "scatter"):
+        monkeypatch.setattr(f"arrowpack.columns.{module}.BLOCK_BYTES", 200)
+    monkeypatch.setattr("arrowpack.columns.scatter._PIECES_A_TASK", 5)
+
+
+def lists(lengths, values):
+    return pa.ListArray.from_arrays(np.cumsum([0, *lengths], dtype=np.int32), values)
+
+
+def table_of(lengths):
+    """Rows of these lengths in which every token is unique, with a column of each role."""
+    tokens = np.arange(1, np.sum(lengths, dtype=np.int64) + 1)
+    return pa.table(
+        {
+            "id": np.arange(len(lengths)),
+            "input_ids": lists(lengths, tokens.astype(np.int32)),
+            "labels": lists(lengths, -tokens - 100),
+        }
+    )
+
+
+def random_table(rows, longest, seed=0):
+    return table_of(np.random.default_rng(seed).integers(1, longest + 1, rows))
+
+
+def python(*args, env=None, **kwargs):
+    return subprocess.run(
+        [sys.executable, *map(str, args)],
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+        **kwargs,
+    )
