@@ -1,0 +1,36 @@
+"""Time arrowpack beside its peers, and print the results as Markdown tables."""
+
+import argparse
+import importlib
+import os
+import platform
+import sys
+from importlib.metadata import version
+
+from benchmarks import measure
+
+SUITES = ["tables"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--scale", type=float, default=1, help="a share of the usual input size")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}")
+
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("pyarrow", "numba", "datasets", "trl")
+    )
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {packages}"
+    )
+    for suite in args.suites or SUITES:
+        importlib.import_module(f"benchmarks.{suite}").run(args.scale)
+    if measure.missed:
+        sys.exit("Targets missed:\n" + "\n".join(measure.missed))
+
+
+if __name__ == "__main__":
+    main()
