@@ -24,7 +24,12 @@ def _operation(arity: int, result: Any) -> Callable[[Callable[..., Any]], Callab
             return context.get_dummy_value() if result is types.void else value
 
         typed = result(*[types.int64] * arity), lower
-        declare = {1: lambda _, a: typed, 3: lambda _, a, b, c: typed}[arity]
+        declare = [
+            lambda _: typed,
+            lambda _, a: typed,
+            lambda _, a, b: typed,
+            lambda _, a, b, c: typed,
+        ][arity]
         return cast(Callable[..., int], intrinsic(declare))
 
     return decorate
@@ -53,6 +58,23 @@ def load_int64(builder: Any, address: Any) -> Any:
 def memcpy(builder: Any, target: Any, source: Any, size: Any) -> None:
     pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in (target, source)]
     cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+@_operation(2, types.void)
+def stream_line(builder: Any, target: Any, source: Any) -> None:
+    """Copy 64 bytes to an aligned target, past the caches, which spares reading the target first.
+
+    Other threads see such stores only after a `fence`.
+    """
+    line = ir.VectorType(_INT64, 8)
+    pointer = builder.inttoptr(target, line.as_pointer())
+    store = builder.store(_load(builder, source, line), pointer, align=64)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+
+@_operation(0, types.void)
+def fence(builder: Any) -> None:
+    builder.fence("seq_cst")
 
 
 @_operation(1, types.void)

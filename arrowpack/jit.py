@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 """Kernels take contiguous, writable int64 arrays alone, so that each is compiled once."""
 
+unsigned = np.uint64
+"""An index of this type spares a hot loop numba's test for a negative one."""
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 

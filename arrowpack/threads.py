@@ -1,5 +1,7 @@
-"""Threads that live no longer than one call, so that a process may fork between calls."""
+"""The threads that copy columns."""
 
+import functools
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,17 +13,26 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
+@functools.lru_cache(maxsize=1)
+def _pool(threads: int) -> ThreadPoolExecutor:
+    """Kept between calls: the allocator reuses memory best on the thread that first had it."""
+    return ThreadPoolExecutor(threads, "arrowpack")
+
+
+if hasattr(os, "register_at_fork"):  # a forked child has the pool, but none of its threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
 def map_in_order(function: Callable[[_T], _R], items: Sequence[_T]) -> Iterator[_R]:
     """`map` on `pyarrow.cpu_count()` threads, which run only a little ahead of the consumer."""
-    threads = min(pa.cpu_count(), len(items))
-    if threads <= 1:
+    threads = pa.cpu_count()
+    if min(threads, len(items)) <= 1:
         yield from map(function, items)
         return
-    with ThreadPoolExecutor(threads, "arrowpack") as pool:
-        pending: deque[Future[_R]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
+    pending: deque[Future[_R]] = deque()
+    for item in items:
+        pending.append(_pool(threads).submit(function, item))
+        if len(pending) > 2 * threads:
             yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()

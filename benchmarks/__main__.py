@@ -23,9 +23,8 @@ def main() -> None:
     packages = ", ".join(
         f"{name} {version(name)}" for name in ("pyarrow", "numba", "datasets", "trl")
     )
-    print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {packages}"
-    )
+    machine = f"{os.cpu_count()} cores, {platform.machine()}"
+    print(f"{machine}, Python {platform.python_version()}, {packages}")
     for suite in args.suites or SUITES:
         importlib.import_module(f"benchmarks.{suite}").run(args.scale)
     if measure.missed:

@@ -14,8 +14,8 @@ missed: list[str] = []
 def best(work: Callable[[], Any], runs: int = 7, budget: float = 20) -> float:
     """The least seconds of several runs. Slow work stops at two, once `budget` is spent."""
     times: list[float] = []
+    gc.collect()
     while len(times) < runs and (len(times) < 2 or sum(times) < budget):
-        gc.collect()
         started = time.perf_counter()
         result = work()
         times.append(time.perf_counter() - started)

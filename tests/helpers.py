@@ -29,6 +29,7 @@ def shared(name):
 def shrink_blocks(monkeypatch):
     for module in ("blocks", "assemble", "scatter"):
         monkeypatch.setattr(f"arrowpack.columns.{module}.BLOCK_BYTES", 200)
+    monkeypatch.setattr("arrowpack.columns.gather.CACHED_BYTES", 0)
     monkeypatch.setattr("arrowpack.columns.scatter._PIECES_A_TASK", 5)
 
 

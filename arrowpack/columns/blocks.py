@@ -1,5 +1,6 @@
 """Output is made in blocks of rows: the unit of threading, of memory and of Arrow chunks."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import chain, pairwise
 from typing import Any
@@ -17,11 +18,14 @@ Build = Callable[[int, int], pa.RecordBatch]
 
 
 def spans_of(row_bytes: NDArray[np.floating[Any]]) -> list[tuple[int, int]]:
-    """Divide rows into stretches of about `BLOCK_BYTES` each."""
+    """Divide rows into equal stretches of about `BLOCK_BYTES` or less."""
     if not len(row_bytes):
         return []
     ends = np.cumsum(row_bytes)
-    cuts = np.searchsorted(ends, np.arange(BLOCK_BYTES, ends[-1], BLOCK_BYTES)) + 1
+    count = math.ceil(ends[-1] / BLOCK_BYTES)
+    if count > 1:
+        count += -count % 4  # so that a few blocks share out evenly among a few threads
+    cuts = np.searchsorted(ends, np.arange(1, count) * (ends[-1] / max(count, 1))) + 1
     return list(pairwise(np.unique([0, *cuts, len(ends)]).tolist()))
 
 

@@ -19,6 +19,8 @@ from arrowpack.errors import InvalidValueError
 from arrowpack.jit import Ints, offsets_of
 from arrowpack.options import INT32_MAX
 
+CACHED_BYTES = 1 << 20  # output up to this size is still in a cache when its reader comes
+
 
 class Runs(NamedTuple):
     """`lengths[i]` values from `locations[i]`; `total` is the sum of the lengths."""
@@ -84,7 +86,14 @@ class FixedWidth(_Nullable):
 
     def gather(self, runs: Runs) -> pa.Array:
         data = pa.allocate_buffer(runs.total * self.width)
-        kernels.copy_bytes(self.addresses, self.width, runs.locations, runs.lengths, data.address)
+        kernels.copy_bytes(
+            self.addresses,
+            self.width,
+            runs.locations,
+            runs.lengths,
+            data.address,
+            data.size > CACHED_BYTES,
+        )
         return self._array(runs, [data])
 
 

@@ -8,7 +8,15 @@ and a length. Each kernel takes a table with the address of each chunk's buffer.
 import numpy as np
 from numpy.typing import NDArray
 
-from arrowpack.intrinsics import load_byte, load_int32, load_int64, memcpy, prefetch
+from arrowpack.intrinsics import (
+    fence,
+    load_byte,
+    load_int32,
+    load_int64,
+    memcpy,
+    prefetch,
+    stream_line,
+)
 from arrowpack.jit import Ints, inlined, kernel
 
 INDEX_BITS = 40
@@ -62,14 +70,25 @@ def index_lists(chunks: Ints, locations: Ints, lengths: Ints) -> int:
 
 
 @kernel
-def copy_bytes(addresses: Ints, width: int, locations: Ints, lengths: Ints, target: int) -> None:
+def copy_bytes(
+    addresses: Ints, width: int, locations: Ints, lengths: Ints, target: int, past_caches: bool
+) -> None:
     """Lay runs of `width`-byte values end to end at `target`."""
     for run in range(len(lengths)):
         # Runs lie far apart. Without this, a short one spends most of its time waiting for memory.
         ahead = min(run + _RUNS_AHEAD, len(lengths) - 1)
         _prefetch(_address(addresses, locations[ahead], width), lengths[ahead] * width)
-        memcpy(target, _address(addresses, locations[run], width), lengths[run] * width)
-        target += lengths[run] * width
+        source, size = _address(addresses, locations[run], width), lengths[run] * width
+        done = 0
+        if past_caches and size >= _BYTES_AHEAD:
+            done = -target % _CACHE_LINE
+            memcpy(target, source, done)
+            while done + _CACHE_LINE <= size:
+                stream_line(target + done, source + done)
+                done += _CACHE_LINE
+        memcpy(target + done, source + done, size - done)
+        target += size
+    fence()
 
 
 @kernel

@@ -55,4 +55,5 @@ def _places_of_spans(places: Ints, lengths: Ints) -> Ints:
     if len(lengths) == len(places):
         return places
     by_piece = lengths.reshape(len(places), -1)
-    return np.repeat(places, by_piece.shape[1]) + (by_piece.cumsum(axis=1) - by_piece).ravel()
+    within: Ints = by_piece.cumsum(axis=1) - by_piece
+    return (places[:, None] + within).ravel()

@@ -2,66 +2,72 @@
 
 import numpy as np
 
-from arrowpack.jit import Ints, kernel
-from arrowpack.planning.items import Assignment, Items, weight_of
+from arrowpack.jit import Ints, kernel, unsigned
+from arrowpack.planning.items import SEAT_BITS, Assignment, Items
 from arrowpack.planning.segment_tree import add, contains, empty_tree, least_from, remove
 
 
 def best_fit(items: Items) -> Assignment:
-    order, items = items.longest_first()
-    pack_of = np.empty_like(order)
+    order, sizes, counts = items.by_size()
+    weights = items.weights[order] if len(items.weights) else items.weights
     # Scratch that is read only where it was written, so untouched pages cost nothing.
-    queues = np.empty((items.capacity, 2), np.int64)
-    state = np.empty((len(order), 2), np.int64)
-    packs = _place(*items, empty_tree(items.capacity), queues, state, pack_of)
-    return Assignment.collect(order, pack_of, packs)
-
-
-_FIRST, _LAST = 0, 1  # of the packs that have some room, in the order they came to it
-_BEHIND, _HELD = 0, 1  # of a pack: the next in its queue, and the number of its pieces
+    first, last = np.empty((2, items.capacity), np.int64)
+    seats, behind, taken, held = np.empty((4, len(order)), np.int64)
+    queues = empty_tree(items.capacity), first, last, behind
+    packs = _place(sizes, counts, items.capacity, items.slots, weights, *queues, held, taken, seats)
+    return Assignment.seated(order, seats, taken[:packs])
 
 
 @kernel
 def _place(
     sizes: Ints,
+    counts: Ints,
     capacity: int,
     slots: int,
     weights: Ints,
-    rooms: Ints,
-    queues: Ints,
-    state: Ints,
-    pack_of: Ints,
+    rooms: Ints,  # the set of rooms that open packs have
+    first: Ints,  # for each room, a queue of its packs in the order they came to it
+    last: Ints,
+    behind: Ints,  # for each pack, the next in its queue
+    held: Ints,  # its pieces, if items have weights
+    taken: Ints,  # its items
+    seats: Ints,
 ) -> int:
     item = packs = 0
-    while item < len(sizes):
-        size = sizes[item]
-        room = least_from(rooms, size)
-        if room < 0:
-            pack, room, held = packs, capacity, 0
-            packs += 1
-        else:
-            pack = queues[room, _FIRST]
-            held = state[pack, _HELD]
-            if pack == queues[room, _LAST]:
-                remove(rooms, room)
+    for kind in range(len(sizes)):
+        size, stop = sizes[kind], item + counts[kind]
+        while item < stop:
+            room = least_from(rooms, size)
+            if room < 0:
+                pack, room, count, pieces = packs, capacity, 0, 0
+                packs += 1
             else:
-                queues[room, _FIRST] = state[pack, _BEHIND]
+                pack = first[unsigned(room)]
+                count = taken[unsigned(pack)]
+                pieces = held[pack] if len(weights) else count
+                if pack == last[unsigned(room)]:
+                    remove(rooms, room)
+                else:
+                    first[unsigned(room)] = behind[unsigned(pack)]
 
-        # While this size fits, the pack that just took it is still the best fit for it.
-        while item < len(sizes) and sizes[item] == size and size <= room:
-            held += weight_of(weights, item)
-            if held > slots:
-                break
-            pack_of[item] = pack
-            room -= size
-            item += 1
+            # While this size fits, the pack that just took it is still the best fit for it.
+            while item < stop and size <= room:
+                pieces += weights[item] if len(weights) else 1
+                if pieces > slots:
+                    break
+                seats[unsigned(item)] = pack << SEAT_BITS | count
+                room -= size
+                count += 1
+                item += 1
+            taken[unsigned(pack)] = count
 
-        if room > 0 and held < slots:
-            state[pack, _HELD] = held
-            if contains(rooms, room):
-                state[queues[room, _LAST], _BEHIND] = pack
-            else:
-                add(rooms, room)
-                queues[room, _FIRST] = pack
-            queues[room, _LAST] = pack
+            if room >= sizes[-1] and pieces < slots:  # else nothing more will fit
+                if len(weights):
+                    held[pack] = pieces
+                if contains(rooms, room):
+                    behind[unsigned(last[unsigned(room)])] = pack
+                else:
+                    add(rooms, room)
+                    first[unsigned(room)] = pack
+                last[unsigned(room)] = pack
     return packs

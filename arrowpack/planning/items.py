@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowpack.jit import Ints, inlined, kernel
+from arrowpack.jit import Ints, inlined, kernel, unsigned
 
 ONE_EACH: Ints = np.empty(0, np.int64)
+SEAT_BITS = 24
+"""An item's *seat* is `pack << SEAT_BITS | place`, where `place` counts the items before it."""
 
 
 class Items(NamedTuple):
@@ -21,17 +23,24 @@ class Items(NamedTuple):
     weights: Ints = ONE_EACH
     """How many pieces each item is made of."""
 
-    def longest_first(self) -> tuple[Ints, Items]:
-        """The stable order by falling size, and the items in that order."""
+    def by_size(self) -> Sorted:
+        """Longest first, and equal ones in their order."""
         longest = int(self.sizes.max(initial=0))
         if longest > 32 * len(self.sizes):  # too few items to be worth a table of all sizes
-            order = np.argsort(-self.sizes, kind="stable")
-            sizes = self.sizes[order]
-        else:
-            order, sizes = np.empty_like(self.sizes), np.empty_like(self.sizes)
-            _counting_sort(self.sizes, np.zeros(longest + 1, np.int64), order, sizes)
-        weights = self.weights[order] if len(self.weights) else ONE_EACH
-        return order, Items(sizes, self.capacity, self.slots, weights)
+            sizes, counts = np.unique(-self.sizes, return_counts=True)
+            return Sorted(np.argsort(-self.sizes, kind="stable"), -sizes, counts)
+        order = np.empty_like(self.sizes)
+        cursors, sizes, counts = np.zeros((3, longest + 1), np.int64)
+        distinct = _counting_sort(self.sizes, cursors, order, sizes, counts)
+        return Sorted(order, sizes[:distinct], counts[:distinct])
+
+
+class Sorted(NamedTuple):
+    """The items `order`: first `counts[0]` of size `sizes[0]`, and so on."""
+
+    order: Ints
+    sizes: Ints
+    counts: Ints
 
 
 class Assignment(NamedTuple):
@@ -41,11 +50,11 @@ class Assignment(NamedTuple):
     offsets: Ints
 
     @classmethod
-    def collect(cls, items: Ints, pack_of: Ints, packs: int) -> Assignment:
-        """From the pack of each of `items`. Within a pack they keep their order."""
-        order, offsets = np.empty_like(items), np.zeros(packs + 2, np.int64)
-        _collect(items, pack_of, order, offsets)
-        return cls(order, offsets[:-1])
+    def seated(cls, items: Ints, seats: Ints, counts: Ints) -> Assignment:
+        """From the seat of each of `items`, and the number of items in each pack."""
+        order, offsets = np.empty_like(items), np.empty(len(counts) + 1, np.int64)
+        _seat(items, seats, counts, order, offsets)
+        return cls(order, offsets)
 
 
 @inlined
@@ -54,28 +63,29 @@ def weight_of(weights: Ints, item: int) -> int:
 
 
 @kernel
-def _counting_sort(sizes: Ints, cursors: Ints, order: Ints, sorted_sizes: Ints) -> None:
-    for item in range(len(sizes)):
-        cursors[sizes[item]] += 1
-    start = 0
-    for size in range(len(cursors) - 1, -1, -1):
-        stop = start + cursors[size]
+def _counting_sort(given: Ints, cursors: Ints, order: Ints, sizes: Ints, counts: Ints) -> int:
+    for item in range(len(given)):
+        cursors[unsigned(given[item])] += 1
+    distinct = start = 0
+    for size in range(len(cursors) - 1, 0, -1):
+        count = cursors[size]
+        sizes[distinct], counts[distinct] = size, count
+        distinct += count > 0
         cursors[size] = start
-        for place in range(start, stop):
-            sorted_sizes[place] = size
-        start = stop
-    for item in range(len(sizes)):
-        order[cursors[sizes[item]]] = item
-        cursors[sizes[item]] += 1
+        start += count
+    for item in range(len(given)):
+        place = cursors[unsigned(given[item])]
+        cursors[unsigned(given[item])] = place + 1
+        order[unsigned(place)] = item
+    return distinct
 
 
 @kernel
-def _collect(items: Ints, pack_of: Ints, order: Ints, offsets: Ints) -> None:
-    # offsets[p + 1] is pack p's cursor: it starts at the pack's start and ends at its stop.
+def _seat(items: Ints, seats: Ints, counts: Ints, order: Ints, offsets: Ints) -> None:
+    total = offsets[0] = 0
+    for pack in range(len(counts)):
+        total += counts[pack]
+        offsets[pack + 1] = total
     for i in range(len(items)):
-        offsets[pack_of[i] + 2] += 1
-    for pack in range(2, len(offsets)):
-        offsets[pack] += offsets[pack - 1]
-    for i in range(len(items)):
-        order[offsets[pack_of[i] + 1]] = items[i]
-        offsets[pack_of[i] + 1] += 1
+        pack, place = seats[i] >> SEAT_BITS, seats[i] & (1 << SEAT_BITS) - 1
+        order[unsigned(offsets[unsigned(pack)] + place)] = items[i]

@@ -7,7 +7,7 @@ row says whether one word of the row below is non-zero. Four rows cover 2^24 val
 import numpy as np
 
 from arrowpack.intrinsics import lowest_bit
-from arrowpack.jit import Ints, inlined
+from arrowpack.jit import Ints, inlined, unsigned
 
 
 def empty_tree(largest: int) -> Ints:
@@ -18,34 +18,35 @@ def empty_tree(largest: int) -> Ints:
 
 @inlined
 def contains(tree: Ints, value: int) -> bool:
-    return bool(tree[0, value >> 6] >> (value & 63) & 1)
+    return bool(tree[0, unsigned(value >> 6)] >> (value & 63) & 1)
 
 
 @inlined
 def add(tree: Ints, value: int) -> None:
     for row in range(len(tree)):
-        tree[row, value >> 6] |= 1 << (value & 63)
+        tree[row, unsigned(value >> 6)] |= 1 << (value & 63)
         value >>= 6
 
 
 @inlined
 def remove(tree: Ints, value: int) -> None:
+    emptied = 1
     for row in range(len(tree)):
-        tree[row, value >> 6] &= ~(1 << (value & 63))
+        word = tree[row, unsigned(value >> 6)] & ~(emptied << (value & 63))
+        tree[row, unsigned(value >> 6)] = word
+        emptied = int(word == 0)
         value >>= 6
-        if tree[row, value]:
-            break
 
 
 @inlined
 def least_from(tree: Ints, value: int) -> int:
     """The least member that is `value` or more, or -1."""
     for row in range(len(tree)):
-        word = tree[row, value >> 6] & (-1 << (value & 63))
+        word = tree[row, unsigned(value >> 6)] & (-1 << (value & 63))
         if word:
             value = (value & ~63) + lowest_bit(word)
             for below in range(row - 1, -1, -1):
-                value = (value << 6) + lowest_bit(tree[below, value])
+                value = (value << 6) + lowest_bit(tree[unsigned(below), unsigned(value)])
             return value
         value = (value >> 6) + 1
     return -1

@@ -53,3 +53,12 @@ def test_output_is_cut_before_strings_overflow(monkeypatch):
     assert ap.unpack(packed).equals(table)
     with pytest.raises(ap.ArrowpackError, match="large_"):
         ap.pack(table, 3)
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.int64])
+def test_long_runs_are_exact_at_every_alignment(kind, small_blocks, monkeypatch):
+    monkeypatch.setattr("arrowpack.columns.scatter._SHORT_BYTES", 0)
+    lengths = np.arange(500, 700)
+    values = np.random.default_rng(0).integers(-128, 128, lengths.sum(), kind)
+    packed = ap.pack(pa.table({"input_ids": lists(lengths, values)}), 5000, "sequential")
+    assert np.array_equal(packed["input_ids"].combine_chunks().flatten(), values)
