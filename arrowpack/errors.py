@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import inspect
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class ArrowpackError(Exception):
@@ -45,6 +47,32 @@ class RowError(InvalidValueError):
 
 class FileError(ArrowpackError, OSError):
     """A file can't be read or written."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A source isn't there."""
+
+
+class ExistsError(FileError, FileExistsError):
+    """Something is in the way of the output."""
+
+
+class NewerFormatError(InvalidValueError):
+    """The data was written by a later release."""
+
+
+class MissingExtraError(ArrowpackError, ImportError):
+    """An optional dependency isn't installed."""
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs {error.name}, which comes with arrowpack's {extra!r} extra. "
+            f"From the checkout, run: pip install '.[{extra}]'"
+        ) from None
 
 
 @contextmanager

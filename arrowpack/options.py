@@ -64,6 +64,10 @@ class Options:
         options._refuse_conflicts()
         return options
 
+    def to_json(self) -> dict[str, Any]:
+        """What `parse` takes to give these options again."""
+        return dict(vars(self))
+
     @property
     def truncates(self) -> bool:
         """Whether a long sequence loses its end."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from arrowpack.errors import InvalidValueError, warn
-from arrowpack.options import Options
+from arrowpack.options import Options, integer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +57,15 @@ def share_filled(tokens: int, packs: int, seq_length: int) -> float:
     return tokens / (packs * seq_length) if packs else 1.0
 
 
+def summed(reports: Iterable[Report], seq_length: int) -> Report:
+    return sum(reports, Report(seq_length=seq_length))
+
+
 def report_from_json(stored: Mapping[str, Any]) -> Report:
     """The inverse of `dataclasses.asdict`."""
-    return Report(**{name: stored[name] for name in _GIVEN})
+    return Report(
+        **{name: integer(name, stored[name], int(name == "seq_length"), 1 << 62) for name in _GIVEN}
+    )
 
 
 def announce(report: Report, options: Options, on_report: OnReport | None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
+import numpy as np
 import pyarrow as pa
 
 from arrowpack.batches import through_arrow
@@ -15,7 +16,7 @@ from arrowpack.errors import counting_rows_from
 from arrowpack.fingerprint import versioned
 from arrowpack.options import Keywords, Options, Strategy
 from arrowpack.planning.layout import Layout, place
-from arrowpack.planning.pieces import account, cut
+from arrowpack.planning.pieces import Pieces, account, cut
 from arrowpack.report import OnReport, Report, announce
 
 if TYPE_CHECKING:
@@ -78,8 +79,14 @@ def announce_if_due(assembly: Assembly, on_report: OnReport | None) -> None:
 
 
 def report_of(sequences: Sequences, layout: Layout) -> Report:
-    return replace(
-        account(sequences.lengths, layout.pieces, sequences.options),
-        packs=len(layout),
-        sequences_untrained=count_untrained(sequences, layout.pieces),
-    )
+    return replace(report_on(sequences, layout.pieces), packs=len(layout))
+
+
+def report_on(sequences: Sequences, pieces: Pieces, from_row: int = 0) -> Report:
+    """What cutting did to the sequences from `from_row` on."""
+    own = pieces
+    if from_row:
+        pieces = pieces.take(np.flatnonzero(pieces.rows >= from_row))
+        own = pieces._replace(rows=pieces.rows - from_row)
+    report = account(sequences.lengths[from_row:], own, sequences.options)
+    return replace(report, sequences_untrained=count_untrained(sequences, pieces))

@@ -36,3 +36,15 @@ def map_in_order(function: Callable[[_T], _R], items: Sequence[_T]) -> Iterator[
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
+
+
+def in_background(items: Iterator[_T], ahead: int) -> Iterator[_T]:
+    """The same items, made on another thread while the consumer is busy with earlier ones."""
+    thread = ThreadPoolExecutor(1, "arrowpack-ahead")
+    try:
+        pending = deque(thread.submit(next, items, None) for _ in range(ahead))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(thread.submit(next, items, None))
+            yield item
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)

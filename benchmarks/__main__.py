@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from benchmarks import measure
 
-SUITES = ["tables"]
+SUITES = ["tables", "files"]
 
 
 def main() -> None:

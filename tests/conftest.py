@@ -1,8 +1,15 @@
 import os
+import sys
+import warnings
+from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, settings
+
+from arrowpack import ArrowpackWarning
+from tests.helpers import CORPUS, shrink_blocks
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -29,6 +36,37 @@ def threads():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Sends small inputs down the paths of large ones: many blocks, threads and scattering."""
-    from tests.helpers import shrink_blocks
-
     shrink_blocks(monkeypatch)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process, and gives its exit code, stdout and stderr."""
+    from arrowpack.cli import main
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["arrowpack", *map(str, args)])
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", ArrowpackWarning)
+            with pytest.raises(SystemExit) as stopped:
+                main()
+        return Result(stopped.value.code, *capsys.readouterr())
+
+    return run
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    """A folder of three Parquet files in small row groups. Together they hold `CORPUS`."""
+    folder = tmp_path / "in"
+    folder.mkdir()
+    for number in range(3):
+        rows = CORPUS.slice(200 * number, 200)
+        pq.write_table(rows, folder / f"{number}.parquet", row_group_size=45)
+    return folder

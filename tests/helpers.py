@@ -1,11 +1,13 @@
 import importlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -51,6 +53,32 @@ def table_of(lengths):
 
 def random_table(rows, longest, seed=0):
     return table_of(np.random.default_rng(seed).integers(1, longest + 1, rows))
+
+
+CORPUS = random_table(600, 40)
+SMALL = {"window": 700, "shard_size": 2000}
+"""Cuts `CORPUS` into several parts of several windows."""
+SMALL_FLAGS = ["--window", 700, "--shard-size", 2000]
+
+
+def read_packs(path):
+    files = sorted(path.glob("part-*.parquet")) if path.is_dir() else [path]
+    return pa.concat_tables(pq.read_table(file) for file in files)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def histogram(name):
+    """The lengths of a public data set, shuffled."""
+    lengths, counts = np.loadtxt(shared(f"histograms/{name}.csv"), int, delimiter=",", skiprows=1).T
+    return np.random.default_rng(0).permutation(np.repeat(lengths, counts))
+
+
+def examples(page):
+    """The Python code blocks of a page of the docs."""
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def python(*args, env=None, **kwargs):

@@ -1,11 +1,13 @@
 import json
+import sys
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
 
 import arrowpack as ap
-from tests.helpers import python, random_table, shared
+from tests.helpers import CORPUS, need, python, random_table, shared, table_of
 
 
 def arrowpack(*args):
@@ -30,22 +32,69 @@ def test_gsm8k_end_to_end(tmp_path):
     assert rows.sort_by("id").equals(pq.read_table(source).sort_by("id"))
 
 
-def test_flags_are_the_options_and_json_is_alone_on_stdout(source, tmp_path):
+def test_flags_are_the_options_and_json_is_alone_on_stdout(cli, source, tmp_path):
     out, reports = tmp_path / "out.parquet", []
     flags = "--strategy ffd --keep-last 1 --position-start 2 --carry [b]tags --row-index row --json"
-    result = arrowpack("pack", source, out, "--seq-length", 16, *flags.split())
+    result = cli("pack", source, out, "--seq-length", 16, *flags.split())
     options = {"keep_last": 1, "position_start": 2, "carry": ["[b]tags"], "row_index": "row"}
     expected = ap.pack(
         pq.read_table(source), 16, "ffd", overflow="truncate", on_report=reports.append, **options
     )
     assert pq.read_table(out).equals(expected)
-    assert json.loads(result.stdout) == vars(reports[0])
-    assert "--overflow split" in result.stderr
+    assert json.loads(result.out) == vars(reports[0])
+    assert "--overflow split" in result.err
+    assert "tokens/s" in result.err
 
 
-def test_a_failure_names_the_file_and_leaves_no_output(source, tmp_path):
-    result = arrowpack("pack", source, tmp_path / "out.parquet", "--seq-length", 16)
-    assert result.returncode == 1
-    assert f"{source}: Column '[b]tags' has 1 values in row 0" in result.stderr
-    assert "--carry [b]tags" in result.stderr
+def test_a_failure_names_the_file_and_leaves_no_output(cli, source, tmp_path):
+    result = cli("pack", source, tmp_path / "out.parquet", "--seq-length", 16)
+    assert result.code == 1
+    assert f"{source}: Column '[b]tags' has 1 values in row 0" in result.err
+    assert "--carry [b]tags" in result.err
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_inspect_predicts_what_packing_gives(cli, corpus):
+    found = json.loads(cli("inspect", corpus, "--seq-length", 32, "--seq-length", 64, "--json").out)
+    lengths = sorted(map(len, CORPUS["input_ids"].to_pylist()))
+    assert (found["sequences"], found["tokens"]) == (600, sum(lengths))
+    assert [found["percentiles"][p] for p in ("0", "50", "100")] == [
+        lengths[i] for i in (0, 299, -1)
+    ]
+    for span in found["histogram"]:
+        assert span["sequences"] == sum(span["shortest"] <= n <= span["longest"] for n in lengths)
+    assert {outcome["seq_length"] for outcome in found["outcomes"]} == {32, 64}
+    for outcome in found["outcomes"]:
+        size, strategy = outcome["seq_length"], outcome["strategy"]
+        overflow = None if strategy in ("wrapped", "bfd_split") else "truncate"
+        packed = ap.pack(CORPUS, size, strategy, overflow=overflow)
+        kept = len(packed["input_ids"].combine_chunks().flatten())
+        assert outcome["packs"] == len(packed)
+        assert outcome["padding"] == size * len(packed) - kept
+        assert outcome["tokens_dropped"] == sum(lengths) - kept
+
+
+def test_inspect_shows_users_text_as_text(cli, tmp_path):
+    need("matplotlib")
+    name = r"[red]:smile: $\frac$"
+    pq.write_table(pa.table({name: [[1], [2, 3]]}), tmp_path / "in.parquet")
+    result = cli("inspect", tmp_path / "in.parquet", "--plot", tmp_path / "plot.png")
+    assert f"{name}: 2 sequences" in result.out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_inspect_of_no_tokens(cli, tmp_path):
+    pq.write_table(table_of([0]), tmp_path / "in.parquet")
+    assert "1 sequences (1 empty), 0 tokens" in cli("inspect", tmp_path / "in.parquet").out
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "command"),
+    [
+        ("matplotlib.figure", "plot", "inspect in --plot plot.png"),
+        ("distributed", "dask", "pack in out --seq-length 8 --scheduler 127.0.0.1:1"),
+    ],
+)
+def test_a_missing_extra_is_named(cli, monkeypatch, module, extra, command):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f"pip install '.[{extra}]'" in cli(*command.split()).err

@@ -50,7 +50,7 @@ def test_row_numbers_from_separate_calls_are_not_joined():
 
 def test_a_newer_format_is_refused():
     packed = ap.pack(table_of([2]), 4)
-    packed = packed.replace_schema_metadata({"arrowpack": json.dumps({"format": 99})})
+    packed = packed.replace_schema_metadata({"arrowpack": json.dumps({"format_version": 99})})
     with pytest.raises(ap.ArrowpackError, match="Upgrade arrowpack"):
         ap.unpack(packed)
 

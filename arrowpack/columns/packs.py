@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.gather import Runs
 from arrowpack.columns.index import Column, check_buffers, index_lists, is_list, plain_list
+from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import (
-    FORMAT_VERSION,
-    METADATA_KEY,
     POSITION_IDS,
     SEQ_LENGTHS,
     features_metadata,
+    recorded_tokens,
     require_unique,
 )
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError, warn
@@ -34,13 +34,16 @@ class Packs:
         self._schema = schema = table.schema
         _check_schema(schema)
         check_buffers(table)
-        self._recorded = _recorded_tokens(schema)
-        indexed = {name: index_lists(name, table.column(name)) for name in schema.names}
+        self._recorded = recorded_tokens(schema)
+        self.columns: dict[str, Column] = {}
+        self._sizes: dict[str, Ints] = {}
+        for name in schema.names:
+            self.columns[name], self._sizes[name] = index_lists(name, table.column(name))
 
-        self.counts = indexed[SEQ_LENGTHS][1]
+        self.counts = self._sizes[SEQ_LENGTHS]
         self.offsets = offsets_of(self.counts)
         """Pack `p` holds the pieces from `offsets[p]` up to `offsets[p + 1]`."""
-        self.lengths = self._integers(SEQ_LENGTHS, indexed[SEQ_LENGTHS][0])
+        self.lengths = self.integers(SEQ_LENGTHS)
         places = offsets_of(self.lengths)
         self.fills = np.diff(places[self.offsets])
         """The number of tokens in each pack."""
@@ -49,25 +52,50 @@ class Packs:
 
         after = schema.names[schema.get_field_index(SEQ_LENGTHS) :]
         self.added = [name for name in after if name in (SEQ_LENGTHS, POSITION_IDS)]
-        self.columns = {name: column for name, (column, _) in indexed.items()}
         self.tokens = [
             name
-            for name, (_, sizes) in indexed.items()
+            for name, sizes in self._sizes.items()
             if name != SEQ_LENGTHS and self._holds_tokens(name, sizes)
         ]
 
-    def by_piece(self, name: str) -> Column:
+    def rows(self, schema: pa.Schema, order: Ints, offsets: Ints) -> Iterator[pa.RecordBatch]:
+        """Row `r` joins the pieces `order[offsets[r]:offsets[r + 1]]`."""
+        columns = {name: self._by_piece(name) for name in schema.names}
+        return build_rows(schema, columns, self.tokens, self.lengths, order, offsets)
+
+    def pieces(self, schema: pa.Schema, order: Ints | None = None) -> pa.Table:
+        """A row for each piece, in `order` or as they are stored."""
+        every = np.arange(len(self.lengths) + 1)
+        batches = self.rows(schema, every[:-1] if order is None else order, every)
+        return pa.Table.from_batches(batches, schema)
+
+    def _by_piece(self, name: str) -> Column:
         """A column, with the location of each piece in it."""
         source, locations = self.columns[name]
         if name in self.tokens:
             return Column(source, np.repeat(locations, self.counts) + self.starts)
         return Column(source, ranges(locations, self.counts))
 
+    def values(self, name: str) -> pa.Array:
+        """All that a column holds, end to end."""
+        (source, locations), sizes = self.columns[name], self._sizes[name]
+        return source.gather(Runs(locations, sizes, int(sizes.sum())))
+
     def integers(self, name: str) -> Ints:
         """A column with a count or a number for each piece."""
-        if name in self.tokens and not np.array_equal(self.fills, self.counts):
+        if not np.array_equal(self._sizes[name], self.counts):
             raise InvalidValueError(f"Column {name!r} has a value per token, not one per piece.")
-        return self._integers(name, self.columns[name])
+        values = self.values(name)
+        if not len(values):
+            return np.empty(0, np.int64)
+        if pa.types.is_integer(values.type) and not values.null_count:
+            numbers: Ints = values.to_numpy().astype(np.int64)
+            if numbers.min() >= 0 and (name != SEQ_LENGTHS or numbers.max() < 1 << 31):
+                return numbers
+        raise InvalidValueError(
+            f"Column {name!r} must hold whole numbers from 0 up, without nulls. It was changed "
+            "after packing, or it isn't the column that packing added."
+        )
 
     def unpacked_schema(self, without: str | None = None) -> pa.Schema:
         kept = [field for field in self._schema if field.name not in (*self.added, without)]
@@ -82,19 +110,6 @@ class Packs:
             pa.schema(kept, self._schema.metadata), carried, lambda item: item.get("feature", item)
         )
         return pa.schema(fields, features or None)
-
-    def _integers(self, name: str, column: Column) -> Ints:
-        values = column.source.gather(Runs(column.locations, self.counts, int(self.offsets[-1])))
-        if not len(values):
-            return np.empty(0, np.int64)
-        if pa.types.is_integer(values.type) and not values.null_count:
-            numbers: Ints = values.to_numpy().astype(np.int64)
-            if numbers.min() >= 0 and (name != SEQ_LENGTHS or numbers.max() < 1 << 31):
-                return numbers
-        raise InvalidValueError(
-            f"Column {name!r} must hold whole numbers from 0 up, without nulls. It was changed "
-            "after packing, or it isn't the column that packing added."
-        )
 
     def _holds_tokens(self, name: str, sizes: Ints) -> bool:
         per_token, per_piece = sizes == self.fills, sizes == self.counts
@@ -135,15 +150,3 @@ def _check_schema(schema: pa.Schema) -> None:
                 f"Every column of a packed table is a list, but {field.name!r} is {field.type}. "
                 "Remove it before unpacking."
             )
-
-
-def _recorded_tokens(schema: pa.Schema) -> list[str] | None:
-    if METADATA_KEY not in (schema.metadata or {}):
-        return None
-    recorded = json.loads(schema.metadata[METADATA_KEY])
-    if recorded["format"] > FORMAT_VERSION:
-        raise InvalidValueError(
-            f"The data has format version {recorded['format']}, and this arrowpack reads up to "
-            f"{FORMAT_VERSION}. Upgrade arrowpack."
-        )
-    return list(recorded["tokens"])

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from arrowpack.columns.index import is_list, plain_list
-from arrowpack.errors import InvalidTypeError, InvalidValueError, suggest
+from arrowpack.errors import InvalidTypeError, InvalidValueError, NewerFormatError, suggest
 from arrowpack.options import Options
 
 SEQ_LENGTHS, POSITION_IDS = "seq_lengths", "position_ids"
@@ -32,6 +32,8 @@ class Roles:
     carried: tuple[str, ...]
     adds_positions: bool
     packed: pa.Schema
+    pieces: pa.Schema
+    """Of rows that were copied out of the input: the input's own, with plain list types."""
 
     @cached_property
     def packed_types(self) -> list[tuple[str, pa.DataType]]:
@@ -65,10 +67,8 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
     carried = tuple(name for name in names if name not in tokens)
     column = _planned_column(schema, tokens, options)
 
-    fields = [
-        field.with_type(plain_list(field.type) if field.name in tokens else pa.list_(field.type))
-        for field in schema
-    ]
+    plain = [f.with_type(plain_list(f.type)) if f.name in tokens else f for f in schema]
+    fields = [f if f.name in tokens else f.with_type(pa.list_(f.type)) for f in plain]
     # What follows seq_lengths was added. That order is how unpack knows, where metadata was lost.
     fields.append(pa.field(SEQ_LENGTHS, INT32_LIST))
     adds_positions = options.position_ids and POSITION_IDS not in names
@@ -83,10 +83,11 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
         fields.append(pa.field(options.row_index, INT64_LIST))
 
     metadata = {
-        METADATA_KEY: json.dumps({"format": FORMAT_VERSION, "tokens": tokens}),
+        **tokens_metadata(tokens),
         **features_metadata(schema, carried, lambda item: {"feature": item, "_type": "List"}),
     }
-    return Roles(column, tokens, carried, adds_positions, pa.schema(fields, metadata))
+    packed, pieces = pa.schema(fields, metadata), pa.schema(plain, schema.metadata)
+    return Roles(column, tokens, carried, adds_positions, packed, pieces)
 
 
 def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) -> str:
@@ -116,6 +117,28 @@ def require_column(names: Sequence[str], name: str, option: str) -> None:
         raise InvalidValueError(
             f"{option} names the column {name!r}, which the input lacks. {suggest(name, names)}"
         )
+
+
+def require_known_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"The data has format version {version}, and this arrowpack reads up to "
+            f"{FORMAT_VERSION}. Upgrade arrowpack."
+        )
+
+
+def tokens_metadata(tokens: Sequence[str]) -> dict[bytes, str]:
+    return {METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, "tokens": tokens})}
+
+
+def recorded_tokens(schema: pa.Schema) -> list[str] | None:
+    """The token columns of a packed table, unless its metadata was lost on the way."""
+    try:
+        recorded = json.loads(schema.metadata[METADATA_KEY])
+        require_known_format(recorded["format_version"])
+        return list(recorded["tokens"])
+    except (KeyError, TypeError, json.JSONDecodeError, UnicodeError):
+        return None
 
 
 def require_unique(names: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from arrowpack.columns.gather import Runs
 from arrowpack.columns.index import Column, check_buffers, index_lists, index_values
+from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import roles_of
 from arrowpack.errors import RowError
 from arrowpack.jit import Ints
@@ -72,3 +73,15 @@ class Sequences:
     def carried(self, name: str, rows: Ints) -> pa.Array:
         source, locations = self.columns[name]
         return source.gather(Runs.singles(locations[rows]))
+
+    def extract(self, pieces: Pieces) -> pa.Table:
+        """A copy of each piece, as a row of its own."""
+        roles, spans = self.roles, self.spans(pieces)
+        columns = {
+            name: Column(source, locations[spans.rows] + spans.starts * (name in roles.tokens))
+            for name, (source, locations) in self.columns.items()
+        }
+        count, each = len(spans.rows), len(spans.rows) // max(len(pieces.rows), 1)
+        joins = np.arange(count), np.arange(len(pieces.rows) + 1) * each
+        batches = build_rows(roles.pieces, columns, roles.tokens, spans.lengths, *joins)
+        return pa.Table.from_batches(batches, roles.pieces)

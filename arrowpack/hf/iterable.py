@@ -122,7 +122,9 @@ class _Packed(_BaseExamplesIterable):  # type: ignore[misc]
 
         size = self._how.batch_size
         limits = (DEFAULT_WINDOW, row_limit(DEFAULT_WINDOW)) if size is None else (1 << 62, size)
-        for window in windows(tables(state["checkpoint_row"], first_row), self._options, *limits):
+        for window, _ in windows(
+            tables(state["checkpoint_row"], first_row), self._options, *limits
+        ):
             packs = pack_table(window, self._options, self._on_report, first_row)
             first_row += len(window)
             yield packs, {**latest, "window_row": first_row, "packs_given": 0}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from arrowpack.jit import Ints, offsets_of
+from arrowpack.jit import Ints, offsets_of, ranges
 from arrowpack.options import Options
 from arrowpack.planning.items import Items
 from arrowpack.planning.pieces import Pieces
@@ -30,6 +30,12 @@ class Layout:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def take(self, packs: Ints) -> Layout:
+        """Only these packs, in this order."""
+        counts = np.diff(self.offsets)[packs]
+        order = self.order[ranges(self.offsets[packs], counts)]
+        return Layout.of(self.pieces, order, offsets_of(counts))
 
     def fills(self) -> Ints:
         """The number of tokens in each pack."""

@@ -19,22 +19,26 @@ class Pieces(NamedTuple):
     starts: Ints
     lengths: Ints
 
+    @classmethod
+    def whole(cls, lengths: Ints) -> Pieces:
+        return cls(np.arange(len(lengths)), np.zeros(len(lengths), np.int64), lengths)
+
     def take(self, which: Ints | slice) -> Pieces:
         return Pieces(self.rows[which], self.starts[which], self.lengths[which])
 
 
-def cut(lengths: Ints, options: Options) -> Pieces:
-    """The pieces of sequences of these lengths, in input order."""
-    capacity = options.seq_length
-    if lengths.all():
-        rows = np.arange(len(lengths))
-    else:
-        rows = np.flatnonzero(lengths)
-        lengths = lengths[rows]
-    whole = Pieces(rows, np.zeros(len(rows), np.int64), lengths)
+def cut(lengths: Ints, options: Options, tokens_before: int = 0) -> Pieces:
+    """The pieces of sequences of these lengths, in input order.
+
+    `tokens_before` matters to `wrapped`, whose cuts count from the start of the stream.
+    """
+    capacity, whole = options.seq_length, Pieces.whole(lengths)
+    if not lengths.all():
+        whole = whole.take(np.flatnonzero(lengths))
+    rows, lengths = whole.rows, whole.lengths
 
     if options.strategy == "wrapped":
-        return _split(whole, capacity, offsets_of(lengths)[:-1] % capacity)
+        return _split(whole, capacity, (offsets_of(lengths)[:-1] + tokens_before) % capacity)
     if lengths.max(initial=0) <= capacity:
         return whole
     match options.overflow:

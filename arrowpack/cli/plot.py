@@ -1,0 +1,70 @@
+"""The picture of a survey."""
+
+from pathlib import Path
+from typing import Any
+
+from arrowpack.atomic import atomically
+from arrowpack.errors import InvalidValueError, import_extra
+from arrowpack.files.survey import Survey
+from arrowpack.files.writer import writing
+
+
+def new_figure(path: Path) -> Any:
+    """Made before the corpus is read, so that a missing extra or a wrong name fails at once."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InvalidValueError(f"The name of the plot must end in .png, .svg or .pdf: {path}")
+    return import_extra("matplotlib.figure", "plot").Figure((11, 4.2), layout="constrained")
+
+
+def save_plot(figure: Any, survey: Survey, path: Path) -> None:
+    lengths, filled = figure.subplots(1, 2)
+    _draw_lengths(lengths, survey)
+    _draw_outcomes(filled, survey)
+    for axes in (lengths, filled):
+        axes.spines[["top", "right"]].set_visible(False)
+    with writing(path), atomically(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
+
+
+def _draw_lengths(axes: Any, survey: Survey) -> None:
+    axes.set_title(f"Lengths of {survey.column}", parse_math=False)
+    axes.set(xlabel="Tokens", ylabel="Sequences")
+    if not survey.histogram:
+        return
+    edges = [one.shortest for one in survey.histogram] + [survey.histogram[-1].longest + 1]
+    axes.stairs([one.sequences for one in survey.histogram], edges, fill=True, color="#7aa6c2")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_formatter("{x:,g}")
+    for size in {outcome.seq_length for outcome in survey.outcomes}:
+        axes.axvline(size, color="0.3", linestyle=":")
+        axes.annotate(
+            f"{size:,} ",
+            (size, 1),
+            xycoords=("data", "axes fraction"),
+            rotation=90,
+            ha="right",
+            va="top",
+        )
+
+
+def _draw_outcomes(axes: Any, survey: Survey) -> None:
+    axes.set(title="Padding left by each strategy", xlabel="seq_length", ylabel="% of all slots")
+    sizes = list(dict.fromkeys(outcome.seq_length for outcome in survey.outcomes))
+    strategies = list(dict.fromkeys(outcome.strategy for outcome in survey.outcomes))
+    for number, strategy in enumerate(strategies):
+        own = [outcome for outcome in survey.outcomes if outcome.strategy == strategy]
+        width = 0.85 / len(strategies)
+        places = [sizes.index(one.seq_length) + (number + 0.5) * width - 0.425 for one in own]
+        bars = axes.bar(places, [100 * (1 - one.efficiency) for one in own], width, label=strategy)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    dropped = {
+        size: max(one.tokens_dropped for one in survey.outcomes if one.seq_length == size)
+        for size in sizes
+    }
+    labels = [
+        f"{size:,}\ntruncation drops {dropped[size] / max(survey.tokens, 1):.1%}" for size in sizes
+    ]
+    axes.set_xticks(range(len(sizes)), labels, fontsize=9)
+    if strategies:
+        axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

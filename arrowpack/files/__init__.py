@@ -1,0 +1,1 @@
+"""Jobs over files: packing, unpacking, verifying and surveying corpora of any size."""

@@ -1,0 +1,100 @@
+"""The usual way to divide a job: each shard is packed as a stream, into a part of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from typing import Protocol
+
+import pyarrow as pa
+
+from arrowpack.files.corpus import Corpus, Shard
+from arrowpack.files.manifest import Settings, digest
+from arrowpack.files.reader import Reader
+from arrowpack.files.runner import Runner, Task, Tick
+from arrowpack.options import Options
+from arrowpack.report import OnReport, Report, summed
+from arrowpack.stream import pack_windows
+
+
+class Part(Protocol):
+    """Packs that a worker can make by itself."""
+
+    @property
+    def size(self) -> int: ...
+
+    def batches(self, tick: Tick, on_report: OnReport) -> Iterator[pa.RecordBatch]: ...
+
+
+class Division(Protocol):
+    """A job's output, as parts."""
+
+    keys: list[str]
+    """A digest of what each part holds. A file that bears it needn't be made again."""
+
+    def parts(self, numbers: Sequence[int]) -> list[Part]:
+        """Make ready to write these."""
+
+    def total(self, reports: Sequence[Report]) -> Report:
+        """The job's report, from those of all parts."""
+
+
+class ByShard:
+    def __init__(self, corpus: Corpus, settings: Settings, window: int, runner: Runner) -> None:
+        self._options = options = settings.options
+        column = corpus.roles(options).column
+        shards = shards_of(corpus, settings, runner)
+        self._parts = [_ShardPart(shard, options, column, window) for shard in shards]
+        job = settings.to_json()
+        self.keys = [
+            digest(job, number, [(unit.file.size, unit.group) for unit in shard.units])
+            for number, shard in enumerate(shards)
+        ]
+
+    def parts(self, numbers: Sequence[int]) -> list[Part]:
+        return [self._parts[number] for number in numbers]
+
+    def total(self, reports: Sequence[Report]) -> Report:
+        return summed(reports, self._options.seq_length)
+
+
+@dataclass(frozen=True)
+class _ShardPart:
+    shard: Shard
+    options: Options
+    column: str
+    window: int
+
+    @property
+    def size(self) -> int:
+        return self.shard.size
+
+    def batches(self, tick: Tick, on_report: OnReport) -> Iterator[pa.RecordBatch]:
+        with Reader(self.shard, self.column, tick) as tables:
+            first_row = self.shard.first_row
+            for batch in pack_windows(tables, self.options, self.window, on_report, first_row):
+                tick(0, 0)
+                yield batch
+
+
+def shards_of(corpus: Corpus, settings: Settings, runner: Runner) -> list[Shard]:
+    """The shards, each knowing its first row if `row_index` needs that."""
+    shards = corpus.shards(settings.shard_size)
+    if settings.options.row_index is None:
+        return shards
+    before = shards[:-1]
+    if all(unit.rows is not None for shard in before for unit in shard.units):
+        counts = [sum(unit.rows or 0 for unit in shard.units) for shard in before]
+    else:
+        counts = runner.run(
+            "Counting", [Task(partial(_rows, shard), shard.size) for shard in before]
+        )
+    firsts = accumulate(counts, initial=0)
+    return [replace(shard, first_row=first) for shard, first in zip(shards, firsts, strict=True)]
+
+
+def _rows(shard: Shard, tick: Tick) -> int:
+    untransformed = replace(shard, reading=replace(shard.reading, transform=None))
+    return sum(len(table) for table in Reader(untransformed, None, tick))

@@ -1,0 +1,88 @@
+"""Reading a shard, while keeping track of where each row came from."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import groupby
+from types import TracebackType
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.index import lengths_of
+from arrowpack.errors import InvalidValueError, RowError, counting_rows_from
+from arrowpack.files import formats
+from arrowpack.files.corpus import Shard
+from arrowpack.files.runner import Tick
+from arrowpack.files.sources import File
+from arrowpack.jit import Ints
+
+
+class Reader:
+    """Iterates over a shard's tables. As a context, it gives a `RowError` its file and row there.
+
+    Rows are numbered from the shard's `first_row`. `tick` is told of the tokens in `column`.
+    """
+
+    def __init__(self, shard: Shard, column: str | None, tick: Tick) -> None:
+        self._shard, self._column, self._tick = shard, column, tick
+        self._firsts: list[int] = []
+        self._origins: list[tuple[File, int]] = []
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        reading, row = self._shard.reading, self._shard.first_row
+        for file, group in groupby(self._shard.units, lambda unit: unit.file):
+            units = list(group)
+            self._firsts.append(row)
+            self._origins.append((file, units[0].first_row))
+            schema = reading.as_json if file.format == "jsonl" else reading.stored
+            for table, share in formats.read(units, schema, reading.selects):
+                table = _cast(table, reading.stored, file)
+                with counting_rows_from(row):
+                    if reading.transform is not None:
+                        table = reading.transform(table)
+                    self._tick(share, self._tokens(table))
+                row += len(table)
+                yield table
+
+    def _tokens(self, table: pa.Table) -> int:
+        name = self._column
+        return 0 if name is None else int(lengths_of(name, table.column(name)).sum())
+
+    def origin(self, row: int) -> tuple[File, int]:
+        """The file that a row was read from, and its number there."""
+        place = bisect_right(self._firsts, row) - 1
+        file, first = self._origins[place]
+        return file, first + row - self._firsts[place]
+
+    def origins(self, rows: Ints) -> Iterator[tuple[File, slice, Ints]]:
+        """`origin` for ascending rows: each file, which of `rows` it has, and their numbers."""
+        cuts = [*np.searchsorted(rows, self._firsts).tolist(), len(rows)]
+        for place in np.flatnonzero(np.diff(cuts)):
+            (file, first), which = self._origins[place], slice(cuts[place], cuts[place + 1])
+            yield file, which, rows[which] + (first - self._firsts[place])
+
+    def __enter__(self) -> Reader:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if isinstance(error, RowError):
+            file, row = self.origin(error.row)
+            raise InvalidValueError(f"{file.name}: {error.at(row)}") from None
+
+
+def _cast(table: pa.Table, schema: pa.Schema, file: File) -> pa.Table:
+    columns = []
+    for field in schema:
+        column = table.column(field.name)
+        try:
+            columns.append(column if column.type == field.type else column.cast(field.type))
+        except pa.ArrowException as error:
+            raise InvalidValueError(
+                f"{file.name}: Column {field.name!r} doesn't fit {field.type}, its type across all "
+                f"files: {error}. Cast it, or leave it out with columns=."
+            ) from None
+    return pa.Table.from_arrays(columns, schema=schema)

@@ -1,0 +1,126 @@
+"""What `arrowpack inspect` finds out: the lengths of a corpus, and what each choice would cost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from arrowpack.files.corpus import Corpus
+from arrowpack.files.job import DEFAULT_SHARD_SIZE
+from arrowpack.files.lengths import read_lengths
+from arrowpack.files.runner import Runner
+from arrowpack.files.sources import Location, find_files, parse_sources
+from arrowpack.jit import Ints
+from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
+from arrowpack.planning.layout import place
+from arrowpack.planning.pieces import account, cut
+
+PERCENTILES = (0, 25, 50, 75, 90, 99, 99.9, 100)
+_BINS = 16
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one `seq_length` and strategy, with the corpus planned as a whole."""
+
+    seq_length: int
+    strategy: str
+    packs: int
+    efficiency: float
+    padding: int
+    tokens_dropped: int
+    sequences_cut: int
+
+
+@dataclass(frozen=True)
+class Bin:
+    shortest: int
+    longest: int
+    sequences: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    column: str
+    sequences: int
+    sequences_empty: int
+    tokens: int
+    percentiles: dict[str, int]
+    """Of the sequences that aren't empty."""
+    histogram: list[Bin]
+    outcomes: list[Outcome]
+
+
+def survey(
+    source: Sequence[Location],
+    seq_lengths: Sequence[int],
+    strategies: Sequence[str],
+    given: dict[str, Any],
+    runner: Runner,
+) -> Survey:
+    """`given` holds the options that bear on a plan."""
+    for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
+        reading = Options.parse(size, name, given)  # refused now, not after all is read
+    columns = None if reading.column is None else [reading.column]
+    corpus = Corpus.open(find_files(parse_sources(source)), columns)
+    lengths = np.concatenate(
+        read_lengths(corpus, corpus.shards(DEFAULT_SHARD_SIZE), reading, runner)
+    )
+
+    filled = lengths[lengths > 0]
+    percentiles = {}
+    if len(filled):
+        marks = np.percentile(filled, PERCENTILES, method="inverted_cdf").tolist()
+        percentiles = {f"{share:g}": mark for share, mark in zip(PERCENTILES, marks, strict=True)}
+    if not strategies:
+        uncapped = given.get("max_sequences") is None
+        strategies = [name for name in STRATEGIES if uncapped or name != "wrapped"]
+    outcomes = [
+        _outcome(lengths, name, Options.parse(size, name, given))
+        for size in dict.fromkeys(seq_lengths or _likely_sizes(percentiles))
+        for name in dict.fromkeys(strategies)
+    ]
+    return Survey(
+        corpus.roles(reading).column,
+        len(lengths),
+        len(lengths) - len(filled),
+        int(lengths.sum()),
+        percentiles,
+        _histogram(filled),
+        outcomes,
+    )
+
+
+def _likely_sizes(percentiles: dict[str, int]) -> list[int]:
+    """The powers of two that hold nine sequences in ten, and all of them; and the next one up."""
+    if not percentiles:
+        return []
+    most, longest = (1 << (percentiles[share] - 1).bit_length() for share in ("90", "100"))
+    return sorted({min(size, MAX_SEQ_LENGTH) for size in (most, longest, 2 * longest)})
+
+
+def _outcome(lengths: Ints, strategy: str, options: Options) -> Outcome:
+    layout = place(cut(lengths, options), options)
+    report = replace(account(lengths, layout.pieces, options), packs=len(layout))
+    return Outcome(
+        options.seq_length,
+        strategy,
+        report.packs,
+        report.efficiency,
+        report.packs * options.seq_length - report.tokens_out,
+        report.tokens_dropped,
+        report.sequences_truncated + report.sequences_split + report.sequences_dropped,
+    )
+
+
+def _histogram(lengths: Ints) -> list[Bin]:
+    """Bins grow by a constant factor, since lengths have a long tail."""
+    if not len(lengths):
+        return []
+    edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, _BINS + 1).round().astype(int))
+    counts = np.histogram(lengths, edges)[0].tolist()
+    return list(map(Bin, edges[:-1].tolist(), (edges[1:] - 1).tolist(), counts))

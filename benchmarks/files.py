@@ -1,0 +1,150 @@
+"""The Parquet job as a whole process: speed, memory, scaling, and being killed."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import arrowpack as ap
+from benchmarks.measure import heading, require, row, verdict
+from benchmarks.shapes import CHAT, Shape
+
+WITH_TRL = """
+import sys, datasets, trl
+datasets.disable_progress_bars()
+rows = datasets.load_dataset("parquet", data_files=sys.argv[1], split="train", cache_dir=sys.argv[3])
+trl.pack_dataset(rows, 2048).to_parquet(sys.argv[2])
+"""
+REWRITE = (
+    "import sys, pyarrow.parquet as pq; pq.write_table(pq.read_table(sys.argv[1]), sys.argv[2])"
+)
+WITH_PEAK = """
+import atexit, sys
+from arrowpack.cli import main
+from benchmarks.measure import memory
+atexit.register(lambda: print(memory("VmHWM")))
+main()
+"""
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+def run(scale: float) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        pq.write_table(CHAT.table(scale), folder / "chat.parquet", row_group_size=10_000)
+        against_peers(folder)
+        memory_and_scaling(folder, scale)
+        kills(folder)
+
+
+def pack_flags(source: Path, destination: Path, *more: str) -> list[str]:
+    flags = ["--seq-length", str(CHAT.seq_length), "--overflow", "truncate", "--no-position-ids"]
+    return ["pack", str(source), str(destination), *flags, *more]
+
+
+def timed(args: list[object], out: Path, runs: int) -> tuple[float, str]:
+    """The least seconds of a Python process that writes into the emptied folder `out`."""
+    env = {**os.environ, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    times = []
+    for _ in range(runs):
+        shutil.rmtree(out, ignore_errors=True)
+        out.mkdir()
+        started = time.perf_counter()
+        command = [sys.executable, *map(str, args)]
+        printed = subprocess.run(
+            command, check=True, capture_output=True, text=True, env=env
+        ).stdout
+        times.append(time.perf_counter() - started)
+    return min(times), printed
+
+
+def fingerprint(path: Path) -> list[tuple[int, int]]:
+    """The length and the sum of the tokens of each sequence, in no order."""
+    ids = ap.unpack(pq.read_table(path))["input_ids"].to_numpy()
+    return sorted((len(tokens), int(tokens.sum())) for tokens in ids)
+
+
+def against_peers(folder: Path) -> None:
+    source, out = folder / "chat.parquet", folder / "out"
+    trl, _ = timed(["-c", WITH_TRL, source, out / "trl.parquet", out / "cache"], out, 2)
+    expected = fingerprint(out / "trl.parquet")
+    rewrite, _ = timed(["-c", REWRITE, source, out / "copy.parquet"], out, 4)
+    heading(
+        "The chat shape, Parquet to Parquet",
+        *("Into", "arrowpack", "TRL", "Faster by", "3×", "pyarrow rewrite", "Faster by", "1×"),
+    )
+    for into, name in (("one file", "packed.parquet"), ("a folder", "packed")):
+        ours, _ = timed(["-m", "arrowpack", *pack_flags(source, out / name)], out, 4)
+        require(fingerprint(out / name) == expected, f"the job into {into}")
+        row(
+            *(into, f"{ours:.2f} s"),
+            *(f"{trl:.2f} s", f"{trl / ours:.1f}×", verdict(f"TRL, {into}", trl >= 3 * ours)),
+            *(
+                f"{rewrite:.2f} s",
+                f"{rewrite / ours:.2f}×",
+                verdict(f"rewrite, {into}", rewrite >= ours),
+            ),
+        )
+
+
+def write_corpus(folder: Path, shape: Shape, tokens: float) -> None:
+    folder.mkdir()
+    while tokens > 0:
+        number = len(list(folder.iterdir()))
+        table = shape.table(min(0.115, tokens / 8e7), seed=number)
+        pq.write_table(table, folder / f"{number:03}.parquet", row_group_size=5000)
+        tokens -= len(table["input_ids"].chunk(0).values)
+
+
+def memory_and_scaling(folder: Path, scale: float) -> None:
+    sizes, out = {"small": 1e8 * scale, "large": 1e9 * scale}, folder / "out"
+    for name, tokens in sizes.items():
+        write_corpus(folder / name, CHAT, tokens)
+    pa.default_memory_pool().release_unused()
+    heading(
+        f"{sizes['small']:,.0f} tokens, and ten times as many",
+        *("Job", "Peak memory", "Under 1 GiB a worker", "Time", "At most 12×", "Tokens a second"),
+    )
+    for flags in ("--workers 1", "--workers 2", "--workers 1 --window all"):
+        seconds, peaks = [], []
+        for name in sizes:
+            args = ["-c", WITH_PEAK, *pack_flags(folder / name, out / "packed", *flags.split())]
+            took, printed = timed(args, out, 1)
+            seconds.append(took)
+            peaks.append(int(printed.split()[-1]) / 2**20)
+        workers = int(flags.split()[1])
+        row(
+            f"`{flags}`",
+            f"{peaks[0]:,.0f} and {peaks[1]:,.0f} MiB",
+            verdict(f"memory, {flags}", max(peaks) < 1024 * workers),
+            f"{seconds[0]:.1f} and {seconds[1]:.1f} s",
+            verdict(f"scaling, {flags}", seconds[1] <= 12 * seconds[0]),
+            f"{sizes['large'] / seconds[1] / 1e6:.0f} million",
+        )
+
+
+def kills(folder: Path) -> None:
+    out = folder / "out"
+    args = ["-m", "arrowpack", *pack_flags(folder / "small", out, "--shard-size", "4000000")]
+    seconds, _ = timed(args, out, 1)
+    expected = (out / "_arrowpack.json").read_text(), sorted(out.iterdir())
+    moments, same, killed = random.Random(0), 0, 0
+    while killed < 20:
+        shutil.rmtree(out, ignore_errors=True)
+        with subprocess.Popen([sys.executable, *args], **QUIET) as process:
+            time.sleep(moments.uniform(0.15, 1) * seconds)  # before that, Python is still starting
+            process.kill()
+        if process.returncode:
+            killed += 1
+            subprocess.run([sys.executable, *args], check=True, **QUIET)
+            # The manifest holds the checksums that the resumed job took of every part.
+            same += ((out / "_arrowpack.json").read_text(), sorted(out.iterdir())) == expected
+    heading("Killed at a random moment, then resumed", "Kills", "Same bytes", "")
+    row(killed, same, verdict("kills", same == killed))

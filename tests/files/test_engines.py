@@ -1,0 +1,133 @@
+"""The output in other engines, and the job on real clusters."""
+
+import os
+import re
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import arrowpack as ap
+from tests.helpers import (
+    CORPUS,
+    SMALL,
+    SMALL_FLAGS,
+    contents,
+    examples,
+    need,
+    random_table,
+    read_packs,
+    table_of,
+)
+
+
+@pytest.fixture
+def out(corpus, tmp_path):
+    pq.write_table(table_of([0] * 5000), corpus / "1a.parquet")  # gives a part with no packs
+    ap.pack_files(corpus, tmp_path / "out", 64, **SMALL)
+    assert 0 in [pq.read_metadata(path).num_rows for path in (tmp_path / "out").glob("part-*")]
+    return tmp_path / "out"
+
+
+def test_datasets_loads_the_folder(out, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    how = {"split": "train", "cache_dir": tmp_path / "cache"}
+    for loaded in (
+        datasets.load_dataset(str(out), **how),
+        datasets.load_dataset("parquet", data_files=f"{out}/*.parquet", **how),
+    ):
+        assert loaded.to_list() == read_packs(out).to_pylist()
+
+
+def test_pyarrow_duckdb_and_polars_load_it(out):
+    expected, parts = read_packs(out).to_pylist(), f"{out}/*.parquet"
+    assert pq.read_table(out).to_pylist() == expected
+    assert pa.table(need("duckdb").read_parquet(parts)).to_pylist() == expected
+    assert need("polars").read_parquet(parts).to_dicts() == expected
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    builder = need("pyspark.sql").SparkSession.builder.master("local[2]")
+    settings = {
+        "spark.ui.enabled": "false",
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        with builder.config(map=settings).getOrCreate() as session:
+            yield session
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # Spark leaves sockets open
+def test_spark_loads_it(spark, out):
+    loaded = [row.asDict() for row in spark.read.parquet(str(out)).collect()]
+    assert sorted(loaded, key=str) == sorted(read_packs(out).to_pylist(), key=str)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_documented_spark_recipe(spark, corpus, tmp_path, monkeypatch):
+    [recipe] = [code for code in examples("docs/files.md") if "mapInArrow" in code]
+    corpus.rename(tmp_path / "tokens")
+    exec(re.sub(r'"(tokens|packed)/?"', rf'"{tmp_path}/\1"', recipe), {"spark": spark})
+    rows = ap.unpack(pq.read_table(tmp_path / "packed")).sort_by("id")
+    assert rows.to_pylist() == CORPUS.to_pylist()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with need("distributed").LocalCluster(
+        n_workers=2, threads_per_worker=1, scheduler_kwargs={"dashboard": False}, **local
+    ) as running:
+        yield running
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # so does Dask
+@pytest.mark.parametrize("window", [700, "all"])
+def test_the_command_runs_on_dask(cli, cluster, corpus, tmp_path, window):
+    flags = ["--seq-length", 64, *SMALL_FLAGS, "--window", window]
+    assert cli("pack", corpus, tmp_path / "here", *flags).code == 0
+    address = cluster.scheduler_address
+    assert cli("pack", corpus, tmp_path / "there", *flags, "--scheduler", address).code == 0
+    assert contents(tmp_path / "there") == contents(tmp_path / "here")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_dask_worker_is_killed_in_mid_job(cli, cluster, tmp_path):
+    source, out = tmp_path / "in.parquet", tmp_path / "there"
+    pq.write_table(random_table(20_000, 40), source, row_group_size=100)
+    flags = ["--seq-length", 64, *SMALL_FLAGS]
+    with need("distributed").Client(cluster) as client:
+        victim = next(iter(client.run(os.getpid).values()))
+
+    def kill():
+        for _ in range(60_000):
+            if len(list(out.glob("part-*"))) >= 5:
+                break
+            time.sleep(0.001)
+        os.kill(victim, signal.SIGKILL)
+        return len(list(out.glob("part-*")))
+
+    with ThreadPoolExecutor() as thread:
+        parts_at_the_kill = thread.submit(kill)
+        assert cli("pack", source, out, *flags, "--scheduler", cluster.scheduler_address).code == 0
+    assert 5 <= parts_at_the_kill.result() < len(contents(out)) - 5
+    assert cli("pack", source, tmp_path / "here", *flags).code == 0
+    assert contents(out) == contents(tmp_path / "here")
