@@ -19,8 +19,9 @@ from benchmarks.shapes import CHAT, Shape
 WITH_TRL = """
 import sys, datasets, trl
 datasets.disable_progress_bars()
-rows = datasets.load_dataset("parquet", data_files=sys.argv[1], split="train", cache_dir=sys.argv[3])
-trl.pack_dataset(rows, 2048).to_parquet(sys.argv[2])
+source, destination, cache = sys.argv[1:]
+rows = datasets.load_dataset("parquet", data_files=source, split="train", cache_dir=cache)
+trl.pack_dataset(rows, 2048).to_parquet(destination)
 """
 REWRITE = (
     "import sys, pyarrow.parquet as pq; pq.write_table(pq.read_table(sys.argv[1]), sys.argv[2])"

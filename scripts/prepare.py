@@ -9,6 +9,7 @@ import argparse
 import json
 import re
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -151,9 +152,7 @@ def load(args: argparse.Namespace) -> Tokenise:
     if kind == "messages":
         if not (args.chat_template or tokenizer.chat_template):
             raise InvalidValueError(f"{args.tokenizer} has no chat template. Pass --chat-template.")
-        template = (
-            args.chat_template.read() if args.chat_template else tokenizer.get_chat_template()
-        )
+        template = args.chat_template or tokenizer.get_chat_template()
     tokenise = Tokenise(args.tokenizer, kind, columns, args.keep, template, tokenizer)
     if kind == "messages" and tokenise.mask is None:
         warn(
@@ -161,6 +160,13 @@ def load(args: argparse.Namespace) -> Tokenise:
             "every turn will be trained on. To mask the others, pass a --chat-template with one."
         )
     return tokenise
+
+
+def read_template(name: str) -> str:
+    try:
+        return Path(name).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def main() -> None:
@@ -174,7 +180,7 @@ def main() -> None:
     add("--overflow", choices=OVERFLOWS, help="default: truncate, keep the EOS, and warn")
     for role in ("text", "prompt", "completion", "messages"):
         add(f"--{role}-column", dest=role, metavar="NAME", help=f"default: {role}")
-    add("--chat-template", type=argparse.FileType(encoding="utf-8-sig"), metavar="FILE")
+    add("--chat-template", type=read_template, metavar="FILE", help="instead of the tokenizer's")
     add("--keep", action="append", default=[], metavar="NAME", help="a column to carry along")
     add(
         "--workers", type=int, default=1, help="shards at a time; the tokenizer has its own threads"

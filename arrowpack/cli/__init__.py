@@ -1,5 +1,7 @@
 """The `arrowpack` command."""
 
+import atexit
+import gc
 import sys
 import warnings
 from collections.abc import Iterator
@@ -24,5 +26,7 @@ def plain_messages() -> Iterator[None]:
 
 
 def main() -> None:
+    # numba makes so many objects that collecting them at exit takes a third of a second.
+    atexit.register(gc.freeze)
     with plain_messages():
         app(prog_name="arrowpack")

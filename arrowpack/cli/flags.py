@@ -11,7 +11,7 @@ PLANNING, COLUMNS, JOB = "Planning", "Columns", "Job"
 
 Sources = Annotated[
     list[str],
-    Argument(metavar="SOURCE...", help="Files, folders, globs or URIs.", show_default=False),
+    Argument(metavar="SOURCE", help="Files, folders, globs or URIs.", show_default=False),
 ]
 Destination = Annotated[
     str,

@@ -49,7 +49,8 @@ def _draw_lengths(axes: Any, survey: Survey) -> None:
 
 
 def _draw_outcomes(axes: Any, survey: Survey) -> None:
-    axes.set(title="Padding left by each strategy", xlabel="seq_length", ylabel="% of all slots")
+    axes.set(title="Padding left by each strategy", ylabel="% of all slots")
+    axes.set_xlabel("seq_length (and the tokens that truncation would drop)")
     sizes = list(dict.fromkeys(outcome.seq_length for outcome in survey.outcomes))
     strategies = list(dict.fromkeys(outcome.strategy for outcome in survey.outcomes))
     for number, strategy in enumerate(strategies):
@@ -62,9 +63,7 @@ def _draw_outcomes(axes: Any, survey: Survey) -> None:
         size: max(one.tokens_dropped for one in survey.outcomes if one.seq_length == size)
         for size in sizes
     }
-    labels = [
-        f"{size:,}\ntruncation drops {dropped[size] / max(survey.tokens, 1):.1%}" for size in sizes
-    ]
+    labels = [f"{size:,}\n({dropped[size] / max(survey.tokens, 1):.1%})" for size in sizes]
     axes.set_xticks(range(len(sizes)), labels, fontsize=9)
     if strategies:
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +46,16 @@ def wrap(values: NDArray[np.int32 | np.int64]) -> pa.Array:
     """Unlike `pa.array`, this doesn't import pandas, which takes longer than most packing."""
     kind = pa.int32() if values.itemsize == 4 else pa.int64()
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+
+
+def unwrap(numbers: pa.Array) -> NDArray[Any]:
+    """The inverse of `wrap`, for the same reason. Nulls come back as NaN or None."""
+    kind = numbers.type
+    if numbers.null_count or not len(numbers) or not pa.types.is_integer(kind):
+        return np.asarray(numbers)
+    return np.frombuffer(
+        numbers.buffers()[1], str(kind), len(numbers), numbers.offset * kind.byte_width
+    )
 
 
 def check_buffers(table: pa.Table) -> None:

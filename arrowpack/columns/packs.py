@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.gather import Runs
-from arrowpack.columns.index import Column, check_buffers, index_lists, is_list, plain_list
+from arrowpack.columns.index import Column, check_buffers, index_lists, is_list, plain_list, unwrap
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import (
     POSITION_IDS,
@@ -89,7 +89,7 @@ class Packs:
         if not len(values):
             return np.empty(0, np.int64)
         if pa.types.is_integer(values.type) and not values.null_count:
-            numbers: Ints = values.to_numpy().astype(np.int64)
+            numbers: Ints = unwrap(values).astype(np.int64)
             if numbers.min() >= 0 and (name != SEQ_LENGTHS or numbers.max() < 1 << 31):
                 return numbers
         raise InvalidValueError(

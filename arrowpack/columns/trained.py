@@ -5,6 +5,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.columns.blocks import spans_of
+from arrowpack.columns.index import unwrap
 from arrowpack.columns.sequences import Sequences
 from arrowpack.jit import offsets_of
 from arrowpack.planning.pieces import Pieces
@@ -45,7 +46,7 @@ def _trained(sequences: Sequences, masks: list[str], spans: Pieces) -> NDArray[n
     total = int(spans.lengths.sum())
     trained = np.ones(total, np.bool_)
     for name in masks:
-        trained &= sequences.tokens(name, spans, total).to_numpy(False) != IGNORED[name]
+        trained &= unwrap(sequences.tokens(name, spans, total)) != IGNORED[name]
     return trained
 
 

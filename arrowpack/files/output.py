@@ -24,7 +24,7 @@ from arrowpack.files.writer import JOB_KEY, REPORT_KEY, checksum, read_footer, w
 from arrowpack.report import OnReport, Report, report_from_json, summed
 from arrowpack.threads import in_background
 
-_BLOCKS_AHEAD = 8  # about a window's, so that the next is read while this one is encoded
+_BLOCKS_AHEAD = 6  # most of a window's, so that the next is read while this one is encoded
 
 
 class _Finished(NamedTuple):
@@ -109,12 +109,11 @@ class Job:
         remove_parts(folder, manifest, keep=list(done))
         save()
         missing = [number for number, name in enumerate(names) if name not in done]
-        alone = self.runner.executor is None and min(self.runner.workers, len(missing)) == 1
         tasks = []
         for number, part in zip(missing, division.parts(missing), strict=True):
             schema = self._schema(part=division.keys[number])
             tasks.append(
-                Task(partial(_write_part, part, folder / names[number], schema, alone), part.size)
+                Task(partial(_write_part, part, folder / names[number], schema), part.size)
             )
         self.runner.run("Packing", tasks, record)
 
@@ -172,13 +171,11 @@ def _chained(parts: Sequence[Part], tick: Tick, on_report: OnReport) -> Iterator
         yield from part.batches(tick, on_report)
 
 
-def _write_part(part: Part, path: Path, schema: pa.Schema, alone: bool, tick: Tick) -> _Finished:
+def _write_part(part: Part, path: Path, schema: pa.Schema, tick: Tick) -> _Finished:
     job = json.loads(schema.metadata[JOB_KEY.encode()])
     reports: list[Report] = []
     total = partial(summed, reports, job["options"]["seq_length"])
-    batches = part.batches(tick, reports.append)
-    if alone:  # no other worker keeps the cores busy
-        batches = in_background(batches, _BLOCKS_AHEAD)
+    batches = in_background(part.batches(tick, reports.append), _BLOCKS_AHEAD)
     write_parquet(path, schema, batches, lambda: {REPORT_KEY: asdict(total())})
     return _finished(path, job["part"], total())
 

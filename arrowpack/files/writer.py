@@ -14,18 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from arrowpack.atomic import atomically
+from arrowpack.columns.index import is_list
 from arrowpack.errors import ArrowpackError, FileError, InvalidTypeError
 
 JOB_KEY, REPORT_KEY = "arrowpack.job", "arrowpack.report"
 _LEAST_ROW_GROUP_BYTES = 8 << 20
-
-# Token ids are too varied for dictionaries to pay, and nobody filters by their statistics.
-_ENCODING = {
-    "compression": "zstd",
-    "compression_level": 1,
-    "use_dictionary": False,
-    "write_statistics": False,
-}
 
 
 def write_parquet(
@@ -38,11 +31,27 @@ def write_parquet(
     with (
         writing(path),
         atomically(path, durable=True) as partial,
-        pq.ParquetWriter(partial, schema, **_ENCODING) as writer,
+        pq.ParquetWriter(partial, schema, **_encoding(schema)) as writer,
     ):
         for table in _row_groups(batches):
             writer.write_table(table, row_group_size=len(table))
         writer.add_key_value_metadata({key: json.dumps(value) for key, value in footer().items()})
+
+
+def _encoding(schema: pa.Schema) -> dict[str, Any]:
+    """Encoding is most of a job's time. docs/format.md has the figures behind these choices."""
+    wide = [
+        f"{field.name}.list.element"
+        for field in schema
+        if is_list(field.type) and field.type.value_type == pa.int64()
+    ]
+    return {
+        "compression": "zstd",
+        "compression_level": 1,
+        "use_dictionary": False,
+        "write_statistics": False,
+        "column_encoding": dict.fromkeys(wide, "DELTA_BINARY_PACKED"),
+    }
 
 
 def require_writable(schema: pa.Schema) -> None:
