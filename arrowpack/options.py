@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex, TypedDict, get_args
 
+import numpy as np
+from numpy.typing import NDArray
+
 from arrowpack.errors import InvalidTypeError, InvalidValueError, suggest
 
-Strategy = Literal["bfd", "ffd", "sequential", "wrapped", "bfd_split"]
+Strategy = Literal["bfd", "ffd", "tight", "sequential", "wrapped", "bfd_split"]
 Overflow = Literal["truncate", "truncate_left", "split", "drop", "error"]
 
 STRATEGIES: tuple[str, ...] = get_args(Strategy)
@@ -29,6 +33,11 @@ class Keywords(TypedDict, total=False):
     carry: Sequence[str]
     row_index: str | None
     max_sequences: int | None
+    group_by: str | None
+    align: int
+    pad: bool
+    pad_values: Mapping[str, Any] | None
+    seed: int | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,11 @@ class Options:
     carry: tuple[str, ...] = ()
     row_index: str | None = None
     max_sequences: int | None = None
+    group_by: str | None = None
+    align: int = 1
+    pad: bool = False
+    pad_values: tuple[tuple[str, Any], ...] = ()
+    seed: int | None = None
 
     @classmethod
     def parse(cls, seq_length: SupportsIndex, strategy: str, given: Mapping[str, Any]) -> Options:
@@ -66,18 +80,65 @@ class Options:
 
     def to_json(self) -> dict[str, Any]:
         """What `parse` takes to give these options again."""
-        return dict(vars(self))
+        return {**vars(self), "pad_values": dict(self.pad_values)}
 
     @property
     def truncates(self) -> bool:
         """Whether a long sequence loses its end."""
         return self.overflow in (None, "truncate")
 
+    @property
+    def keeps_order(self) -> bool:
+        return self.strategy in ("sequential", "wrapped")
+
+    @property
+    def pads(self) -> bool:
+        return self.pad or self.align > 1
+
+    @property
+    def capacity(self) -> int:
+        """Of a pack, in the units that are planned: `align` tokens each."""
+        return self.seq_length // self.align
+
+    @property
+    def room(self) -> int:
+        """The longest piece."""
+        return self.capacity * self.align
+
+    @property
+    def slots(self) -> int:
+        """The most pieces in a pack."""
+        return self.max_sequences or self.seq_length
+
+    def sizes(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        """In the units of `capacity`."""
+        return lengths if self.align == 1 else -(-lengths // self.align)
+
+    def aligned(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        return lengths if self.align == 1 else self.sizes(lengths) * self.align
+
     def _refuse_conflicts(self) -> None:
-        if self.strategy == "wrapped" and self.max_sequences is not None:
+        wrapped = self.strategy == "wrapped"
+        if wrapped and self.max_sequences is not None:
             raise InvalidValueError(
                 "strategy='wrapped' cuts only where a pack is full, so it can't honour "
                 "max_sequences. Use strategy='sequential' with overflow='split'."
+            )
+        if wrapped and self.seed is not None and self.row_index is not None:
+            raise InvalidValueError(
+                "strategy='wrapped' can't honour both seed and row_index: once its packs are "
+                "shuffled, nothing tells in which order a sequence's pieces join. Leave one out."
+            )
+        if self.group_by is not None and self.overflow == "split":
+            splitter = "strategy='wrapped'" if wrapped else "overflow='split' (or bfd_split)"
+            raise InvalidValueError(
+                f"{splitter} spreads a sequence over packs, so it can't honour group_by, which "
+                "keeps sequences in one. Leave one of the two out."
+            )
+        if self.keep_last > self.room:
+            raise InvalidValueError(
+                f"keep_last={self.keep_last} is more than the {self.room} tokens that "
+                f"align={self.align} leaves of seq_length={self.seq_length}."
             )
 
 
@@ -110,7 +171,13 @@ def _checked(name: str, value: Any, seq_length: int) -> Any:
             return integer(name, value, 0, INT32_MAX - seq_length)
         case "max_sequences":
             return min(integer(name, value, 1), seq_length)
-        case "position_ids":
+        case "align":
+            return integer(name, value, 1, seq_length)
+        case "seed":
+            return integer(name, value, 0)
+        case "pad_values":
+            return _pad_values({} if value is None else value)
+        case "position_ids" | "pad":
             if not isinstance(value, bool):
                 raise InvalidTypeError(f"{name} must be True or False, not {value!r}.")
             return value
@@ -118,6 +185,18 @@ def _checked(name: str, value: Any, seq_length: int) -> Any:
             return tuple(sorted(column_names(name, value)))
         case _:
             return _column_name(name, value)
+
+
+def _pad_values(given: Any) -> tuple[tuple[str, Any], ...]:
+    """As plain JSON values, since they go into manifests and cache keys."""
+    try:
+        plain = json.loads(json.dumps(dict(given.items()), default=lambda value: value.tolist()))
+    except (AttributeError, TypeError, ValueError):
+        raise InvalidTypeError(
+            "pad_values must map each column to a number, a string or a list, as in "
+            f"{{'input_ids': 0}}, not {given!r}."
+        ) from None
+    return tuple(sorted(plain.items()))
 
 
 def column_names(name: str, value: Any) -> list[str]:

@@ -31,6 +31,8 @@ class Report:
     sequences_dropped: int = 0
     sequences_untrained: int = 0
     """Packed sequences in which `labels` and the loss masks leave no token to train on."""
+    lower_bound: int | None = None
+    """No packing of these pieces has fewer packs. Only input planned as a whole has one."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens_dropped", self.tokens_in - self.tokens_out)
@@ -43,11 +45,13 @@ class Report:
                 f"Reports for seq_length {self.seq_length} and {other.seq_length} don't add up."
             )
         sums = {name: getattr(self, name) + getattr(other, name) for name in _COUNTS}
-        return Report(seq_length=self.seq_length, **sums)
+        # Two parts might share packs, so their bounds don't add up.
+        bounds = [report.lower_bound for report in (self, other) if report.sequences]
+        bound = bounds[0] if len(bounds) == 1 else None
+        return Report(seq_length=self.seq_length, lower_bound=bound, **sums)
 
 
-_GIVEN = [item.name for item in fields(Report) if item.init]
-_COUNTS = [name for name in _GIVEN if name != "seq_length"]
+_COUNTS = [f.name for f in fields(Report) if f.init and f.name not in ("seq_length", "lower_bound")]
 
 OnReport = Callable[[Report], object]
 
@@ -63,8 +67,11 @@ def summed(reports: Iterable[Report], seq_length: int) -> Report:
 
 def report_from_json(stored: Mapping[str, Any]) -> Report:
     """The inverse of `dataclasses.asdict`."""
+    bound = stored["lower_bound"]
     return Report(
-        **{name: integer(name, stored[name], int(name == "seq_length"), 1 << 62) for name in _GIVEN}
+        seq_length=integer("seq_length", stored["seq_length"], 1),
+        lower_bound=None if bound is None else integer("lower_bound", bound, 0),
+        **{name: integer(name, stored[name], 0, 1 << 62) for name in _COUNTS},
     )
 
 
@@ -73,6 +80,9 @@ def announce(report: Report, options: Options, on_report: OnReport | None) -> No
     if on_report is not None:
         on_report(report)
     if options.overflow is None and report.tokens_dropped:
+        other = "overflow='split' to keep them"
+        if options.group_by is not None:
+            other = "overflow='drop' to leave out such groups"
         untrained = (
             f" Sequences left with no trained token: {report.sequences_untrained:,}."
             if report.sequences_untrained
@@ -81,6 +91,6 @@ def announce(report: Report, options: Options, on_report: OnReport | None) -> No
         warn(
             f"Truncating {report.sequences_truncated:,} of {report.sequences:,} sequences to fit "
             f"seq_length={report.seq_length} dropped {report.tokens_dropped:,} of "
-            f"{report.tokens_in:,} tokens.{untrained} Pass overflow='split' to keep them, or "
+            f"{report.tokens_in:,} tokens.{untrained} Pass {other}, or "
             "overflow='truncate' to accept the loss."
         )

@@ -15,10 +15,10 @@ from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import InvalidTypeError, InvalidValueError, counting_rows_from
 from arrowpack.jit import Ints
 from arrowpack.options import Keywords, Options, Strategy
-from arrowpack.planning.layout import Layout, place
+from arrowpack.planning.layout import Layout, place, shuffled
 from arrowpack.planning.pieces import Pieces, cut
 from arrowpack.report import OnReport, Report, announce
-from arrowpack.table import report_on
+from arrowpack.table import report_of, report_on
 from arrowpack.windows import DEFAULT_WINDOW, parse_window, row_limit, windows
 
 if TYPE_CHECKING:
@@ -80,30 +80,39 @@ def pack_windows(
     """The packs of all `tables`. `on_report` gets a report for each window; their sum is true."""
     carried: list[pa.Table] = []
     numbers: Ints = np.empty(0, np.int64)  # the input row of each carried piece
+    group_ids = numbers  # and its group
     for rows, is_last in windows(tables, options, window, row_limit(window)):
         # Carried pieces come first, as sequences of their own. They fit, so they aren't cut again.
         old = len(numbers)
         with counting_rows_from(first_row - old):
             sequences = Sequences(pa.concat_tables([*carried, _plain(rows, options)]), options)
-            layout = place(cut(sequences.lengths, options), options)
+            groups = sequences.groups
+            if groups is not None:  # carried groups that now lie side by side may have equal keys
+                groups = groups._replace(ids=np.append(group_ids, groups.ids[old:] + old))
+            layout = place(cut(sequences.lengths, options, groups), options, groups)
         numbers = np.concatenate([numbers, np.arange(first_row, first_row + len(rows))])
         first_row += len(rows)
 
         loose = np.empty(0, np.int64) if is_last else _loose_packs(layout, options, window)
-        done = layout.take(np.delete(np.arange(len(layout)), loose))
-        on_report(replace(report_on(sequences, layout.pieces, from_row=old), packs=len(done)))
+        done = shuffled(layout.take(np.delete(np.arange(len(layout)), loose)), options)
+        if is_last and not carried:
+            on_report(report_of(sequences, layout))
+        else:
+            on_report(replace(report_on(sequences, layout.pieces, from_row=old), packs=len(done)))
         yield from Assembly(sequences, done, numbers).batches()
 
         pieces = layout.pieces.take(np.sort(layout.take(loose).order))
         carried, numbers = [sequences.extract(pieces)], numbers[pieces.rows]
-        del rows, sequences  # before the next window is read
+        if groups is not None:
+            group_ids = np.unique(groups.ids[pieces.rows], return_inverse=True)[1]
+        del rows, sequences, groups  # before the next window is read
 
 
 def _loose_packs(layout: Layout, options: Options, window: int) -> Ints:
     """The packs that the next window may fill better: the emptiest, up to a budget of tokens."""
-    fills = layout.fills()
-    loose = np.flatnonzero(fills < options.seq_length)
-    if options.strategy in ("sequential", "wrapped"):
+    fills = layout.fills(options)
+    loose = np.flatnonzero(fills < options.room)
+    if options.keeps_order:
         return loose[np.flatnonzero(loose == len(layout) - 1)]
     loose = loose[np.argsort(fills[loose], kind="stable")]
     # Small windows need much carried over to do well; large ones don't, and it costs them memory.

@@ -15,8 +15,8 @@ from arrowpack.columns.trained import count_untrained
 from arrowpack.errors import counting_rows_from
 from arrowpack.fingerprint import versioned
 from arrowpack.options import Keywords, Options, Strategy
-from arrowpack.planning.layout import Layout, place
-from arrowpack.planning.pieces import Pieces, account, cut
+from arrowpack.planning.layout import Layout, lay_out
+from arrowpack.planning.pieces import Pieces, account
 from arrowpack.report import OnReport, Report, announce
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def pack_table(
 ) -> pa.Table:
     with counting_rows_from(first_row):
         sequences = Sequences(table, options)
-        layout = place(cut(sequences.lengths, options), options)
+        layout = lay_out(sequences.lengths, options, sequences.groups)
     assembly = Assembly(sequences, layout, first_row)
     announce_if_due(assembly, on_report)
     return assembly.table()
@@ -79,7 +79,8 @@ def announce_if_due(assembly: Assembly, on_report: OnReport | None) -> None:
 
 
 def report_of(sequences: Sequences, layout: Layout) -> Report:
-    return replace(report_on(sequences, layout.pieces), packs=len(layout))
+    bound = layout.lower_bound() if layout.lower_bound else None
+    return replace(report_on(sequences, layout.pieces), packs=len(layout), lower_bound=bound)
 
 
 def report_on(sequences: Sequences, pieces: Pieces, from_row: int = 0) -> Report:

@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from arrowpack.columns.digest import NULL
 from arrowpack.columns.index import check_buffers, lengths_of
+from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.schema import roles_of
 from arrowpack.errors import InvalidValueError
 from arrowpack.jit import offsets_of
 from arrowpack.options import Options, integer
 
 DEFAULT_WINDOW = 1 << 23
+SMALL_WINDOW = 1 << 20  # for work that gains nothing from a large one
+_MOST_OVERRUN = 1 << 26
 
 
 def parse_window(window: Any) -> int | None:
@@ -34,21 +38,29 @@ def row_limit(tokens: int) -> int:
 def windows(
     tables: Iterable[pa.Table], options: Options, tokens: int, rows: int
 ) -> Iterator[tuple[pa.Table, bool]]:
-    """A window ends with the row that brings it to `tokens` tokens or to `rows` rows.
+    """A window ends with the row that brings it to `tokens` tokens or to `rows` rows, or with
+    the last row of that row's group.
 
     Each comes with whether it is the last. It is yielded while the table with its next row is the
     latest one read.
     """
     held: list[pa.Table] = []
     tokens_left, rows_left = tokens, rows
+    last_key = NULL
     for table in tables:
         check_buffers(table)
         column = roles_of(table.schema, options).column
         ends = offsets_of(lengths_of(column, table.column(column)))
-        start = 0
+        start, may_start = 0, None
+        if options.group_by is not None and len(table):
+            keys = keys_of(table, options.group_by)
+            may_start = np.append(np.flatnonzero(starts_group(keys, last_key)), len(table))
+            last_key = int(keys[-1])
         while True:
             by_tokens = int(np.searchsorted(ends, int(ends[start]) + tokens_left))
             stop = max(start, min(by_tokens, start + rows_left))
+            if may_start is not None and stop < len(table):
+                stop = int(may_start[np.searchsorted(may_start, stop)])
             if stop >= len(table):
                 break
             held.append(table.slice(start, stop - start))
@@ -58,6 +70,11 @@ def windows(
             held.append(table.slice(start))
             tokens_left -= int(ends[-1] - ends[start])
             rows_left -= len(table) - start
+        if options.group_by is not None and -tokens_left > _MOST_OVERRUN:
+            raise InvalidValueError(
+                f"A group of adjacent rows with the same {options.group_by!r} has over "
+                f"{_MOST_OVERRUN:,} tokens. Is that the right column for group_by?"
+            )
     if held:
         yield _drained(held), True
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from benchmarks import measure
 
-SUITES = ["tables", "files"]
+SUITES = ["tables", "files", "tight"]
 
 
 def main() -> None:

@@ -185,12 +185,13 @@ def main() -> None:
     add(
         "--workers", type=int, default=1, help="shards at a time; the tokenizer has its own threads"
     )
+    add("--seed", type=int, help="shuffle the packs, which else come longest first")
     add("--overwrite", action="store_true", help="replace what arrowpack wrote before")
     add("--json", action="store_true", help="print only the report, as JSON")
     args = parser.parse_args()
 
     with plain_messages():
-        given = {"overflow": args.overflow, "keep_last": 1, "carry": args.keep}
+        given = {"overflow": args.overflow, "keep_last": 1, "carry": args.keep, "seed": args.seed}
         options = Options.parse(args.seq_length, args.strategy, given)
         tokenise = load(args)
         report = run_job(

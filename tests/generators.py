@@ -43,7 +43,7 @@ def stored(draw, rows, kind):
 
 @st.composite
 def tables(draw, max_rows=20):
-    """A table with the token columns `input_ids` and `other`, and the carried `id` and `note`."""
+    """A table with the token columns `input_ids` and `other`, and carried `id`, `note`, `group`."""
     lengths = draw(st.lists(st.integers(0, 6) | st.integers(0, 20), max_size=max_rows))
     fixed = bool(lengths) and lengths[0] > 0 and draw(st.integers(0, 9)) == 0
     if fixed:
@@ -66,6 +66,7 @@ def tables(draw, max_rows=20):
             "id": draw(stored(list(range(len(ids))), pa.int64())),
             "input_ids": token_column(pa.int32(), lambda n: n),
             "note": draw(stored([note(n) for n in range(len(ids))], note_kind)),
+            "group": draw(group_keys(len(ids))),
             "other": token_column(*values()),
         }
     )
@@ -78,17 +79,38 @@ TOKENS = ["input_ids", "other"]
 def options(draw):
     """Keywords for `pack` that go together, apart from `carry`."""
     seq_length = draw(st.integers(1, 16))
-    strategy = draw(st.sampled_from(["bfd", "ffd", "sequential", "wrapped", "bfd_split"]))
+    strategy = draw(st.sampled_from(["bfd", "ffd", "tight", "sequential", "wrapped", "bfd_split"]))
+    align = draw(st.just(1) | st.integers(1, min(seq_length, 4)))
     chosen = {
         "seq_length": seq_length,
         "strategy": strategy,
-        "keep_last": draw(st.integers(0, min(seq_length, 3))),
+        "keep_last": draw(st.integers(0, min(seq_length // align * align, 3))),
         "position_ids": draw(st.booleans()),
         "position_start": draw(st.sampled_from([0, 2])),
         "row_index": draw(st.sampled_from([None, "row"])),
+        "align": align,
+        "pad": draw(st.booleans()),
+        "pad_values": {"input_ids": -1},
     }
     if strategy not in ("wrapped", "bfd_split"):
         chosen["overflow"] = draw(st.sampled_from(["truncate", "truncate_left", "split", "drop"]))
     if strategy != "wrapped":
         chosen["max_sequences"] = draw(st.none() | st.integers(1, 4))
+        chosen["seed"] = draw(st.none() | st.integers(0, 9))
+    # Only under drop may a group have more members than a pack has places.
+    places = min(chosen.get("max_sequences") or seq_length, seq_length // align)
+    overflow = chosen.get("overflow", "split")
+    if overflow == "drop" or (overflow != "split" and places >= LARGEST_GROUP):
+        chosen["group_by"] = draw(st.sampled_from([None, "group", "group"]))
     return chosen
+
+
+LARGEST_GROUP = 3
+
+
+@st.composite
+def group_keys(draw, rows):
+    """Keys that come again after other keys, with some nulls."""
+    sizes = draw(st.lists(st.integers(1, LARGEST_GROUP), min_size=rows, max_size=rows))
+    keys = [key % 3 or None for key, size in enumerate(sizes) for _ in range(size)]
+    return draw(stored(keys[:rows], pa.int8()))

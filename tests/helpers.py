@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,17 @@ SMALL_FLAGS = ["--window", 700, "--shard-size", 2000]
 def read_packs(path):
     files = sorted(path.glob("part-*.parquet")) if path.is_dir() else [path]
     return pa.concat_tables(pq.read_table(file) for file in files)
+
+
+def assert_groups_are_whole(packed, table, chosen):
+    """A row that continues a group comes straight after the group's previous piece."""
+    if chosen.get("group_by") is None:
+        return
+    keys, packs = table[chosen["group_by"]].to_pylist(), packed["id"].to_pylist()
+    before = {row: pack[at - 1] for pack in packs for at, row in enumerate(pack) if at}
+    for earlier, row in pairwise(sorted(row for pack in packs for row in pack)):
+        if keys[row] is not None and len(set(keys[earlier : row + 1])) == 1:
+            assert before.get(row) == earlier
 
 
 def contents(folder):

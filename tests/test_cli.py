@@ -98,3 +98,21 @@ def test_inspect_of_no_tokens(cli, tmp_path):
 def test_a_missing_extra_is_named(cli, monkeypatch, module, extra, command):
     monkeypatch.setitem(sys.modules, module, None)
     assert f"pip install '.[{extra}]'" in cli(*command.split()).err
+
+
+def test_constraints_have_flags_and_a_whole_plan_says_how_good_it_is(cli, corpus, tmp_path):
+    out = tmp_path / "out.parquet"
+    flags = "--seq-length 64 --strategy tight --window all --align 4 --pad --seed 3 --group-by id"
+    assert "--pad-values input_ids=ID" in cli("pack", corpus, out, *flags.split()).err
+    result = cli("pack", corpus, out, *flags.split(), "--pad-values", "input_ids=7,labels=-1")
+    options = {"align": 4, "pad": True, "seed": 3, "group_by": "id"}
+    expected = ap.pack(CORPUS, 64, "tight", pad_values={"input_ids": 7, "labels": -1}, **options)
+    assert pq.read_table(out).equals(expected)
+    assert f"{len(expected)} packs, optimal" in result.out
+    shown = cli("inspect", corpus, "--seq-length", 64, "--align", 4, "--group-by", "id").out
+    assert f"tight: {len(expected)} packs, optimal" in shown
+    assert cli("unpack", out, tmp_path / "rows.parquet").code == 0
+    assert pq.read_table(tmp_path / "rows.parquet").sort_by("id").equals(CORPUS)
+
+    loose = cli("pack", corpus, tmp_path / "loose", "--seq-length", 64, "--strategy", "sequential")
+    assert "above the optimum" in loose.out

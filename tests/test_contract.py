@@ -21,7 +21,47 @@ def test_packs_equal_the_naive_packers(table, chosen, in_small_blocks):
             shrink_blocks(patch)
         packed = ap.pack(table, carry=["note"], **chosen)
     packed.validate(full=True)
-    assert packed.to_pydict() == reference.pack(table.to_pydict(), TOKENS, **chosen)
+    columns, o = table.to_pydict(), reference.settle(chosen)
+    items = reference.cut(columns, o)
+    packs = reference.plan(items, o)
+    if o.strategy == "tight" or o.seed is not None:
+        # Any lawful choice of packs will do, if there aren't more of them.
+        found = packs_in(packed, items)
+        assert len(found) <= len(packs)
+        assert all(o.size(pack) <= o.room for pack in found)
+        assert all(len(pack) <= (o.max_sequences or o.room) for pack in found)
+        packs = found
+    pad_values = {"input_ids": -1, "other": default_pad(table["other"].type.value_type)}
+    assert packed.to_pydict() == reference.render(packs, columns, pad_values, o)
+
+
+def packs_in(packed, items):
+    """The pieces of each pack, told by their tokens. Each item must be there once, in one run."""
+    unused = {100 * item[0][0] + item[0][1][0]: item for item in items}
+    packs = []
+    for tokens in packed["input_ids"].to_pylist():
+        packs.append([])
+        left = [token for token in tokens if token != -1]
+        while left:
+            item = unused.pop(left[0])
+            packs[-1] += item
+            left = left[sum(len(places) for _, places in item) :]
+    assert not unused
+    return packs
+
+
+def default_pad(kind):
+    if pa.types.is_fixed_size_list(kind):
+        return [0] * kind.list_size
+    return 0 if pa.types.is_integer(kind) or kind in (pa.float32(), pa.bool_()) else None
+
+
+@given(tables(), options())
+def test_a_seed_changes_no_count_and_always_gives_the_same(table, chosen):
+    chosen = {**chosen, "carry": ["note"], "row_index": None}
+    plain, once, again = (ap.pack(table, **{**chosen, "seed": seed}) for seed in (None, 5, 5))
+    assert once.to_pylist() == again.to_pylist()
+    assert len(once) == len(plain)
 
 
 @given(tables(), options())
@@ -51,6 +91,7 @@ def test_the_report_counts_what_happened(table, chosen):
         packs=len(packed["id"]),
         tokens_in=sum(lengths),
         tokens_out=sum(map(sum, kept)),
+        lower_bound=min(report.lower_bound, report.packs),
         sequences_empty=lengths.count(0),
         sequences_truncated=sum(0 < sum(sizes) < length for length, sizes in pairs),
         sequences_split=sum(len(sizes) > 1 for sizes in kept),

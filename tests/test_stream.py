@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import arrowpack as ap
 from tests.generators import options, tables
-from tests.helpers import CORPUS, histogram, lists, table_of
+from tests.helpers import CORPUS, assert_groups_are_whole, histogram, lists, table_of
 
 
 def streamed(table, rows_a_batch, window, **chosen):
@@ -30,9 +30,11 @@ def test_a_stream_keeps_what_a_table_keeps_however_it_is_cut(table, chosen, wind
     assert rows.to_pylist() == expected.to_pylist()
     assert all(len(pack) <= chosen["seq_length"] for pack in packed["input_ids"].to_pylist())
     assert report.packs == len(packed)
-    for name in set(vars(report)) - {"packs", "efficiency"}:
+    for name in set(vars(report)) - {"packs", "efficiency", "lower_bound"}:
         assert getattr(report, name) == getattr(reports[0], name)
-    if chosen["strategy"] in ("sequential", "wrapped") or window > report.tokens_in:
+    in_order = chosen["strategy"] in ("sequential", "wrapped") and chosen.get("seed") is None
+    assert_groups_are_whole(packed, table, chosen)
+    if in_order or window > report.tokens_in:
         assert packed.to_pylist() == whole.to_pylist()
 
 

@@ -16,12 +16,15 @@ from arrowpack.cli.flags import (
     COLUMNS,
     JOB,
     PLANNING,
+    Align,
     AsJson,
     Column,
     Destination,
+    GroupBy,
     MaxSequences,
     Sources,
     Workers,
+    assignments,
     names,
 )
 from arrowpack.cli.plot import new_figure, save_plot
@@ -67,6 +70,19 @@ def pack(
         int, Option(help="Final tokens that truncation keeps.", rich_help_panel=PLANNING)
     ] = 0,
     max_sequences: MaxSequences = None,
+    group_by: GroupBy = None,
+    align: Align = 1,
+    pad: Annotated[
+        bool, Option("--pad", help="Pad each pack to its full length.", rich_help_panel=PLANNING)
+    ] = False,
+    pad_values: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN=VALUE", help="What to pad with.", rich_help_panel=PLANNING),
+    ] = None,
+    seed: Annotated[
+        int | None,
+        Option(help="Shuffle the packs, which else come longest first.", rich_help_panel=PLANNING),
+    ] = None,
     window: Annotated[
         str,
         Option(
@@ -105,7 +121,8 @@ def pack(
 ) -> None:
     """Pack files into Parquet. After a crash, the same command goes on where it was."""
     given = {name: context.params[name] for name in Keywords.__annotations__}
-    options = Options.parse(seq_length, strategy, {**given, "carry": names(carry)})
+    given |= {"carry": names(carry), "pad_values": assignments(pad_values)}
+    options = Options.parse(seq_length, strategy, given)
     with _cluster(scheduler) as executor:
         report = run_job(
             source,
@@ -154,6 +171,8 @@ def inspect(
         Option(help="A strategy to try.", show_default="all", rich_help_panel=PLANNING),
     ] = None,
     max_sequences: MaxSequences = None,
+    group_by: GroupBy = None,
+    align: Align = 1,
     column: Column = None,
     workers: Workers = None,
     plot: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the result too.")] = None,
@@ -161,7 +180,7 @@ def inspect(
 ) -> None:
     """Show the lengths, and what each seq_length and strategy would give."""
     figure = plot and new_figure(plot)
-    given = {"column": column, "max_sequences": max_sequences}
+    given = {"column": column, "max_sequences": max_sequences, "group_by": group_by, "align": align}
     runner = Runner(worker_count(workers), progress=True)
     result = survey(source, seq_length or [], strategy or [], given, runner)
     if plot:

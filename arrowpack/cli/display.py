@@ -38,6 +38,14 @@ def show_report(report: Report) -> None:
     table.add_row("Tokens dropped", f"{report.tokens_dropped:,}")
     table.add_row("Efficiency", f"{report.efficiency:.2%}")
     say(table)
+    if report.lower_bound is not None:
+        say(f"{report.packs:,} packs, {_quality(report.packs, report.lower_bound)}")
+
+
+def _quality(packs: int, lower_bound: int) -> str:
+    return (
+        "optimal" if packs == lower_bound else f"at most {packs - lower_bound:,} above the optimum"
+    )
 
 
 def show_survey(survey: Survey) -> None:
@@ -58,13 +66,24 @@ def show_survey(survey: Survey) -> None:
     say(histogram)
 
     for size, outcomes in groupby(survey.outcomes, lambda outcome: outcome.seq_length):
-        table = _table(f"At {size:,}", "Packs", "Filled", "Padding", "Tokens lost", "Rows cut")
-        for one in outcomes:
+        table = _table(
+            f"At {size:,}", "Packs", "Floor", "Filled", "Padding", "Tokens lost", "Rows cut"
+        )
+        tried = list(outcomes)
+        for one in tried:
             counts = (
                 f"{count:,}" for count in (one.padding, one.tokens_dropped, one.sequences_cut)
             )
-            table.add_row(one.strategy, f"{one.packs:,}", f"{one.efficiency:.2%}", *counts)
+            table.add_row(
+                one.strategy,
+                f"{one.packs:,}",
+                f"{one.lower_bound:,}",
+                f"{one.efficiency:.2%}",
+                *counts,
+            )
         say(table)
+        if best := next((one for one in tried if one.strategy == "tight"), None):
+            say(f"tight: {best.packs:,} packs, {_quality(best.packs, best.lower_bound)}")
 
 
 def show_verdict(verdict: Verdict) -> None:

@@ -11,10 +11,12 @@ import pyarrow as pa
 from arrowpack.columns.blocks import BLOCK_BYTES, build_blocks, spans_of
 from arrowpack.columns.gather import Runs, source_of
 from arrowpack.columns.index import list_array, wrap
+from arrowpack.columns.kernels import INDEX_BITS
+from arrowpack.columns.padding import interleaved, pads_after
 from arrowpack.columns.scatter import scatter_short_columns
-from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS
+from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
 from arrowpack.columns.sequences import Sequences
-from arrowpack.jit import Ints
+from arrowpack.jit import Ints, offsets_of, ranges
 from arrowpack.planning.layout import Layout
 
 
@@ -43,13 +45,15 @@ class Assembly:
 
     def _spans(self) -> list[tuple[int, int]]:
         layout, roles, columns = self.layout, self.sequences.roles, self.sequences.columns
+        options = self.sequences.options
         per_token = sum(columns[name].source.value_bytes for name in roles.tokens)
-        per_token += 4 * roles.adds_positions
+        per_token += 4 * (roles.adds_positions + options.pads)
         # A piece also costs its share of the index arrays that are made for the block.
         per_piece = sum(columns[name].source.value_bytes for name in roles.carried) + 64.0
-        if 0 < int(layout.places[-1]) * per_token + len(layout.order) * per_piece <= BLOCK_BYTES:
+        most = len(layout) * options.seq_length if options.pads else int(layout.places[-1])
+        if 0 < most * per_token + len(layout.order) * per_piece <= BLOCK_BYTES:
             return [(0, len(layout))]
-        return spans_of(layout.fills() * per_token + np.diff(layout.offsets) * per_piece)
+        return spans_of(layout.widths(options) * per_token + np.diff(layout.offsets) * per_piece)
 
     def _block(self, start: int, stop: int) -> pa.RecordBatch:
         sequences, layout = self.sequences, self.layout
@@ -59,6 +63,9 @@ class Assembly:
         lengths = places[1:] - places[:-1]
         piece_offsets = layout.offsets[start : stop + 1] - first
         token_offsets = places[piece_offsets] - places[0]
+        pads = pads_after(lengths, piece_offsets, options) if options.pads else None
+        if pads is not None:
+            token_offsets += offsets_of(pads)[piece_offsets]
         total = int(token_offsets[-1])
 
         per_token = {name: self._slice(name, int(places[0]), total) for name in self._copied}
@@ -68,13 +75,15 @@ class Assembly:
             spans = sequences.spans(pieces)
             for name in roles.tokens:
                 if name not in per_token:
-                    per_token[name] = sequences.tokens(name, spans, total)
+                    per_token[name] = sequences.tokens(name, spans, total, pads)
             for name in roles.carried:
-                per_piece[name] = sequences.carried(name, pieces.rows)
+                per_piece[name] = sequences.columns[name].at(pieces.rows)
             if options.row_index is not None:
                 per_piece[options.row_index] = wrap(self._numbers(pieces.rows))
         if roles.adds_positions:
-            per_token[POSITION_IDS] = _positions(lengths, total, options.position_start)
+            per_token[POSITION_IDS] = _positions(lengths, pads, total, options.position_start)
+        if pads is not None:
+            per_token[SEGMENT_IDS] = _segments(lengths, pads, piece_offsets)
 
         arrays = [
             list_array(kind, token_offsets, per_token[name])
@@ -93,7 +102,22 @@ class Assembly:
         return rows + self.numbers if isinstance(self.numbers, int) else self.numbers[rows]
 
 
-def _positions(lengths: Ints, total: int, start: int) -> pa.Array:
-    """Every piece's positions are a copy of the start of one ramp."""
-    ramp = wrap(np.arange(start, start + lengths.max(), dtype=np.int32))
-    return source_of([ramp], ramp.type).gather(Runs(np.zeros_like(lengths), lengths, total))
+def _positions(lengths: Ints, pads: Ints | None, total: int, start: int) -> pa.Array:
+    """Every piece's positions are a copy of the start of one ramp.
+
+    Padding gets zeros. To a model that finds boundaries by position, each pad token is then a
+    sequence of its own, which attends to nothing and has no target.
+    """
+    chunks = [wrap(np.arange(start, start + lengths.max(), dtype=np.int32))]
+    locations = np.zeros(len(lengths), np.int64)
+    if pads is not None:
+        chunks.append(wrap(np.zeros(pads.max(), np.int32)))
+        locations = interleaved(locations, 1 << INDEX_BITS, len(pads))
+        lengths = interleaved(lengths, pads, len(pads))
+    return source_of(chunks, chunks[0].type).gather(Runs(locations, lengths, total))
+
+
+def _segments(lengths: Ints, pads: Ints, offsets: Ints) -> pa.Array:
+    counts = np.diff(offsets)
+    numbers = interleaved(ranges(np.ones_like(counts), counts), 0, len(pads)).astype(np.int32)
+    return wrap(np.repeat(numbers, interleaved(lengths, pads, len(pads))))

@@ -13,7 +13,7 @@ import pyarrow as pa
 from arrowpack.columns.index import is_list
 from arrowpack.jit import Ints, kernel, offsets_of, unsigned
 
-_NULL = 0x1F83D9ABFB41BD6B
+NULL = 0x1F83D9ABFB41BD6B
 
 
 def digest_rows(table: pa.Table) -> Ints:
@@ -25,6 +25,8 @@ def digest_rows(table: pa.Table) -> Ints:
 
 def combined(digests: Sequence[Ints]) -> Ints:
     """One digest from several of the same rows. Their order counts."""
+    if len(digests) == 1:
+        return digests[0]
     values = np.stack(digests, axis=1)
     return _folded(values.ravel(), np.arange(len(values) + 1) * len(digests))
 
@@ -32,7 +34,7 @@ def combined(digests: Sequence[Ints]) -> Ints:
 def _digest(array: pa.Array) -> Ints:
     kind = array.type
     if not len(array) or pa.types.is_null(kind):
-        return np.full(len(array), _NULL)
+        return np.full(len(array), NULL)
     if isinstance(kind, pa.BaseExtensionType):
         return _digest(array.storage)
     if pa.types.is_dictionary(kind):
@@ -49,7 +51,7 @@ def _digest(array: pa.Array) -> Ints:
         digests = _digest(array.cast(pa.int8()))
     else:
         digests = _of_bytes(array)
-    return np.where(array.is_null(), _NULL, digests) if array.null_count else digests
+    return np.where(array.is_null(), NULL, digests) if array.null_count else digests
 
 
 def _of_bytes(array: pa.Array) -> Ints:

@@ -10,7 +10,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.columns import kernels
-from arrowpack.columns.gather import Source, address_of, offset_width, offsets_buffer, source_of
+from arrowpack.columns.gather import (
+    Runs,
+    Source,
+    address_of,
+    offset_width,
+    offsets_buffer,
+    source_of,
+)
 from arrowpack.errors import InvalidValueError, RowError
 from arrowpack.jit import Ints, ranges
 
@@ -24,6 +31,10 @@ class Column(NamedTuple):
 
     source: Source
     locations: Ints
+
+    def at(self, rows: Ints) -> pa.Array:
+        """The first value of each of these rows."""
+        return self.source.gather(Runs.singles(self.locations[rows]))
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -74,10 +85,10 @@ def index_values(column: pa.ChunkedArray) -> Column:
     return Column(source_of(chunks, column.type), ranges(firsts, sizes))
 
 
-def index_lists(name: str, lists: pa.ChunkedArray) -> tuple[Column, Ints]:
-    """Index a list column, and give the length of each row too."""
+def index_lists(name: str, lists: pa.ChunkedArray, *more: pa.Array) -> tuple[Column, Ints]:
+    """Index a list column, and give the length of each row too. `more` become its last chunks."""
     values, locations, lengths = _locate(name, lists.chunks)
-    return Column(source_of(values, lists.type.value_type), locations), lengths
+    return Column(source_of([*values, *more], lists.type.value_type), locations), lengths
 
 
 def lengths_of(name: str, lists: pa.ChunkedArray) -> Ints:

@@ -12,6 +12,7 @@ from arrowpack.columns.index import Column, check_buffers, index_lists, is_list,
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import (
     POSITION_IDS,
+    SEGMENT_IDS,
     SEQ_LENGTHS,
     features_metadata,
     recorded_tokens,
@@ -51,7 +52,10 @@ class Packs:
         """Where each piece starts in its pack."""
 
         after = schema.names[schema.get_field_index(SEQ_LENGTHS) :]
-        self.added = [name for name in after if name in (SEQ_LENGTHS, POSITION_IDS)]
+        self.added = [name for name in after if name in (SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS)]
+        self._widths = self.fills
+        if SEGMENT_IDS in self.added:
+            self._widths, self.starts = self._sizes[SEGMENT_IDS], self._starts_between_padding()
         self.tokens = [
             name
             for name, sizes in self._sizes.items()
@@ -111,8 +115,29 @@ class Packs:
         )
         return pa.schema(fields, features or None)
 
+    def _starts_between_padding(self) -> Ints:
+        segments, widths = unwrap(self.values(SEGMENT_IDS)), self._sizes[SEGMENT_IDS]
+        edges = offsets_of(widths)
+        begins = np.ones(len(segments) + 1, np.bool_)
+        np.not_equal(segments[1:], segments[:-1], out=begins[1:-1])
+        begins[edges] = True
+        bounds = np.flatnonzero(begins)
+        real = segments[bounds[:-1]] != 0
+        starts, lengths = bounds[:-1][real], np.diff(bounds)[real]
+
+        wrong = np.flatnonzero(np.searchsorted(starts, edges[1:]) != self.offsets[1:])
+        if not len(wrong):
+            wrong = (
+                np.searchsorted(self.offsets, np.flatnonzero(lengths != self.lengths), "right") - 1
+            )
+        if len(wrong):
+            after = f", against {SEQ_LENGTHS!r}. One of the two was changed after packing."
+            raise RowError(f"Column {SEGMENT_IDS!r} marks other pieces in", wrong[0], after)
+        within: Ints = starts - np.repeat(edges[:-1], self.counts)
+        return within
+
     def _holds_tokens(self, name: str, sizes: Ints) -> bool:
-        per_token, per_piece = sizes == self.fills, sizes == self.counts
+        per_token, per_piece = sizes == self._widths, sizes == self.counts
         if per_token.all() != per_piece.all():
             return bool(per_token.all())
         if not per_token.all():
@@ -120,7 +145,7 @@ class Packs:
             raise RowError(
                 f"Column {name!r} has {sizes[row]} values in",
                 row,
-                f", where {SEQ_LENGTHS!r} counts {self.fills[row]} tokens in {self.counts[row]} "
+                f", where {SEQ_LENGTHS!r} counts {self._widths[row]} tokens in {self.counts[row]} "
                 "pieces. A packed column has a value for each token in every row, or one for each "
                 "piece in every row. Remove this one before unpacking.",
             )

@@ -38,7 +38,7 @@ def build_rows(
                 runs = Runs(locations[stretches], lengths[stretches], int(ends[-1]))
                 arrays.append(list_array(field.type, ends, source.gather(runs)))
             else:
-                arrays.append(source.gather(Runs.singles(locations[firsts])))
+                arrays.append(columns[field.name].at(firsts))
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
     sizes = np.diff(places[offsets])

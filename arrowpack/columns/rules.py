@@ -5,38 +5,42 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
 
+from arrowpack.columns.assemble import Assembly
+from arrowpack.columns.digest import digest_rows
 from arrowpack.columns.packs import Packs
-from arrowpack.columns.schema import POSITION_IDS, Roles
-from arrowpack.jit import ranges
+from arrowpack.columns.schema import SEQ_LENGTHS, Roles
+from arrowpack.columns.sequences import Sequences
+from arrowpack.jit import offsets_of
 from arrowpack.options import Options
+from arrowpack.planning.layout import Layout
+from arrowpack.planning.pieces import Pieces
 
 
-def broken_rules(packs: Packs, roles: Roles, options: Options) -> Iterator[tuple[str, int]]:
+def broken_rules(
+    table: pa.Table, packs: Packs, pieces: pa.Table, roles: Roles, options: Options
+) -> Iterator[tuple[str, int]]:
     """Each broken rule, in words that follow "row 3", with the first pack that breaks it."""
-    for rule, broken in _rules(packs, roles, options):
-        if broken.any():
-            yield rule, int(broken.argmax())
+    layout = Layout.of(Pieces.whole(packs.lengths), np.arange(len(pieces)), packs.offsets)
+    filled = np.diff(offsets_of(np.minimum(packs.lengths, 1))[packs.offsets])
+    limits = {
+        "is empty, or has an empty piece": (filled == 0) | (filled < packs.counts),
+        f"is longer than {options.seq_length:,} tokens": layout.fills(options) > options.seq_length,
+        f"has more than {options.slots:,} pieces": packs.counts > options.slots,
+    }
+    broken = [(rule, int(where.argmax())) for rule, where in limits.items() if where.any()]
+    yield from broken
+    if broken:
+        return
 
-
-def _rules(packs: Packs, roles: Roles, options: Options) -> Iterator[tuple[str, NDArray[np.bool_]]]:
-    yield "is empty", packs.fills == 0
-    yield f"is longer than {options.seq_length:,} tokens", packs.fills > options.seq_length
-    if options.max_sequences is not None:
-        yield f"has more than {options.max_sequences} pieces", packs.counts > options.max_sequences
-    if roles.adds_positions:
-        expected = ranges(np.full_like(packs.lengths, options.position_start), packs.lengths)
-        yield f"has wrong {POSITION_IDS}", _differs(packs, POSITION_IDS, expected)
-
-
-def _differs(packs: Packs, name: str, expected: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """For each pack, whether a token column is other than `expected`."""
-    found = packs.values(name).to_numpy(zero_copy_only=False)
-    broken = np.ones(len(packs.fills), np.bool_)
-    if len(found) == len(expected):
-        broken[:] = False
-        broken[
-            np.searchsorted(packs.fills.cumsum(), np.flatnonzero(found != expected), "right")
-        ] = True
-    return broken
+    # Padding and the added columns follow from the pieces, so they are laid out again.
+    sequences = Sequences(pieces.select(roles.pieces.names), options)
+    expected = Assembly(sequences, layout).table()
+    for name in [*packs.added, *(roles.tokens if options.pads else ())]:
+        if name != SEQ_LENGTHS and not table[name].equals(expected[name]):
+            # Unlike `equals`, digests take a NaN for itself.
+            differs = digest_rows(table.select([name])) != digest_rows(expected.select([name]))
+            if differs.any():
+                what = name if name in packs.added else f"padding in {name}"
+                yield f"has wrong {what}", int(differs.argmax())

@@ -22,6 +22,8 @@ _PIECES_A_TASK = 1 << 15
 
 def scatter_short_columns(sequences: Sequences, layout: Layout) -> dict[str, pa.Buffer]:
     """The packed values of each token column that gains by it."""
+    if sequences.options.pads:
+        return {}
     count, total = len(layout.order), int(layout.places[-1])
     columns = {
         name: (source, locations, pa.allocate_buffer(total * source.width))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,10 +12,11 @@ from typing import Any
 import pyarrow as pa
 
 from arrowpack.columns.index import is_list, plain_list
+from arrowpack.columns.padding import pad_values
 from arrowpack.errors import InvalidTypeError, InvalidValueError, NewerFormatError, suggest
 from arrowpack.options import Options
 
-SEQ_LENGTHS, POSITION_IDS = "seq_lengths", "position_ids"
+SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS = "seq_lengths", "position_ids", "segment_ids"
 INT32_LIST, INT64_LIST = pa.list_(pa.int32()), pa.list_(pa.int64())
 METADATA_KEY = b"arrowpack"
 FORMAT_VERSION = 1
@@ -31,6 +32,7 @@ class Roles:
     tokens: tuple[str, ...]
     carried: tuple[str, ...]
     adds_positions: bool
+    pad_values: Mapping[str, pa.Array]
     packed: pa.Schema
     pieces: pa.Schema
     """Of rows that were copied out of the input: the input's own, with plain list types."""
@@ -66,6 +68,13 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
     tokens = tuple(f.name for f in schema if is_list(f.type) and f.name not in options.carry)
     carried = tuple(name for name in names if name not in tokens)
     column = _planned_column(schema, tokens, options)
+    if options.group_by is not None:
+        require_column(names, options.group_by, "group_by")
+        if options.group_by in tokens:
+            raise InvalidValueError(
+                f"group_by needs one value for each sequence, but {options.group_by!r} is a token "
+                f"column. If it describes the whole sequence, pass carry=[{options.group_by!r}]."
+            )
 
     plain = [f.with_type(plain_list(f.type)) if f.name in tokens else f for f in schema]
     fields = [f if f.name in tokens else f.with_type(pa.list_(f.type)) for f in plain]
@@ -74,6 +83,12 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
     adds_positions = options.position_ids and POSITION_IDS not in names
     if adds_positions:
         fields.append(pa.field(POSITION_IDS, INT32_LIST))
+    if options.pads:
+        if SEGMENT_IDS in names:
+            raise InvalidValueError(
+                f"pad and align add a column {SEGMENT_IDS!r}, but the input has one. Rename it."
+            )
+        fields.append(pa.field(SEGMENT_IDS, INT32_LIST))
     if options.row_index is not None:
         if any(field.name == options.row_index for field in fields):
             raise InvalidValueError(
@@ -87,7 +102,8 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
         **features_metadata(schema, carried, lambda item: {"feature": item, "_type": "List"}),
     }
     packed, pieces = pa.schema(fields, metadata), pa.schema(plain, schema.metadata)
-    return Roles(column, tokens, carried, adds_positions, packed, pieces)
+    pads = pad_values(schema, tokens, column, options)
+    return Roles(column, tokens, carried, adds_positions, pads, packed, pieces)
 
 
 def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) -> str:

@@ -7,11 +7,15 @@ import pyarrow as pa
 
 from arrowpack.columns.gather import Runs
 from arrowpack.columns.index import Column, check_buffers, index_lists, index_values
+from arrowpack.columns.kernels import INDEX_BITS
+from arrowpack.columns.keys import keys_of, starts_group
+from arrowpack.columns.padding import interleaved, pad_chunk
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import roles_of
 from arrowpack.errors import RowError
 from arrowpack.jit import Ints
 from arrowpack.options import Options
+from arrowpack.planning.groups import Groups
 from arrowpack.planning.pieces import Pieces
 
 
@@ -30,12 +34,20 @@ class Sequences:
                 self._require_aligned(name, self._add_tokens(table, name))
         for name in roles.carried:
             self._add(name, index_values(table.column(name)))
+        self.groups = None if options.group_by is None else self._groups(table, options.group_by)
+
+    def _groups(self, table: pa.Table, name: str) -> Groups:
+        starts, column = starts_group(keys_of(table, name)[self._selection]), self.columns[name]
+        return Groups(starts.cumsum(), lambda row: column.at(np.array([row]))[0].as_py())
 
     def _add(self, name: str, column: Column) -> None:
         self.columns[name] = Column(column.source, column.locations[self._selection])
 
     def _add_tokens(self, table: pa.Table, name: str) -> Ints:
-        column, lengths = index_lists(name, table.column(name))
+        padding = (
+            [pad_chunk(self.roles.pad_values[name], self.options)] if self.options.pads else []
+        )
+        column, lengths = index_lists(name, table.column(name), *padding)
         self._add(name, column)
         return lengths[self._selection]
 
@@ -65,14 +77,14 @@ class Sequences:
         ends = Pieces(pieces.rows, full - tails, tails)
         return Pieces(*(np.stack(pair, axis=1).ravel() for pair in zip(heads, ends, strict=True)))
 
-    def tokens(self, name: str, spans: Pieces, total: int) -> pa.Array:
-        """The values of a token column in `spans`, which number `total`, end to end."""
+    def tokens(self, name: str, spans: Pieces, total: int, pads: Ints | None = None) -> pa.Array:
+        """The values of a token column in `spans`, with `pads[i]` pad values after piece `i`."""
         source, locations = self.columns[name]
-        return source.gather(Runs(locations[spans.rows] + spans.starts, spans.lengths, total))
-
-    def carried(self, name: str, rows: Ints) -> pa.Array:
-        source, locations = self.columns[name]
-        return source.gather(Runs.singles(locations[rows]))
+        starts, lengths = locations[spans.rows] + spans.starts, spans.lengths
+        if pads is not None:
+            starts = interleaved(starts, len(source.chunks) - 1 << INDEX_BITS, len(pads))
+            lengths = interleaved(lengths, pads, len(pads))
+        return source.gather(Runs(starts, lengths, total))
 
     def extract(self, pieces: Pieces) -> pa.Table:
         """A copy of each piece, as a row of its own."""

@@ -6,11 +6,12 @@ from numpy.typing import NDArray
 
 from arrowpack.columns.blocks import spans_of
 from arrowpack.columns.index import unwrap
+from arrowpack.columns.padding import IGNORE_INDEX
 from arrowpack.columns.sequences import Sequences
 from arrowpack.jit import offsets_of
 from arrowpack.planning.pieces import Pieces
 
-IGNORED = {"labels": -100, "completion_mask": 0, "assistant_masks": 0}
+IGNORED = {"labels": IGNORE_INDEX, "completion_mask": 0, "assistant_masks": 0}
 """The columns that take tokens out of the loss, and the value by which each does."""
 
 

@@ -46,12 +46,17 @@ class Shard:
 
     units: tuple[Unit, ...]
     reading: Reading
+    size: int
     first_row: int = 0
-    """Its place in the corpus. It is worked out only where `row_index` needs it."""
+    """Its place in the corpus. It is worked out only where something needs it."""
+    skip: int = 0
+    """Rows at the start of its units that belong to the shard before."""
+    rows: int | None = None
+    """How many rows are its own, if not all that follow."""
 
-    @property
-    def size(self) -> int:
-        return sum(unit.size for unit in self.units)
+    @classmethod
+    def of(cls, units: Sequence[Unit], reading: Reading) -> Shard:
+        return cls(tuple(units), reading, sum(unit.size for unit in units))
 
     def only(self, names: Sequence[str]) -> Shard:
         """The same rows, with no more columns read than it takes to get these."""
@@ -102,7 +107,7 @@ class Corpus:
 
     def by_file(self) -> list[tuple[File, Shard]]:
         units = {file: tuple(own) for file, own in groupby(self.units, lambda unit: unit.file)}
-        return [(file, Shard(units.get(file, ()), self.reading)) for file in self.files]
+        return [(file, Shard.of(units.get(file, ()), self.reading)) for file in self.files]
 
     def shards(self, size: int) -> list[Shard]:
         """Runs of units of about `size` tokens. There is at least one, if only an empty one."""
@@ -114,7 +119,7 @@ class Corpus:
                 filled = 0
             runs[-1].append(unit)
             filled += unit.size
-        return [Shard(tuple(run), self.reading) for run in runs]
+        return [Shard.of(run, self.reading) for run in runs]
 
 
 @contextmanager

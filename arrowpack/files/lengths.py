@@ -1,38 +1,56 @@
-"""Reading only the lengths of a corpus."""
+"""Reading only what a plan needs of a corpus: lengths, and groups if there are any."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from arrowpack.columns.index import lengths_of
+from arrowpack.columns.sequences import Sequences
+from arrowpack.errors import counting_rows_from
 from arrowpack.files.corpus import Corpus, Shard
 from arrowpack.files.reader import Reader
 from arrowpack.files.runner import Runner, Task, Tick
-from arrowpack.jit import Ints
+from arrowpack.jit import Ints, offsets_of
 from arrowpack.options import Options
+from arrowpack.planning.groups import Groups
 from arrowpack.planning.pieces import cut
+from arrowpack.windows import SMALL_WINDOW, row_limit, windows
 
 
-def read_lengths(
-    corpus: Corpus, shards: Sequence[Shard], options: Options, runner: Runner
-) -> list[Ints]:
-    """The length of each row, for each shard."""
-    column = corpus.roles(options).column
-    tasks = [
-        Task(partial(_lengths, shard.only([column]), column, options), shard.size)
-        for shard in shards
-    ]
-    return runner.run("Measuring", tasks)
+class Measured(NamedTuple):
+    lengths: Ints
+    groups: Groups | None
+    firsts: Ints
+    """The first row of each shard, and then the number of rows."""
 
 
-def _lengths(shard: Shard, column: str, options: Options, tick: Tick) -> Ints:
-    with Reader(replace(shard, first_row=0), column, tick) as tables:
-        parts = [lengths_of(column, table.column(column)) for table in tables]
-        lengths = np.concatenate([np.empty(0, np.int64), *parts])
-        if options.overflow == "error":  # here, where a row's file is known
-            cut(lengths, options)
-    return lengths
+def measure(corpus: Corpus, shards: Sequence[Shard], options: Options, runner: Runner) -> Measured:
+    column, key = corpus.roles(options).column, options.group_by
+    names = [column] if key is None else [column, key]
+    bare = replace(options, column=column, carry=tuple(names[1:]), row_index=None)
+    bare = replace(bare, pad_values=((column, 0),))
+    tasks = [Task(partial(_measure, shard.only(names), bare), shard.size) for shard in shards]
+    lengths, starts = zip(*runner.run("Measuring", tasks), strict=True)
+    groups = None if key is None else Groups(np.concatenate(starts).cumsum())
+    return Measured(np.concatenate(lengths), groups, offsets_of(np.array([*map(len, lengths)])))
+
+
+def _measure(shard: Shard, options: Options, tick: Tick) -> tuple[Ints, NDArray[np.bool_]]:
+    lengths, starts, first = [np.empty(0, np.int64)], [np.empty(0, np.bool_)], shard.first_row
+    with Reader(shard, options.column, tick) as tables:
+        for table, _ in windows(tables, options, SMALL_WINDOW, row_limit(SMALL_WINDOW)):
+            with counting_rows_from(first):
+                sequences = Sequences(table, options)
+                cut(
+                    sequences.lengths, options, sequences.groups
+                )  # fails here, where files are known
+            lengths.append(sequences.lengths)
+            if sequences.groups is not None:
+                starts.append(np.diff(sequences.groups.ids, prepend=-1) > 0)
+            first += len(table)
+    return np.concatenate(lengths), np.concatenate(starts)

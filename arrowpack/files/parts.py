@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import accumulate
+from dataclasses import dataclass
 from typing import Protocol
 
 import pyarrow as pa
@@ -13,7 +11,8 @@ import pyarrow as pa
 from arrowpack.files.corpus import Corpus, Shard
 from arrowpack.files.manifest import Settings, digest
 from arrowpack.files.reader import Reader
-from arrowpack.files.runner import Runner, Task, Tick
+from arrowpack.files.runner import Runner, Tick
+from arrowpack.files.shards import shards_of
 from arrowpack.options import Options
 from arrowpack.report import OnReport, Report, summed
 from arrowpack.stream import pack_windows
@@ -45,7 +44,7 @@ class ByShard:
     def __init__(self, corpus: Corpus, settings: Settings, window: int, runner: Runner) -> None:
         self._options = options = settings.options
         column = corpus.roles(options).column
-        shards = shards_of(corpus, settings, runner)
+        shards = shards_of(corpus, settings.shard_size, options, runner)
         self._parts = [_ShardPart(shard, options, column, window) for shard in shards]
         job = settings.to_json()
         self.keys = [
@@ -77,24 +76,3 @@ class _ShardPart:
             for batch in pack_windows(tables, self.options, self.window, on_report, first_row):
                 tick(0, 0)
                 yield batch
-
-
-def shards_of(corpus: Corpus, settings: Settings, runner: Runner) -> list[Shard]:
-    """The shards, each knowing its first row if `row_index` needs that."""
-    shards = corpus.shards(settings.shard_size)
-    if settings.options.row_index is None:
-        return shards
-    before = shards[:-1]
-    if all(unit.rows is not None for shard in before for unit in shard.units):
-        counts = [sum(unit.rows or 0 for unit in shard.units) for shard in before]
-    else:
-        counts = runner.run(
-            "Counting", [Task(partial(_rows, shard), shard.size) for shard in before]
-        )
-    firsts = accumulate(counts, initial=0)
-    return [replace(shard, first_row=first) for shard, first in zip(shards, firsts, strict=True)]
-
-
-def _rows(shard: Shard, tick: Tick) -> int:
-    untransformed = replace(shard, reading=replace(shard.reading, transform=None))
-    return sum(len(table) for table in Reader(untransformed, None, tick))

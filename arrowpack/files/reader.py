@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import groupby
@@ -31,8 +32,10 @@ class Reader:
         self._origins: list[tuple[File, int]] = []
 
     def __iter__(self) -> Iterator[pa.Table]:
-        reading, row = self._shard.reading, self._shard.first_row
-        for file, group in groupby(self._shard.units, lambda unit: unit.file):
+        shard, reading = self._shard, self._shard.reading
+        row = shard.first_row - shard.skip
+        stop = sys.maxsize if shard.rows is None else shard.first_row + shard.rows
+        for file, group in groupby(shard.units, lambda unit: unit.file):
             units = list(group)
             self._firsts.append(row)
             self._origins.append((file, units[0].first_row))
@@ -43,8 +46,12 @@ class Reader:
                     if reading.transform is not None:
                         table = reading.transform(table)
                     self._tick(share, self._tokens(table))
+                own = table[max(shard.first_row - row, 0) : stop - row]
                 row += len(table)
-                yield table
+                if len(own):
+                    yield own
+                if row >= stop:
+                    return
 
     def _tokens(self, table: pa.Table) -> int:
         name = self._column

@@ -9,15 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from arrowpack.errors import InvalidValueError
 from arrowpack.files.corpus import Corpus
 from arrowpack.files.job import DEFAULT_SHARD_SIZE
-from arrowpack.files.lengths import read_lengths
+from arrowpack.files.lengths import measure
 from arrowpack.files.runner import Runner
+from arrowpack.files.shards import shards_of
 from arrowpack.files.sources import Location, find_files, parse_sources
 from arrowpack.jit import Ints
 from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
-from arrowpack.planning.layout import place
-from arrowpack.planning.pieces import account, cut
+from arrowpack.planning.groups import Groups
+from arrowpack.planning.layout import lay_out
+from arrowpack.planning.pieces import account
 
 PERCENTILES = (0, 25, 50, 75, 90, 99, 99.9, 100)
 _BINS = 16
@@ -30,6 +33,7 @@ class Outcome:
     seq_length: int
     strategy: str
     packs: int
+    lower_bound: int
     efficiency: float
     padding: int
     tokens_dropped: int
@@ -65,23 +69,21 @@ def survey(
     """`given` holds the options that bear on a plan."""
     for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
         reading = Options.parse(size, name, given)  # refused now, not after all is read
-    columns = None if reading.column is None else [reading.column]
-    corpus = Corpus.open(find_files(parse_sources(source)), columns)
-    lengths = np.concatenate(
-        read_lengths(corpus, corpus.shards(DEFAULT_SHARD_SIZE), reading, runner)
-    )
+    reading = replace(reading, align=1)  # which would ask for a pad value
+    named = [name for name in (reading.column, reading.group_by) if name is not None]
+    corpus = Corpus.open(find_files(parse_sources(source)), named if reading.column else None)
+    shards = shards_of(corpus, DEFAULT_SHARD_SIZE, reading, runner)
+    lengths, groups, _ = measure(corpus, shards, reading, runner)
 
     filled = lengths[lengths > 0]
     percentiles = {}
     if len(filled):
         marks = np.percentile(filled, PERCENTILES, method="inverted_cdf").tolist()
         percentiles = {f"{share:g}": mark for share, mark in zip(PERCENTILES, marks, strict=True)}
-    if not strategies:
-        uncapped = given.get("max_sequences") is None
-        strategies = [name for name in STRATEGIES if uncapped or name != "wrapped"]
+    strategies = strategies or [name for name in STRATEGIES if _applies(name, given)]
     outcomes = [
-        _outcome(lengths, name, Options.parse(size, name, given))
-        for size in dict.fromkeys(seq_lengths or _likely_sizes(percentiles))
+        _outcome(lengths, groups, name, Options.parse(size, name, given))
+        for size in dict.fromkeys(seq_lengths or _likely_sizes(percentiles, given.get("align", 1)))
         for name in dict.fromkeys(strategies)
     ]
     return Survey(
@@ -95,21 +97,30 @@ def survey(
     )
 
 
-def _likely_sizes(percentiles: dict[str, int]) -> list[int]:
+def _likely_sizes(percentiles: dict[str, int], least: int) -> list[int]:
     """The powers of two that hold nine sequences in ten, and all of them; and the next one up."""
     if not percentiles:
         return []
     most, longest = (1 << (percentiles[share] - 1).bit_length() for share in ("90", "100"))
-    return sorted({min(size, MAX_SEQ_LENGTH) for size in (most, longest, 2 * longest)})
+    return sorted({min(max(size, least), MAX_SEQ_LENGTH) for size in (most, longest, 2 * longest)})
 
 
-def _outcome(lengths: Ints, strategy: str, options: Options) -> Outcome:
-    layout = place(cut(lengths, options), options)
+def _applies(strategy: str, given: dict[str, Any]) -> bool:
+    try:
+        Options.parse(MAX_SEQ_LENGTH, strategy, given)
+    except InvalidValueError:
+        return False
+    return True
+
+
+def _outcome(lengths: Ints, groups: Groups | None, strategy: str, options: Options) -> Outcome:
+    layout = lay_out(lengths, options, groups)
     report = replace(account(lengths, layout.pieces, options), packs=len(layout))
     return Outcome(
         options.seq_length,
         strategy,
         report.packs,
+        layout.lower_bound() if layout.lower_bound else 0,
         report.efficiency,
         report.packs * options.seq_length - report.tokens_out,
         report.tokens_dropped,

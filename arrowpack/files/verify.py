@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.digest import digest_rows
+from arrowpack.columns.digest import combined, digest_rows
 from arrowpack.columns.index import wrap
+from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.packs import Packs
 from arrowpack.columns.rules import broken_rules
 from arrowpack.columns.sequences import Sequences
@@ -25,18 +26,17 @@ from arrowpack.files.destination import local_path
 from arrowpack.files.ledger import OUTPUT, SOURCE, Ledger
 from arrowpack.files.manifest import MANIFEST, Manifest, Settings
 from arrowpack.files.output import read_job
-from arrowpack.files.parts import shards_of
 from arrowpack.files.reader import Reader
 from arrowpack.files.runner import Runner, Tick
+from arrowpack.files.shards import shards_of
 from arrowpack.files.sources import File, Location, find_files, parse_sources
 from arrowpack.files.writer import checksum
 from arrowpack.jit import Ints, ranges
-from arrowpack.planning.pieces import cut
+from arrowpack.planning.pieces import Pieces, cut
 from arrowpack.report import Report
 from arrowpack.threads import in_background
-from arrowpack.windows import row_limit, windows
+from arrowpack.windows import SMALL_WINDOW, row_limit, windows
 
-_WINDOW = 1 << 20
 _MOST_SHOWN = 5
 
 
@@ -56,15 +56,21 @@ def verify(source: Sequence[Location], destination: Location, runner: Runner) ->
     output = Corpus.open(find_files(parse_sources(path)))
     check = _Check(corpus, output, settings, verdict)
 
-    shards = shards_of(corpus, settings, runner)
+    shards = shards_of(corpus, settings.shard_size, settings.options, runner)
     with runner.stage("Verifying", sum(unit.size for unit in corpus.units + output.units)) as tick:
         # Read in step, the two sides mostly cancel at once, so the ledger stays small.
         sides = in_background(check.source(shards, tick), 2), in_background(check.output(tick), 2)
-        ledger = Ledger()
-        for _, entries in heapq.merge(*sides, key=lambda step: step[0]):
-            ledger.add(*entries)
-    missing, extra = ledger.settle()
+        ledgers = Ledger(), Ledger()
+        for _, which, entries in heapq.merge(*sides, key=lambda step: step[0]):
+            ledgers[which].add(*entries)
+    missing, extra = ledgers[_PIECES].settle()
 
+    if not len(missing):
+        for file, row, _ in _first(ledgers[_NEIGHBOURS].settle()[SOURCE]):
+            verdict.problems.append(
+                f"{corpus.files[file].name}: row {row} doesn't follow the row before it in its "
+                "group, in one pack."
+            )
     for file, row, piece in _first(extra):
         verdict.problems.append(
             f"{output.files[file].name}: piece {piece} of row {row} isn't in the source, or is "
@@ -112,8 +118,13 @@ def _first(entries: Ints) -> list[list[int]]:
     return list(places[np.lexsort(places.T[::-1])[:_MOST_SHOWN]].tolist())
 
 
-# The number of pieces that a side has given so far, and the arguments of `Ledger.add`.
-_Step = tuple[int, tuple[int, Ints, int, Ints, Ints]]
+# The number of pieces that a side has given so far, a ledger, and the arguments of its `add`.
+_Step = tuple[int, int, tuple[int, Ints, int, Ints, Ints]]
+_PIECES, _NEIGHBOURS = 0, 1  # the second has each piece that continues a group, with the one before
+
+
+def _pairs(digests: Ints) -> Ints:
+    return combined([np.roll(digests, 1), digests])
 
 
 class _Check:
@@ -142,42 +153,55 @@ class _Check:
                 tokens_before = 0  # each shard was a stream of its own
             first = shard.first_row
             with Reader(shard, self._roles.column, tick) as reader:
-                for table, _ in windows(reader, options, _WINDOW, row_limit(_WINDOW)):
+                for table, _ in windows(reader, options, SMALL_WINDOW, row_limit(SMALL_WINDOW)):
                     with counting_rows_from(first):
                         sequences = Sequences(table, options)
-                        pieces = cut(sequences.lengths, options, tokens_before)
-                    rows = sequences.extract(pieces)
-                    if options.row_index is not None:
-                        rows = rows.append_column(options.row_index, wrap(pieces.rows + first))
-                    digests = digest_rows(rows)
-                    for file, which, in_file in reader.origins(pieces.rows + first):
-                        count += len(in_file)
-                        yield (
-                            count,
-                            (SOURCE, digests[which], numbers[file], in_file, pieces.starts[which]),
-                        )
+                        pieces = cut(sequences.lengths, options, sequences.groups, tokens_before)
+                    for ledger, digests, some in self._expected(sequences, pieces, first):
+                        for file, which, rows in reader.origins(some.rows + first):
+                            entries = digests[which], numbers[file], rows, some.starts[which]
+                            yield count, ledger, (SOURCE, *entries)
                     first += len(table)
-                    tokens_before += int(sequences.lengths.sum())
+                    count += len(pieces.rows)
+                    tokens_before += int(options.aligned(sequences.lengths).sum())
                     verdict.tokens_in += int(sequences.lengths.sum())
 
+    def _expected(
+        self, sequences: Sequences, pieces: Pieces, first: int
+    ) -> Iterator[tuple[int, Ints, Pieces]]:
+        rows, row_index = sequences.extract(pieces), self._settings.options.row_index
+        if row_index is not None:
+            rows = rows.append_column(row_index, wrap(pieces.rows + first))
+        digests = digest_rows(rows)
+        yield _PIECES, digests, pieces
+        if sequences.groups is not None:
+            follows = np.flatnonzero(np.diff(sequences.groups.ids[pieces.rows], prepend=-1) == 0)
+            yield _NEIGHBOURS, _pairs(digests)[follows], pieces.take(follows)
+
     def output(self, tick: Tick) -> Iterator[_Step]:
-        verdict = self._verdict
+        options, verdict = self._settings.options, self._verdict
         for number, (file, shard) in enumerate(self._output.by_file()):
             first, complaints = 0, dict[str, str]()
             with Reader(shard, None, tick) as reader:
                 for table in reader:
+                    packed = self._as_packed(table, file)
                     with counting_rows_from(first):
-                        packs = Packs(self._as_packed(table, file))
-                    for rule, row in broken_rules(packs, self._roles, self._settings.options):
+                        packs = Packs(packed)
+                    pieces = packs.pieces(packs.unpacked_schema())
+                    for rule, row in broken_rules(packed, packs, pieces, self._roles, options):
                         complaints.setdefault(rule, f"{file.name}: row {first + row} {rule}.")
-                    digests = digest_rows(packs.pieces(packs.unpacked_schema()))
+                    digests = digest_rows(pieces)
                     rows = np.repeat(np.arange(first, first + len(table)), packs.counts)
                     places = ranges(np.zeros_like(packs.counts), packs.counts)
                     first += len(table)
                     verdict.packs += len(table)
                     verdict.pieces += len(digests)
                     verdict.tokens_out += int(packs.fills.sum())
-                    yield verdict.pieces, (OUTPUT, digests, number, rows, places)
+                    yield verdict.pieces, _PIECES, (OUTPUT, digests, number, rows, places)
+                    if options.group_by is not None:
+                        follows = (places > 0) & ~starts_group(keys_of(pieces, options.group_by))
+                        entries = _pairs(digests)[follows], number, rows[follows], places[follows]
+                        yield verdict.pieces, _NEIGHBOURS, (OUTPUT, *entries)
             verdict.problems += complaints.values()
 
     def _as_packed(self, table: pa.Table, file: File) -> pa.Table:

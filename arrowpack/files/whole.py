@@ -20,16 +20,17 @@ from arrowpack.columns.index import wrap
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import InvalidValueError, counting_rows_from
 from arrowpack.files.corpus import Corpus, Shard
-from arrowpack.files.lengths import read_lengths
+from arrowpack.files.lengths import measure
 from arrowpack.files.manifest import Settings, digest
-from arrowpack.files.parts import Part, shards_of
+from arrowpack.files.parts import Part
 from arrowpack.files.reader import Reader
 from arrowpack.files.runner import Runner, Task, Tick
+from arrowpack.files.shards import shards_of
 from arrowpack.files.spill import Segment, bucket_edges, by_bucket, load, spill
-from arrowpack.jit import Ints, offsets_of
+from arrowpack.jit import Ints
 from arrowpack.options import Options
-from arrowpack.planning.layout import Layout, place
-from arrowpack.planning.pieces import Pieces, cut
+from arrowpack.planning.layout import Layout, lay_out
+from arrowpack.planning.pieces import Pieces
 from arrowpack.report import OnReport, Report, summed
 from arrowpack.table import report_on
 from arrowpack.windows import DEFAULT_WINDOW, row_limit, windows
@@ -41,13 +42,12 @@ class AsAWhole:
     def __init__(self, corpus: Corpus, settings: Settings, scratch: Path, runner: Runner) -> None:
         self._options = options = settings.options
         self._column, self._scratch, self._runner = corpus.roles(options).column, scratch, runner
-        self._shards = shards_of(corpus, settings, runner)
-        by_shard = read_lengths(corpus, self._shards, options, runner)
-        self._firsts = offsets_of(np.array([len(lengths) for lengths in by_shard]))
-        self._layout = layout = place(cut(np.concatenate(by_shard), options), options)
+        self._shards = shards_of(corpus, settings.shard_size, options, runner)
+        lengths, groups, self._firsts = measure(corpus, self._shards, options, runner)
+        self._layout = layout = lay_out(lengths, options, groups)
 
         # A part is held in memory, so it is smaller than a shard, which is only streamed.
-        weights = layout.fills() + _TOKENS_A_PIECE * np.diff(layout.offsets)
+        weights = layout.fills(options) + _TOKENS_A_PIECE * np.diff(layout.offsets)
         self._edges = bucket_edges(weights, min(settings.shard_size, 2 * DEFAULT_WINDOW))
         plan = hashlib.sha256()
         for array in (layout.order, layout.offsets, self._edges):
@@ -84,7 +84,8 @@ class AsAWhole:
         return parts
 
     def total(self, reports: Sequence[Report]) -> Report:
-        return replace(self._cutting, packs=sum(report.packs for report in reports))
+        prove, packs = self._layout.lower_bound, sum(report.packs for report in reports)
+        return replace(self._cutting, packs=packs, lower_bound=prove() if prove else None)
 
 
 @dataclass(frozen=True)

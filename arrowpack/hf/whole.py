@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,9 @@ from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import counting_rows_from
 from arrowpack.fingerprint import version
 from arrowpack.hf.map_options import MapOptions
-from arrowpack.jit import Ints
 from arrowpack.options import Options
-from arrowpack.planning.layout import Layout, place
-from arrowpack.planning.pieces import cut
+from arrowpack.planning.groups import Groups
+from arrowpack.planning.layout import Layout, lay_out
 from arrowpack.report import OnReport, Report, announce, report_from_json
 from arrowpack.table import announce_if_due, report_of
 
@@ -74,20 +73,25 @@ def _plan(dataset: Dataset, options: Options, how: MapOptions) -> Assembly:
     selection = None if indices is None else indices.column(0).to_numpy().astype(np.int64)
     sequences = Sequences(table, options, selection)
 
-    lengths = sequences.lengths
-    if how.batch_size is None or how.batch_size >= len(lengths):
-        return Assembly(sequences, place(cut(lengths, options), options))
-    firsts = range(0, len(lengths), how.batch_size)
-    layouts = [
-        _plan_batch(lengths[first : first + how.batch_size], first, options) for first in firsts
-    ]
+    count, groups = len(sequences.lengths), sequences.groups
+    if how.batch_size is None or how.batch_size >= count:
+        return Assembly(sequences, lay_out(sequences.lengths, options, groups))
+    layouts, start = [], 0
+    while start < count:
+        stop = min(start + how.batch_size, count)
+        if groups is not None:
+            stop = int(np.searchsorted(groups.ids, groups.ids[stop - 1], "right"))
+        layouts.append(_plan_batch(sequences, start, stop))
+        start = stop
     return Assembly(sequences, Layout.join(layouts))
 
 
-def _plan_batch(lengths: Ints, first: int, options: Options) -> Layout:
-    with counting_rows_from(first):
-        pieces = cut(lengths, options)
-    return place(pieces._replace(rows=pieces.rows + first), options)
+def _plan_batch(sequences: Sequences, start: int, stop: int) -> Layout:
+    whole = sequences.groups
+    groups = whole and Groups(whole.ids[start:stop], lambda row: whole.label(start + row))
+    with counting_rows_from(start):
+        layout = lay_out(sequences.lengths[start:stop], sequences.options, groups)
+    return replace(layout, pieces=layout.pieces._replace(rows=layout.pieces.rows + start))
 
 
 def _progress(assembly: Assembly, how: MapOptions) -> tqdm:

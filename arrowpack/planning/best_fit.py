@@ -3,19 +3,33 @@
 import numpy as np
 
 from arrowpack.jit import Ints, kernel, unsigned
-from arrowpack.planning.items import SEAT_BITS, Assignment, Items
+from arrowpack.planning.items import ONE_EACH, SEAT_BITS, Assignment, Items, Sorted
 from arrowpack.planning.segment_tree import add, contains, empty_tree, least_from, remove
 
 
 def best_fit(items: Items) -> Assignment:
-    order, sizes, counts = items.by_size()
-    weights = items.weights[order] if len(items.weights) else items.weights
+    return best_fit_sorted(items, items.by_size())
+
+
+def best_fit_sorted(items: Items, queue: Sorted) -> Assignment:
+    weights = items.weights[queue.order] if len(items.weights) else ONE_EACH
+    return Assignment.seated(queue, *_seats(*queue[1:], items.capacity, items.slots, weights))
+
+
+def count_best_fit(sizes: Ints, counts: Ints, capacity: int, slots: int) -> int:
+    """The number of packs for this histogram."""
+    return len(_seats(sizes, counts, capacity, slots, ONE_EACH)[1])
+
+
+def _seats(
+    sizes: Ints, counts: Ints, capacity: int, slots: int, weights: Ints
+) -> tuple[Ints, Ints]:
     # Scratch that is read only where it was written, so untouched pages cost nothing.
-    first, last = np.empty((2, items.capacity), np.int64)
-    seats, behind, taken, held = np.empty((4, len(order)), np.int64)
-    queues = empty_tree(items.capacity), first, last, behind
-    packs = _place(sizes, counts, items.capacity, items.slots, weights, *queues, held, taken, seats)
-    return Assignment.seated(order, seats, taken[:packs])
+    first, last = np.empty((2, capacity), np.int64)
+    seats, behind, taken, held = np.empty((4, counts.sum()), np.int64)
+    queues = empty_tree(capacity), first, last, behind
+    packs = _place(sizes, counts, capacity, slots, weights, *queues, held, taken, seats)
+    return seats, taken[:packs]
 
 
 @kernel

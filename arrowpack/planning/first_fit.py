@@ -16,7 +16,7 @@ def first_fit(items: Items, queue: Sorted) -> Assignment:
     tree = np.zeros(2 * leaves, np.int64)
     held, taken, seats = np.zeros((3, len(queue.order)), np.int64)
     packs = _place(*queue, items.capacity, items.slots, items.weights, tree, held, taken, seats)
-    return Assignment.seated(queue.order, seats, taken[:packs])
+    return Assignment.seated(queue, seats, taken[:packs])
 
 
 @kernel

@@ -23,6 +23,10 @@ class Items(NamedTuple):
     weights: Ints = ONE_EACH
     """How many pieces each item is made of."""
 
+    def take(self, which: Ints) -> Items:
+        weights = self.weights[which] if len(self.weights) else ONE_EACH
+        return self._replace(sizes=self.sizes[which], weights=weights)
+
     def by_size(self) -> Sorted:
         """Longest first, and equal ones in their order."""
         longest = int(self.sizes.max(initial=0))
@@ -48,13 +52,17 @@ class Assignment(NamedTuple):
 
     order: Ints
     offsets: Ints
+    queue: Sorted | None = None
+    """If the strategy sorted the items, since the bounds need their histogram too."""
+    floor: int = 0
+    """A floor on the number of packs, if the strategy proved one."""
 
     @classmethod
-    def seated(cls, items: Ints, seats: Ints, counts: Ints) -> Assignment:
-        """From the seat of each of `items`, and the number of items in each pack."""
-        order, offsets = np.empty_like(items), np.empty(len(counts) + 1, np.int64)
-        _seat(items, seats, counts, order, offsets)
-        return cls(order, offsets)
+    def seated(cls, queue: Sorted, seats: Ints, counts: Ints) -> Assignment:
+        """From the seat of each item of `queue`, and the number of items in each pack."""
+        order, offsets = np.empty_like(queue.order), np.empty(len(counts) + 1, np.int64)
+        _seat(queue.order, seats, counts, order, offsets)
+        return cls(order, offsets, queue)
 
 
 @inlined

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from arrowpack.jit import Ints, offsets_of, ranges
 from arrowpack.options import Options
+from arrowpack.planning.groups import Groups, runs_of
 from arrowpack.planning.items import Items
-from arrowpack.planning.pieces import Pieces
-from arrowpack.planning.plans import STRATEGIES
+from arrowpack.planning.pieces import Pieces, cut
+from arrowpack.planning.plans import STRATEGIES, proof_for
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Layout:
     offsets: Ints
     places: Ints
     """Where piece `order[i]` starts among all packed tokens; then the number of those."""
+    lower_bound: Callable[[], int] | None = None
+    """Only one plan for all the pieces has it."""
 
     @classmethod
     def of(cls, pieces: Pieces, order: Ints, offsets: Ints) -> Layout:
@@ -37,9 +40,15 @@ class Layout:
         order = self.order[ranges(self.offsets[packs], counts)]
         return Layout.of(self.pieces, order, offsets_of(counts))
 
-    def fills(self) -> Ints:
-        """The number of tokens in each pack."""
-        return np.diff(self.places[self.offsets])
+    def fills(self, options: Options) -> Ints:
+        """The tokens in each pack, with the padding that `align` adds."""
+        if options.align == 1:
+            return np.diff(self.places[self.offsets])
+        return np.diff(offsets_of(options.aligned(np.diff(self.places)))[self.offsets])
+
+    def widths(self, options: Options) -> Ints:
+        """The length of each output row."""
+        return np.full(len(self), options.seq_length) if options.pad else self.fills(options)
 
     @classmethod
     def join(cls, layouts: Sequence[Layout]) -> Layout:
@@ -51,7 +60,57 @@ class Layout:
         return cls.of(pieces, np.concatenate(orders), offsets_of(counts))
 
 
-def place(pieces: Pieces, options: Options) -> Layout:
+def lay_out(lengths: Ints, options: Options, groups: Groups | None = None) -> Layout:
+    """The whole plan for sequences of these lengths."""
+    return shuffled(place(cut(lengths, options, groups), options, groups), options)
+
+
+def place(pieces: Pieces, options: Options, groups: Groups | None = None) -> Layout:
     """Assign pieces to packs."""
-    items = Items(pieces.lengths, options.seq_length, options.max_sequences or options.seq_length)
-    return Layout.of(pieces, *STRATEGIES[options.strategy](items))
+    items = Items(options.sizes(pieces.lengths), options.capacity, options.slots)
+    if groups is not None:
+        runs = runs_of(groups.ids[pieces.rows])
+        items = items._replace(sizes=np.diff(offsets_of(items.sizes)[runs]), weights=np.diff(runs))
+
+    mixed = None
+    if options.seed is not None and not options.keeps_order:
+        mixed = _random(options.seed, items.sizes).permutation(len(items.sizes))
+        items = items.take(mixed)
+    assignment = STRATEGIES[options.strategy](items)
+    order, offsets = (
+        assignment.order if mixed is None else mixed[assignment.order],
+        assignment.offsets,
+    )
+
+    if groups is not None:
+        members = np.diff(runs)[order]
+        order, offsets = ranges(runs[order], members), offsets_of(members)[offsets]
+    return replace(Layout.of(pieces, order, offsets), lower_bound=proof_for(items, assignment))
+
+
+def shuffled(layout: Layout, options: Options) -> Layout:
+    """The packs in a random order, if there is a `seed`."""
+    if options.seed is None:
+        return layout
+    mixed = layout.take(_random(options.seed, layout.offsets).permutation(len(layout)))
+    if options.overflow == "split" and options.strategy != "wrapped":
+        mixed = _joinable(mixed, options)
+    return replace(mixed, lower_bound=layout.lower_bound)
+
+
+def _joinable(layout: Layout, options: Options) -> Layout:
+    """Restore what `unpack` relies on to join a split sequence, without undoing the shuffle."""
+    pieces, order = layout.pieces, layout.order.copy()
+    rows = pieces.rows[order]
+    if (rows[1:] >= rows[:-1]).all():
+        # By chance the packs look like input order, where a remainder must come after the rest.
+        return layout.take(np.argsort(np.maximum.reduceat(order, layout.offsets[:-1])))
+    # Full-length pieces can swap packs freely, so those of each sequence are put back in order.
+    full = np.flatnonzero(pieces.lengths[order] == options.room)
+    order[full[np.argsort(rows[full], kind="stable")]] = np.sort(order[full])
+    return replace(layout, order=order)
+
+
+def _random(seed: int, data: Ints) -> np.random.Generator:
+    """The data goes into the seed, so that the windows of a stream aren't all shuffled alike."""
+    return np.random.default_rng([seed, len(data), int(data.sum())])

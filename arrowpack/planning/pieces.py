@@ -9,6 +9,7 @@ import numpy as np
 from arrowpack.errors import RowError
 from arrowpack.jit import Ints, offsets_of, ranges
 from arrowpack.options import Options
+from arrowpack.planning.groups import Groups, fit_groups
 from arrowpack.report import Report
 
 
@@ -27,18 +28,24 @@ class Pieces(NamedTuple):
         return Pieces(self.rows[which], self.starts[which], self.lengths[which])
 
 
-def cut(lengths: Ints, options: Options, tokens_before: int = 0) -> Pieces:
+def cut(
+    lengths: Ints, options: Options, groups: Groups | None = None, tokens_before: int = 0
+) -> Pieces:
     """The pieces of sequences of these lengths, in input order.
 
     `tokens_before` matters to `wrapped`, whose cuts count from the start of the stream.
     """
-    capacity, whole = options.seq_length, Pieces.whole(lengths)
+    capacity, whole = options.room, Pieces.whole(lengths)
     if not lengths.all():
         whole = whole.take(np.flatnonzero(lengths))
     rows, lengths = whole.rows, whole.lengths
 
+    if groups is not None:
+        kept = fit_groups(rows, lengths, groups, options)
+        return _shortened(whole, kept, options).take(np.flatnonzero(kept))
     if options.strategy == "wrapped":
-        return _split(whole, capacity, (offsets_of(lengths)[:-1] + tokens_before) % capacity)
+        places = offsets_of(options.aligned(lengths))[:-1] + tokens_before
+        return _split(whole, capacity, places % capacity)
     if lengths.max(initial=0) <= capacity:
         return whole
     match options.overflow:
@@ -54,8 +61,12 @@ def cut(lengths: Ints, options: Options, tokens_before: int = 0) -> Pieces:
                 f" has {lengths[first]:,} tokens, but a pack holds {capacity:,}. Raise seq_length, "
                 "or pass overflow='split', overflow='truncate' or overflow='drop'.",
             )
-    kept = np.minimum(lengths, capacity)
-    return Pieces(rows, whole.starts if options.truncates else lengths - kept, kept)
+    return _shortened(whole, np.minimum(lengths, capacity), options)
+
+
+def _shortened(whole: Pieces, kept: Ints, options: Options) -> Pieces:
+    from_left = options.overflow == "truncate_left"
+    return Pieces(whole.rows, whole.lengths - kept if from_left else whole.starts, kept)
 
 
 def _split(whole: Pieces, capacity: int, leads: Ints) -> Pieces:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import SupportsIndex
 
 import numpy as np
@@ -13,14 +14,17 @@ from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.jit import Ints
 from arrowpack.options import Options, Strategy
 from arrowpack.planning.best_fit import best_fit
+from arrowpack.planning.bounds import lower_bound
 from arrowpack.planning.first_fit import first_fit_decreasing
 from arrowpack.planning.items import Assignment, Items
 from arrowpack.planning.sequential import sequential
+from arrowpack.planning.tight.search import tight
 from arrowpack.report import share_filled
 
 STRATEGIES: dict[str, Callable[[Items], Assignment]] = {
     "bfd": best_fit,
     "ffd": first_fit_decreasing,
+    "tight": tight,
     "sequential": sequential,
     "wrapped": sequential,  # of pieces that were cut to end where packs do
 }
@@ -34,8 +38,12 @@ class Plan:
     offsets: Ints
     efficiency: float
     """The share of the packs' capacity that is used, from 0 to 1."""
-    lower_bound: int
-    """No packing of these lengths has fewer packs."""
+    _prove: Callable[[], int] = field(repr=False)
+
+    @cached_property
+    def lower_bound(self) -> int:
+        """No packing of these lengths has fewer packs. A plan that meets it is optimal."""
+        return self._prove()
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -62,15 +70,30 @@ def plan(
         )
     capacity = options.seq_length
     sizes, kept = _sizes(lengths, capacity)
-    items = Items(sizes, capacity, options.max_sequences or capacity)
-    order, offsets = STRATEGIES[options.strategy](items)
-    tokens = int(sizes.sum())
+    items = Items(sizes, capacity, options.slots)
+    assignment = STRATEGIES[options.strategy](items)
     return Plan(
-        order if kept is None else kept[order],
-        offsets,
-        share_filled(tokens, len(offsets) - 1, capacity),
-        max(-(-tokens // capacity), -(-len(sizes) // items.slots)),
+        assignment.order if kept is None else kept[assignment.order],
+        assignment.offsets,
+        share_filled(int(sizes.sum()), len(assignment.offsets) - 1, capacity),
+        proof_for(items, assignment),
     )
+
+
+def proof_for(items: Items, assignment: Assignment) -> Callable[[], int]:
+    """What gives the lower bound when asked. For few items, that takes as long as the plan."""
+    if assignment.queue is None:
+        counts = np.bincount(items.sizes)
+        sizes = np.flatnonzero(counts)[::-1]
+        counts = counts[sizes]
+    else:
+        _, sizes, counts = assignment.queue
+    pieces = int(items.weights.sum()) or len(items.sizes)
+    return partial(_floor, assignment.floor, sizes, counts, items.capacity, items.slots, pieces)
+
+
+def _floor(proven: int, sizes: Ints, counts: Ints, *limits: int) -> int:
+    return max(proven, lower_bound(sizes, counts, *limits))
 
 
 def _sizes(lengths: ArrayLike, seq_length: int) -> tuple[Ints, Ints | None]:

@@ -7,35 +7,50 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import arrowpack as ap
 from arrowpack.files.runner import Runner
 from arrowpack.files.verify import verify
-from tests.generators import options
-from tests.helpers import CORPUS, SMALL, contents, lists, python, read_packs, table_of
+from tests.generators import group_keys, options
+from tests.helpers import (
+    CORPUS,
+    SMALL,
+    assert_groups_are_whole,
+    contents,
+    lists,
+    python,
+    read_packs,
+    table_of,
+)
 
 
-@settings(max_examples=settings().max_examples // 2)
 @given(
     st.lists(st.integers(0, 20), min_size=1, max_size=30),
     options(),
     st.sampled_from([7, 40, "all"]),
     st.sampled_from(["out", "out.parquet"]),
+    st.data(),
 )
-def test_a_job_keeps_what_a_table_keeps(tmp_path_factory, lengths, chosen, window, name):
+def test_a_job_keeps_what_a_table_keeps(tmp_path_factory, lengths, chosen, window, name, data):
     folder, table = tmp_path_factory.mktemp("job"), table_of(lengths)
-    pq.write_table(table, folder / "in.parquet", row_group_size=3)
+    table = table.append_column("group", data.draw(group_keys(len(table))))
+    pq.write_table(table, folder / "in.parquet", row_group_size=data.draw(st.integers(1, 4)))
     chosen, reports = {**chosen, "row_index": "row"}, []
     report = ap.pack_files(
-        folder / "in.parquet", folder / name, window=window, shard_size=50, **chosen
+        folder / "in.parquet",
+        folder / name,
+        window=window,
+        shard_size=data.draw(st.sampled_from([1, 50])),
+        **chosen,
     )
     packed, whole = read_packs(folder / name), ap.pack(table, on_report=reports.append, **chosen)
 
     assert ap.unpack(packed, row_index="row").equals(ap.unpack(whole, row_index="row"))
     assert (report.packs, report.tokens_out) == (len(packed), reports[0].tokens_out)
     assert verify([folder / "in.parquet"], folder / name, Runner()).problems == []
+    assert_groups_are_whole(packed, table, chosen)
     if window == "all":
         assert packed.equals(whole)
         assert report == reports[0]

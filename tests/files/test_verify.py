@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 import arrowpack as ap
 from arrowpack.columns.digest import digest_rows
 from tests.generators import tables
-from tests.helpers import SMALL
+from tests.helpers import SMALL, table_of
 
 
 @pytest.fixture
@@ -93,3 +94,32 @@ def test_digests_are_equal_exactly_where_values_are(table):
         assert digests == digest_rows(fresh).tolist()
         rows = list(map(repr, column.to_pylist()))
         assert len(set(digests)) == len(set(rows)) == len(set(zip(digests, rows, strict=True)))
+
+
+@pytest.fixture
+def constrained(tmp_path):
+    table = table_of([3, 2] * 200).append_column("pair", [np.arange(400) // 2])
+    pq.write_table(table, tmp_path / "in.parquet", row_group_size=25)
+    options = {"group_by": "pair", "align": 4, "pad": True, "pad_values": {"input_ids": 0}}
+    ap.pack_files(tmp_path / "in.parquet", tmp_path / "out", 18, shard_size=100, **options)
+    return tmp_path / "in.parquet", tmp_path / "out"
+
+
+def swap_halves_of_pairs(rows):
+    for name, values in rows[0].items():
+        half = slice(0, 1 if len(values) == 4 else 4)
+        rows[0][name][half], rows[1][name][half] = rows[1][name][half], values[half]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (swap_halves_of_pairs, "doesn't follow the row before it in its group"),
+        (lambda rows: rows[1]["labels"].__setitem__(3, 0), "row 1 has wrong padding in labels"),
+        (lambda rows: rows[1]["segment_ids"].__setitem__(3, 1), "marks other pieces in row 1"),
+    ],
+)
+def test_broken_constraints(cli, constrained, change, message):
+    assert cli("verify", *constrained).code == 0
+    forge(constrained[1], change)
+    assert message in cli("verify", *constrained).err

@@ -1,0 +1,89 @@
+"""Pad values, and the runs that put them between and after the pieces of a pack.
+
+Padding is copied like any other run, from one more chunk that holds nothing but the pad value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.errors import InvalidValueError, suggest
+from arrowpack.jit import Ints, offsets_of
+from arrowpack.options import Options
+
+IGNORE_INDEX = -100
+
+
+def pad_values(
+    schema: pa.Schema, tokens: Sequence[str], column: str, options: Options
+) -> dict[str, pa.Array]:
+    """The pad value of each token column, as an array of one. Empty if nothing is padded."""
+    given = dict(options.pad_values)
+    for name in given:
+        if name not in tokens:
+            raise InvalidValueError(
+                f"pad_values names {name!r}, which is no token column. {suggest(name, tokens)}"
+            )
+    if not options.pads:
+        return {}
+    if column not in given:
+        raise InvalidValueError(
+            f"Padding needs the id of the pad token. Pass pad_values={{{column!r}: ID}}."
+        )
+    values = {}
+    for name in tokens:
+        field = schema.field(name).type.value_field
+        default = IGNORE_INDEX if name == "labels" else 0
+        value = given.get(name, default if _holds_numbers(field.type) else None)
+        try:
+            values[name] = _one(value, field.type)
+            if value is None and not field.nullable:
+                raise ValueError("it may hold no null")
+        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+            raise InvalidValueError(
+                f"Column {name!r}, of {field.type}, can't be padded with {value!r}: {error}. "
+                f"Pass a value that fits, as pad_values={{{name!r}: VALUE}}."
+            ) from None
+    return values
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    if pa.types.is_fixed_size_list(kind):
+        return _holds_numbers(kind.value_type)
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+
+
+def _one(value: Any, kind: pa.DataType) -> pa.Array:
+    if value is None or pa.types.is_null(kind):
+        return pa.nulls(1, kind)
+    if not isinstance(value, int | float) or not _holds_numbers(kind):
+        return pa.array([value], kind)
+    if pa.types.is_fixed_size_list(kind):  # one number fills a whole vector
+        return pa.array([_one(value, kind.value_type).to_pylist() * kind.list_size], kind)
+    return pa.array([value]).cast(kind)
+
+
+def pad_chunk(value: pa.Array, options: Options) -> pa.Array:
+    """As many copies as the longest run of padding."""
+    return pa.repeat(value[0], options.seq_length if options.pad else options.align)
+
+
+def pads_after(lengths: Ints, offsets: Ints, options: Options) -> Ints:
+    """The padding that follows each piece. `offsets` are those of the packs among the pieces."""
+    aligned = options.aligned(lengths)
+    pads = aligned - lengths
+    if options.pad:
+        pads[offsets[1:] - 1] += options.seq_length - np.diff(offsets_of(aligned)[offsets])
+    assert pads.min() >= 0, "a pack is over its capacity"  # which no kernel would survive
+    return pads
+
+
+def interleaved(per_span: Ints, per_piece: Ints | int, pieces: int) -> Ints:
+    """The values for each piece's spans, each time followed by the one for its padding."""
+    joined = np.empty((pieces, len(per_span) // pieces + 1), np.int64)
+    joined[:, :-1], joined[:, -1] = per_span.reshape(pieces, -1), per_piece
+    return joined.ravel()
