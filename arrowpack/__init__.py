@@ -6,6 +6,10 @@ The names in `__all__` are the public API. The modules they come from are privat
 from arrowpack.errors import ArrowpackError, ArrowpackWarning
 from arrowpack.files.job import pack_files
 from arrowpack.hf.adapter import pack_dataset
+from arrowpack.layouts.marked import efficiency, pack_marked, sort_by_length, split_marked
+from arrowpack.layouts.padded import pad, unpad
+from arrowpack.layouts.time_steps import lengths_from_batch_sizes
+from arrowpack.layouts.vocabulary import Vocabulary
 from arrowpack.planning.plans import Plan, plan
 from arrowpack.report import Report
 from arrowpack.stream import pack_stream, packed_schema
@@ -19,11 +23,19 @@ __all__ = [
     "ArrowpackWarning",
     "Plan",
     "Report",
+    "Vocabulary",
+    "efficiency",
+    "lengths_from_batch_sizes",
     "pack",
     "pack_dataset",
     "pack_files",
+    "pack_marked",
     "pack_stream",
     "packed_schema",
+    "pad",
     "plan",
+    "sort_by_length",
+    "split_marked",
     "unpack",
+    "unpad",
 ]

@@ -17,7 +17,7 @@ from arrowpack.columns.index import is_list, list_array
 from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.jit import offsets_of
 
-_UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
+UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 def through_arrow(
@@ -101,7 +101,7 @@ def _table(columns: Mapping[str, Any]) -> pa.Table:
 def _column(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
     try:
         return to_arrow(values)
-    except _UNCONVERTIBLE as error:
+    except UNCONVERTIBLE as error:
         raise InvalidTypeError(
             f"Column {name!r} has no one Arrow type: {error}. Give all its rows the same type."
         ) from None

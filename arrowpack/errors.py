@@ -8,7 +8,7 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, SupportsInt
 
 
 class ArrowpackError(Exception):
@@ -34,7 +34,7 @@ class RowError(InvalidValueError):
     a larger input can say where the row lies in the whole.
     """
 
-    def __init__(self, before: str, row: int, after: str) -> None:
+    def __init__(self, before: str, row: SupportsInt, after: str) -> None:
         super().__init__(before, int(row), after)
         self.before, self.row, self.after = before, int(row), after
 

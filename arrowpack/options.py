@@ -156,6 +156,20 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     return number
 
 
+def integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
+    """A flat array of integers, in their own type."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InvalidTypeError(f"Expected {name} to be flat, but found nested lists.") from None
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InvalidTypeError(
+            f"Expected {name} to be a flat array of integers without nulls, but found "
+            f"{array.dtype} of shape {array.shape}."
+        )
+    return np.ascontiguousarray(array if array.dtype.kind in "iu" else array.astype(np.int64))
+
+
 def _checked(name: str, value: Any, seq_length: int) -> Any:
     if name not in Keywords.__annotations__:
         hint = suggest(name, Keywords.__annotations__)

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from benchmarks import measure
 
-SUITES = ["tables", "files", "tight"]
+SUITES = ["tables", "files", "tight", "layouts", "training"]
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from typing import SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
-from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
+from arrowpack.errors import InvalidValueError, RowError
 from arrowpack.jit import Ints
-from arrowpack.options import Options, Strategy
+from arrowpack.options import Options, Strategy, integers
 from arrowpack.planning.best_fit import best_fit
 from arrowpack.planning.bounds import lower_bound
 from arrowpack.planning.first_fit import first_fit_decreasing
@@ -98,13 +98,7 @@ def _floor(proven: int, sizes: Ints, counts: Ints, *limits: int) -> int:
 
 def _sizes(lengths: ArrayLike, seq_length: int) -> tuple[Ints, Ints | None]:
     """The lengths above 0, and their places if those aren't all."""
-    expected = "lengths must be a flat sequence of integers without nulls"
-    try:
-        given = np.asarray(lengths)
-    except ValueError as error:
-        raise InvalidTypeError(f"{expected}: {error}") from None
-    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
-        raise InvalidTypeError(f"{expected}, not {given.dtype} of shape {given.shape}.")
+    given = integers(lengths, "lengths")
     shortest, longest = (int(given.min()), int(given.max())) if given.size else (1, 1)
     if shortest < 0:
         row = int(np.argmax(given < 0))

@@ -1,0 +1,1 @@
+"""The other layouts of ragged data: padded batches, marked streams, symbols, time steps."""

@@ -1,0 +1,136 @@
+"""Marked streams: flat arrays of tokens in which markers delimit the sequences."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
+
+from arrowpack.columns.index import lengths_of
+from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
+from arrowpack.jit import Ints, offsets_of
+from arrowpack.layouts.padded import padded_array
+from arrowpack.layouts.ragged import Ragged, as_lists, copy_runs
+from arrowpack.options import MAX_SEQ_LENGTH, integer, integers
+from arrowpack.planning.first_fit import first_fit
+from arrowpack.planning.items import Items, Sorted
+
+
+def split_marked(tokens: ArrayLike, start: int | None, end: int) -> pa.Array:
+    """Give each stretch from a `start` to the next `end`, markers included, as an Arrow list array.
+
+    Tokens outside a pair are left out, with a warning. So is a sequence that a new `start` or the
+    end of the stream interrupts. With `start=None`, every `end` closes a sequence.
+
+    >>> split_marked([5, 6, 1, 7, 1], None, 1).to_pylist()
+    [[5, 6, 1], [7, 1]]
+    """
+    stream = integers(tokens, "tokens")
+    starts, lengths = _find(stream, start, end)
+    _warn_of_the_rest(stream, lengths)
+    return Ragged(copy_runs([stream], starts, lengths), lengths).to_arrow()
+
+
+def sort_by_length(sequences: Any, descending: bool = True) -> pa.Array:
+    """Give the sequences as an Arrow list array, sorted by length. Equal ones keep their order.
+
+    >>> sort_by_length([[1], [2, 3], [4]]).to_pylist()
+    [[2, 3], [1], [4]]
+    """
+    lists = as_lists(sequences)
+    return lists.take(_by_length(lengths_of("sequences", lists), descending)).combine_chunks()
+
+
+def pack_marked(
+    tokens: ArrayLike,
+    seq_length: int,
+    start: int | None,
+    end: int,
+    *,
+    pad_value: int | None = None,
+    descending: bool = True,
+) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """Split a stream, sort by length, and place by first fit. Gives the packs and their mask.
+
+    The mask is true on tokens, whatever their value. `pad_value` defaults to the largest kept token
+    plus one.
+
+    >>> pack_marked([0, 5, 1, 0, 3, 1], 4, start=0, end=1)[0]
+    array([[0, 5, 1, 6], [0, 3, 1, 6]])
+    """
+    stream = integers(tokens, "tokens")
+    capacity = integer("seq_length", seq_length, 1, MAX_SEQ_LENGTH)
+    starts, lengths = _find(stream, start, end)
+    if not len(lengths):
+        found = f"none among {len(stream):,} tokens" if len(stream) else "an empty stream"
+        raise InvalidValueError(
+            f"Expected a complete sequence that ends in {end}, but found {found}."
+        )
+    if lengths.max() > capacity:
+        raise InvalidValueError(
+            f"Expected sequences of at most seq_length={capacity} tokens, but the one at token "
+            f"{starts[lengths.argmax()]} has {lengths.max()}."
+        )
+
+    order = _by_length(lengths, descending)
+    firsts = np.flatnonzero(np.diff(lengths[order], prepend=0))
+    queue = Sorted(order, lengths[order[firsts]], np.diff(firsts, append=len(order)))
+    order, offsets, *_ = first_fit(Items(lengths, capacity, capacity), queue)
+    kept = copy_runs([stream], starts[order], lengths[order])
+    fills = np.diff(offsets_of(lengths[order])[offsets])
+
+    if pad_value is None:
+        pad_value = int(kept.max()) + 1
+        if pad_value > np.iinfo(stream.dtype).max:
+            raise InvalidValueError(
+                f"The largest token is {pad_value - 1}, and {stream.dtype} can't hold one more to "
+                "pad with. Pass pad_value."
+            )
+    packs = padded_array(Ragged(kept, fills), pad_value, capacity)
+    _warn_of_the_rest(stream, lengths)
+    return packs, np.arange(capacity, dtype=np.int32) < fills.astype(np.int32)[:, None]
+
+
+def efficiency(mask: ArrayLike) -> float:
+    """The share of a mask that is true. An empty one wastes nothing, and gives 1.
+
+    >>> efficiency([[True, True], [True, False]])
+    0.75
+    """
+    array = np.asarray(mask)
+    if array.dtype != np.bool_ and not (array.dtype.kind in "iuf" and np.isin(array, (0, 1)).all()):
+        raise InvalidTypeError(
+            f"Expected a mask of booleans or of 0 and 1, but found {array.dtype}."
+        )
+    return int(np.count_nonzero(array)) / array.size if array.size else 1.0
+
+
+def _find(stream: NDArray[Any], start: int | None, end: int) -> tuple[Ints, Ints]:
+    """Where each sequence starts, and its length."""
+    kind = np.iinfo(stream.dtype)
+    end = integer("end", end, kind.min, kind.max)
+    if start is None:
+        edges = np.append(0, np.flatnonzero(stream == end) + 1)
+        return edges[:-1], np.diff(edges)
+    if integer("start", start, kind.min, kind.max) == end:
+        raise InvalidValueError(
+            f"Expected two different markers, but start and end are both {end}. If one token "
+            "separates the sequences, pass start=None."
+        )
+    markers = np.flatnonzero((stream == start) | (stream == end))
+    closes = stream[markers] == end
+    pairs = np.flatnonzero(~closes[:-1] & closes[1:])
+    return markers[pairs], markers[pairs + 1] - markers[pairs] + 1
+
+
+def _by_length(lengths: Ints, descending: bool) -> Ints:
+    keys = lengths.max(initial=0) - lengths if descending else lengths
+    # NumPy sorts keys of up to 16 bits by radix.
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+
+
+def _warn_of_the_rest(stream: NDArray[Any], lengths: Ints) -> None:
+    if left_out := len(stream) - int(lengths.sum()):
+        warn(f"Left out {left_out:,} of {len(stream):,} tokens, which are in no complete sequence.")

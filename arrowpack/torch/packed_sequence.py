@@ -1,0 +1,65 @@
+"""To and from the `PackedSequence` of PyTorch's recurrent layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
+from arrowpack.layouts.ragged import Ragged
+from arrowpack.layouts.time_steps import lengths_from_batch_sizes, reordered, transposed
+
+
+def to_packed_sequence(sequences: Any) -> PackedSequence:
+    """What `pack_sequence(..., enforce_sorted=False)` gives, with no padded array in between.
+
+    A list of tensors keeps its device and its gradients. Any other form that `arrowpack.pad` takes
+    gives a tensor on the CPU.
+    """
+    tensors = None
+    if isinstance(sequences, list) and sequences and isinstance(sequences[0], torch.Tensor):
+        try:
+            tensors = torch.cat(sequences)
+        except (RuntimeError, TypeError) as error:
+            raise InvalidTypeError(f"Expected tensors of one step shape: {error}") from None
+        # Row numbers are reordered in the steps' place.
+        steps, lengths = Ragged(np.arange(len(tensors)), np.fromiter(map(len, sequences), np.int64))
+    else:
+        steps, lengths = Ragged.of(sequences)
+    if not len(lengths):
+        raise InvalidValueError("Expected a sequence at least, but the batch is empty.")
+    if not lengths.all():
+        raise RowError("Expected a step at least in", lengths.argmin(), ", but it is empty.")
+
+    order = np.argsort(-lengths, kind="stable")
+    data = torch.from_numpy(reordered(steps, lengths, order, to_time=True))
+    if tensors is not None:
+        data = tensors[data.to(tensors.device)]
+    batch_sizes = torch.from_numpy(transposed(lengths[order]))
+    return PackedSequence(data, batch_sizes, torch.from_numpy(order).to(data.device))
+
+
+def from_packed_sequence(packed: PackedSequence) -> pa.Array:
+    """The sequences in their original order, as an Arrow list array. bfloat16 becomes float32."""
+    if not isinstance(packed, PackedSequence):
+        raise InvalidTypeError(f"Expected a PackedSequence, but found {type(packed).__name__}.")
+    falling = lengths_from_batch_sizes(packed.batch_sizes.numpy())
+    order = np.arange(len(falling))
+    if packed.sorted_indices is not None:
+        order = packed.sorted_indices.numpy(force=True).astype(np.int64)
+    if len(packed.data) != falling.sum() or not np.array_equal(
+        np.sort(order), np.arange(len(falling))
+    ):
+        raise InvalidValueError(
+            f"Expected {falling.sum()} steps and an order of {len(falling)} sequences, as "
+            f"batch_sizes says, but found {len(packed.data)} steps and the order {order}."
+        )
+    lengths = np.empty_like(falling)
+    lengths[order] = falling
+    data = packed.data.float() if packed.data.dtype == torch.bfloat16 else packed.data
+    steps = reordered(data.numpy(force=True), lengths, order, to_time=False)
+    return Ragged(steps, lengths).to_arrow()
