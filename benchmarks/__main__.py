@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 from benchmarks import measure
 
@@ -16,6 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--scale", type=float, default=1, help="a share of the usual input size")
+    parser.add_argument("--picture", type=Path, help="draw the times of the tables suite here")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
@@ -27,6 +29,8 @@ def main() -> None:
     print(f"{machine}, Python {platform.python_version()}, {packages}")
     for suite in args.suites or SUITES:
         importlib.import_module(f"benchmarks.{suite}").run(args.scale)
+    if args.picture and measure.headline:
+        importlib.import_module("benchmarks.picture").draw(measure.headline, args.picture)
     if measure.missed:
         sys.exit("Targets missed:\n" + "\n".join(measure.missed))
 

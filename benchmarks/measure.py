@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 missed: list[str] = []
+headline: dict[tuple[str, str], float] = {}
+"""Seconds by packer and shape, for the picture."""
 
 
 def best(work: Callable[[], Any], runs: int = 7, budget: float = 20) -> float:

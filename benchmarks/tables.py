@@ -14,7 +14,7 @@ import trl
 from trl.data_utils import _pack_bfd
 
 import arrowpack as ap
-from benchmarks.measure import best, heading, in_new_process, ms, require, row, verdict
+from benchmarks.measure import best, heading, headline, in_new_process, ms, require, row, verdict
 from benchmarks.shapes import SHAPES, Shape
 
 LIKE_TRL = {"overflow": "truncate", "position_ids": False}
@@ -55,6 +55,7 @@ def against_a_copy(shape: Shape, table: pa.Table) -> None:
     copy = best(lambda: [column.copy() for column in columns], runs=15)
     ours = best(lambda: ap.pack(table, shape.seq_length, **LIKE_TRL), runs=15)
     full = best(lambda: ap.pack(table, shape.seq_length, overflow="truncate"))
+    headline["NumPy copy", shape.name] = copy
     ratio, must = ours / copy, 3.5 if shape.name == "short" else 2
     result = verdict(f"copy, {shape.name}", ratio <= must, ratio <= 1.2)
     row(shape.name, ms(copy), ms(ours), f"{ratio:.2f}×", f"{must}×, 1.2×", result, ms(full))
@@ -130,6 +131,8 @@ def as_table(result: Any) -> pa.Table:
 def report(
     work: str, shape: Shape, peer: float, ours: float, must: int, aim: int, full: str
 ) -> None:
+    if work == "`pack`":
+        headline["TRL", shape.name], headline["arrowpack", shape.name] = peer, ours
     ratio = peer / ours
     result = verdict(f"{work}, {shape.name}", ratio >= must, ratio >= aim)
     row(work, shape.name, ms(peer), ms(ours), f"{ratio:.1f}×", f"{must}×, {aim}×", result, full)
