@@ -1,0 +1,32 @@
+import re
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.helpers import CORPUS, ROOT, examples, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+# The examples of files.md and training.md run beside Spark and beside real models.
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/layouts.md", "docs/trl.md"])
+def test_the_examples_run(page):
+    code = "\n".join(examples(page))
+    assert "assert " in code
+    exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists()
+        if anchor:
+            text = (page.parent / target).read_text(encoding="utf-8")
+            headings = re.findall(r"^#+ (.*)", text.replace("`", "").lower(), re.MULTILINE)
+            assert anchor in [heading.replace(" ", "-").replace(",", "") for heading in headings]
+
+
+def test_the_demo_packs_a_file(tmp_path):
+    pq.write_table(CORPUS, tmp_path / "in.parquet")
+    result = python(ROOT / "scripts" / "demo.py", tmp_path / "in.parquet")
+    assert re.search(r"Padded +600 .*\n +Packed +25 ", result.stdout), result.stdout + result.stderr
