@@ -84,6 +84,7 @@ def test_carried_columns_have_a_value_for_each_piece():
     assert (packed["weight"], packed["images"]) == ([[2, 0.5]], [[["b", "c", "d"], ["a"]]])
 
 
+@pytest.mark.slow
 def test_more_tokens_than_a_list_can_hold():
     chunk = lists([2**30 + 1], np.ones(2**30 + 1, np.int8))
     table = pa.table({"input_ids": pa.chunked_array([chunk, chunk])})

@@ -54,7 +54,7 @@ def interrupted(tmp_path, out):
     return run
 
 
-@pytest.mark.parametrize("window", ["700", "all"])
+@pytest.mark.parametrize("window", ["700", pytest.param("all", marks=pytest.mark.slow)])
 def test_a_killed_job_goes_on_from_its_finished_parts(interrupted, cli, out, tmp_path, window):
     command, _ = interrupted(signal.SIGKILL, window)
     before = inodes(out)
@@ -64,6 +64,7 @@ def test_a_killed_job_goes_on_from_its_finished_parts(interrupted, cli, out, tmp
     assert contents(out) == contents(tmp_path / "fresh")
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_job_and_leaves_only_whole_parts(interrupted, out):
     _, code = interrupted(signal.SIGINT, "700")
     assert code == 130

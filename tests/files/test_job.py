@@ -56,7 +56,7 @@ def test_a_job_keeps_what_a_table_keeps(tmp_path_factory, lengths, chosen, windo
         assert report == reports[0]
 
 
-@pytest.mark.parametrize("window", [700, "all"])
+@pytest.mark.parametrize("window", [700, pytest.param("all", marks=pytest.mark.slow)])
 def test_the_output_is_the_same_however_it_is_run(corpus, tmp_path, window):
     def run(name, **how):
         ap.pack_files(corpus, tmp_path / name, 64, window=window, shard_size=2000, **how)

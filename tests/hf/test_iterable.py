@@ -68,6 +68,7 @@ def test_untyped_rows_may_start_with_empty_ones(monkeypatch):
     assert [pack["input_ids"] for pack in ap.pack_dataset(rows, 4)] == [[1, 2, 3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", [lambda rows: rows, lambda rows: rows.map(dict)], ids=["", "map"])
 def test_resuming_at_any_pack_loses_and_repeats_nothing(source, then):
     expected = list(then(in_batches(source, row_index="row")))

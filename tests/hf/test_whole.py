@@ -154,6 +154,7 @@ def test_each_split_is_packed_in_its_own_format():
     assert packed["test"][0]["seq_lengths"] == [2, 1]
 
 
+@pytest.mark.slow
 def test_two_processes_on_a_cold_cache_from_a_read_only_install(tmp_path):
     # Root may write anywhere, so files stand where numba would make its cache folders.
     package = tmp_path / "arrowpack"
