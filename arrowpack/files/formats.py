@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import re
+from bisect import bisect_left
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -139,25 +141,37 @@ def _json_blocks(file: File) -> Iterator[tuple[bytes, float]]:
         compression = "gzip" if file.path.lower().endswith(".gz") else None
         stream = io.BufferedReader(pa.input_stream(raw, compression=compression))
         while block := stream.read(_JSON_BYTES_A_BATCH) + stream.readline():
-            if block.removeprefix(b"\xef\xbb\xbf").strip():
+            if block.removeprefix(BOM_UTF8).strip():
                 yield block, raw.tell() / file.size
 
 
 def _parse_json(file: File, block: bytes, first_row: int, **options: object) -> pa.Table:
     from pyarrow import json
 
-    whole = json.ReadOptions(use_threads=False, block_size=min(len(block) + 1, (1 << 31) - 1))
-    try:
-        table = json.read_json(pa.BufferReader(block), whole, json.ParseOptions(**options))
-        table.validate(full=True)  # the parser lets through text that isn't UTF-8
-    except pa.ArrowInvalid as error:
-        reason = re.sub(r"(?<=row )\d+$", lambda row: str(first_row + int(row[0])), str(error))
-        raise InvalidValueError(
-            f"{file.name}: {reason.rstrip('.')}. Each line must be one JSON object in UTF-8, and "
-            "each column must keep the type it starts with. Mend that row, or leave the column "
-            "out with columns=."
-        ) from None
-    return table
+    def parse(data: bytes) -> pa.Table | pa.ArrowInvalid:
+        whole = json.ReadOptions(use_threads=False, block_size=min(len(data) + 1, (1 << 31) - 1))
+        try:
+            table = json.read_json(pa.BufferReader(data), whole, json.ParseOptions(**options))
+            table.validate(full=True)  # the parser lets through text that isn't UTF-8
+        except pa.ArrowInvalid as error:
+            return error
+        return table
+
+    if isinstance(result := parse(block), pa.Table):
+        return result
+    # The parser doesn't always say where, so the first row that it can't get past is searched for.
+    lines = [line for line in block.removeprefix(BOM_UTF8).splitlines(True) if line.strip()]
+    row = bisect_left(
+        range(len(lines)),
+        True,
+        key=lambda n: not isinstance(parse(b"".join(lines[: n + 1])), pa.Table),
+    )
+    reason = re.sub(r"( in row \d+)?[ .]*$", "", str(result))
+    raise InvalidValueError(
+        f"{file.name}: row {first_row + row} can't be read: {reason}. Each line must be one JSON "
+        "object in UTF-8, and each column must keep the type it starts with. Mend that row, or "
+        "leave the column out with columns=."
+    )
 
 
 def _describe_jsonl(file: File, columns: Columns) -> Description:

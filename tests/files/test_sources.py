@@ -78,10 +78,14 @@ def test_json_dates_stay_text(packed, tmp_path):
     assert packed(tmp_path / "in.jsonl")["day"].to_pylist() == [["2020-01-01"]]
 
 
-def test_a_bad_json_line_is_named(packed, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "line", ['{"input_ids": "1 2"}', '{"input_ids": [1],}', '{"input_ids": [1', "# note"]
+)
+@pytest.mark.parametrize("row", [3, 400])
+def test_a_bad_json_line_is_named(packed, tmp_path, monkeypatch, line, row):
     monkeypatch.setattr("arrowpack.files.formats._JSON_BYTES_A_BATCH", 5000)
-    (tmp_path / "in.jsonl").write_text("\n".join([*LINES[:400], '{"input_ids": "1 2"}']))
-    with pytest.raises(ap.ArrowpackError, match=r"in\.jsonl: .*input_ids.* row 400"):
+    (tmp_path / "in.jsonl").write_text("\n".join(["", *LINES[:row], line, *LINES[row:]]))
+    with pytest.raises(ap.ArrowpackError, match=rf"in\.jsonl: row {row} can't be read"):
         packed(tmp_path / "in.jsonl")
 
 
