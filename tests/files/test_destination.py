@@ -54,7 +54,8 @@ def interrupted(tmp_path, out):
     return run
 
 
-@pytest.mark.parametrize("window", ["700", pytest.param("all", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("window", ["700", "all"])
 def test_a_killed_job_goes_on_from_its_finished_parts(interrupted, cli, out, tmp_path, window):
     command, _ = interrupted(signal.SIGKILL, window)
     before = inodes(out)

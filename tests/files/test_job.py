@@ -26,6 +26,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(0, 20), min_size=1, max_size=30),
     options(),
