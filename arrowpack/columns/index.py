@@ -41,6 +41,10 @@ def is_list(kind: pa.DataType) -> bool:
     return type(kind) in _LISTS  # not isinstance: a map is a ListType too
 
 
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+
+
 def plain_list(kind: pa.DataType) -> pa.DataType:
     """The `list` or `large_list` with the values of any list type."""
     if type(kind) in _OFFSET_LISTS:

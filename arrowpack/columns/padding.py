@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from arrowpack.columns.index import is_number
 from arrowpack.errors import InvalidValueError, suggest
 from arrowpack.jit import Ints, offsets_of
 from arrowpack.options import Options
@@ -54,7 +55,7 @@ def pad_values(
 def _holds_numbers(kind: pa.DataType) -> bool:
     if pa.types.is_fixed_size_list(kind):
         return _holds_numbers(kind.value_type)
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+    return is_number(kind)
 
 
 def _one(value: Any, kind: pa.DataType) -> pa.Array:

@@ -1,11 +1,10 @@
 """Finding sequences that are packed but hold nothing to learn from."""
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.columns.blocks import spans_of
-from arrowpack.columns.index import unwrap
+from arrowpack.columns.index import is_number, unwrap
 from arrowpack.columns.padding import IGNORE_INDEX
 from arrowpack.columns.sequences import Sequences
 from arrowpack.jit import offsets_of
@@ -20,7 +19,7 @@ def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
     masks = [
         name
         for name in IGNORED
-        if name in sequences.roles.tokens and _is_number(sequences.columns[name].source.kind)
+        if name in sequences.roles.tokens and is_number(sequences.columns[name].source.kind)
     ]
     if not masks:
         return 0
@@ -49,7 +48,3 @@ def _trained(sequences: Sequences, masks: list[str], spans: Pieces) -> NDArray[n
     for name in masks:
         trained &= unwrap(sequences.tokens(name, spans, total)) != IGNORED[name]
     return trained
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())

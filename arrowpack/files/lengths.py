@@ -46,9 +46,8 @@ def _measure(shard: Shard, options: Options, tick: Tick) -> tuple[Ints, NDArray[
         for table, _ in windows(tables, options, SMALL_WINDOW, row_limit(SMALL_WINDOW)):
             with counting_rows_from(first):
                 sequences = Sequences(table, options)
-                cut(
-                    sequences.lengths, options, sequences.groups
-                )  # fails here, where files are known
+                # What can't be cut must fail here, where its file is still known.
+                cut(sequences.lengths, options, sequences.groups)
             lengths.append(sequences.lengths)
             if sequences.groups is not None:
                 starts.append(np.diff(sequences.groups.ids, prepend=-1) > 0)

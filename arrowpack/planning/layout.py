@@ -77,10 +77,9 @@ def place(pieces: Pieces, options: Options, groups: Groups | None = None) -> Lay
         mixed = _random(options.seed, items.sizes).permutation(len(items.sizes))
         items = items.take(mixed)
     assignment = STRATEGIES[options.strategy](items)
-    order, offsets = (
-        assignment.order if mixed is None else mixed[assignment.order],
-        assignment.offsets,
-    )
+    order, offsets = assignment.order, assignment.offsets
+    if mixed is not None:
+        order = mixed[order]
 
     if groups is not None:
         members = np.diff(runs)[order]
