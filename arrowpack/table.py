@@ -74,7 +74,7 @@ def pack_table(
 def announce_if_due(assembly: Assembly, on_report: OnReport | None) -> None:
     """The report takes a look at the loss masks, so it is made only if someone will get it."""
     sequences, layout, options = assembly.sequences, assembly.layout, assembly.sequences.options
-    if on_report or (options.overflow is None and layout.places[-1] < sequences.lengths.sum()):
+    if on_report or (options.overflow is None and layout.tokens < sequences.lengths.sum()):
         announce(report_of(sequences, layout), options, on_report)
 
 

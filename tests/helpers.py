@@ -30,10 +30,9 @@ def shared(name):
 
 
 def shrink_blocks(monkeypatch):
-    for module in ("blocks", "assemble", "scatter"):
-        monkeypatch.setattr(f"arrowpack.columns.{module}.BLOCK_BYTES", 200)
+    monkeypatch.setattr("arrowpack.columns.blocks.BLOCK_BYTES", 200)
     monkeypatch.setattr("arrowpack.columns.gather.CACHED_BYTES", 0)
-    monkeypatch.setattr("arrowpack.columns.scatter._PIECES_A_TASK", 5)
+    monkeypatch.setattr("arrowpack.columns.sequences._THREADED_ROWS", 4)
 
 
 def lists(lengths, values):

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.blocks import BLOCK_BYTES, build_blocks, spans_of
+from arrowpack.columns.blocks import block_count, build_blocks, spans_of
 from arrowpack.columns.gather import Runs, source_of
 from arrowpack.columns.index import list_array, wrap
 from arrowpack.columns.kernels import INDEX_BITS
 from arrowpack.columns.padding import interleaved, pads_after
-from arrowpack.columns.scatter import scatter_short_columns
+from arrowpack.columns.scatter import Scatter
 from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
 from arrowpack.columns.sequences import Sequences
 from arrowpack.jit import Ints, offsets_of, ranges
 from arrowpack.planning.layout import Layout
+
+_INDEX_BYTES = 64  # a piece's share of the arrays that a block is worked out in
 
 
 @dataclass
@@ -28,34 +31,42 @@ class Assembly:
     layout: Layout
     numbers: Ints | int = 0
     """For `row_index`: the number of each row, or of the first if the others follow it."""
-    _copied: Mapping[str, pa.Buffer] = field(default_factory=dict)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """In bounded memory."""
-        return build_blocks(self._block, self._spans())
+        return build_blocks(partial(self._block, {}), self._spans(*self._weights(())))
 
-    def table(self, advance: Callable[[int], object] = int) -> pa.Table:
-        """All at once. `advance` is told the number of packs in each finished block."""
-        whole = replace(self, _copied=scatter_short_columns(self.sequences, self.layout))
-        batches = []
-        for batch in whole.batches():
+    def table(self, on_progress: Callable[[float], object] = float) -> pa.Table:
+        """All at once. `on_progress` is told the share that is done."""
+        layout, scatter = self.layout, Scatter(self.sequences, self.layout)
+        per_token, per_piece = self._weights(scatter.buffers)
+        rest = layout.tokens * per_token + len(layout.order) * per_piece
+        for done in scatter.run():
+            on_progress(done / (scatter.bytes + rest))
+        batches, packs = [], 0
+        build = partial(self._block, scatter.buffers)
+        for batch in build_blocks(build, self._spans(per_token, per_piece)):
             batches.append(batch)
-            advance(len(batch))
+            packs += len(batch)
+            on_progress((scatter.bytes + rest * packs / len(layout)) / (scatter.bytes + rest))
         return pa.Table.from_batches(batches, self.sequences.roles.packed)
 
-    def _spans(self) -> list[tuple[int, int]]:
-        layout, roles, columns = self.layout, self.sequences.roles, self.sequences.columns
-        options = self.sequences.options
-        per_token = sum(columns[name].source.value_bytes for name in roles.tokens)
-        per_token += 4 * (roles.adds_positions + options.pads)
-        # A piece also costs its share of the index arrays that are made for the block.
-        per_piece = sum(columns[name].source.value_bytes for name in roles.carried) + 64.0
-        most = len(layout) * options.seq_length if options.pads else int(layout.places[-1])
-        if 0 < most * per_token + len(layout.order) * per_piece <= BLOCK_BYTES:
+    def _weights(self, copied: Collection[str]) -> tuple[float, float]:
+        """The bytes that a block makes for each token, and for each piece."""
+        roles, columns = self.sequences.roles, self.sequences.columns
+        tokens = sum(columns[n].source.value_bytes for n in roles.tokens if n not in copied)
+        carried = sum(columns[name].source.value_bytes for name in roles.carried)
+        added = roles.adds_positions + self.sequences.options.pads
+        return tokens + 4 * added, carried + _INDEX_BYTES
+
+    def _spans(self, per_token: float, per_piece: float) -> list[tuple[int, int]]:
+        layout, options = self.layout, self.sequences.options
+        most = len(layout) * options.seq_length if options.pads else layout.tokens
+        if block_count(most * per_token + len(layout.order) * per_piece) == 1:
             return [(0, len(layout))]
         return spans_of(layout.widths(options) * per_token + np.diff(layout.offsets) * per_piece)
 
-    def _block(self, start: int, stop: int) -> pa.RecordBatch:
+    def _block(self, copied: Mapping[str, pa.Buffer], start: int, stop: int) -> pa.RecordBatch:
         sequences, layout = self.sequences, self.layout
         roles, options = sequences.roles, sequences.options
         first, last = layout.offsets[start], layout.offsets[stop]
@@ -68,9 +79,11 @@ class Assembly:
             token_offsets += offsets_of(pads)[piece_offsets]
         total = int(token_offsets[-1])
 
-        per_token = {name: self._slice(name, int(places[0]), total) for name in self._copied}
+        per_token = {
+            name: self._slice(name, copied[name], int(places[0]), total) for name in copied
+        }
         per_piece = {SEQ_LENGTHS: wrap(lengths.astype(np.int32))}
-        if len(self._copied) < len(sequences.columns) or options.row_index is not None:
+        if len(copied) < len(sequences.columns) or options.row_index is not None:
             pieces = layout.pieces.take(layout.order[first:last])
             spans = sequences.spans(pieces)
             for name in roles.tokens:
@@ -93,9 +106,9 @@ class Assembly:
         ]
         return pa.RecordBatch.from_arrays(arrays, schema=roles.packed)
 
-    def _slice(self, name: str, start: int, total: int) -> pa.Array:
+    def _slice(self, name: str, data: pa.Buffer, start: int, total: int) -> pa.Array:
         kind = self.sequences.columns[name].source.kind
-        data = self._copied[name].slice(start * kind.byte_width, total * kind.byte_width)
+        data = data.slice(start * kind.byte_width, total * kind.byte_width)
         return pa.Array.from_buffers(kind, total, [None, data])
 
     def _numbers(self, rows: Ints) -> Ints:

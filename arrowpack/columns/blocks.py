@@ -17,14 +17,18 @@ BLOCK_BYTES = 16 << 20
 Build = Callable[[int, int], pa.RecordBatch]
 
 
+def block_count(size: float) -> int:
+    """How many equal blocks of about `BLOCK_BYTES` or less these bytes make."""
+    count = math.ceil(size / BLOCK_BYTES)
+    return count + -count % 4 if count > 1 else count  # so that a few share out among few threads
+
+
 def spans_of(row_bytes: NDArray[np.floating[Any]]) -> list[tuple[int, int]]:
-    """Divide rows into equal stretches of about `BLOCK_BYTES` or less."""
+    """Divide rows into blocks."""
     if not len(row_bytes):
         return []
     ends = np.cumsum(row_bytes)
-    count = math.ceil(ends[-1] / BLOCK_BYTES)
-    if count > 1:
-        count += -count % 4  # so that a few blocks share out evenly among a few threads
+    count = block_count(ends[-1])
     cuts = np.searchsorted(ends, np.arange(1, count) * (ends[-1] / max(count, 1))) + 1
     return list(pairwise(np.unique([0, *cuts, len(ends)]).tolist()))
 

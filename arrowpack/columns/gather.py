@@ -86,15 +86,15 @@ class FixedWidth(_Nullable):
 
     def gather(self, runs: Runs) -> pa.Array:
         data = pa.allocate_buffer(runs.total * self.width)
-        kernels.copy_bytes(
-            self.addresses,
-            self.width,
-            runs.locations,
-            runs.lengths,
-            data.address,
-            data.size > CACHED_BYTES,
-        )
+        self.copy(runs.locations, runs.lengths, kernels.END_TO_END, data)
         return self._array(runs, [data])
+
+    def copy(self, locations: Ints, lengths: Ints, places: Ints, data: pa.Buffer) -> None:
+        """Copy each run to its place in `data`."""
+        large = data.size > CACHED_BYTES
+        kernels.copy_bytes(
+            self.addresses, self.width, locations, lengths, places, data.address, large
+        )
 
 
 class _Bits(_Nullable):

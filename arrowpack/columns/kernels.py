@@ -22,7 +22,10 @@ from arrowpack.jit import Ints, inlined, kernel
 INDEX_BITS = 40
 INDEX_MASK = (1 << INDEX_BITS) - 1
 
+END_TO_END: Ints = np.empty(0, np.int64)
+
 _CACHE_LINE = 64
+_LEAST_STREAMED = 2 * _CACHE_LINE  # a run of this size covers a whole line, wherever it starts
 _RUNS_AHEAD = 16
 _BYTES_AHEAD = 512  # from here on the processor's own prefetcher follows the run
 
@@ -41,12 +44,6 @@ def _load_bit(address: int, index: int) -> int:
 @inlined
 def _address(addresses: Ints, location: int, width: int) -> int:
     return addresses[location >> INDEX_BITS] + (location & INDEX_MASK) * width  # type: ignore[no-any-return]
-
-
-@inlined
-def _prefetch(address: int, size: int) -> None:
-    for line in range(address & -_CACHE_LINE, address + min(size, _BYTES_AHEAD), _CACHE_LINE):
-        prefetch(line)
 
 
 @kernel
@@ -71,36 +68,38 @@ def index_lists(chunks: Ints, locations: Ints, lengths: Ints) -> int:
 
 @kernel
 def copy_bytes(
-    addresses: Ints, width: int, locations: Ints, lengths: Ints, target: int, past_caches: bool
+    addresses: Ints,
+    width: int,
+    locations: Ints,
+    lengths: Ints,
+    places: Ints,
+    target: int,
+    past_caches: bool,
 ) -> None:
-    """Lay runs of `width`-byte values end to end at `target`."""
+    """Copy each run of `width`-byte values to its place in `target`, or lay them `END_TO_END`."""
+    to = target
     for run in range(len(lengths)):
         # Runs lie far apart. Without this, a short one spends most of its time waiting for memory.
         ahead = min(run + _RUNS_AHEAD, len(lengths) - 1)
-        _prefetch(_address(addresses, locations[ahead], width), lengths[ahead] * width)
+        source, size = _address(addresses, locations[ahead], width), lengths[ahead] * width
+        for line in range(source & -_CACHE_LINE, source + min(size, _BYTES_AHEAD), _CACHE_LINE):
+            prefetch(line)
+        if len(places):  # only the two lines that it shares with its neighbours are read
+            prefetch(target + places[ahead] * width)
+            prefetch(target + places[ahead] * width + size - 1)
+            to = target + places[run] * width
+
         source, size = _address(addresses, locations[run], width), lengths[run] * width
         done = 0
-        if past_caches and size >= _BYTES_AHEAD:
-            done = -target % _CACHE_LINE
-            memcpy(target, source, done)
+        if past_caches and size >= _LEAST_STREAMED:
+            done = -to % _CACHE_LINE
+            memcpy(to, source, done)
             while done + _CACHE_LINE <= size:
-                stream_line(target + done, source + done)
+                stream_line(to + done, source + done)
                 done += _CACHE_LINE
-        memcpy(target + done, source + done, size - done)
-        target += size
+        memcpy(to + done, source + done, size - done)
+        to += size
     fence()
-
-
-@kernel
-def scatter_bytes(
-    addresses: Ints, width: int, locations: Ints, lengths: Ints, places: Ints, target: int
-) -> None:
-    """Copy each run of `width`-byte values to its own place in `target`."""
-    for run in range(len(lengths)):
-        ahead = min(run + _RUNS_AHEAD, len(lengths) - 1)
-        _prefetch(target + places[ahead] * width, lengths[ahead] * width)
-        source = _address(addresses, locations[run], width)
-        memcpy(target + places[run] * width, source, lengths[run] * width)
 
 
 @kernel

@@ -1,55 +1,63 @@
-"""A faster way to copy short sequences, when the whole output is made at once.
+"""The faster way to copy plain token columns, open when the whole output is made at once.
 
-Gathering reads the input in the order of the output, so each short piece costs a miss in the
-processor's page cache (TLB). Scattering reads the input straight through. Its writes stay cheap
-because pieces of one length lie next to each other in the output: they form a few hundred streams.
+Gathering reads the input in the order of the output, so each piece waits for a miss in the caches
+and in the TLB. Scattering reads the input straight through, and a write waits for nothing.
 """
 
-import numpy as np
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
 import pyarrow as pa
 
-from arrowpack.columns import kernels
-from arrowpack.columns.blocks import BLOCK_BYTES
+from arrowpack.columns.blocks import block_count
 from arrowpack.columns.gather import FixedWidth
 from arrowpack.columns.sequences import Sequences
 from arrowpack.jit import Ints
 from arrowpack.planning.layout import Layout
 from arrowpack.threads import map_in_order
 
-_SHORT_BYTES = 1024  # a quarter of a page
-_PIECES_A_TASK = 1 << 15
+_THREADED_BYTES = 2 << 20  # less is copied by the time another thread has woken
 
 
-def scatter_short_columns(sequences: Sequences, layout: Layout) -> dict[str, pa.Buffer]:
-    """The packed values of each token column that gains by it."""
-    if sequences.options.pads:
-        return {}
-    count, total = len(layout.order), int(layout.places[-1])
-    columns = {
-        name: (source, locations, pa.allocate_buffer(total * source.width))
-        for name in sequences.roles.tokens
-        for source, locations in [sequences.columns[name]]
-        if isinstance(source, FixedWidth)
-        and not source.has_nulls
-        and BLOCK_BYTES < total * source.width < count * _SHORT_BYTES
-    }
-    if not columns:
-        return {}
-    places = np.empty(count, np.int64)
-    places[layout.order] = layout.places[:-1]
+class Scatter:
+    """The packed values of the token columns that have a fixed width and no nulls.
 
-    def scatter(first: int) -> None:
-        part = slice(first, first + _PIECES_A_TASK)
+    `layout` must place all its pieces. The buffers are filled once `run` has ended.
+    """
+
+    def __init__(self, sequences: Sequences, layout: Layout) -> None:
+        self._sequences, self._layout = sequences, layout
+        self._sources = {
+            name: source
+            for name in (() if sequences.options.pads else sequences.roles.tokens)
+            if isinstance(source := sequences.columns[name].source, FixedWidth)
+            and not source.has_nulls
+        }
+        self.buffers = {
+            name: pa.allocate_buffer(layout.tokens * source.width)
+            for name, source in self._sources.items()
+        }
+        self.bytes = layout.tokens * sum(source.width for source in self._sources.values())
+
+    def run(self) -> Iterator[float]:
+        """Copy, and give the bytes that are done from time to time."""
+        count, tasks = len(self._layout.order), block_count(self.bytes)
+        if self.bytes > _THREADED_BYTES:
+            tasks = max(tasks, min(pa.cpu_count(), self.bytes * 2 // _THREADED_BYTES))
+        cuts = sorted({count * task // max(tasks, 1) for task in range(tasks + 1)})
+        for stop in map_in_order(self._copy, list(pairwise(cuts))):
+            yield self.bytes * stop / count
+
+    def _copy(self, span: tuple[int, int]) -> int:
+        sequences, layout, part = self._sequences, self._layout, slice(*span)
         spans = sequences.spans(layout.pieces.take(part))
-        targets = _places_of_spans(places[part], spans.lengths)
-        for source, locations, buffer in columns.values():
-            starts = locations[spans.rows] + spans.starts
-            kernels.scatter_bytes(
-                source.addresses, source.width, starts, spans.lengths, targets, buffer.address
-            )
-
-    list(map_in_order(scatter, range(0, count, _PIECES_A_TASK)))
-    return {name: buffer for name, (_, _, buffer) in columns.items()}
+        places = _places_of_spans(layout.piece_places[part], spans.lengths)
+        for name, source in self._sources.items():
+            starts = sequences.columns[name].locations[spans.rows] + spans.starts
+            source.copy(starts, spans.lengths, places, self.buffers[name])
+        return part.stop
 
 
 def _places_of_spans(places: Ints, lengths: Ints) -> Ints:

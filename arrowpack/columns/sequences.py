@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 
@@ -17,6 +20,9 @@ from arrowpack.jit import Ints
 from arrowpack.options import Options
 from arrowpack.planning.groups import Groups
 from arrowpack.planning.pieces import Pieces
+from arrowpack.threads import map_in_order
+
+_THREADED_ROWS = 1 << 17
 
 
 class Sequences:
@@ -28,28 +34,32 @@ class Sequences:
         check_buffers(table)
         self.columns: dict[str, Column] = {}
         self._selection = slice(None) if selection is None else selection
-        self.lengths = self._add_tokens(table, roles.column)
-        for name in roles.tokens:
-            if name != roles.column:
-                self._require_aligned(name, self._add_tokens(table, name))
+
+        names = [roles.column, *(name for name in roles.tokens if name != roles.column)]
+        each: Callable[..., Iterator[tuple[Column, Ints]]] = (
+            map_in_order if len(table) > _THREADED_ROWS else map
+        )
+        indexed = each(partial(self._index_tokens, table), names)
+        self.columns[roles.column], self.lengths = next(indexed)
+        for name, (column, lengths) in zip(names[1:], indexed, strict=True):
+            self._require_aligned(name, lengths)
+            self.columns[name] = column
         for name in roles.carried:
-            self._add(name, index_values(table.column(name)))
+            self.columns[name] = self._selected(index_values(table.column(name)))
         self.groups = None if options.group_by is None else self._groups(table, options.group_by)
 
     def _groups(self, table: pa.Table, name: str) -> Groups:
         starts, column = starts_group(keys_of(table, name)[self._selection]), self.columns[name]
         return Groups(starts.cumsum(), lambda row: column.at(np.array([row]))[0].as_py())
 
-    def _add(self, name: str, column: Column) -> None:
-        self.columns[name] = Column(column.source, column.locations[self._selection])
+    def _selected(self, column: Column) -> Column:
+        return Column(column.source, column.locations[self._selection])
 
-    def _add_tokens(self, table: pa.Table, name: str) -> Ints:
-        padding = (
-            [pad_chunk(self.roles.pad_values[name], self.options)] if self.options.pads else []
-        )
+    def _index_tokens(self, table: pa.Table, name: str) -> tuple[Column, Ints]:
+        options = self.options
+        padding = [pad_chunk(self.roles.pad_values[name], options)] if options.pads else []
         column, lengths = index_lists(name, table.column(name), *padding)
-        self._add(name, column)
-        return lengths[self._selection]
+        return self._selected(column), lengths[self._selection]
 
     def _require_aligned(self, name: str, lengths: Ints) -> None:
         differs = lengths != self.lengths

@@ -41,7 +41,8 @@ def pack_whole(
         assembly = _plan(dataset, options, how)
         announce_if_due(assembly, on_report)
         with _progress(assembly, how) as bar:
-            table: Table = InMemoryTable(assembly.table(bar.update))
+            packs = assembly.table(lambda share: bar.update(round(share * bar.total) - bar.n))
+        table: Table = InMemoryTable(packs)
     else:
         path = Path(how.cache_file_name or dataset._get_cache_file_path(fingerprint))
         reuse = (

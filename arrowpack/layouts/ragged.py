@@ -10,10 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.batches import UNCONVERTIBLE, from_numpy, to_arrow
-from arrowpack.columns import kernels
 from arrowpack.columns.blocks import spans_of
 from arrowpack.columns.gather import CACHED_BYTES
 from arrowpack.columns.index import check_buffers, is_list, lengths_of, list_array, unwrap
+from arrowpack.columns.kernels import END_TO_END, copy_bytes
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.jit import Ints, offsets_of
 from arrowpack.options import INT32_MAX, integer, integers
@@ -77,7 +77,7 @@ def copy_runs(sources: list[NDArray[Any]], locations: Ints, lengths: Ints) -> ND
     def copy(span: tuple[int, int]) -> None:
         runs, target = slice(*span), result.ctypes.data + int(places[span[0]]) * width
         large = result.nbytes > CACHED_BYTES
-        kernels.copy_bytes(addresses, width, locations[runs], lengths[runs], target, large)
+        copy_bytes(addresses, width, locations[runs], lengths[runs], END_TO_END, target, large)
 
     list(map_in_order(copy, spans_of(lengths * float(width))))
     return result

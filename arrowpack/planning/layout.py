@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from arrowpack.jit import Ints, offsets_of, ranges
+from arrowpack.intrinsics import prefetch
+from arrowpack.jit import Ints, kernel, offsets_of, ranges, unsigned
 from arrowpack.options import Options
 from arrowpack.planning.groups import Groups, runs_of
 from arrowpack.planning.items import Items
 from arrowpack.planning.pieces import Pieces, cut
-from arrowpack.planning.plans import STRATEGIES, proof_for
+from arrowpack.planning.plans import STRATEGIES, Proof, proof_for
+
+_PIECES_AHEAD = 32
 
 
 @dataclass(frozen=True)
@@ -24,15 +27,25 @@ class Layout:
     offsets: Ints
     places: Ints
     """Where piece `order[i]` starts among all packed tokens; then the number of those."""
-    lower_bound: Callable[[], int] | None = None
+    piece_places: Ints
+    """The same by piece: `piece_places[order[i]] == places[i]`."""
+    lower_bound: Proof | None
     """Only one plan for all the pieces has it."""
 
     @classmethod
-    def of(cls, pieces: Pieces, order: Ints, offsets: Ints) -> Layout:
-        return cls(pieces, order, offsets, offsets_of(pieces.lengths.take(order)))
+    def of(
+        cls, pieces: Pieces, order: Ints, offsets: Ints, lower_bound: Proof | None = None
+    ) -> Layout:
+        places, piece_places = np.empty(len(order) + 1, np.int64), pieces.lengths.copy()
+        _find_places(order, piece_places, places)
+        return cls(pieces, order, offsets, places, piece_places, lower_bound)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    @property
+    def tokens(self) -> int:
+        return int(self.places[-1])
 
     def take(self, packs: Ints) -> Layout:
         """Only these packs, in this order."""
@@ -60,6 +73,18 @@ class Layout:
         return cls.of(pieces, np.concatenate(orders), offsets_of(counts))
 
 
+@kernel
+def _find_places(order: Ints, by_piece: Ints, places: Ints) -> None:
+    """Each piece's length gives way to its place, so the one cache miss a piece serves both."""
+    total = places[0] = 0
+    for i in range(len(order)):
+        prefetch(by_piece.ctypes.data + 8 * order[min(i + _PIECES_AHEAD, len(order) - 1)])
+        length = by_piece[unsigned(order[i])]
+        by_piece[unsigned(order[i])] = total
+        total += length
+        places[i + 1] = total
+
+
 def lay_out(lengths: Ints, options: Options, groups: Groups | None = None) -> Layout:
     """The whole plan for sequences of these lengths."""
     return shuffled(place(cut(lengths, options, groups), options, groups), options)
@@ -84,7 +109,7 @@ def place(pieces: Pieces, options: Options, groups: Groups | None = None) -> Lay
     if groups is not None:
         members = np.diff(runs)[order]
         order, offsets = ranges(runs[order], members), offsets_of(members)[offsets]
-    return replace(Layout.of(pieces, order, offsets), lower_bound=proof_for(items, assignment))
+    return Layout.of(pieces, order, offsets, proof_for(items, assignment))
 
 
 def shuffled(layout: Layout, options: Options) -> Layout:
@@ -107,7 +132,7 @@ def _joinable(layout: Layout, options: Options) -> Layout:
     # Full-length pieces can swap packs freely, so those of each sequence are put back in order.
     full = np.flatnonzero(pieces.lengths[order] == options.room)
     order[full[np.argsort(rows[full], kind="stable")]] = np.sort(order[full])
-    return replace(layout, order=order)
+    return Layout.of(pieces, order, layout.offsets)
 
 
 def _random(seed: int, data: Ints) -> np.random.Generator:

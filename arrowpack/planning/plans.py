@@ -21,6 +21,9 @@ from arrowpack.planning.sequential import sequential
 from arrowpack.planning.tight.search import tight
 from arrowpack.report import share_filled
 
+Proof = Callable[[], int]
+"""Gives a lower bound when asked. For few items, that takes as long as the plan."""
+
 STRATEGIES: dict[str, Callable[[Items], Assignment]] = {
     "bfd": best_fit,
     "ffd": first_fit_decreasing,
@@ -38,7 +41,7 @@ class Plan:
     offsets: Ints
     efficiency: float
     """The share of the packs' capacity that is used, from 0 to 1."""
-    _prove: Callable[[], int] = field(repr=False)
+    _prove: Proof = field(repr=False)
 
     @cached_property
     def lower_bound(self) -> int:
@@ -80,8 +83,7 @@ def plan(
     )
 
 
-def proof_for(items: Items, assignment: Assignment) -> Callable[[], int]:
-    """What gives the lower bound when asked. For few items, that takes as long as the plan."""
+def proof_for(items: Items, assignment: Assignment) -> Proof:
     if assignment.queue is None:
         counts = np.bincount(items.sizes)
         sizes = np.flatnonzero(counts)[::-1]

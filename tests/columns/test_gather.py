@@ -56,9 +56,10 @@ def test_output_is_cut_before_strings_overflow(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [np.int8, np.int64])
-def test_long_runs_are_exact_at_every_alignment(kind, small_blocks, monkeypatch):
-    monkeypatch.setattr("arrowpack.columns.scatter._SHORT_BYTES", 0)
-    lengths = np.arange(500, 700)
+@pytest.mark.parametrize("pack", [ap.pack, ap.pack_stream], ids=["scattered", "gathered"])
+def test_runs_are_exact_at_every_size_and_alignment(kind, pack, small_blocks):
+    lengths = np.arange(1, 700)
     values = np.random.default_rng(0).integers(-128, 128, lengths.sum(), kind)
-    packed = ap.pack(pa.table({"input_ids": lists(lengths, values)}), 5000, "sequential")
+    packed = pack(pa.table({"input_ids": lists(lengths, values)}), 5000, "sequential")
+    packed = packed if isinstance(packed, pa.Table) else pa.Table.from_batches(packed)
     assert np.array_equal(packed["input_ids"].combine_chunks().flatten(), values)
