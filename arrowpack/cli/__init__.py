@@ -26,7 +26,9 @@ def plain_messages() -> Iterator[None]:
 
 
 def main() -> None:
-    # numba makes so many objects that collecting them at exit takes a third of a second.
+    # numba makes so many objects that looking for garbage among them takes a tenth of a second as
+    # it starts, and a third at exit.
+    gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     with plain_messages():
         app(prog_name="arrowpack")
