@@ -1,10 +1,12 @@
 """How inner loops are compiled."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock as _lock
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
@@ -14,6 +16,12 @@ unsigned = np.uint64
 """An index of this type spares a hot loop numba's test for a negative one."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would wait for that thread for ever.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def kernel(function: _F) -> _F:

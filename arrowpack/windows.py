@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.digest import NULL
-from arrowpack.columns.index import check_buffers, lengths_of
+from arrowpack.columns.index import lengths_of
 from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.schema import roles_of
+from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidValueError
 from arrowpack.jit import offsets_of
 from arrowpack.options import Options, integer

@@ -9,9 +9,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from arrowpack import ArrowpackWarning
+from tests.bounds import check_every_run
 from tests.helpers import CORPUS, shrink_blocks
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if os.environ.get("NUMBA_BOUNDSCHECK"):
+    check_every_run()
 
 # ARROWPACK_EXAMPLES scales every property test: 100 is the usual size.
 settings.register_profile(

@@ -1,12 +1,15 @@
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
 import arrowpack as ap
-from tests.helpers import CORPUS
+from tests.helpers import CORPUS, python
 
 CALLS = [(size, name) for size in (40, 64, 99) for name in ("bfd", "ffd", "tight", "wrapped")]
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 def packed(call):
@@ -20,10 +23,36 @@ def test_calls_from_several_threads_at_once(small_blocks):
         assert list(pool.map(packed, CALLS * 3, timeout=120)) == expected * 3
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_calls_after_a_fork_of_a_process_whose_threads_have_run(small_blocks, threads):
     threads(2)
     expected = list(map(packed, CALLS))
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         assert list(pool.map(packed, CALLS, timeout=120)) == expected
+
+
+FORK_WHILE_COMPILING = """
+import os, signal, threading, time
+from numba.core.compiler_lock import global_compiler_lock
+import arrowpack as ap
+
+def compile_for_long():
+    with global_compiler_lock:
+        started.set()
+        time.sleep(0.2)
+
+started = threading.Event()
+threading.Thread(target=compile_for_long).start()
+started.wait()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(len(ap.plan([3, 3, 1], 4)))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@needs_fork
+def test_a_fork_while_another_thread_compiles():
+    result = python("-c", FORK_WHILE_COMPILING)
+    assert result.stdout == "2\n", result.stderr

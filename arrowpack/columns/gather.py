@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns import kernels
-from arrowpack.columns.kernels import INDEX_BITS, INDEX_MASK
+from arrowpack.columns.kernels import INDEX_BITS, INDEX_MASK, MOST_CHUNKS
+from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidValueError
 from arrowpack.jit import Ints, offsets_of
 from arrowpack.options import INT32_MAX
@@ -54,6 +55,11 @@ class Source(ABC):
     """What a value takes on average."""
 
     def __init__(self, chunks: Sequence[pa.Array], kind: pa.DataType) -> None:
+        if len(chunks) > MOST_CHUNKS or max(map(len, chunks), default=0) > INDEX_MASK:
+            raise InvalidValueError(
+                f"A column of {kind} has {len(chunks):,} chunks of up to {max(map(len, chunks)):,} "
+                f"values. The limits are {MOST_CHUNKS:,} and {INDEX_MASK:,}: chunk it anew."
+            )
         self.chunks, self.kind = chunks, kind
 
     @abstractmethod
@@ -187,7 +193,13 @@ class _Extension(Source):
 class _Dictionary(Source):
     def __init__(self, chunks: Sequence[pa.Array], kind: pa.DataType) -> None:
         super().__init__(chunks, kind)
-        unified = pa.chunked_array(chunks, kind).unify_dictionaries().chunks
+        try:
+            unified = pa.chunked_array(chunks, kind).unify_dictionaries().chunks
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise InvalidValueError(
+                f"The chunks of a column of {kind} can't share one dictionary "
+                f"({str(error).rstrip('.')}). Cast the column to {kind.value_type}."
+            ) from None
         self._dictionary = unified[0].dictionary if unified else pa.nulls(0, kind.value_type)
         self._indices = source_of([chunk.indices for chunk in unified], kind.index_type)
         self.value_bytes = self._indices.value_bytes
@@ -202,6 +214,8 @@ class _Other(Source):
 
     def __init__(self, chunks: Sequence[pa.Array], kind: pa.DataType) -> None:
         super().__init__(chunks, kind)
+        for chunk in chunks:
+            check_buffers(chunk, full=True)  # Arrow follows views and offsets without a look
         self._joined = pa.concat_arrays(chunks) if chunks else pa.nulls(0, kind)
         self._firsts = offsets_of(np.array([len(chunk) for chunk in chunks], np.int64))
         self.value_bytes = 16

@@ -18,7 +18,7 @@ from arrowpack.columns.gather import (
     offsets_buffer,
     source_of,
 )
-from arrowpack.errors import InvalidValueError, RowError
+from arrowpack.errors import RowError
 from arrowpack.jit import Ints, ranges
 
 _OFFSET_LISTS = (pa.ListType, pa.LargeListType)
@@ -71,14 +71,6 @@ def unwrap(numbers: pa.Array) -> NDArray[Any]:
     return np.frombuffer(
         numbers.buffers()[1], str(kind), len(numbers), numbers.offset * kind.byte_width
     )
-
-
-def check_buffers(table: pa.Table) -> None:
-    """Refuse arrays whose buffers are shorter than they claim: kernels would read past them."""
-    try:
-        table.validate()
-    except pa.ArrowInvalid as error:
-        raise InvalidValueError(f"The Arrow data is damaged: {error}") from None
 
 
 def index_values(column: pa.ChunkedArray) -> Column:

@@ -21,6 +21,7 @@ from arrowpack.jit import Ints, inlined, kernel
 
 INDEX_BITS = 40
 INDEX_MASK = (1 << INDEX_BITS) - 1
+MOST_CHUNKS = 1 << 63 - INDEX_BITS
 
 END_TO_END: Ints = np.empty(0, np.int64)
 

@@ -5,11 +5,21 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.columns.digest import NULL, digest_rows
+from arrowpack.columns.validity import check_buffers
+from arrowpack.errors import InvalidTypeError
 from arrowpack.jit import Ints
 
 
 def keys_of(table: pa.Table, name: str) -> Ints:
-    return digest_rows(table.select([name]))
+    keys = table.select([name])
+    check_buffers(keys, full=True)
+    try:
+        return digest_rows(keys)
+    except pa.ArrowNotImplementedError:
+        raise InvalidTypeError(
+            f"group_by can't compare the values of column {name!r}, of {keys.schema.types[0]}. "
+            "Cast it to integers or strings."
+        ) from None
 
 
 def starts_group(keys: Ints, before: int = NULL) -> NDArray[np.bool_]:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.gather import Runs
-from arrowpack.columns.index import Column, check_buffers, index_lists, is_list, plain_list, unwrap
+from arrowpack.columns.index import Column, index_lists, is_list, plain_list, unwrap
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import (
     POSITION_IDS,
@@ -18,6 +18,7 @@ from arrowpack.columns.schema import (
     recorded_tokens,
     require_unique,
 )
+from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError, warn
 from arrowpack.jit import Ints, offsets_of, ranges
 

@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.gather import Runs
-from arrowpack.columns.index import Column, check_buffers, index_lists, index_values
+from arrowpack.columns.index import Column, index_lists, index_values
 from arrowpack.columns.kernels import INDEX_BITS
 from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.padding import interleaved, pad_chunk
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import roles_of
+from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import RowError
 from arrowpack.jit import Ints
 from arrowpack.options import Options

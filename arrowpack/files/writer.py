@@ -59,7 +59,7 @@ def require_writable(schema: pa.Schema) -> None:
     for field in schema:
         try:
             pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
-        except pa.ArrowException as error:
+        except (pa.ArrowException, OSError) as error:
             raise InvalidTypeError(
                 f"Parquet can't store column {field.name!r}: {error}. Leave it out with columns=."
             ) from None

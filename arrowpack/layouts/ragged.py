@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from arrowpack.batches import UNCONVERTIBLE, from_numpy, to_arrow
 from arrowpack.columns.blocks import spans_of
 from arrowpack.columns.gather import CACHED_BYTES
-from arrowpack.columns.index import check_buffers, is_list, lengths_of, list_array, unwrap
+from arrowpack.columns.index import is_list, lengths_of, list_array, unwrap
 from arrowpack.columns.kernels import END_TO_END, copy_bytes
+from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.jit import Ints, offsets_of
 from arrowpack.options import INT32_MAX, integer, integers

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from arrowpack.batches import UNCONVERTIBLE
 from arrowpack.columns.index import is_list, lengths_of, list_array, unwrap
+from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.jit import Ints, kernel, offsets_of, ranges, unsigned
 from arrowpack.layouts.ragged import Ragged, row_of
@@ -119,7 +120,6 @@ class Vocabulary:
             return result, lengths
 
         column = column.cast(pa.large_string())
-        column.validate(full=True)  # the kernel relies on sound UTF-8
         result, starts, lengths = self._framed(
             unwrap(pc.utf8_length(column)).astype(np.int64), padded
         )
@@ -139,6 +139,7 @@ class Vocabulary:
         except UNCONVERTIBLE as error:
             raise InvalidTypeError(f"Expected strings or lists of symbols: {error}") from None
         column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        check_buffers(column, full=True)  # the kernel relies on sound UTF-8
         if column.null_count:
             raise RowError(
                 "Expected a text in", column.is_null().index(True).as_py(), ", not null."

@@ -39,10 +39,38 @@ def test_unsound_list_offsets_are_refused_before_any_copy():
         ap.pack(pa.table({"input_ids": rows}), 8)
 
 
-def test_unsound_string_offsets_are_refused_before_any_copy():
+@pytest.mark.parametrize("group_by", [None, "text"])
+def test_unsound_string_offsets_are_refused_before_any_copy(group_by):
     text = with_offsets(pa.string(), [0, 1, 10**9, 2], pa.py_buffer(b"ab"))
     with pytest.raises(ap.ArrowpackError, match="damaged"):
-        ap.pack(pa.table({"input_ids": [[1]] * 3, "text": text}), 8)
+        ap.pack(pa.table({"input_ids": [[1]] * 3, "text": text}), 8, group_by=group_by)
+
+
+def test_unsound_views_are_refused_before_any_copy():
+    sizes = pa.py_buffer(np.ones(3, np.int32))
+    views = with_offsets(pa.list_view(pa.int64()), [0, 10**9, 0], sizes, children=[pa.array([1])])
+    with pytest.raises(ap.ArrowpackError, match="damaged"):
+        ap.pack(pa.table({"input_ids": [[1]] * 3, "tags": views}), 8, carry=["tags"])
+
+
+def test_a_chunk_too_long_for_a_location_is_refused():
+    nulls = pa.Array.from_buffers(pa.null(), 1 << 40, [None])  # which take no memory
+    rows = pa.LargeListArray.from_arrays([(1 << 40) - 1, 1 << 40], nulls)
+    with pytest.raises(ap.ArrowpackError, match="chunk it anew"):
+        ap.pack(pa.table({"input_ids": rows}), 8)
+
+
+def test_dictionaries_that_outgrow_their_indices_are_refused():
+    indices = pa.array(range(100), pa.int8())
+    chunks = [pa.DictionaryArray.from_arrays(indices, np.arange(n, n + 100)) for n in (0, 100)]
+    with pytest.raises(ap.ArrowpackError, match="Cast the column to int64"):
+        ap.pack(pa.table({"input_ids": [[1]] * 200, "source": pa.chunked_array(chunks)}), 8)
+
+
+def test_keys_that_cannot_be_compared_are_refused():
+    keys = pa.RunEndEncodedArray.from_arrays([2], [7])
+    with pytest.raises(ap.ArrowpackError, match="group_by can't compare"):
+        ap.pack(pa.table({"input_ids": [[1], [2]], "pair": keys}), 8, group_by="pair")
 
 
 def test_output_is_cut_before_strings_overflow(monkeypatch):
