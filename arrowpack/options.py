@@ -20,6 +20,8 @@ STRATEGIES: tuple[str, ...] = get_args(Strategy)
 OVERFLOWS: tuple[str, ...] = get_args(Overflow)
 MAX_SEQ_LENGTH = 1 << 24
 INT32_MAX = (1 << 31) - 1
+ALL = 1 << 62
+"""A count that no input reaches, and to which any real one can be added in 64 bits."""
 
 
 class Keywords(TypedDict, total=False):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from arrowpack.errors import InvalidValueError, warn
-from arrowpack.options import Options, integer
+from arrowpack.options import ALL, Options, integer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ def report_from_json(stored: Mapping[str, Any]) -> Report:
     return Report(
         seq_length=integer("seq_length", stored["seq_length"], 1),
         lower_bound=None if bound is None else integer("lower_bound", bound, 0),
-        **{name: integer(name, stored[name], 0, 1 << 62) for name in _COUNTS},
+        **{name: integer(name, stored[name], 0, ALL) for name in _COUNTS},
     )
 
 

@@ -14,7 +14,7 @@ from arrowpack.columns.schema import roles_of
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import InvalidTypeError, InvalidValueError, counting_rows_from
 from arrowpack.jit import Ints
-from arrowpack.options import Keywords, Options, Strategy
+from arrowpack.options import ALL, Keywords, Options, Strategy
 from arrowpack.planning.layout import Layout, place, shuffled
 from arrowpack.planning.pieces import Pieces, cut
 from arrowpack.report import OnReport, Report, announce
@@ -51,7 +51,7 @@ def pack_stream(
         **options: See docs/reference.md.
     """
     parsed = Options.parse(seq_length, strategy, options)
-    return _announced(_tables(batches), parsed, parse_window(window) or 1 << 62, on_report)
+    return _announced(_tables(batches), parsed, parse_window(window) or ALL, on_report)
 
 
 def packed_schema(
@@ -81,7 +81,7 @@ def pack_windows(
     carried: list[pa.Table] = []
     numbers: Ints = np.empty(0, np.int64)  # the input row of each carried piece
     group_ids = numbers  # and its group
-    for rows, is_last in windows(tables, options, window, row_limit(window)):
+    for rows, is_last in windows(tables, options, window):
         # Carried pieces come first, as sequences of their own. They fit, so they aren't cut again.
         old = len(numbers)
         with counting_rows_from(first_row - old):
@@ -100,6 +100,8 @@ def pack_windows(
         else:
             on_report(replace(report_on(sequences, layout.pieces, from_row=old), packs=len(done)))
         yield from Assembly(sequences, done, numbers).batches()
+        if is_last:
+            return
 
         pieces = layout.pieces.take(np.sort(layout.take(loose).order))
         carried, numbers = [sequences.extract(pieces)], numbers[pieces.rows]

@@ -37,15 +37,16 @@ def row_limit(tokens: int) -> int:
 
 
 def windows(
-    tables: Iterable[pa.Table], options: Options, tokens: int, rows: int
+    tables: Iterable[pa.Table], options: Options, tokens: int, rows: int | None = None
 ) -> Iterator[tuple[pa.Table, bool]]:
     """A window ends with the row that brings it to `tokens` tokens or to `rows` rows, or with
-    the last row of that row's group.
+    the last row of that row's group. `rows` is the `row_limit` by default.
 
     Each comes with whether it is the last. It is yielded while the table with its next row is the
     latest one read.
     """
     held: list[pa.Table] = []
+    rows = rows or row_limit(tokens)
     tokens_left, rows_left = tokens, rows
     last_key = NULL
     for table in tables:

@@ -44,7 +44,8 @@ def _load_bit(address: int, index: int) -> int:
 
 @inlined
 def _address(addresses: Ints, location: int, width: int) -> int:
-    return addresses[location >> INDEX_BITS] + (location & INDEX_MASK) * width  # type: ignore[no-any-return]
+    chunk: int = addresses[location >> INDEX_BITS]
+    return chunk + (location & INDEX_MASK) * width
 
 
 @kernel

@@ -19,7 +19,7 @@ from arrowpack.jit import Ints, offsets_of
 from arrowpack.options import Options
 from arrowpack.planning.groups import Groups
 from arrowpack.planning.pieces import cut
-from arrowpack.windows import SMALL_WINDOW, row_limit, windows
+from arrowpack.windows import SMALL_WINDOW, windows
 
 
 class Measured(NamedTuple):
@@ -43,7 +43,7 @@ def measure(corpus: Corpus, shards: Sequence[Shard], options: Options, runner: R
 def _measure(shard: Shard, options: Options, tick: Tick) -> tuple[Ints, NDArray[np.bool_]]:
     lengths, starts, first = [np.empty(0, np.int64)], [np.empty(0, np.bool_)], shard.first_row
     with Reader(shard, options.column, tick) as tables:
-        for table, _ in windows(tables, options, SMALL_WINDOW, row_limit(SMALL_WINDOW)):
+        for table, _ in windows(tables, options, SMALL_WINDOW):
             with counting_rows_from(first):
                 sequences = Sequences(table, options)
                 # What can't be cut must fail here, where its file is still known.

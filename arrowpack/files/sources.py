@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -169,11 +169,11 @@ class Source:
 
 
 def parse_sources(given: Location | Iterable[Location]) -> list[Source]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    locations = list(given) if several else [given]  # type: ignore[arg-type]
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    locations: list[Any] = [given] if is_one else list(cast(Iterable[Any], given))
     if not locations or not all(isinstance(item, str | os.PathLike) for item in locations):
         raise InvalidTypeError(f"A source is a path or URI, or a list of them, not {given!r:.80}.")
-    return [Source.parse(location) for location in locations]  # type: ignore[arg-type]
+    return [Source.parse(location) for location in locations]
 
 
 def find_files(sources: Sequence[Source]) -> list[File]:

@@ -18,6 +18,8 @@ from arrowpack.errors import FileError
 from arrowpack.files.writer import writing
 from arrowpack.jit import Ints
 
+_TOKENS_A_PIECE = 8  # what a piece weighs in memory beside its tokens
+
 
 class Segment(NamedTuple):
     bucket: int
@@ -26,11 +28,11 @@ class Segment(NamedTuple):
     size: int
 
 
-def bucket_edges(sizes: Ints, limit: int) -> Ints:
-    """Offsets that divide things of these sizes into buckets of about `limit`; one at least."""
-    ends = np.cumsum(sizes)
+def bucket_edges(tokens: Ints, pieces: Ints, limit: int) -> Ints:
+    """Offsets that divide rows into buckets of about `limit` tokens; one at least."""
+    ends = np.cumsum(tokens + _TOKENS_A_PIECE * pieces)
     cuts = np.flatnonzero(np.diff(ends // limit, prepend=0)[:-1]) + 1
-    return np.concatenate([[0], cuts, [len(sizes)]])
+    return np.concatenate([[0], cuts, [len(tokens)]])
 
 
 def spill(

@@ -117,8 +117,8 @@ class _Unpacker:
         order, offsets, lengths = self._joins(tick)
         positions = np.empty_like(order)
         positions[order] = np.arange(len(order))
-        sizes = np.diff(offsets_of(lengths[order] + 8)[offsets])
-        edges = bucket_edges(sizes, DEFAULT_SHARD_SIZE // 2)
+        tokens = np.diff(offsets_of(lengths[order])[offsets])
+        edges = bucket_edges(tokens, np.diff(offsets), DEFAULT_SHARD_SIZE // 2)
 
         def sorted_pieces() -> Iterator[tuple[pa.Table, Ints]]:
             first = 0

@@ -35,7 +35,7 @@ from arrowpack.jit import Ints, ranges
 from arrowpack.planning.pieces import Pieces, cut
 from arrowpack.report import Report
 from arrowpack.threads import in_background
-from arrowpack.windows import SMALL_WINDOW, row_limit, windows
+from arrowpack.windows import SMALL_WINDOW, windows
 
 _MOST_SHOWN = 5
 
@@ -131,12 +131,8 @@ class _Check:
     def __init__(
         self, corpus: Corpus, output: Corpus, settings: Settings, verdict: Verdict
     ) -> None:
-        self._corpus, self._output, self._settings, self._verdict = (
-            corpus,
-            output,
-            settings,
-            verdict,
-        )
+        self._corpus, self._output = corpus, output
+        self._settings, self._verdict = settings, verdict
         self._roles = corpus.roles(settings.options)
         if output.schema.names != self._roles.packed.names:
             raise InvalidValueError(
@@ -153,7 +149,7 @@ class _Check:
                 tokens_before = 0  # each shard was a stream of its own
             first = shard.first_row
             with Reader(shard, self._roles.column, tick) as reader:
-                for table, _ in windows(reader, options, SMALL_WINDOW, row_limit(SMALL_WINDOW)):
+                for table, _ in windows(reader, options, SMALL_WINDOW):
                     with counting_rows_from(first):
                         sequences = Sequences(table, options)
                         pieces = cut(sequences.lengths, options, sequences.groups, tokens_before)

@@ -33,9 +33,7 @@ from arrowpack.planning.layout import Layout, lay_out
 from arrowpack.planning.pieces import Pieces
 from arrowpack.report import OnReport, Report, summed
 from arrowpack.table import report_on
-from arrowpack.windows import DEFAULT_WINDOW, row_limit, windows
-
-_TOKENS_A_PIECE = 8  # what a piece weighs in memory beside its tokens
+from arrowpack.windows import DEFAULT_WINDOW, windows
 
 
 class AsAWhole:
@@ -47,8 +45,8 @@ class AsAWhole:
         self._layout = layout = lay_out(lengths, options, groups)
 
         # A part is held in memory, so it is smaller than a shard, which is only streamed.
-        weights = layout.fills(options) + _TOKENS_A_PIECE * np.diff(layout.offsets)
-        self._edges = bucket_edges(weights, min(settings.shard_size, 2 * DEFAULT_WINDOW))
+        limit = min(settings.shard_size, 2 * DEFAULT_WINDOW)
+        self._edges = bucket_edges(layout.fills(options), np.diff(layout.offsets), limit)
         plan = hashlib.sha256()
         for array in (layout.order, layout.offsets, self._edges):
             plan.update(array.data)
@@ -109,7 +107,7 @@ class _Spilling:
 
     def _sorted(self, tables: Reader, on_report: OnReport) -> Iterator[tuple[pa.Table, Ints]]:
         first = self.rows.start
-        for table, _ in windows(tables, self.options, DEFAULT_WINDOW, row_limit(DEFAULT_WINDOW)):
+        for table, _ in windows(tables, self.options, DEFAULT_WINDOW):
             start, stop = np.searchsorted(self.pieces.rows, [first, first + len(table)])
             order = start + np.argsort(self.positions[start:stop])
             numbered = self.pieces.take(order)

@@ -19,10 +19,10 @@ from datasets.table import table_cast
 
 from arrowpack.columns.schema import roles_of
 from arrowpack.hf.map_options import MapOptions
-from arrowpack.options import Options
+from arrowpack.options import ALL, Options
 from arrowpack.report import OnReport
 from arrowpack.table import pack_table
-from arrowpack.windows import DEFAULT_WINDOW, row_limit, windows
+from arrowpack.windows import DEFAULT_WINDOW, windows
 
 _ROWS_A_CHECKPOINT = 1000
 
@@ -120,11 +120,8 @@ class _Packed(_BaseExamplesIterable):  # type: ignore[misc]
                 yield table.slice(min(max(skip_to - row, 0), len(table)))
                 row += len(table)
 
-        size = self._how.batch_size
-        limits = (DEFAULT_WINDOW, row_limit(DEFAULT_WINDOW)) if size is None else (1 << 62, size)
-        for window, _ in windows(
-            tables(state["checkpoint_row"], first_row), self._options, *limits
-        ):
+        source, rows = tables(state["checkpoint_row"], first_row), self._how.batch_size
+        for window, _ in windows(source, self._options, ALL if rows else DEFAULT_WINDOW, rows):
             packs = pack_table(window, self._options, self._on_report, first_row)
             first_row += len(window)
             yield packs, {**latest, "window_row": first_row, "packs_given": 0}

@@ -8,7 +8,7 @@ from typing import Any
 
 from arrowpack.columns.schema import require_column
 from arrowpack.errors import InvalidTypeError, InvalidValueError, suggest
-from arrowpack.options import column_names, integer
+from arrowpack.options import ALL, column_names, integer
 
 # Accepted so that existing calls keep working. Threads do the work that processes would, and
 # batches are sized by their bytes.
@@ -45,8 +45,8 @@ class MapOptions:
         if values.get("keep_in_memory") and values.get("cache_file_name"):
             raise InvalidValueError("Pass keep_in_memory or cache_file_name, but not both.")
         if "batch_size" in values:  # as in map, 0 or less means all rows
-            size = integer("batch_size", values["batch_size"], -(1 << 62), 1 << 62)
-            values["batch_size"] = size if size > 0 else 1 << 62
+            size = integer("batch_size", values["batch_size"], -ALL, ALL)
+            values["batch_size"] = size if size > 0 else ALL
         removed = column_names("remove_columns", values.get("remove_columns", ()))
         return cls(**{**values, "remove_columns": tuple(removed)})
 

@@ -45,10 +45,8 @@ class BalancedSampler(Sampler[list[int]]):
     ) -> None:
         self._ranks = integer("num_replicas", num_replicas, 1)
         self._rank = integer("rank", rank, 0, self._ranks - 1)
-        self._batch_size, self._seed = (
-            integer("batch_size", batch_size, 1),
-            integer("seed", seed, 0),
-        )
+        self._batch_size = integer("batch_size", batch_size, 1)
+        self._seed = integer("seed", seed, 0)
         self._drop_last = bool(drop_last)
         # A slice makes a lazy column of `datasets` fetch all its rows at once.
         lengths, counts = Ragged.of(
@@ -88,26 +86,22 @@ class BalancedSampler(Sampler[list[int]]):
                     f"The state was saved with {name} {state[name]}, but this sampler has {value}, "
                     "so packs would be lost and repeated. Start a new epoch instead."
                 )
-        self._epoch, self._step = (
-            integer("epoch", state["epoch"], 0),
-            integer("step", state["step"], 0),
-        )
+        self._epoch = integer("epoch", state["epoch"], 0)
+        self._step = integer("step", state["step"], 0)
         self._resumes = True
 
     def _settings(self) -> dict[str, int]:
-        sizes = {
+        return {
             "packs": len(self._costs),
             "num_replicas": self._ranks,
             "batch_size": self._batch_size,
+            "seed": self._seed,
         }
-        return {**sizes, "seed": self._seed}
 
     def _batches(self) -> tuple[Ints, Ints]:
         """This rank's batches of the full steps, and of the smaller last one."""
-        rng, per_step = (
-            np.random.default_rng([self._seed, self._epoch]),
-            self._ranks * self._batch_size,
-        )
+        rng = np.random.default_rng([self._seed, self._epoch])
+        per_step = self._ranks * self._batch_size
         order = rng.permutation(len(self._costs))
         steps = len(order) // per_step
         packs, rest = order[: steps * per_step], order[steps * per_step :]

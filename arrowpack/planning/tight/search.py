@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrowpack.jit import Ints, offsets_of
+from arrowpack.options import ALL
 from arrowpack.planning.best_fit import best_fit_sorted, count_best_fit
 from arrowpack.planning.bounds import lower_bound
 from arrowpack.planning.items import ONE_EACH, Assignment, Items
@@ -138,7 +139,7 @@ def _rounded(amounts: NDArray[np.float64]) -> Ints:
 
 def _make(patterns: Patterns, times: Ints, left: Ints) -> Patterns:
     """Packs after these patterns from the items left. A slot takes the longest item that fits."""
-    offsets, stock = offsets_of(patterns.widths), [*left.tolist(), 1 << 62]
+    offsets, stock = offsets_of(patterns.widths), [*left.tolist(), ALL]
     made, repeats, nothing = [], [], len(left)
     for number in np.flatnonzero(times):
         slots = sorted(patterns.kinds[offsets[number] : offsets[number + 1]].tolist())
