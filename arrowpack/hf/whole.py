@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,16 +26,15 @@ from arrowpack.planning.layout import Layout, lay_out
 from arrowpack.report import OnReport, Report, announce, report_from_json
 from arrowpack.table import announce_if_due, report_of
 
-_REPORT_KEY = b"arrowpack.report"
+_RECORD_KEY = b"arrowpack.cache"
 _SECONDS_BEFORE_A_BAR = 0.5
 
 
 def pack_whole(
     dataset: Dataset, options: Options, how: MapOptions, on_report: OnReport | None
 ) -> Dataset:
-    fingerprint = how.new_fingerprint or Hasher.hash(
-        [dataset._fingerprint, version(), repr(options), how.batch_size, how.remove_columns]
-    )
+    recipe = Hasher.hash([version(), repr(options), how.batch_size, how.remove_columns])
+    fingerprint = how.new_fingerprint or Hasher.hash([dataset._fingerprint, recipe])
     validate_fingerprint(fingerprint)
 
     if how.keep_in_memory or not (dataset.cache_files or how.cache_file_name):
@@ -48,12 +48,12 @@ def pack_whole(
         reuse = (
             is_caching_enabled() if how.load_from_cache_file is None else how.load_from_cache_file
         )
-        report = _cached_report(path) if reuse else None
+        report = _cached_report(path, recipe) if reuse else None
         if report is None:
             assembly = _plan(dataset, options, how)
             report = report_of(assembly.sequences, assembly.layout)
             announce(report, options, on_report)
-            _write(assembly, report, path, how)
+            _write(assembly, {"recipe": recipe, "report": asdict(report)}, path, how)
         else:
             announce(report, options, on_report)
         table = MemoryMappedTable.from_file(str(path))
@@ -100,10 +100,9 @@ def _progress(assembly: Assembly, how: MapOptions) -> tqdm:
     return tqdm(total=total, desc=how.desc, unit=" packs", delay=_SECONDS_BEFORE_A_BAR)
 
 
-def _write(assembly: Assembly, report: Report, path: Path, how: MapOptions) -> None:
-    """The report is stored too, so that a cache hit tells of lost tokens like the first run."""
+def _write(assembly: Assembly, record: dict[str, Any], path: Path, how: MapOptions) -> None:
     schema = assembly.sequences.roles.packed
-    schema = schema.with_metadata({**schema.metadata, _REPORT_KEY: json.dumps(asdict(report))})
+    schema = schema.with_metadata({**schema.metadata, _RECORD_KEY: json.dumps(record)})
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         _progress(assembly, how) as bar,
@@ -116,12 +115,18 @@ def _write(assembly: Assembly, report: Report, path: Path, how: MapOptions) -> N
             bar.update(len(batch))
 
 
-def _cached_report(path: Path) -> Report | None:
-    if not path.exists():
+def _cached_report(path: Path, recipe: str) -> Report | None:
+    """The report is kept, so that a cache hit tells of lost tokens like the first run.
+
+    The recipe is too, since a name that the caller chose doesn't change with the options.
+    """
+    try:
+        with pa.memory_map(str(path)) as file:
+            metadata = pa.ipc.open_stream(file).schema.metadata or {}
+    except (FileNotFoundError, pa.ArrowInvalid):
         return None
-    with pa.memory_map(str(path)) as file:
-        stored = (pa.ipc.open_stream(file).schema.metadata or {}).get(_REPORT_KEY)
-    return None if stored is None else report_from_json(json.loads(stored))
+    record = json.loads(metadata.get(_RECORD_KEY, b"{}"))
+    return report_from_json(record["report"]) if record.get("recipe") == recipe else None
 
 
 def _copy_format(source: Dataset, packed: Dataset) -> None:

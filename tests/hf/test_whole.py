@@ -123,6 +123,13 @@ def test_a_second_run_is_a_cache_hit(on_disk, monkeypatch, caplog):
     assert ap.pack_dataset(on_disk, 64).cache_files != [file for file, _ in first]
 
 
+def test_a_named_cache_file_is_not_served_for_other_options(on_disk, tmp_path):
+    how = {"cache_file_name": str(tmp_path / "packed.arrow")}
+    first = stamps(ap.pack_dataset(on_disk, 64, map_kwargs=how))
+    assert stamps(ap.pack_dataset(on_disk, 64, map_kwargs=how)) == first
+    assert ap.pack_dataset(on_disk, 99, map_kwargs=how)[:] == ap.pack_dataset(on_disk, 99)[:]
+
+
 def test_a_cache_hit_still_tells_of_lost_tokens(on_disk):
     reports = []
     for _ in range(2):
