@@ -13,7 +13,7 @@ import pyarrow as pa
 from arrowpack.columns.schema import Roles, require_column, require_unique, roles_of
 from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.files.formats import Unit, describe
-from arrowpack.files.schemas import common_schema
+from arrowpack.files.schemas import common_schema, with_integer_ids
 from arrowpack.files.sources import File
 from arrowpack.options import Options
 from arrowpack.threads import map_in_order
@@ -92,7 +92,10 @@ class Corpus:
         if not schemas:
             raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
 
-        stored = common_schema((file.name, schema) for file, schema in schemas.items())
+        stored = common_schema(
+            (file.name, with_integer_ids(schema) if file.format == "jsonl" else schema)
+            for file, schema in schemas.items()
+        )
         of_json = [
             (file.name, schema) for file, schema in schemas.items() if file.format == "jsonl"
         ]

@@ -89,7 +89,7 @@ def _cast(table: pa.Table, schema: pa.Schema, file: File) -> pa.Table:
             columns.append(column if column.type == field.type else column.cast(field.type))
         except pa.ArrowException as error:
             raise InvalidValueError(
-                f"{file.name}: Column {field.name!r} doesn't fit {field.type}, its type across all "
-                f"files: {error}. Cast it, or leave it out with columns=."
+                f"{file.name}: Column {field.name!r} doesn't fit {field.type}, its type in this "
+                f"job: {error}. Cast it, or leave it out with columns=."
             ) from None
     return pa.Table.from_arrays(columns, schema=schema)

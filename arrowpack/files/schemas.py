@@ -41,6 +41,14 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     return merged
 
 
+def with_integer_ids(schema: pa.Schema) -> pa.Schema:
+    """For JSON, which has no types: `7.0` and `"7"` among the `input_ids` are the id 7."""
+    at = schema.get_field_index("input_ids")
+    if at < 0 or schema.types[at] not in (pa.list_(pa.float64()), pa.list_(pa.string())):
+        return schema
+    return schema.set(at, schema.field(at).with_type(pa.list_(pa.int64())))
+
+
 def _merged_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
     kind = _merged(a.type, b.type)
     return None if kind is None else a.with_type(kind).with_nullable(a.nullable or b.nullable)

@@ -73,6 +73,15 @@ def test_json_lines(packed, tmp_path, monkeypatch, name, data):
     assert packed([tmp_path / "empty.jsonl", tmp_path / name]).to_pylist() == EXPECTED
 
 
+@pytest.mark.parametrize("ids", ["[1.0, 2]", '["1", "2"]'])
+def test_json_ids_are_integers_however_they_are_spelt(packed, tmp_path, ids):
+    (tmp_path / "in.jsonl").write_text(f'{{"input_ids": {ids}}}')
+    assert str(packed(tmp_path / "in.jsonl")["input_ids"].to_pylist()) == "[[1, 2]]"
+    (tmp_path / "in.jsonl").write_text(f'{{"input_ids": {ids.replace("2", "2.5")}}}')
+    with pytest.raises(ap.ArrowpackError, match=r"in\.jsonl: Column 'input_ids'.*2\.5"):
+        packed(tmp_path / "in.jsonl")
+
+
 def test_json_dates_stay_text(packed, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"input_ids": [1], "day": "2020-01-01"}')
     assert packed(tmp_path / "in.jsonl")["day"].to_pylist() == [["2020-01-01"]]
