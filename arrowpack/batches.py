@@ -32,12 +32,17 @@ def through_arrow(
         return _through_dict(batch, transform, carry)
     if type(batch).__module__.partition(".")[0] == "pandas" and hasattr(batch, "columns"):
         return transform(pa.Table.from_pandas(batch, preserve_index=False))
-    if hasattr(batch, "__arrow_c_stream__"):
+    if hasattr(batch, "__arrow_c_stream__") and not isinstance(batch, pa.ChunkedArray):
         return transform(pa.table(batch))
+    remedy = "Give a lone column a name, as in {'input_ids': sequences}."
+    if hasattr(batch, "map") and type(batch).__module__.startswith("datasets."):
+        remedy = (
+            "Pass this function to its map method with batched=True. To pack all rows at once, use "
+            "arrowpack.pack_dataset; for them as a table, dataset.with_format('arrow')[:]."
+        )
     raise InvalidTypeError(
         f"Expected a pyarrow Table or RecordBatch, a data frame or a dict of columns, not "
-        f"{type(batch).__name__}. For a datasets.Dataset, use arrowpack.pack_dataset, or pass "
-        "this function to its map method with batched=True."
+        f"{type(batch).__name__}. {remedy}"
     )
 
 

@@ -29,6 +29,10 @@ class _Versioned:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """With this, `help` takes it for a function and shows its signature."""
+        return self
+
     def __repr__(self) -> str:
         return repr(self._function)
 

@@ -85,7 +85,7 @@ def test_inspect_shows_users_text_as_text(cli, tmp_path):
 
 def test_inspect_of_no_tokens(cli, tmp_path):
     pq.write_table(table_of([0]), tmp_path / "in.parquet")
-    assert "1 sequences (1 empty), 0 tokens" in cli("inspect", tmp_path / "in.parquet").out
+    assert "1 sequence (1 empty), 0 tokens" in cli("inspect", tmp_path / "in.parquet").out
 
 
 @pytest.mark.parametrize(
@@ -116,3 +116,16 @@ def test_constraints_have_flags_and_a_whole_plan_says_how_good_it_is(cli, corpus
 
     loose = cli("pack", corpus, tmp_path / "loose", "--seq-length", 64, "--strategy", "sequential")
     assert "above the optimum" in loose.out
+
+
+def test_the_sizes_that_inspect_tries_dont_follow_one_long_row(cli, tmp_path):
+    pq.write_table(table_of([10] * 190 + [60] * 9 + [5000]), tmp_path / "in.parquet")
+    found = json.loads(cli("inspect", tmp_path / "in.parquet", "--json").out)
+    assert {outcome["seq_length"] for outcome in found["outcomes"]} == {16, 64, 128}
+
+
+def test_only_full_packs_are_shown_as_full(cli, tmp_path):
+    pq.write_table(table_of([99_999]), tmp_path / "in.parquet")
+    shown = cli("pack", tmp_path / "in.parquet", tmp_path / "out", "--seq-length", 100_000).out
+    assert "99.99%" in shown
+    assert "1 pack, optimal" in shown

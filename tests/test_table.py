@@ -1,9 +1,11 @@
 import gc
 import pickle
+import pydoc
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from datasets import Dataset
 
 import arrowpack as ap
 from tests.helpers import lists, python, random_table, table_of
@@ -150,7 +152,10 @@ ROWS = {"input_ids": [[1], [2, 3]], "text": ["a", "b"]}
         ({"input_ids": [[1]], "id": [1, 2]}, {}, ValueError, "equally many rows"),
         ({"input_ids": [[1, "a"]]}, {}, TypeError, "'input_ids' has no one Arrow type"),
         (pa.table([[[1]], [[1]]], ["a", "a"]), {}, ValueError, "2 columns are named 'a'"),
-        ([[1], [2]], {}, TypeError, "not list"),
+        ([[1], [2]], {}, TypeError, "not list. Give a lone column a name"),
+        (pa.chunked_array([[[1]]]), {}, TypeError, "not ChunkedArray. Give a lone column a name"),
+        (Dataset.from_dict(ROWS), {}, TypeError, "not Dataset.*pack_dataset"),
+        ({"messages": [[{"role": "user", "content": "Hi"}]]}, {}, TypeError, "holds chat messages"),
         ({"input_ids": [[1], [2] * 5]}, {"overflow": "error"}, ValueError, "row 1 has 5 tokens"),
         (ROWS, {"overflw": "drop"}, TypeError, "Did you mean 'overflow'"),
         (ROWS, {"overflow": "cut"}, ValueError, "Choose from 'truncate'"),
@@ -177,3 +182,7 @@ def test_importing_loads_nothing_heavy():
     heavy = "{'datasets', 'torch', 'highspy', 'typer', 'pandas'}"
     result = python("-c", f"import arrowpack, sys; print({heavy} & set(sys.modules))")
     assert result.stdout == "set()\n", result.stderr
+
+
+def test_help_shows_the_signature():
+    assert "\npack(table: " in pydoc.render_doc(ap.pack, renderer=pydoc.plaintext)

@@ -213,4 +213,4 @@ def unpack(
 ) -> None:
     """Turn packs back into rows."""
     rows = unpack_files(source, destination, row_index, Runner(progress=True))
-    display.say(f"Wrote {rows:,} rows to {destination}.")
+    display.say(f"Wrote {display.counted(rows, 'row')} to {destination}.")

@@ -18,6 +18,15 @@ def say(what: RenderableType = "", *, stderr: bool = False) -> None:
     console.print(what, soft_wrap=isinstance(what, str))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _percent(share: float) -> str:
+    """100% is kept for what is full."""
+    return f"{share if share == 1 else min(share, 0.9999):.2%}"
+
+
 def show_report(report: Report) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
@@ -36,21 +45,22 @@ def show_report(report: Report) -> None:
     table.add_row("Tokens in", f"{report.tokens_in:,}")
     table.add_row("Tokens out", f"{report.tokens_out:,}")
     table.add_row("Tokens dropped", f"{report.tokens_dropped:,}")
-    table.add_row("Efficiency", f"{report.efficiency:.2%}")
+    table.add_row("Efficiency", _percent(report.efficiency))
     say(table)
     if report.lower_bound is not None:
-        say(f"{report.packs:,} packs, {_quality(report.packs, report.lower_bound)}")
+        say(_quality(report.packs, report.lower_bound))
 
 
 def _quality(packs: int, lower_bound: int) -> str:
-    return (
-        "optimal" if packs == lower_bound else f"at most {packs - lower_bound:,} above the optimum"
-    )
+    gap = packs - lower_bound
+    quality = f"at most {gap:,} above the optimum" if gap else "optimal"
+    return f"{counted(packs, 'pack')}, {quality}"
 
 
 def show_survey(survey: Survey) -> None:
     empty = f" ({survey.sequences_empty:,} empty)" if survey.sequences_empty else ""
-    say(f"{survey.column}: {survey.sequences:,} sequences{empty}, {survey.tokens:,} tokens")
+    sequences, tokens = counted(survey.sequences, "sequence"), counted(survey.tokens, "token")
+    say(f"{survey.column}: {sequences}{empty}, {tokens}")
     if not survey.histogram:
         return
     words = {"0": "min", "100": "max"}
@@ -78,21 +88,22 @@ def show_survey(survey: Survey) -> None:
                 one.strategy,
                 f"{one.packs:,}",
                 f"{one.lower_bound:,}",
-                f"{one.efficiency:.2%}",
+                _percent(one.efficiency),
                 *counts,
             )
         say(table)
         if best := next((one for one in tried if one.strategy == "tight"), None):
-            say(f"tight: {best.packs:,} packs, {_quality(best.packs, best.lower_bound)}")
+            say(f"tight: {_quality(best.packs, best.lower_bound)}")
 
 
 def show_verdict(verdict: Verdict) -> None:
     for problem in verdict.problems:
         say(problem, stderr=True)
     if not verdict.problems:
+        pieces, packs = counted(verdict.pieces, "piece"), counted(verdict.packs, "pack")
         say(
-            f"Verified: {verdict.packs:,} packs hold each of {verdict.pieces:,} pieces exactly "
-            f"once, with {verdict.tokens_out:,} of the source's {verdict.tokens_in:,} tokens."
+            f"Verified: {pieces} in {packs}, each exactly once, with {verdict.tokens_out:,} of the "
+            f"source's {verdict.tokens_in:,} tokens."
         )
 
 

@@ -75,4 +75,4 @@ def in_flags(message: str) -> str:
         return " ".join(["--" + name.replace("_", "-"), *filter(None, values)])
 
     message = re.sub(r"pad_values=\{'([^']*)': (\w+)\}", r"--pad-values \1=\2", message)
-    return _KEYWORD.sub(flag, message)
+    return _KEYWORD.sub(flag, message).replace("Run arrowpack.unpack", "Run `arrowpack unpack`")

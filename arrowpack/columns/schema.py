@@ -111,8 +111,13 @@ def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) 
     if name is None and "input_ids" in schema.names and "input_ids" not in options.carry:
         name = "input_ids"
     if name is None:
-        if tokens:
+        if tokens and not _holds_messages(schema.field(tokens[0]).type):
             return tokens[0]
+        if tokens:
+            raise InvalidTypeError(
+                f"There is no column 'input_ids', and {tokens[0]!r} holds chat messages. Tokenise "
+                "them first, or name the tokens with column=."
+            )
         found = ", ".join(f"{field.name!r} ({field.type})" for field in schema) or "none"
         raise InvalidTypeError(
             f"There is no list column to pack; the columns are: {found}. Tokenise the text first."
@@ -126,6 +131,11 @@ def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) 
             f"{schema.field(name).type}. Tokenise it first, or name another with column=."
         )
     return name
+
+
+def _holds_messages(lists: pa.DataType) -> bool:
+    kind = lists.value_type
+    return pa.types.is_struct(kind) and "role" in kind.names
 
 
 def require_column(names: Sequence[str], name: str, option: str) -> None:

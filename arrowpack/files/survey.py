@@ -98,11 +98,11 @@ def survey(
 
 
 def _likely_sizes(percentiles: dict[str, int], least: int) -> list[int]:
-    """The powers of two that hold nine sequences in ten, and all of them; and the next one up."""
+    """The powers of two that hold 90% and 99% of the sequences, and the next one up."""
     if not percentiles:
         return []
-    most, longest = (1 << (percentiles[share] - 1).bit_length() for share in ("90", "100"))
-    return sorted({min(max(size, least), MAX_SEQ_LENGTH) for size in (most, longest, 2 * longest)})
+    many, most = (1 << (percentiles[share] - 1).bit_length() for share in ("90", "99"))
+    return sorted({min(max(size, least), MAX_SEQ_LENGTH) for size in (many, most, 2 * most)})
 
 
 def _applies(strategy: str, given: dict[str, Any]) -> bool:

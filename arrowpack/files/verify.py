@@ -52,6 +52,9 @@ class Verdict:
 def verify(source: Sequence[Location], destination: Location, runner: Runner) -> Verdict:
     verdict, path = Verdict(), local_path(destination)
     settings, claimed = _claims(path, verdict.problems)
+    if claimed is None:
+        verdict.problems.append(f"The job in {path} isn't finished. Run the same command again.")
+        return verdict
     corpus = Corpus.open(find_files(parse_sources(source)), settings.columns)
     output = Corpus.open(find_files(parse_sources(path)))
     check = _Check(corpus, output, settings, verdict)
@@ -85,7 +88,7 @@ def verify(source: Sequence[Location], destination: Location, runner: Runner) ->
         verdict.problems.append(
             f"In all, {len(missing):,} pieces are missing and {len(extra):,} are out of place."
         )
-    for name in ("packs", "tokens_in", "tokens_out") if claimed else ():
+    for name in ("packs", "tokens_in", "tokens_out"):
         if getattr(claimed, name) != getattr(verdict, name):
             verdict.problems.append(
                 f"The stored report has {name} {getattr(claimed, name):,}, but the data has "
@@ -98,14 +101,12 @@ def _claims(path: Path, problems: list[str]) -> tuple[Settings, Report | None]:
     if not path.exists():
         raise MissingFileError(f"There is no file or folder {path}.")
     if not path.is_dir():
-        if (job := read_job(path)) is None:
+        if (job := read_job(path)) is None or job.report is None:
             raise InvalidValueError(f"{path} is damaged, or `arrowpack pack` didn't write it.")
         return job.settings, job.report
     if (manifest := Manifest.load(path)) is None:
         raise MissingFileError(f"{path} has no {MANIFEST}, so the options of its job are unknown.")
-    if manifest.report is None:
-        problems.append(f"The job in {path} isn't finished. Run the same command again.")
-    for name, part in manifest.parts.items():
+    for name, part in manifest.parts.items() if manifest.report else ():
         if not (path / name).exists():
             problems.append(f"{path / name} is missing.")
         elif checksum(path / name) != part.sha256:

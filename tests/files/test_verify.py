@@ -123,3 +123,11 @@ def test_broken_constraints(cli, constrained, change, message):
     assert cli("verify", *constrained).code == 0
     forge(constrained[1], change)
     assert message in cli("verify", *constrained).err
+
+
+def test_an_unfinished_job_is_told_at_once(cli, out):
+    manifest = json.loads((out / "_arrowpack.json").read_text())
+    (out / "_arrowpack.json").write_text(json.dumps({**manifest, "finished": False}))
+    result = cli("verify", "a source that isn't even opened", out)
+    assert result.code == 1
+    assert result.err == f"The job in {out} isn't finished. Run the same command again.\n"

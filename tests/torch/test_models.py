@@ -161,3 +161,25 @@ def test_boundaries_survive_the_trainers_pruning(gsm8k):
     dataset = need("datasets").load_dataset("./packed", split="train")
     trainer = transformers.Trainer(model, arguments, Collator(), dataset)
     assert trainer.train().training_loss == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["bfd", "bfd_split"])
+def test_a_trl_script_trains_alike_with_only_its_import_changed(strategy, tmp_path):
+    trl = need("trl")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    dataset = need("datasets").Dataset.from_dict({"input_ids": SEQUENCES * 3})
+
+    def loss(pack_dataset):
+        settings = {"use_cpu": True, "bf16": False, "max_steps": 2, "report_to": "none"}
+        return (
+            trl.SFTTrainer(
+                model_of("llama", vocab_size=len(tokenizer)),
+                trl.SFTConfig(tmp_path, per_device_train_batch_size=2, **settings),
+                train_dataset=pack_dataset(dataset, seq_length=10, strategy=strategy),
+                processing_class=tokenizer,
+            )
+            .train()
+            .training_loss
+        )
+
+    assert loss(ap.pack_dataset) == loss(trl.pack_dataset)
