@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import measure
 
-SUITES = ["tables", "files", "tight", "layouts", "training"]
+SUITES = ["tables", "paths", "files", "tight", "layouts", "training", "packers"]
 
 
 def main() -> None:

@@ -13,16 +13,28 @@ headline: dict[tuple[str, str], float] = {}
 """Seconds by packer and shape, for the picture."""
 
 
-def best(work: Callable[[], Any], runs: int = 7, budget: float = 20) -> float:
-    """The least seconds of several runs. Slow work stops at two, once `budget` is spent."""
+def best(
+    work: Callable[[], Any], runs: int = 7, budget: float = 20, before: Callable[[], Any] = int
+) -> float:
+    """The least seconds of several runs, each after an untimed `before`.
+
+    Slow work stops at two, once `budget` is spent.
+    """
     times: list[float] = []
     gc.collect()
     while len(times) < runs and (len(times) < 2 or sum(times) < budget):
+        before()
         started = time.perf_counter()
         result = work()
         times.append(time.perf_counter() - started)
         del result
     return min(times)
+
+
+def best_in_turns(*works: Callable[[], Any], turns: int = 5) -> list[float]:
+    """`best` of each, taking turns, so that a slow spell of the machine meets all of them."""
+    rounds = [[best(work, runs=3) for work in works] for _ in range(turns)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def in_new_process(code: str, **options: Any) -> str:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+LIKE_TRL = {"overflow": "truncate", "position_ids": False}
+
 
 class Shape(NamedTuple):
     name: str
@@ -22,6 +24,14 @@ class Shape(NamedTuple):
         tokens = np.random.default_rng(seed).integers(0, 50_000, offsets[-1], dtype=np.int32)
         columns = {"input_ids": tokens, "labels": tokens.astype(np.int64)}
         return pa.table({name: pa.ListArray.from_arrays(offsets, v) for name, v in columns.items()})
+
+
+def batches_of(table: pa.Table) -> list[pa.Table]:
+    """Of 1,000 rows, each with buffers of its own, as in a dataset."""
+    return [
+        pa.table([pa.concat_arrays([column]) for column in batch.columns], table.column_names)
+        for batch in table.to_batches(1000)
+    ]
 
 
 SHORT = Shape("short", 1_000_000, 3.7, 0.6, 512)

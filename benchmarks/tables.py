@@ -14,10 +14,18 @@ import trl
 from trl.data_utils import _pack_bfd
 
 import arrowpack as ap
-from benchmarks.measure import best, heading, headline, in_new_process, ms, require, row, verdict
-from benchmarks.shapes import SHAPES, Shape
-
-LIKE_TRL = {"overflow": "truncate", "position_ids": False}
+from benchmarks.measure import (
+    best,
+    best_in_turns,
+    heading,
+    headline,
+    in_new_process,
+    ms,
+    require,
+    row,
+    verdict,
+)
+from benchmarks.shapes import LIKE_TRL, SHAPES, Shape, batches_of
 
 
 def run(scale: float) -> None:
@@ -25,6 +33,7 @@ def run(scale: float) -> None:
     heading(
         "Against a one-thread NumPy copy",
         *("Shape", "Copy", "`pack`", "Ratio", "Must, aim", "", "With `position_ids`"),
+        "Into fresh pages",
     )
     for shape in SHAPES:
         against_a_copy(shape, shape.table(scale))
@@ -52,13 +61,17 @@ def run(scale: float) -> None:
 
 def against_a_copy(shape: Shape, table: pa.Table) -> None:
     columns = [column.chunk(0).values.to_numpy() for column in table.columns]
-    copy = best(lambda: [column.copy() for column in columns], runs=15)
-    ours = best(lambda: ap.pack(table, shape.seq_length, **LIKE_TRL), runs=15)
-    full = best(lambda: ap.pack(table, shape.seq_length, overflow="truncate"))
+    pack = partial(ap.pack, table, shape.seq_length, **LIKE_TRL)
+    copy, ours, full = best_in_turns(
+        lambda: [column.copy() for column in columns], pack, partial(pack, position_ids=True)
+    )
+    # Arrow keeps freed memory for the next call, and NumPy doesn't. A first call has none.
+    fresh = best(pack, runs=15, before=pa.default_memory_pool().release_unused)
     headline["NumPy copy", shape.name] = copy
     ratio, must = ours / copy, 3.5 if shape.name == "short" else 2
     result = verdict(f"copy, {shape.name}", ratio <= must, ratio <= 1.2)
-    row(shape.name, ms(copy), ms(ours), f"{ratio:.2f}×", f"{must}×, 1.2×", result, ms(full))
+    others = (f"{ms(seconds)}, {seconds / copy:.2f}×" for seconds in (full, fresh))
+    row(shape.name, ms(copy), ms(ours), f"{ratio:.2f}×", f"{must}×, 1.2×", result, *others)
 
 
 def against_trl(shape: Shape, table: pa.Table) -> None:
@@ -75,11 +88,7 @@ def against_trl(shape: Shape, table: pa.Table) -> None:
 
     compare("`pack`", partial(_pack_bfd, table, size), partial(ap.pack, table, size), 30, 60)
 
-    # Each chunk has buffers of its own, as in a dataset.
-    batches = [
-        pa.table([pa.concat_arrays([column]) for column in batch.columns], table.column_names)
-        for batch in table.to_batches(1000)
-    ]
+    batches = batches_of(table)
     chunked = pa.concat_tables(batches)
     theirs, ours = partial(_pack_bfd, chunked, size), partial(ap.pack, chunked, size)
     compare("`pack`, in chunks", theirs, ours, 30, 60)
@@ -106,8 +115,10 @@ def against_trl(shape: Shape, table: pa.Table) -> None:
             require(as_table(theirs()).equals(as_table(batched)), f"{work}, {shape.name}")
             del batched
             require(as_table(ours(**LIKE_TRL)).equals(ap.pack(table, size, **LIKE_TRL)), work)
-            full = best(partial(ours, overflow="truncate"), runs=3)
-            times = best(theirs, runs=3), best(partial(ours, **LIKE_TRL))
+            # As in a first run. Over an old cache file, ext4 would wait for the disk.
+            timed = partial(best, before=dataset.cleanup_cache_files)
+            full = timed(partial(ours, overflow="truncate"), runs=3)
+            times = timed(theirs, runs=3), timed(partial(ours, **LIKE_TRL))
             report(work, shape, *times, *targets, ms(full))
 
 
@@ -157,9 +168,9 @@ print(memory("VmHWM") - before, 1.3 * packed.nbytes + 64 * len(table))
 def memory_and_scaling(shape: Shape, scale: float) -> None:
     peak, allowed = map(float, in_new_process(PEAK.format(shape=shape, scale=scale)).split())
     # Both sizes are well past the processor's caches.
-    small, large = (
-        best(partial(ap.pack, shape.table(scale * share), shape.seq_length, **LIKE_TRL))
-        for share in (0.4, 4)
+    tables = [shape.table(scale * share) for share in (0.4, 4)]
+    small, large = best_in_turns(
+        *(partial(ap.pack, table, shape.seq_length, **LIKE_TRL) for table in tables)
     )
     row(
         shape.name,

@@ -1,0 +1,79 @@
+"""The other ways into `pack`, and the plain operations that no packer can beat."""
+
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+import arrowpack as ap
+from benchmarks.measure import best, heading, ms, require, row
+from benchmarks.shapes import LIKE_TRL, SHAPES, Shape, batches_of
+
+BLOCK = 16 << 20
+
+
+def run(scale: float) -> None:
+    datasets.disable_progress_bars()
+    for title, times_of in (("Other paths", paths), ("Floors", floors)):
+        columns = [times_of(shape, shape.table(scale)) for shape in SHAPES]
+        heading(title, "", *(shape.name for shape in SHAPES))
+        for name in columns[0]:
+            row(name, *(ms(column[name]) for column in columns))
+
+
+def paths(shape: Shape, table: pa.Table) -> dict[str, float]:
+    size, batches = shape.seq_length, batches_of(table)
+    pack = partial(ap.pack, seq_length=size, **LIKE_TRL)
+    dataset = datasets.Dataset(pa.concat_tables(batches), fingerprint="benchmark")
+    order = np.random.default_rng(0).permutation(len(table))
+    shuffled = partial(ap.pack_dataset, dataset.select(order), size, **LIKE_TRL)
+    require(shuffled().data.table.equals(pack(table.take(order))), f"shuffled, {shape.name}")
+    settings = {"seq_length": size, **LIKE_TRL}
+    mapped = partial(dataset.map, ap.pack, batched=True, fn_kwargs=settings)
+    require(mapped().data.table.equals(pa.concat_tables(map(pack, batches))), f"map, {shape.name}")
+    unchanged = partial(dataset.with_format("arrow").map, lambda batch: batch, batched=True)
+    return {
+        "`pack`": best(partial(pack, table)),
+        "`pack`, with `seed`": best(partial(pack, table, seed=0)),
+        "`pack_dataset`, after `shuffle`": best(shuffled),
+        "`pack_stream`": best(lambda: sum(map(len, ap.pack_stream(batches, **settings)))),
+        "`Dataset.map(ap.pack)`": best(mapped, runs=3),
+        "`Dataset.map` of a function that does nothing": best(unchanged, runs=3),
+    }
+
+
+def floors(shape: Shape, table: pa.Table) -> dict[str, float]:
+    """For as many bytes as the packs have."""
+    pack = partial(ap.pack, seq_length=shape.seq_length, **LIKE_TRL)
+    source = np.ones(pack(table).nbytes, np.uint8)
+    target, threads = source.copy(), pa.cpu_count()
+    shares = np.array_split(target, threads), np.array_split(source, threads)
+    one_row, calls = table[:1], len(table.to_batches(1000))
+    with ThreadPoolExecutor(threads) as pool, tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "bytes"
+        return {
+            "A copy on all threads, into pages in use": best(
+                lambda: list(pool.map(np.copyto, *shares))
+            ),
+            "A write to a new file": best(
+                writer(path, source), before=partial(path.unlink, missing_ok=True)
+            ),
+            "As many calls of `pack` as batches, on one row each": best(
+                lambda: [pack(one_row) for _ in range(calls)]
+            ),
+        }
+
+
+def writer(path: Path, data: np.ndarray) -> Callable[[], Any]:
+    def write() -> None:
+        with path.open("wb", buffering=0) as file:
+            for start in range(0, len(data), BLOCK):
+                file.write(data[start : start + BLOCK])
+
+    return write
