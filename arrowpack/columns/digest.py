@@ -43,9 +43,8 @@ def _digest(array: pa.Array) -> Ints:
         return _digest(array.cast(pa.list_(kind.field(0))))
 
     if pa.types.is_struct(kind):
-        digests = combined(
-            [_digest(field) for field in array.flatten()] or [np.zeros(len(array), np.int64)]
-        )
+        fields = [_digest(field) for field in array.flatten()]
+        digests = combined(fields) if fields else np.zeros(len(array), np.int64)
     elif is_list(kind):
         lengths = array.value_lengths().fill_null(0).to_numpy().astype(np.int64)
         digests = _folded(_digest(array.flatten()), offsets_of(lengths))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -37,10 +36,8 @@ class Sequences:
         self._selection = slice(None) if selection is None else selection
 
         names = [roles.column, *(name for name in roles.tokens if name != roles.column)]
-        each: Callable[..., Iterator[tuple[Column, Ints]]] = (
-            map_in_order if len(table) > _THREADED_ROWS else map
-        )
-        indexed = each(partial(self._index_tokens, table), names)
+        index = partial(self._index_tokens, table)
+        indexed = map_in_order(index, names) if len(table) > _THREADED_ROWS else map(index, names)
         self.columns[roles.column], self.lengths = next(indexed)
         for name, (column, lengths) in zip(names[1:], indexed, strict=True):
             self._require_aligned(name, lengths)

@@ -6,18 +6,22 @@ import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any
 
 import numpy as np
 import torch
+from packaging.version import Version
 
 from arrowpack.columns.padding import IGNORE_INDEX
 from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS
 from arrowpack.columns.trained import IGNORED
-from arrowpack.errors import InvalidTypeError, InvalidValueError
+from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
 from arrowpack.jit import Ints, offsets_of, ranges
 from arrowpack.options import MAX_SEQ_LENGTH, integer
 from arrowpack.torch.segments import Row, integers_of, segments_of
+
+_ISOLATES_FROM = {"transformers": "4.56", "torch": "2.6"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +61,8 @@ class Collator:
             integer("seq_length", self.seq_length, 1, MAX_SEQ_LENGTH)
             if self.flatten:
                 raise InvalidValueError("seq_length is the width of a batch with flatten=False.")
+        if self.flatten and self.causal and not self.flash_attention:
+            _warn_if_positions_are_ignored()
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
         if (
@@ -154,6 +160,21 @@ def _all_segments(rows: Sequence[Row], widths: Ints, gaps: Ints) -> tuple[Ints, 
     if not widths.any():
         raise InvalidValueError("Every row of the batch is empty.")
     return np.concatenate(lengths), np.concatenate(is_padding)
+
+
+def _warn_if_positions_are_ignored() -> None:
+    """transformers is no dependency, so nothing else holds it to a version that isolates."""
+    try:
+        found = {name: metadata.version(name) for name in _ISOLATES_FROM}
+    except metadata.PackageNotFoundError:
+        return
+    for name, least in _ISOLATES_FROM.items():
+        if Version(found[name]).release < Version(least).release:
+            warn(
+                f"With {name} {found[name]}, sdpa and eager attention may ignore the boundaries in "
+                f"position_ids, so that packed sequences attend to each other. Upgrade to {least}, "
+                "or pass flatten=False, or flash_attention=True if the model uses it."
+            )
 
 
 @functools.cache

@@ -109,3 +109,13 @@ def test_an_unflattened_batch_has_a_block_diagonal_mask():
 def test_rows_that_cannot_be_trained_on_are_refused(rows, message):
     with pytest.raises(ap.ArrowpackError, match=message):
         Collator()(rows)
+
+
+@pytest.mark.parametrize("name", ["torch", "transformers"])
+def test_a_version_that_ignores_positions_is_warned_of(monkeypatch, name):
+    need("transformers")
+    monkeypatch.setattr("arrowpack.torch.collator._ISOLATES_FROM", {name: "999"})
+    with pytest.warns(ap.ArrowpackWarning, match=f"With {name} .* attend to each other"):
+        Collator()
+    Collator(flatten=False)  # a warning would fail the test
+    Collator(flash_attention=True)
