@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import arrowpack as ap
+from arrowpack.planning.tight.fill import fill
 from tests.helpers import histogram, shared
 
 
@@ -84,6 +85,12 @@ def test_running_out_of_work_leaves_a_lawful_plan(monkeypatch, steps):
         monkeypatch.setattr(f"arrowpack.planning.tight.search.{name}", value)
     lengths = np.random.default_rng(0).integers(60, 140, 2000)
     assert np.array_equal(checked(lengths, 300).order, checked(lengths, 300).order)
+
+
+def test_one_pack_of_very_many_items_cannot_overrun_the_work():
+    patterns, spent = fill(np.array([2]), np.array([1 << 17]), (1 << 18) - 1, 1 << 18, 10**6)
+    assert patterns.packs == 0
+    assert spent < 2 * 10**6
 
 
 def test_the_optima_of_the_or_library():

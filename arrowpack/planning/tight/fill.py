@@ -56,11 +56,13 @@ def _fill(
         total, steps = _find_pair(sizes, left, room, slots - 1, evenly, fitting, via)
         if total < room:
             total, more = _find_subset(
-                sizes, left, room, slots - 1, fitting, reached, open_, via, depth
+                sizes, left, room, slots - 1, work - spent, fitting, reached, open_, via, depth
             )
             steps += more
         spent += steps
         left[longest] += 1
+        if total < 0:
+            break
 
         # The sum is taken apart shortest item first, so the pattern is written from its end.
         width, rest = 1, total
@@ -116,13 +118,14 @@ def _find_subset(
     left: Ints,
     room: int,
     slots: int,
+    work: int,
     fitting: Ints,
     reached: Ints,  # a bit for each sum of items
     open_: Ints,  # those sums that have a slot left for another
     via: Ints,  # for each sum, the kind of its last item
     depth: Ints,  # and the number of its items
 ) -> tuple[int, int]:
-    """The greatest sum up to `room`, by subset sum over bitsets. It stops at an exact one."""
+    """The greatest sum up to `room`, by subset sum over bitsets; -1 if `work` doesn't reach."""
     words = (room >> 6) + 1
     for word in range(words):
         reached[word] = open_[word] = 0
@@ -152,6 +155,8 @@ def _find_subset(
             steps += words - whole + 2 * found
             if best == room:
                 return best, steps
+            if steps > work:
+                return -1, steps
             if not found:
                 break
     return best, steps
