@@ -22,10 +22,10 @@ def check_gather(source, runs):
     assert runs.lengths.sum() == runs.total
 
 
-def check_copy(source, locations, lengths, places, data):
+def check_copy(source, locations, lengths, buffers, places):
     require_within([len(chunk) for chunk in source.chunks], locations, lengths)
     if len(places):
-        require_within([data.size // source.width], places, lengths)
+        require_within([data.size // source.width for data in buffers], places, lengths)
 
 
 def check_arrays(arrays, locations, lengths):

@@ -32,6 +32,7 @@ def shared(name):
 def shrink_blocks(monkeypatch):
     monkeypatch.setattr("arrowpack.columns.blocks.BLOCK_BYTES", 200)
     monkeypatch.setattr("arrowpack.columns.gather.CACHED_BYTES", 0)
+    monkeypatch.setattr("arrowpack.columns.scatter._SLAB_BYTES", 60)
     monkeypatch.setattr("arrowpack.columns.sequences._THREADED_ROWS", 4)
 
 

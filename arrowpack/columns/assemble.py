@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -34,18 +35,19 @@ class Assembly:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """In bounded memory."""
-        return build_blocks(partial(self._block, {}), self._spans(*self._weights(())))
+        return build_blocks(partial(self._block, None), self._spans(*self._weights(())))
 
     def table(self, on_progress: Callable[[float], object] = float) -> pa.Table:
         """All at once. `on_progress` is told the share that is done."""
         layout, scatter = self.layout, Scatter(self.sequences, self.layout)
-        per_token, per_piece = self._weights(scatter.buffers)
+        per_token, per_piece = self._weights(scatter.sources)
         rest = layout.tokens * per_token + len(layout.order) * per_piece
         for done in scatter.run():
             on_progress(done / (scatter.bytes + rest))
         batches, packs = [], 0
-        build = partial(self._block, scatter.buffers)
-        for batch in build_blocks(build, self._spans(per_token, per_piece)):
+        cuts = {pack for span in self._spans(per_token, per_piece) for pack in span}
+        spans = list(pairwise(sorted(cuts.union(scatter.edges))))
+        for batch in build_blocks(partial(self._block, scatter), spans):
             batches.append(batch)
             packs += len(batch)
             on_progress((scatter.bytes + rest * packs / len(layout)) / (scatter.bytes + rest))
@@ -66,7 +68,7 @@ class Assembly:
             return [(0, len(layout))]
         return spans_of(layout.widths(options) * per_token + np.diff(layout.offsets) * per_piece)
 
-    def _block(self, copied: Mapping[str, pa.Buffer], start: int, stop: int) -> pa.RecordBatch:
+    def _block(self, scatter: Scatter | None, start: int, stop: int) -> pa.RecordBatch:
         sequences, layout = self.sequences, self.layout
         roles, options = sequences.roles, sequences.options
         first, last = layout.offsets[start], layout.offsets[stop]
@@ -79,11 +81,9 @@ class Assembly:
             token_offsets += offsets_of(pads)[piece_offsets]
         total = int(token_offsets[-1])
 
-        per_token = {
-            name: self._slice(name, copied[name], int(places[0]), total) for name in copied
-        }
+        per_token = {} if scatter is None else scatter.values(int(places[0]), total)
         per_piece = {SEQ_LENGTHS: wrap(lengths.astype(np.int32))}
-        if len(copied) < len(sequences.columns) or options.row_index is not None:
+        if len(per_token) < len(sequences.columns) or options.row_index is not None:
             pieces = layout.pieces.take(layout.order[first:last])
             spans = sequences.spans(pieces)
             for name in roles.tokens:
@@ -105,11 +105,6 @@ class Assembly:
             for name, kind in roles.packed_types
         ]
         return pa.RecordBatch.from_arrays(arrays, schema=roles.packed)
-
-    def _slice(self, name: str, data: pa.Buffer, start: int, total: int) -> pa.Array:
-        kind = self.sequences.columns[name].source.kind
-        data = data.slice(start * kind.byte_width, total * kind.byte_width)
-        return pa.Array.from_buffers(kind, total, [None, data])
 
     def _numbers(self, rows: Ints) -> Ints:
         return rows + self.numbers if isinstance(self.numbers, int) else self.numbers[rows]

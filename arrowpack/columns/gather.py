@@ -92,15 +92,13 @@ class FixedWidth(_Nullable):
 
     def gather(self, runs: Runs) -> pa.Array:
         data = pa.allocate_buffer(runs.total * self.width)
-        self.copy(runs.locations, runs.lengths, kernels.END_TO_END, data)
+        self.copy(runs.locations, runs.lengths, [data], kernels.END_TO_END)
         return self._array(runs, [data])
 
-    def copy(self, locations: Ints, lengths: Ints, places: Ints, data: pa.Buffer) -> None:
-        """Copy each run to its place in `data`."""
-        large = data.size > CACHED_BYTES
-        kernels.copy_bytes(
-            self.addresses, self.width, locations, lengths, places, data.address, large
-        )
+    def copy(self, locations: Ints, lengths: Ints, buffers: list[pa.Buffer], places: Ints) -> None:
+        """Copy each run to its place, which is a location in `buffers`."""
+        targets, large = np.array([one.address for one in buffers]), buffers[0].size > CACHED_BYTES
+        kernels.copy_bytes(self.addresses, self.width, locations, lengths, targets, places, large)
 
 
 class _Bits(_Nullable):

@@ -74,12 +74,15 @@ def copy_bytes(
     width: int,
     locations: Ints,
     lengths: Ints,
+    targets: Ints,
     places: Ints,
-    target: int,
     past_caches: bool,
 ) -> None:
-    """Copy each run of `width`-byte values to its place in `target`, or lay them `END_TO_END`."""
-    to = target
+    """Copy each run of `width`-byte values to its place, which is a location in `targets`.
+
+    If the places are `END_TO_END`, the runs follow one another in the first target.
+    """
+    to = targets[0]
     for run in range(len(lengths)):
         # Runs lie far apart. Without this, a short one spends most of its time waiting for memory.
         ahead = min(run + _RUNS_AHEAD, len(lengths) - 1)
@@ -87,9 +90,10 @@ def copy_bytes(
         for line in range(source & -_CACHE_LINE, source + min(size, _BYTES_AHEAD), _CACHE_LINE):
             prefetch(line)
         if len(places):  # only the two lines that it shares with its neighbours are read
-            prefetch(target + places[ahead] * width)
-            prefetch(target + places[ahead] * width + size - 1)
-            to = target + places[run] * width
+            to = _address(targets, places[ahead], width)
+            prefetch(to)
+            prefetch(to + size - 1)
+            to = _address(targets, places[run], width)
 
         source, size = _address(addresses, locations[run], width), lengths[run] * width
         done = 0

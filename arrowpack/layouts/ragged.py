@@ -76,9 +76,9 @@ def copy_runs(sources: list[NDArray[Any]], locations: Ints, lengths: Ints) -> ND
     addresses = np.array([source.ctypes.data for source in sources])
 
     def copy(span: tuple[int, int]) -> None:
-        runs, target = slice(*span), result.ctypes.data + int(places[span[0]]) * width
+        runs, target = slice(*span), result.ctypes.data + places[[span[0]]] * width
         large = result.nbytes > CACHED_BYTES
-        copy_bytes(addresses, width, locations[runs], lengths[runs], END_TO_END, target, large)
+        copy_bytes(addresses, width, locations[runs], lengths[runs], target, END_TO_END, large)
 
     list(map_in_order(copy, spans_of(lengths * float(width))))
     return result
