@@ -4,8 +4,8 @@ The names in `__all__` are the public API. The modules they come from are privat
 """
 
 from arrowpack.errors import ArrowpackError, ArrowpackWarning
-from arrowpack.files.job import pack_files
 from arrowpack.hf.adapter import pack_dataset
+from arrowpack.jobs.pack.api import pack_files
 from arrowpack.layouts.marked import efficiency, pack_marked, sort_by_length, split_marked
 from arrowpack.layouts.padded import pad, unpad
 from arrowpack.layouts.time_steps import lengths_from_batch_sizes

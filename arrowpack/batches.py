@@ -1,7 +1,7 @@
-"""The forms in which a batch of rows arrives, to an Arrow table and back.
+"""Converting a batch of rows to an Arrow table and back.
 
-`datasets` has one for each format: a table, a lazy batch, a data frame, or a dict of lists, of
-NumPy arrays or of tensors.
+Depending on its format, `datasets` passes a table, a lazy batch, a data frame, or a dict of lists,
+of NumPy arrays or of tensors.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from arrowpack.columns.index import is_list, list_array
 from arrowpack.errors import InvalidTypeError, InvalidValueError
-from arrowpack.jit import offsets_of
+from arrowpack.util.arrays import offsets_of
 
 UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
@@ -34,11 +34,11 @@ def through_arrow(
         return transform(pa.Table.from_pandas(batch, preserve_index=False))
     if hasattr(batch, "__arrow_c_stream__") and not isinstance(batch, pa.ChunkedArray):
         return transform(pa.table(batch))
-    remedy = "Give a lone column a name, as in {'input_ids': sequences}."
+    remedy = "Give a single column a name, as in {'input_ids': sequences}."
     if hasattr(batch, "map") and type(batch).__module__.startswith("datasets."):
         remedy = (
             "Pass this function to its map method with batched=True. To pack all rows at once, use "
-            "arrowpack.pack_dataset; for them as a table, dataset.with_format('arrow')[:]."
+            "arrowpack.pack_dataset; to get them as a table, use dataset.with_format('arrow')[:]."
         )
     raise InvalidTypeError(
         f"Expected a pyarrow Table or RecordBatch, a data frame or a dict of columns, not "
@@ -72,7 +72,7 @@ def _through_dict(
         except InvalidTypeError:
             if name not in carry and _holds_rows(values):
                 raise
-            # Objects that Arrow can't hold, such as decoded images, travel as their row numbers.
+            # Objects that Arrow can't hold, such as decoded images, are replaced by row numbers.
             columns[name] = pa.array(np.arange(len(values)))
             opaque.add(name)
     result = transform(_table(columns))
@@ -108,7 +108,7 @@ def _column(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         return to_arrow(values)
     except UNCONVERTIBLE as error:
         raise InvalidTypeError(
-            f"Column {name!r} has no one Arrow type: {error}. Give all its rows the same type."
+            f"Column {name!r} has no single Arrow type: {error}. Give all its rows the same type."
         ) from None
 
 
@@ -134,8 +134,8 @@ def from_numpy(values: np.ndarray) -> pa.Array:
     """Each dimension after the first becomes a fixed-size list."""
     array = pa.array(values.reshape(-1))
     for axis in range(values.ndim - 1, 0, -1):
-        kind, count = pa.list_(array.type, values.shape[axis]), int(np.prod(values.shape[:axis]))
-        array = pa.Array.from_buffers(kind, count, [None], children=[array])
+        dtype, count = pa.list_(array.type, values.shape[axis]), int(np.prod(values.shape[:axis]))
+        array = pa.Array.from_buffers(dtype, count, [None], children=[array])
     return array
 
 

@@ -6,16 +6,53 @@ import difflib
 import importlib
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, SupportsInt
+from typing import Any, NamedTuple, SupportsInt
 
 
-class ArrowpackError(Exception):
+class Arg(NamedTuple):
+    """An option that a message names. Python and the command line each spell it their own way.
+
+    `Arg("seed")` is the name alone, `Arg("seed", 0)` is a value, and `Arg("seed", ...)` stands for
+    a value that the user chooses.
+    """
+
+    name: str
+    value: Any = None
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return self.name
+        return f"{self.name}={'' if self.value is ... else repr(self.value)}"
+
+
+class Placeholder(str):
+    """A word such as ID that stands for a value in an `Arg`. It is shown without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class _Message(Exception):
+    """A message in parts: text, and the options that it names."""
+
+    def __init__(self, *parts: str | Arg) -> None:
+        self.parts = parts
+        super().__init__(self.spelled(str))
+
+    def spelled(self, spell: Callable[[Arg], str]) -> str:
+        return "".join(spell(part) if isinstance(part, Arg) else str(part) for part in self.parts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.parts
+
+
+class ArrowpackError(_Message):
     """Base of every error that arrowpack raises. Each is also the built-in a caller expects."""
 
 
-class ArrowpackWarning(UserWarning):
+class ArrowpackWarning(_Message, UserWarning):
     """Tokens were left out, or something was assumed, without the caller asking for it."""
 
 
@@ -24,25 +61,25 @@ class InvalidValueError(ArrowpackError, ValueError):
 
 
 class InvalidTypeError(ArrowpackError, TypeError):
-    """An option or an input is of the wrong kind."""
+    """An option or an input has the wrong type."""
 
 
 class RowError(InvalidValueError):
-    """One input row is at fault.
+    """An error in one input row.
 
-    The message is kept in two halves around the row's number, so that code which packs a part of
-    a larger input can say where the row lies in the whole.
+    The row number is stored apart from the text. Code that packs a part of a larger input can then
+    replace it with the row's number in the whole input.
     """
 
-    def __init__(self, before: str, row: SupportsInt, after: str) -> None:
-        super().__init__(before, int(row), after)
+    def __init__(self, before: str, row: SupportsInt, *after: str | Arg) -> None:
+        super().__init__(f"{before} row {int(row)}", *after)
         self.before, self.row, self.after = before, int(row), after
 
-    def __str__(self) -> str:
-        return f"{self.before} row {self.row}{self.after}"
-
     def at(self, row: int) -> RowError:
-        return RowError(self.before, row, self.after)
+        return RowError(self.before, row, *self.after)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowError, (self.before, self.row, *self.after)
 
 
 class FileError(ArrowpackError, OSError):
@@ -54,7 +91,7 @@ class MissingFileError(FileError, FileNotFoundError):
 
 
 class ExistsError(FileError, FileExistsError):
-    """Something is in the way of the output."""
+    """The destination already holds something else."""
 
 
 class NewerFormatError(InvalidValueError):
@@ -84,6 +121,20 @@ def counting_rows_from(first: int) -> Iterator[None]:
         raise error.at(first + error.row) from None
 
 
+@contextmanager
+def naming(file: object) -> Iterator[None]:
+    """Put a file's name before errors about its contents."""
+    try:
+        yield
+    except (InvalidValueError, InvalidTypeError) as error:
+        error_type = InvalidValueError if isinstance(error, RowError) else type(error)
+        raise error_type(f"{file}: ", *error.parts) from None
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The sentence that follows "there is no such name"."""
     choices = list(choices)
@@ -92,9 +143,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     return f"Choose from {', '.join(map(repr, choices))}." if choices else "There are none."
 
 
-def warn(message: str) -> None:
+def warn(*parts: str | Arg) -> None:
     """Warn at the nearest caller outside this package, however deep the call came from."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ArrowpackWarning, stacklevel=level)
+    warnings.warn(ArrowpackWarning(*parts), stacklevel=level)

@@ -1,17 +1,21 @@
-"""The options that every entry point shares, validated once."""
+"""The packing options that every entry point shares.
+
+To add one: declare it in `Options`, repeat its type in `Keywords`, and describe it in
+docs/reference.md. Its flag and its entry in manifests follow from the declaration.
+"""
 
 from __future__ import annotations
 
 import json
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, SupportsIndex, TypedDict, get_args
 
-import numpy as np
-from numpy.typing import NDArray
-
-from arrowpack.errors import InvalidTypeError, InvalidValueError, suggest
+from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
+from arrowpack.util.arrays import Ints
+from arrowpack.util.checks import boolean, column_name, column_names, integer, one_of
+from arrowpack.util.declare import checked, declarations, option
 
 Strategy = Literal["bfd", "ffd", "tight", "sequential", "wrapped", "bfd_split"]
 Overflow = Literal["truncate", "truncate_left", "split", "drop", "error"]
@@ -20,12 +24,13 @@ STRATEGIES: tuple[str, ...] = get_args(Strategy)
 OVERFLOWS: tuple[str, ...] = get_args(Overflow)
 MAX_SEQ_LENGTH = 1 << 24
 INT32_MAX = (1 << 31) - 1
-ALL = 1 << 62
-"""A count that no input reaches, and to which any real one can be added in 64 bits."""
+NO_LIMIT = 1 << 62
+"""A count that no input reaches. Adding a real count to it doesn't overflow 64 bits."""
+PLANNING, COLUMNS = "Planning", "Columns"
 
 
 class Keywords(TypedDict, total=False):
-    """The keyword form of `Options`, for editors and type checkers."""
+    """The keyword form of `Options`, for type checkers, which can't derive it."""
 
     column: str | None
     overflow: Overflow | None
@@ -42,41 +47,84 @@ class Keywords(TypedDict, total=False):
     seed: int | None
 
 
+def _pad_values(name: str, given: Any) -> tuple[tuple[str, Any], ...]:
+    """As plain JSON values, since they go into manifests and cache keys."""
+    try:
+        items = () if given is None else given.items()
+        plain = json.loads(json.dumps(dict(items), default=lambda value: value.tolist()))
+    except (AttributeError, TypeError, ValueError):
+        raise InvalidTypeError(
+            Arg(name),
+            " must map each column to a number, a string or a list, as in "
+            f"{{'input_ids': 0}}, not {given!r}.",
+        ) from None
+    return tuple(sorted(plain.items()))
+
+
 @dataclass(frozen=True)
 class Options:
-    """How to pack. Equal options give equal packs. See docs/reference.md for each one."""
+    """How to pack. Equal options give equal packs."""
 
     seq_length: int
     strategy: Strategy = "bfd"
-    column: str | None = None
-    overflow: Overflow | None = None  # None truncates too, but warns when it does
-    keep_last: int = 0
-    position_ids: bool = True
-    position_start: int = 0
-    carry: tuple[str, ...] = ()
-    row_index: str | None = None
-    max_sequences: int | None = None
-    group_by: str | None = None
-    align: int = 1
-    pad: bool = False
-    pad_values: tuple[tuple[str, Any], ...] = ()
-    seed: int | None = None
+    column: str | None = option(
+        None, column_name, "The column of tokens.", COLUMNS, shown_default="input_ids"
+    )
+    overflow: Overflow | None = option(
+        None,
+        partial(one_of, choices=OVERFLOWS),
+        f"What to do with a sequence that is too long: {', '.join(OVERFLOWS)}.",
+        PLANNING,
+        shown_default="truncate, and warn",
+    )
+    keep_last: int = option(
+        0, partial(integer, low=0), "How many final tokens truncation keeps.", PLANNING
+    )
+    position_ids: bool = option(True, boolean, "Add position_ids.", COLUMNS)
+    position_start: int = option(
+        0, partial(integer, low=0), "The position of each first token.", COLUMNS
+    )
+    carry: tuple[str, ...] = option(
+        (),
+        lambda name, value: tuple(sorted(column_names(name, value))),
+        "List columns that are per sequence, not per token: a,b.",
+        COLUMNS,
+    )
+    row_index: str | None = option(
+        None, column_name, "Add input row numbers under this name.", COLUMNS
+    )
+    max_sequences: int | None = option(
+        None, partial(integer, low=1), "The most pieces in a pack.", PLANNING
+    )
+    group_by: str | None = option(
+        None, column_name, "Keep adjacent rows that are equal in this column in one pack.", PLANNING
+    )
+    align: int = option(
+        1, partial(integer, low=1), "Pad each piece to a multiple of this.", PLANNING
+    )
+    pad: bool = option(False, boolean, "Pad each pack to its full length.", PLANNING)
+    pad_values: tuple[tuple[str, Any], ...] = option(
+        (), _pad_values, "What to pad with.", PLANNING, metavar="COLUMN=VALUE"
+    )
+    seed: int | None = option(
+        None, partial(integer, low=0), "Shuffle the packs. Default order: longest first.", PLANNING
+    )
 
     @classmethod
     def parse(cls, seq_length: SupportsIndex, strategy: str, given: Mapping[str, Any]) -> Options:
-        """Check what a caller passed, and bring it to one spelling."""
-        capacity = integer("seq_length", seq_length, 1, MAX_SEQ_LENGTH)
-        _one_of("strategy", strategy, STRATEGIES)
-        values = {name: _checked(name, value, capacity) for name, value in given.items()}
+        """Check what a caller passed. Options that mean the same come out equal."""
+        length = integer("seq_length", seq_length, 1, MAX_SEQ_LENGTH)
+        one_of("strategy", strategy, STRATEGIES)
+        values = checked(OPTIONS, given)
+        if values.get("max_sequences"):
+            values["max_sequences"] = min(values["max_sequences"], length)
         if strategy in ("wrapped", "bfd_split"):
             if values.get("overflow") not in (None, "split"):
-                raise InvalidValueError(
-                    f"strategy={strategy!r} splits long sequences, so it can't honour "
-                    f"overflow={values['overflow']!r}. Leave one of the two out."
-                )
+                overflow = Arg("overflow", values["overflow"])
+                raise _conflict(Arg("strategy", strategy), "splits long sequences", overflow)
             values["overflow"] = "split"
         values["strategy"] = "bfd" if strategy == "bfd_split" else strategy
-        options = cls(capacity, **values)
+        options = cls(length, **values)
         options._refuse_conflicts()
         return options
 
@@ -98,136 +146,59 @@ class Options:
         return self.pad or self.align > 1
 
     @property
-    def capacity(self) -> int:
-        """Of a pack, in the units that are planned: `align` tokens each."""
+    def capacity_units(self) -> int:
+        """A pack's capacity, in units of `align` tokens."""
         return self.seq_length // self.align
 
     @property
-    def room(self) -> int:
-        """The longest piece."""
-        return self.capacity * self.align
+    def max_piece_length(self) -> int:
+        return self.capacity_units * self.align
 
     @property
-    def slots(self) -> int:
+    def max_pieces(self) -> int:
         """The most pieces in a pack."""
         return self.max_sequences or self.seq_length
 
-    def sizes(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-        """In the units of `capacity`."""
+    def sizes(self, lengths: Ints) -> Ints:
+        """Lengths in units of `align` tokens, rounded up."""
         return lengths if self.align == 1 else -(-lengths // self.align)
 
-    def aligned(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    def aligned(self, lengths: Ints) -> Ints:
         return lengths if self.align == 1 else self.sizes(lengths) * self.align
 
     def _refuse_conflicts(self) -> None:
-        wrapped = self.strategy == "wrapped"
-        if wrapped and self.max_sequences is not None:
+        integer("align", self.align, 1, self.seq_length)
+        integer("keep_last", self.keep_last, 0, self.seq_length)
+        integer("position_start", self.position_start, 0, INT32_MAX - self.seq_length)
+        if self.keep_last > self.max_piece_length:
             raise InvalidValueError(
-                "strategy='wrapped' cuts only where a pack is full, so it can't honour "
-                "max_sequences. Use strategy='sequential' with overflow='split'."
+                Arg("keep_last", self.keep_last),
+                f" is more than the {self.max_piece_length} tokens that a pack holds with ",
+                Arg("align", self.align),
+                ".",
             )
-        if wrapped and self.seed is not None and self.row_index is not None:
+        wrapped, split = Arg("strategy", "wrapped"), Arg("overflow", "split")
+        is_wrapped = self.strategy == "wrapped"
+        if is_wrapped and self.max_sequences is not None:
+            remedy = "Use ", Arg("strategy", "sequential"), " with ", split, "."
+            raise _conflict(
+                wrapped, "cuts only where a pack is full", Arg("max_sequences"), *remedy
+            )
+        if is_wrapped and self.seed is not None and self.row_index is not None:
             raise InvalidValueError(
-                "strategy='wrapped' can't honour both seed and row_index: once its packs are "
-                "shuffled, nothing tells in which order a sequence's pieces join. Leave one out."
+                *(wrapped, " can't be used with both ", Arg("seed"), " and ", Arg("row_index")),
+                ": after shuffling, the order of a sequence's pieces is unknown. Leave one out.",
             )
         if self.group_by is not None and self.overflow == "split":
-            splitter = "strategy='wrapped'" if wrapped else "overflow='split' (or bfd_split)"
-            raise InvalidValueError(
-                f"{splitter} spreads a sequence over packs, so it can't honour group_by, which "
-                "keeps sequences in one. Leave one of the two out."
-            )
-        if self.keep_last > self.room:
-            raise InvalidValueError(
-                f"keep_last={self.keep_last} is more than the {self.room} tokens that "
-                f"align={self.align} leaves of seq_length={self.seq_length}."
-            )
+            reason = "spreads a sequence over packs"
+            if is_wrapped:
+                raise _conflict(wrapped, reason, Arg("group_by"))
+            raise _conflict(split, f"(or bfd_split) {reason}", Arg("group_by"))
 
 
-def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """`value` as a plain int, from any integer type, within bounds."""
-    try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None:
-        raise InvalidTypeError(f"{name} must be an integer, not {value!r}.")
-    if number < low or (high is not None and number > high):
-        bounds = f"at least {low:,}" if high is None else f"from {low:,} to {high:,}"
-        raise InvalidValueError(f"{name} must be {bounds}, not {number:,}.")
-    return number
+OPTIONS = declarations(Options)
 
 
-def integers(values: Any, name: str) -> NDArray[np.integer[Any]]:
-    """A flat array of integers, in their own type."""
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise InvalidTypeError(f"Expected {name} to be flat, but found nested lists.") from None
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise InvalidTypeError(
-            f"Expected {name} to be a flat array of integers without nulls, but found "
-            f"{array.dtype} of shape {array.shape}."
-        )
-    return np.ascontiguousarray(array if array.dtype.kind in "iu" else array.astype(np.int64))
-
-
-def _checked(name: str, value: Any, seq_length: int) -> Any:
-    if name not in Keywords.__annotations__:
-        hint = suggest(name, Keywords.__annotations__)
-        raise InvalidTypeError(f"There is no option {name!r}. {hint}")
-    if value is None and getattr(Options, name) is None:
-        return None
-    match name:
-        case "overflow":
-            return _one_of(name, value, OVERFLOWS)
-        case "keep_last":
-            return integer(name, value, 0, seq_length)
-        case "position_start":
-            return integer(name, value, 0, INT32_MAX - seq_length)
-        case "max_sequences":
-            return min(integer(name, value, 1), seq_length)
-        case "align":
-            return integer(name, value, 1, seq_length)
-        case "seed":
-            return integer(name, value, 0)
-        case "pad_values":
-            return _pad_values({} if value is None else value)
-        case "position_ids" | "pad":
-            if not isinstance(value, bool):
-                raise InvalidTypeError(f"{name} must be True or False, not {value!r}.")
-            return value
-        case "carry":
-            return tuple(sorted(column_names(name, value)))
-        case _:
-            return _column_name(name, value)
-
-
-def _pad_values(given: Any) -> tuple[tuple[str, Any], ...]:
-    """As plain JSON values, since they go into manifests and cache keys."""
-    try:
-        plain = json.loads(json.dumps(dict(given.items()), default=lambda value: value.tolist()))
-    except (AttributeError, TypeError, ValueError):
-        raise InvalidTypeError(
-            "pad_values must map each column to a number, a string or a list, as in "
-            f"{{'input_ids': 0}}, not {given!r}."
-        ) from None
-    return tuple(sorted(plain.items()))
-
-
-def column_names(name: str, value: Any) -> list[str]:
-    """One column name or several, as a list without repeats."""
-    several = isinstance(value, Iterable) and not isinstance(value, str)
-    return list(dict.fromkeys(_column_name(name, item) for item in (value if several else [value])))
-
-
-def _column_name(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise InvalidTypeError(f"{name} takes the name of a column, not {value!r}.")
-    return value
-
-
-def _one_of(name: str, value: Any, choices: Sequence[str]) -> Any:
-    if value not in choices:
-        raise InvalidValueError(f"There is no {name} {value!r}. {suggest(value, choices)}")
-    return value
+def _conflict(first: Arg, reason: str, second: Arg, *remedy: str | Arg) -> InvalidValueError:
+    advice = remedy or ("Leave one of the two out.",)
+    return InvalidValueError(first, f" {reason}, so it can't be used with ", second, ". ", *advice)

@@ -1,4 +1,4 @@
-"""The account of a packing: where every sequence and token went."""
+"""`Report`: what happened to every sequence and token."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from arrowpack.errors import InvalidValueError, warn
-from arrowpack.options import ALL, Options, integer
+from arrowpack.errors import Arg, InvalidValueError, warn
+from arrowpack.options import NO_LIMIT, Options
+from arrowpack.util.checks import integer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """What went in and what came out. Padding counts as no token.
+    """What went in and what came out. Padding is not counted as tokens.
 
     `tokens_in == tokens_out + tokens_dropped` always. The reports of parts add up with `+`.
     """
@@ -36,7 +37,7 @@ class Report:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens_dropped", self.tokens_in - self.tokens_out)
-        filled = share_filled(self.tokens_out, self.packs, self.seq_length)
+        filled = fill_ratio(self.tokens_out, self.packs, self.seq_length)
         object.__setattr__(self, "efficiency", filled)
 
     def __add__(self, other: Report) -> Report:
@@ -56,8 +57,8 @@ _COUNTS = [f.name for f in fields(Report) if f.init and f.name not in ("seq_leng
 OnReport = Callable[[Report], object]
 
 
-def share_filled(tokens: int, packs: int, seq_length: int) -> float:
-    """No packs waste nothing, so they count as full."""
+def fill_ratio(tokens: int, packs: int, seq_length: int) -> float:
+    """With no packs, nothing is wasted, so the ratio is 1."""
     return tokens / (packs * seq_length) if packs else 1.0
 
 
@@ -71,26 +72,26 @@ def report_from_json(stored: Mapping[str, Any]) -> Report:
     return Report(
         seq_length=integer("seq_length", stored["seq_length"], 1),
         lower_bound=None if bound is None else integer("lower_bound", bound, 0),
-        **{name: integer(name, stored[name], 0, ALL) for name in _COUNTS},
+        **{name: integer(name, stored[name], 0, NO_LIMIT) for name in _COUNTS},
     )
 
 
-def announce(report: Report, options: Options, on_report: OnReport | None) -> None:
-    """Hand the report to the caller, and warn of a loss that the caller didn't choose."""
+def deliver_report(report: Report, options: Options, on_report: OnReport | None) -> None:
+    """Give the report to the caller, and warn if tokens were dropped by default."""
     if on_report is not None:
         on_report(report)
     if options.overflow is None and report.tokens_dropped:
-        other = "overflow='split' to keep them"
+        other = Arg("overflow", "split"), " to keep them"
         if options.group_by is not None:
-            other = "overflow='drop' to leave out such groups"
+            other = Arg("overflow", "drop"), " to leave out such groups"
         untrained = (
             f" Sequences left with no trained token: {report.sequences_untrained:,}."
             if report.sequences_untrained
             else ""
         )
         warn(
-            f"Truncating {report.sequences_truncated:,} of {report.sequences:,} sequences to fit "
-            f"seq_length={report.seq_length} dropped {report.tokens_dropped:,} of "
-            f"{report.tokens_in:,} tokens.{untrained} Pass {other}, or "
-            "overflow='truncate' to accept the loss."
+            f"Truncating {report.sequences_truncated:,} of {report.sequences:,} sequences to fit ",
+            Arg("seq_length", report.seq_length),
+            f" dropped {report.tokens_dropped:,} of {report.tokens_in:,} tokens.{untrained} Pass ",
+            *(*other, ", or ", Arg("overflow", "truncate"), " to accept the loss."),
         )

@@ -1,4 +1,4 @@
-"""`pack_stream`: packing a window at a time, and carrying loose packs from one to the next."""
+"""`pack_stream`: packing a window at a time. Unfilled packs are planned again with the next."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.schema import roles_of
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import InvalidTypeError, InvalidValueError, counting_rows_from
-from arrowpack.jit import Ints
-from arrowpack.options import ALL, Keywords, Options, Strategy
-from arrowpack.planning.layout import Layout, place, shuffled
+from arrowpack.options import NO_LIMIT, Keywords, Options, Strategy
+from arrowpack.planning.pack_plan import PackPlan, assign, shuffled
 from arrowpack.planning.pieces import Pieces, cut
-from arrowpack.report import OnReport, Report, announce
-from arrowpack.table import report_of, report_on
+from arrowpack.report import OnReport, Report, deliver_report
+from arrowpack.table import cutting_report, full_report
+from arrowpack.util.arrays import Ints
 from arrowpack.windows import DEFAULT_WINDOW, parse_window, row_limit, windows
 
 if TYPE_CHECKING:
@@ -51,7 +51,9 @@ def pack_stream(
         **options: See docs/reference.md.
     """
     parsed = Options.parse(seq_length, strategy, options)
-    return _announced(_tables(batches), parsed, parse_window(window) or ALL, on_report)
+    return _pack_and_report(
+        _tables(batches), parsed, parse_window("window", window) or NO_LIMIT, on_report
+    )
 
 
 def packed_schema(
@@ -77,62 +79,66 @@ def pack_windows(
     on_report: OnReport,
     first_row: int = 0,
 ) -> Iterator[pa.RecordBatch]:
-    """The packs of all `tables`. `on_report` gets a report for each window; their sum is true."""
-    carried: list[pa.Table] = []
-    numbers: Ints = np.empty(0, np.int64)  # the input row of each carried piece
+    """The packs of all `tables`. `on_report` gets a report per window; only the sum is exact."""
+    leftover: list[pa.Table] = []
+    numbers: Ints = np.empty(0, np.int64)  # the input row of each leftover piece
     group_ids = numbers  # and its group
     for rows, is_last in windows(tables, options, window):
-        # Carried pieces come first, as sequences of their own. They fit, so they aren't cut again.
+        # Leftover pieces come first, as whole sequences. They fit, so they aren't cut again.
         old = len(numbers)
         with counting_rows_from(first_row - old):
-            sequences = Sequences(pa.concat_tables([*carried, _plain(rows, options)]), options)
+            sequences = Sequences(
+                pa.concat_tables([*leftover, _with_plain_lists(rows, options)]), options
+            )
             groups = sequences.groups
-            if groups is not None:  # carried groups that now lie side by side may have equal keys
+            if groups is not None:  # leftover groups that are now adjacent may have equal keys
                 groups = groups._replace(ids=np.append(group_ids, groups.ids[old:] + old))
-            layout = place(cut(sequences.lengths, options, groups), options, groups)
+            plan = assign(cut(sequences.lengths, options, groups), options, groups)
         numbers = np.concatenate([numbers, np.arange(first_row, first_row + len(rows))])
         first_row += len(rows)
 
-        loose = np.empty(0, np.int64) if is_last else _loose_packs(layout, options, window)
-        done = shuffled(layout.take(np.delete(np.arange(len(layout)), loose)), options)
-        if is_last and not carried:
-            on_report(report_of(sequences, layout))
+        unfilled = np.empty(0, np.int64) if is_last else _packs_to_plan_again(plan, options, window)
+        done = shuffled(plan.take(np.delete(np.arange(len(plan)), unfilled)), options)
+        if is_last and not leftover:
+            on_report(full_report(sequences, plan))
         else:
-            on_report(replace(report_on(sequences, layout.pieces, from_row=old), packs=len(done)))
+            on_report(
+                replace(cutting_report(sequences, plan.pieces, from_row=old), packs=len(done))
+            )
         yield from Assembly(sequences, done, numbers).batches()
         if is_last:
             return
 
-        pieces = layout.pieces.take(np.sort(layout.take(loose).order))
-        carried, numbers = [sequences.extract(pieces)], numbers[pieces.rows]
+        pieces = plan.pieces.take(np.sort(plan.take(unfilled).order))
+        leftover, numbers = [sequences.extract(pieces)], numbers[pieces.rows]
         if groups is not None:
             group_ids = np.unique(groups.ids[pieces.rows], return_inverse=True)[1]
         del rows, sequences, groups  # before the next window is read
 
 
-def _loose_packs(layout: Layout, options: Options, window: int) -> Ints:
+def _packs_to_plan_again(plan: PackPlan, options: Options, window: int) -> Ints:
     """The packs that the next window may fill better: the emptiest, up to a budget of tokens."""
-    fills = layout.fills(options)
-    loose = np.flatnonzero(fills < options.room)
+    fills = plan.fills(options)
+    unfilled = np.flatnonzero(fills < options.max_piece_length)
     if options.keeps_order:
-        return loose[np.flatnonzero(loose == len(layout) - 1)]
-    loose = loose[np.argsort(fills[loose], kind="stable")]
-    # Small windows need much carried over to do well; large ones don't, and it costs them memory.
+        return unfilled[np.flatnonzero(unfilled == len(plan) - 1)]
+    unfilled = unfilled[np.argsort(fills[unfilled], kind="stable")]
+    # Small windows need a large leftover to pack well. For large ones it only costs memory.
     budget = max(window // 4, min(window, 1 << 21), options.seq_length)
-    # Long lists of tiny pieces are bounded like a window's rows.
-    pieces = np.cumsum(np.diff(layout.offsets)[loose])
-    return loose[(np.cumsum(fills[loose]) <= budget) & (pieces <= row_limit(window))]
+    # The number of leftover pieces has the same limit as a window's rows.
+    pieces = np.cumsum(np.diff(plan.offsets)[unfilled])
+    return unfilled[(np.cumsum(fills[unfilled]) <= budget) & (pieces <= row_limit(window))]
 
 
-def _plain(table: pa.Table, options: Options) -> pa.Table:
-    """With the list types that carried pieces have, so that the two can be joined."""
+def _with_plain_lists(table: pa.Table, options: Options) -> pa.Table:
+    """Convert to the list types of leftover pieces, so that the two can be concatenated."""
     if table.schema == roles_of(table.schema, options).pieces:
         return table
     sequences = Sequences(table, options)
     return sequences.extract(Pieces.whole(sequences.lengths))
 
 
-def _announced(
+def _pack_and_report(
     tables: Iterable[pa.Table], options: Options, window: int, on_report: OnReport | None
 ) -> Iterator[pa.RecordBatch]:
     total, warned = Report(seq_length=options.seq_length), 0
@@ -141,12 +147,12 @@ def _announced(
         nonlocal total, warned
         total += report
         if total.tokens_dropped and not warned:  # at once, since a stream may never end
-            announce(total, options, None)
+            deliver_report(total, options, None)
             warned = total.tokens_dropped
 
     yield from pack_windows(tables, options, window, add)
     if total.tokens_dropped > warned:
-        announce(total, options, None)
+        deliver_report(total, options, None)
     if on_report is not None:
         on_report(total)
 

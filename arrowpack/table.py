@@ -13,11 +13,11 @@ from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.sequences import Sequences
 from arrowpack.columns.trained import count_untrained
 from arrowpack.errors import counting_rows_from
-from arrowpack.fingerprint import versioned
 from arrowpack.options import Keywords, Options, Strategy
-from arrowpack.planning.layout import Layout, lay_out
-from arrowpack.planning.pieces import Pieces, account
-from arrowpack.report import OnReport, Report, announce
+from arrowpack.planning.pack_plan import PackPlan, plan_packs
+from arrowpack.planning.pieces import Pieces, count_cuts
+from arrowpack.report import OnReport, Report, deliver_report
+from arrowpack.util.fingerprint import versioned
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -34,7 +34,7 @@ def pack(
 ) -> Any:
     """Pack the rows of a table into rows of at most `seq_length` tokens.
 
-    List columns are concatenated. Every other column becomes a list with a value for each piece.
+    List columns are concatenated. Every other column becomes a list with one value per piece.
     `seq_lengths` and `position_ids` are added, to tell the pieces apart.
 
     >>> rows = {"input_ids": [[1, 2], [3, 4, 5], [6]], "id": ["a", "b", "c"]}
@@ -65,29 +65,29 @@ def pack_table(
 ) -> pa.Table:
     with counting_rows_from(first_row):
         sequences = Sequences(table, options)
-        layout = lay_out(sequences.lengths, options, sequences.groups)
-    assembly = Assembly(sequences, layout, first_row)
-    announce_if_due(assembly, on_report)
+        plan = plan_packs(sequences.lengths, options, sequences.groups)
+    assembly = Assembly(sequences, plan, first_row)
+    report_if_needed(assembly, on_report)
     return assembly.table()
 
 
-def announce_if_due(assembly: Assembly, on_report: OnReport | None) -> None:
-    """The report takes a look at the loss masks, so it is made only if someone will get it."""
-    sequences, layout, options = assembly.sequences, assembly.layout, assembly.sequences.options
-    if on_report or (options.overflow is None and layout.tokens < sequences.lengths.sum()):
-        announce(report_of(sequences, layout), options, on_report)
+def report_if_needed(assembly: Assembly, on_report: OnReport | None) -> None:
+    """A report reads the loss masks, so make one only for a callback or a warning."""
+    sequences, plan, options = assembly.sequences, assembly.plan, assembly.sequences.options
+    if on_report or (options.overflow is None and plan.tokens < sequences.lengths.sum()):
+        deliver_report(full_report(sequences, plan), options, on_report)
 
 
-def report_of(sequences: Sequences, layout: Layout) -> Report:
-    bound = layout.lower_bound() if layout.lower_bound else None
-    return replace(report_on(sequences, layout.pieces), packs=len(layout), lower_bound=bound)
+def full_report(sequences: Sequences, plan: PackPlan) -> Report:
+    bound = plan.lower_bound() if plan.lower_bound else None
+    return replace(cutting_report(sequences, plan.pieces), packs=len(plan), lower_bound=bound)
 
 
-def report_on(sequences: Sequences, pieces: Pieces, from_row: int = 0) -> Report:
+def cutting_report(sequences: Sequences, pieces: Pieces, from_row: int = 0) -> Report:
     """What cutting did to the sequences from `from_row` on."""
     own = pieces
     if from_row:
         pieces = pieces.take(np.flatnonzero(pieces.rows >= from_row))
         own = pieces._replace(rows=pieces.rows - from_row)
-    report = account(sequences.lengths[from_row:], own, sequences.options)
+    report = count_cuts(sequences.lengths[from_row:], own, sequences.options)
     return replace(report, sequences_untrained=count_untrained(sequences, pieces))

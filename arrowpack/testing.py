@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.layouts.ragged import Ragged
-from arrowpack.options import integer
+from arrowpack.util.checks import integer
 
 if TYPE_CHECKING:
     from torch.nn.utils.rnn import PackedSequence

@@ -11,13 +11,13 @@ from arrowpack.batches import through_arrow
 from arrowpack.columns.packs import Packs
 from arrowpack.columns.schema import require_column
 from arrowpack.errors import InvalidValueError
-from arrowpack.fingerprint import versioned
-from arrowpack.jit import Ints
+from arrowpack.util.arrays import Ints
+from arrowpack.util.fingerprint import versioned
 
 
 @versioned
 def unpack(table: Any, *, row_index: str | None = None) -> Any:
-    """Give back a row for each piece, without padding and without the columns that `pack` added.
+    """Return one row per piece, without padding and without the columns that `pack` added.
 
     >>> from arrowpack import pack
     >>> rows = {"input_ids": [[1], [2, 3, 4, 5, 6]]}
@@ -50,7 +50,7 @@ def by_input_row(rows: Ints, lengths: Ints, offsets: Ints, row_index: str) -> tu
     `rows` and `lengths` describe each piece, and `offsets` each pack.
     """
     # Packs that kept the input's order hold a sequence's pieces in order. In any others, the
-    # full-length pieces are in order, and the remainder may lie anywhere.
+    # full-length pieces are in order, and the remainder may be anywhere.
     in_order = bool((rows[1:] >= rows[:-1]).all())
     order = np.arange(len(rows)) if in_order else np.lexsort((-lengths, rows))
     continues = np.flatnonzero(np.diff(rows[order]) == 0)
@@ -58,10 +58,10 @@ def by_input_row(rows: Ints, lengths: Ints, offsets: Ints, row_index: str) -> tu
     # A sequence is cut only where a pack ends. Equal numbers elsewhere are different sequences.
     ends_a_pack = np.zeros(len(rows) + 1, np.bool_)
     ends_a_pack[offsets] = True
-    strays = order[continues][~ends_a_pack[order[continues] + 1]]
-    if len(strays):
+    repeats = order[continues][~ends_a_pack[order[continues] + 1]]
+    if len(repeats):
         raise InvalidValueError(
-            f"Number {rows[strays[0]]} stands for more than one sequence in column {row_index!r}. "
+            f"Number {rows[repeats[0]]} is used by more than one sequence in column {row_index!r}. "
             "Each call of pack counts from 0, and Dataset.map makes a call for each batch. Pack "
             "with pack_dataset, or unpack without row_index."
         )

@@ -13,21 +13,22 @@ from arrowpack.columns.index import lengths_of
 from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.schema import roles_of
 from arrowpack.columns.validity import check_buffers
-from arrowpack.errors import InvalidValueError
-from arrowpack.jit import offsets_of
-from arrowpack.options import Options, integer
+from arrowpack.errors import Arg, InvalidValueError
+from arrowpack.options import Options
+from arrowpack.util.arrays import offsets_of
+from arrowpack.util.checks import integer
 
 DEFAULT_WINDOW = 1 << 23
-SMALL_WINDOW = 1 << 20  # for work that gains nothing from a large one
-_MOST_OVERRUN = 1 << 26
+SMALL_WINDOW = 1 << 20  # for work that doesn't need a large window
+_MAX_OVERRUN = 1 << 26
 
 
-def parse_window(window: Any) -> int | None:
+def parse_window(name: str, window: Any) -> int | None:
     """A number of tokens, or None for `"all"`."""
     if not isinstance(window, str):
-        return integer("window", window, 1, 1 << 60)
+        return integer(name, window, 1, 1 << 60)
     if window != "all":
-        raise InvalidValueError(f"window must be a number of tokens or 'all', not {window!r}.")
+        raise InvalidValueError(Arg(name), f" must be a number of tokens or 'all', not {window!r}.")
     return None
 
 
@@ -42,8 +43,8 @@ def windows(
     """A window ends with the row that brings it to `tokens` tokens or to `rows` rows, or with
     the last row of that row's group. `rows` is the `row_limit` by default.
 
-    Each comes with whether it is the last. It is yielded while the table with its next row is the
-    latest one read.
+    Yields each window, and whether it is the last. At that moment, the last table read is the one
+    that holds the first row of the next window.
     """
     held: list[pa.Table] = []
     rows = rows or row_limit(tokens)
@@ -66,22 +67,24 @@ def windows(
             if stop >= len(table):
                 break
             held.append(table.slice(start, stop - start))
-            yield _drained(held), False
+            yield _join_and_clear(held), False
             start, tokens_left, rows_left = stop, tokens, rows
         if start < len(table):
             held.append(table.slice(start))
             tokens_left -= int(ends[-1] - ends[start])
             rows_left -= len(table) - start
-        if options.group_by is not None and -tokens_left > _MOST_OVERRUN:
+        if options.group_by is not None and -tokens_left > _MAX_OVERRUN:
             raise InvalidValueError(
                 f"A group of adjacent rows with the same {options.group_by!r} has over "
-                f"{_MOST_OVERRUN:,} tokens. Is that the right column for group_by?"
+                f"{_MAX_OVERRUN:,} tokens. Is that the right column for ",
+                Arg("group_by"),
+                "?",
             )
     if held:
-        yield _drained(held), True
+        yield _join_and_clear(held), True
 
 
-def _drained(tables: list[pa.Table]) -> pa.Table:
+def _join_and_clear(tables: list[pa.Table]) -> pa.Table:
     # Types that were inferred from Python values differ where a batch had only empty lists.
     joined = pa.concat_tables(tables, promote_options="permissive")
     tables.clear()

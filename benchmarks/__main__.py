@@ -31,6 +31,8 @@ def main() -> None:
         importlib.import_module(f"benchmarks.{suite}").run(args.scale)
     if args.picture and measure.headline:
         importlib.import_module("benchmarks.picture").draw(measure.headline, args.picture)
+    if measure.missed_aims:
+        print("\nAims not reached:\n" + "\n".join(measure.missed_aims))
     if measure.missed:
         sys.exit("Targets missed:\n" + "\n".join(measure.missed))
 

@@ -10,22 +10,30 @@ import time
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import arrowpack as ap
-from benchmarks.measure import heading, require, row, verdict
+from benchmarks.measure import CORES, heading, on_cores, require, row, target
 from benchmarks.shapes import CHAT, Shape
 
 WITH_TRL = """
 import sys, datasets, trl
 datasets.disable_progress_bars()
-source, destination, cache = sys.argv[1:]
+source, destination, cache, cores = sys.argv[1:]
+how = {"num_proc": int(cores)} if cores != "1" else {}
 rows = datasets.load_dataset("parquet", data_files=source, split="train", cache_dir=cache)
-trl.pack_dataset(rows, 2048).to_parquet(destination)
+trl.pack_dataset(rows, 2048, map_kwargs=how).to_parquet(destination)
 """
-REWRITE = (
-    "import sys, pyarrow.parquet as pq; pq.write_table(pq.read_table(sys.argv[1]), sys.argv[2])"
+# The encoding is the one that the job uses for these columns.
+REWRITE = """
+import sys, pyarrow.parquet as pq
+pq.write_table(
+    pq.read_table(sys.argv[1]), sys.argv[2], compression="zstd", compression_level=1,
+    use_dictionary=False, write_statistics=False,
+    column_encoding={"labels.list.element": "DELTA_BINARY_PACKED"},
 )
+"""
 WITH_PEAK = """
 import atexit, sys
 from arrowpack.cli import main
@@ -39,7 +47,12 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 def run(scale: float) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        pq.write_table(CHAT.table(scale), folder / "chat.parquet", row_group_size=10_000)
+        # Truncated beforehand, so that every program reads and writes the same tokens.
+        table = CHAT.table(scale)
+        table = pa.table(
+            [pc.list_slice(one, 0, CHAT.seq_length) for one in table], table.schema.names
+        )
+        pq.write_table(table, folder / "chat.parquet", row_group_size=10_000)
         against_peers(folder)
         memory_and_scaling(folder, scale)
         kills(folder)
@@ -74,25 +87,24 @@ def fingerprint(path: Path) -> list[tuple[int, int]]:
 
 def against_peers(folder: Path) -> None:
     source, out = folder / "chat.parquet", folder / "out"
-    trl, _ = timed(["-c", WITH_TRL, source, out / "trl.parquet", out / "cache"], out, 2)
-    expected = fingerprint(out / "trl.parquet")
-    rewrite, _ = timed(["-c", REWRITE, source, out / "copy.parquet"], out, 4)
     heading(
         "The chat shape, Parquet to Parquet",
-        *("Into", "arrowpack", "TRL", "Faster by", "3×", "pyarrow rewrite", "Faster by", "1×"),
+        *("Cores", "Into", "arrowpack", "TRL", "Faster by", "pyarrow rewrite", "Faster by"),
     )
-    for into, name in (("one file", "packed.parquet"), ("a folder", "packed")):
-        ours, _ = timed(["-m", "arrowpack", *pack_flags(source, out / name)], out, 4)
-        require(fingerprint(out / name) == expected, f"the job into {into}")
-        row(
-            *(into, f"{ours:.2f} s"),
-            *(f"{trl:.2f} s", f"{trl / ours:.1f}×", verdict(f"TRL, {into}", trl >= 3 * ours)),
-            *(
-                f"{rewrite:.2f} s",
-                f"{rewrite / ours:.2f}×",
-                verdict(f"rewrite, {into}", rewrite >= ours),
-            ),
-        )
+    for cores in CORES:
+        with on_cores(cores):
+            trl, _ = timed(
+                ["-c", WITH_TRL, source, out / "trl.parquet", out / "cache", cores], out, 2
+            )
+            expected = fingerprint(out / "trl.parquet")
+            rewrite, _ = timed(["-c", REWRITE, source, out / "copy.parquet"], out, 3)
+            for into, name in (("one file", "packed.parquet"), ("a folder", "packed")):
+                ours, _ = timed(["-m", "arrowpack", *pack_flags(source, out / name)], out, 3)
+                require(fingerprint(out / name) == expected, f"the job into {into}")
+                target(f"TRL, {into}, {cores} cores", trl >= 3 * ours)
+                target(f"rewrite, {into}, {cores} cores", True, rewrite >= ours)
+                peers = ((f"{peer:.1f} s", f"{peer / ours:.2f}×") for peer in (trl, rewrite))
+                row(cores, into, f"{ours:.1f} s", *(cell for pair in peers for cell in pair))
 
 
 def write_corpus(folder: Path, shape: Shape, tokens: float) -> None:
@@ -111,7 +123,7 @@ def memory_and_scaling(folder: Path, scale: float) -> None:
     pa.default_memory_pool().release_unused()
     heading(
         f"{sizes['small']:,.0f} tokens, and ten times as many",
-        *("Job", "Peak memory", "Under 1 GiB a worker", "Time", "At most 12×", "Tokens a second"),
+        *("Job", "Peak memory", "Time", "Tokens per second"),
     )
     for flags in ("--workers 1", "--workers 2", "--workers 1 --window all"):
         seconds, peaks = [], []
@@ -121,12 +133,12 @@ def memory_and_scaling(folder: Path, scale: float) -> None:
             seconds.append(took)
             peaks.append(int(printed.split()[-1]) / 2**20)
         workers = int(flags.split()[1])
+        target(f"memory, {flags}", max(peaks) < 1024 * workers)
+        target(f"scaling, {flags}", seconds[1] <= 12 * seconds[0])
         row(
             f"`{flags}`",
             f"{peaks[0]:,.0f} and {peaks[1]:,.0f} MiB",
-            verdict(f"memory, {flags}", max(peaks) < 1024 * workers),
             f"{seconds[0]:.1f} and {seconds[1]:.1f} s",
-            verdict(f"scaling, {flags}", seconds[1] <= 12 * seconds[0]),
             f"{sizes['large'] / seconds[1] / 1e6:.0f} million",
         )
 
@@ -147,5 +159,6 @@ def kills(folder: Path) -> None:
             subprocess.run([sys.executable, *args], check=True, **QUIET)
             # The manifest holds the checksums that the resumed job took of every part.
             same += ((out / "_arrowpack.json").read_text(), sorted(out.iterdir())) == expected
-    heading("Killed at a random moment, then resumed", "Kills", "Same bytes", "")
-    row(killed, same, verdict("kills", same == killed))
+    heading("Killed at a random moment, then resumed", "Kills", "Same bytes")
+    target("kills", same == killed)
+    row(killed, same)

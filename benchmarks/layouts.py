@@ -11,7 +11,7 @@ from torch.nn.utils import rnn
 
 import arrowpack as ap
 from arrowpack.torch import from_packed_sequence, to_packed_sequence
-from benchmarks.measure import best, heading, ms, require, row, verdict
+from benchmarks.measure import best, heading, ms, require, row, target
 
 
 def compare(
@@ -24,15 +24,8 @@ def compare(
 ) -> None:
     require(same(theirs(), ours()), work)
     slow, fast = best(theirs, runs=3), best(ours)
-    row(
-        work,
-        peer,
-        ms(slow),
-        ms(fast),
-        f"{slow / fast:.1f}×",
-        f"{must}×",
-        verdict(work, slow >= must * fast),
-    )
+    target(work, slow >= must * fast)
+    row(work, peer, ms(slow), ms(fast), f"{slow / fast:.1f}×")
 
 
 def run(scale: float) -> None:
@@ -44,7 +37,7 @@ def run(scale: float) -> None:
     tensors = list(torch.from_numpy(values).split(lengths.tolist()))
     heading(
         f"{len(lengths):,} sequences of 1 to 128 int64 tokens",
-        *("Work", "Against", "Peer", "arrowpack", "Faster by", "Must", ""),
+        *("Work", "Against", "Peer", "arrowpack", "Faster by"),
     )
     compare(
         *("`pad`", "`pad_sequence`", 5),
@@ -81,7 +74,7 @@ def run(scale: float) -> None:
     vocabulary = ap.Vocabulary(alphabet)
     ids = {symbol: number for number, symbol in enumerate(vocabulary.symbols)}
     compare(
-        *("`Vocabulary.collate`", "A dict look-up a character", 10),
+        *("`Vocabulary.collate`", "A dict look-up per character", 10),
         lambda: look_up(texts, ids),
         lambda: vocabulary.collate(texts)[0],
         np.array_equal,

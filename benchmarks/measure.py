@@ -1,20 +1,31 @@
 """Timing, targets and tables."""
 
 import gc
+import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import pyarrow as pa
+
+CORES = (1, 2)
 
 missed: list[str] = []
+missed_aims: list[str] = []
 headline: dict[tuple[str, str], float] = {}
 """Seconds by packer and shape, for the picture."""
 
 
 def best(
-    work: Callable[[], Any], runs: int = 7, budget: float = 20, before: Callable[[], Any] = int
+    work: Callable[[], Any],
+    runs: int = 7,
+    budget: float = 20,
+    before: Callable[[], Any] | None = None,
 ) -> float:
     """The least seconds of several runs, each after an untimed `before`.
 
@@ -23,7 +34,8 @@ def best(
     times: list[float] = []
     gc.collect()
     while len(times) < runs and (len(times) < 2 or sum(times) < budget):
-        before()
+        if before is not None:
+            before()
         started = time.perf_counter()
         result = work()
         times.append(time.perf_counter() - started)
@@ -32,7 +44,7 @@ def best(
 
 
 def best_in_turns(*works: Callable[[], Any], turns: int = 5) -> list[float]:
-    """`best` of each, taking turns, so that a slow spell of the machine meets all of them."""
+    """`best` of each, taking turns, so that a slow period of the machine affects them all."""
     rounds = [[best(work, runs=3) for work in works] for _ in range(turns)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
@@ -52,16 +64,31 @@ def memory(field: str) -> int:
 
 
 def require(condition: bool, what: str) -> None:
-    """A time is worth nothing if the result is wrong."""
+    """A time means nothing if the result is wrong."""
     if not condition:
         sys.exit(f"Wrong result: {what}")
 
 
-def verdict(what: str, reached: bool, aim_reached: bool | None = None) -> str:
+def target(what: str, reached: bool, aim_reached: bool = True) -> None:
+    """A missed target fails the run. A missed aim is only listed."""
     if not reached:
         missed.append(what)
-        return "MISSED"
-    return "aim met" if aim_reached else "met"
+    elif not aim_reached:
+        missed_aims.append(what)
+
+
+@contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """Limit pyarrow's threads, this thread, and new processes to this many cores."""
+    cores, threads = os.sched_getaffinity(0), pa.cpu_count()
+    os.sched_setaffinity(0, sorted(cores)[:count])
+    pa.set_cpu_count(count)
+    try:
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS=str(count)):
+            yield
+    finally:
+        os.sched_setaffinity(0, cores)
+        pa.set_cpu_count(threads)
 
 
 def heading(title: str, *columns: str) -> None:

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+from trl.data_utils import _pack_bfd
 
 import arrowpack as ap
-from benchmarks.measure import best, heading, ms, require, row
+from benchmarks.measure import best, heading, ms, on_cores, require, row, target
 from benchmarks.shapes import LIKE_TRL, SHAPES, Shape, batches_of
 
 BLOCK = 16 << 20
@@ -20,11 +20,25 @@ BLOCK = 16 << 20
 
 def run(scale: float) -> None:
     datasets.disable_progress_bars()
-    for title, times_of in (("Other paths", paths), ("Floors", floors)):
+    for title, times_of in (("Other paths", paths), ("Fixed costs", fixed_costs)):
         columns = [times_of(shape, shape.table(scale)) for shape in SHAPES]
         heading(title, "", *(shape.name for shape in SHAPES))
         for name in columns[0]:
             row(name, *(ms(column[name]) for column in columns))
+    heading("Batch by batch, on one core", "Shape", "TRL's private function", "`pack`", "Faster by")
+    for shape in SHAPES:
+        batch_by_batch(shape, batches_of(shape.table(scale)))
+
+
+def batch_by_batch(shape: Shape, batches: list[pa.Table]) -> None:
+    """The function that each side gives to `map`, without the work of `datasets` around it."""
+    theirs = partial(_pack_bfd, seq_length=shape.seq_length)
+    ours = partial(ap.pack, seq_length=shape.seq_length, **LIKE_TRL)
+    require(theirs(batches[0]).equals(ours(batches[0])), f"batch by batch, {shape.name}")
+    with on_cores(1):
+        slow, fast = (best(lambda one=one: list(map(one, batches))) for one in (theirs, ours))
+    target(f"batch by batch, {shape.name}", slow >= 20 * fast, slow >= 40 * fast)
+    row(shape.name, ms(slow), ms(fast), f"{slow / fast:.1f}×")
 
 
 def paths(shape: Shape, table: pa.Table) -> dict[str, float]:
@@ -48,19 +62,14 @@ def paths(shape: Shape, table: pa.Table) -> dict[str, float]:
     }
 
 
-def floors(shape: Shape, table: pa.Table) -> dict[str, float]:
+def fixed_costs(shape: Shape, table: pa.Table) -> dict[str, float]:
     """For as many bytes as the packs have."""
     pack = partial(ap.pack, seq_length=shape.seq_length, **LIKE_TRL)
     source = np.ones(pack(table).nbytes, np.uint8)
-    target, threads = source.copy(), pa.cpu_count()
-    shares = np.array_split(target, threads), np.array_split(source, threads)
     one_row, calls = table[:1], len(table.to_batches(1000))
-    with ThreadPoolExecutor(threads) as pool, tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "bytes"
         return {
-            "A copy on all threads, into pages in use": best(
-                lambda: list(pool.map(np.copyto, *shares))
-            ),
             "A write to a new file": best(
                 writer(path, source), before=partial(path.unlink, missing_ok=True)
             ),

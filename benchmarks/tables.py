@@ -1,8 +1,10 @@
 """`plan`, `pack` and `pack_dataset` against TRL, LightBinPack and a plain copy."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -11,142 +13,146 @@ import lightbinpack
 import numpy as np
 import pyarrow as pa
 import trl
-from trl.data_utils import _pack_bfd
 
 import arrowpack as ap
 from benchmarks.measure import (
+    CORES,
     best,
     best_in_turns,
     heading,
     headline,
     in_new_process,
     ms,
+    on_cores,
     require,
     row,
-    verdict,
+    target,
 )
 from benchmarks.shapes import LIKE_TRL, SHAPES, Shape, batches_of
+
+BUFFER_BYTES = 256 << 20  # Arrow's allocator reuses the pages of a buffer of this size
 
 
 def run(scale: float) -> None:
     datasets.disable_progress_bars()
     heading(
-        "Against a one-thread NumPy copy",
-        *("Shape", "Copy", "`pack`", "Ratio", "Must, aim", "", "With `position_ids`"),
-        "Into fresh pages",
+        "Against a copy",
+        *("Shape", "Cores", "Copy", "`pack`", "Times the copy", "With `position_ids`"),
+        "Both into new pages",
     )
     for shape in SHAPES:
         against_a_copy(shape, shape.table(scale))
     heading(
-        "Against the peers",
-        *(
-            "Work",
-            "Shape",
-            "Peer",
-            "arrowpack",
-            "Faster by",
-            "Must, aim",
-            "",
-            "With `position_ids`",
-        ),
+        "Against `trl.pack_dataset`",
+        *("Shape", "Dataset", "Cores", "TRL", "`map(ap.pack)`", "Faster by"),
+        *("`ap.pack_dataset`", "Faster by"),
     )
     for shape in SHAPES:
-        against_trl(shape, shape.table(scale))
+        against_trl(shape, pa.concat_tables(batches_of(shape.table(scale))))
+    heading("Against LightBinPack", "Shape", "`obfd`", "`plan`", "Faster by")
+    for shape in SHAPES:
         against_lightbinpack(shape, np.minimum(shape.lengths(scale), shape.seq_length))
-    heading("Memory and scaling", "Shape", "Peak above input", "Allowed", "", "10× the rows", "")
+    heading("Memory and scaling", "Shape", "Output", "Peak above input", "10× the rows")
     for shape in SHAPES:
         memory_and_scaling(shape, scale)
     start_up()
 
 
+def copier(size: int, pool: ThreadPoolExecutor, threads: int) -> Callable[[], Any]:
+    """Copies `size` bytes into a new buffer from Arrow's allocator, as `pack` does."""
+    shares = np.array_split(np.ones(size, np.uint8), threads)
+
+    def copy(share: np.ndarray) -> list[pa.Buffer]:
+        buffers = []
+        for start in range(0, len(share), BUFFER_BYTES):
+            part = share[start : start + BUFFER_BYTES]
+            buffers.append(pa.allocate_buffer(len(part)))
+            np.copyto(np.frombuffer(buffers[-1], np.uint8), part)
+        return buffers
+
+    return lambda: copy(shares[0]) if threads == 1 else list(pool.map(copy, shares))
+
+
 def against_a_copy(shape: Shape, table: pa.Table) -> None:
-    columns = [column.chunk(0).values.to_numpy() for column in table.columns]
     pack = partial(ap.pack, table, shape.seq_length, **LIKE_TRL)
-    copy, ours, full = best_in_turns(
-        lambda: [column.copy() for column in columns], pack, partial(pack, position_ids=True)
-    )
-    # Arrow keeps freed memory for the next call, and NumPy doesn't. A first call has none.
-    fresh = best(pack, runs=15, before=pa.default_memory_pool().release_unused)
-    headline["NumPy copy", shape.name] = copy
-    ratio, must = ours / copy, 3.5 if shape.name == "short" else 2
-    result = verdict(f"copy, {shape.name}", ratio <= must, ratio <= 1.2)
-    others = (f"{ms(seconds)}, {seconds / copy:.2f}×" for seconds in (full, fresh))
-    row(shape.name, ms(copy), ms(ours), f"{ratio:.2f}×", f"{must}×, 1.2×", result, *others)
+    kept_bytes = 12 * int(np.minimum(lengths_in(table), shape.seq_length).sum())
+    release = pa.default_memory_pool().release_unused
+    for cores in CORES:
+        with on_cores(cores), ThreadPoolExecutor(cores) as pool:
+            copy = copier(kept_bytes, pool, cores)
+            plain, ours, full = best_in_turns(copy, pack, partial(pack, position_ids=True))
+            fresh = best(pack, before=release) / best(copy, before=release)
+        ratio = ours / plain
+        if cores == 1:
+            headline["A plain copy", shape.name] = plain
+            headline["ap.pack", shape.name] = ours
+            target(
+                f"copy, {shape.name}", ratio <= (3.5 if shape.name == "short" else 2), ratio <= 1.2
+            )
+        ratios = (f"{one:.1f}×" for one in (ratio, full / plain, fresh))
+        row(shape.name, cores, ms(plain), ms(ours), *ratios)
+
+
+def lengths_in(table: pa.Table) -> np.ndarray:
+    return table["input_ids"].combine_chunks().value_lengths().to_numpy()
 
 
 def against_trl(shape: Shape, table: pa.Table) -> None:
-    size = shape.seq_length
-
-    def compare(
-        work: str, theirs: Callable[[], Any], ours: Callable[..., Any], *targets: int
-    ) -> None:
-        require(as_table(theirs()).equals(as_table(ours(**LIKE_TRL))), f"{work}, {shape.name}")
-        full = best(partial(ours, overflow="truncate"))
-        report(
-            work, shape, best(theirs, runs=3), best(partial(ours, **LIKE_TRL)), *targets, ms(full)
-        )
-
-    compare("`pack`", partial(_pack_bfd, table, size), partial(ap.pack, table, size), 30, 60)
-
-    batches = batches_of(table)
-    chunked = pa.concat_tables(batches)
-    theirs, ours = partial(_pack_bfd, chunked, size), partial(ap.pack, chunked, size)
-    compare("`pack`, in chunks", theirs, ours, 30, 60)
-    compare(
-        "`pack`, batch by batch",
-        lambda: [_pack_bfd(batch, size) for batch in batches],
-        lambda **options: [ap.pack(batch, size, **options) for batch in batches],
-        *(20, 40),
-    )
-
     with tempfile.TemporaryDirectory() as folder:
-        in_memory = datasets.Dataset(chunked, fingerprint="benchmark")
+        in_memory = datasets.Dataset(table, fingerprint="benchmark")
         in_memory.save_to_disk(f"{folder}/rows")
-        on_disk = datasets.load_from_disk(f"{folder}/rows")
-        anew = {"load_from_cache_file": False}
-        for work, dataset, targets in [
-            ("`pack_dataset`, in memory", in_memory, (15, 40)),
-            ("`pack_dataset`, on files", on_disk, (3, 10)),
-        ]:
-            # Each is timed as users call it. For equal packs, ours must plan TRL's batches.
-            theirs = partial(trl.pack_dataset, dataset, size, "bfd", anew)
-            ours = partial(ap.pack_dataset, dataset, size, "bfd", anew)
-            batched = ap.pack_dataset(dataset, size, "bfd", {"batch_size": 1000}, **LIKE_TRL)
-            require(as_table(theirs()).equals(as_table(batched)), f"{work}, {shape.name}")
-            del batched
-            require(as_table(ours(**LIKE_TRL)).equals(ap.pack(table, size, **LIKE_TRL)), work)
-            # As in a first run. Over an old cache file, ext4 would wait for the disk.
-            timed = partial(best, before=dataset.cleanup_cache_files)
-            full = timed(partial(ours, overflow="truncate"), runs=3)
-            times = timed(theirs, runs=3), timed(partial(ours, **LIKE_TRL))
-            report(work, shape, *times, *targets, ms(full))
+        on_files = datasets.load_from_disk(f"{folder}/rows")
+        compare_public_calls(shape, "in memory", in_memory, (15, 40))
+        compare_public_calls(shape, "on files", on_files, (3, 10))
+
+
+def compare_public_calls(
+    shape: Shape, where: str, dataset: datasets.Dataset, targets: tuple[int, int]
+) -> None:
+    size, anew = shape.seq_length, {"load_from_cache_file": False}
+    settings = {"seq_length": size, **LIKE_TRL}
+
+    def theirs(**how: int) -> datasets.Dataset:
+        return trl.pack_dataset(dataset, size, "bfd", anew | how)
+
+    def mapped(**how: int) -> datasets.Dataset:
+        return dataset.map(ap.pack, batched=True, fn_kwargs=settings, **anew, **how)
+
+    whole = partial(ap.pack_dataset, dataset, size, "bfd", anew, **LIKE_TRL)
+    what = f"{shape.name}, {where}"
+    require(theirs().data.table.equals(mapped().data.table), f"map, {what}")
+    require(whole().data.table.equals(ap.pack(dataset.data.table, **settings)), what)
+    # As in a first run. Over an old cache file, ext4 would wait for the disk.
+    timed = partial(best, runs=3, budget=5, before=dataset.cleanup_cache_files)
+    peer = by_map = math.inf
+    for cores in CORES:
+        with on_cores(cores):
+            # More processes are used only where they help.
+            how = {"num_proc": cores} if cores > 1 else {}
+            peer = min(peer, timed(partial(theirs, **how)))
+            by_map = min(by_map, timed(partial(mapped, **how)))
+            ours = timed(whole, runs=7)
+        if cores == 1:
+            target(f"pack_dataset, {what}", *(peer >= times * ours for times in targets))
+        if (cores, where) == (1, "in memory"):
+            headline["trl.pack_dataset", shape.name] = peer
+            headline["map(ap.pack)", shape.name] = by_map
+            headline["ap.pack_dataset", shape.name] = ours
+        cells = (cell for one in (by_map, ours) for cell in (ms(one), f"{peer / one:.1f}×"))
+        row(shape.name, where, cores, ms(peer), *cells)
 
 
 def against_lightbinpack(shape: Shape, lengths: np.ndarray) -> None:
     as_list = lengths.tolist()  # the peer's own input form, made outside its time
     theirs = partial(lightbinpack.obfd, as_list, shape.seq_length)
     ours = partial(ap.plan, lengths, shape.seq_length)
-    # It breaks ties between equally full packs otherwise, so the fills are equal, not the rows.
+    # It breaks ties between equally full packs differently, so the fills are equal, not the rows.
     plan = ours()
     fills = np.add.reduceat(lengths[plan.order], plan.offsets[:-1])
     require(sorted(fills) == sorted(lengths[pack].sum() for pack in theirs()), "plan")
-    report("`plan`", shape, best(theirs), best(ours, runs=15), 8, 15, "")
-
-
-def as_table(result: Any) -> pa.Table:
-    if isinstance(result, list):
-        return pa.concat_tables(result)
-    return result.data.table if isinstance(result, datasets.Dataset) else result
-
-
-def report(
-    work: str, shape: Shape, peer: float, ours: float, must: int, aim: int, full: str
-) -> None:
-    if work == "`pack`":
-        headline["TRL", shape.name], headline["arrowpack", shape.name] = peer, ours
-    ratio = peer / ours
-    result = verdict(f"{work}, {shape.name}", ratio >= must, ratio >= aim)
-    row(work, shape.name, ms(peer), ms(ours), f"{ratio:.1f}×", f"{must}×, {aim}×", result, full)
+    peer, seconds = best(theirs), best(ours, runs=15)
+    target(f"plan, {shape.name}", peer >= 8 * seconds, peer >= 15 * seconds)
+    row(shape.name, ms(peer), ms(seconds), f"{peer / seconds:.1f}×")
 
 
 PEAK = """
@@ -161,25 +167,21 @@ pa.default_memory_pool().release_unused()
 Path("/proc/self/clear_refs").write_text("5")  # resets the peak
 before = memory("VmRSS")
 packed = ap.pack(table, shape.seq_length, overflow="truncate")
-print(memory("VmHWM") - before, 1.3 * packed.nbytes + 64 * len(table))
+print(memory("VmHWM") - before, packed.nbytes)
 """
 
 
 def memory_and_scaling(shape: Shape, scale: float) -> None:
-    peak, allowed = map(float, in_new_process(PEAK.format(shape=shape, scale=scale)).split())
+    peak, output = map(float, in_new_process(PEAK.format(shape=shape, scale=scale)).split())
     # Both sizes are well past the processor's caches.
     tables = [shape.table(scale * share) for share in (0.4, 4)]
     small, large = best_in_turns(
         *(partial(ap.pack, table, shape.seq_length, **LIKE_TRL) for table in tables)
     )
-    row(
-        shape.name,
-        f"{peak / 2**20:,.0f} MiB",
-        f"{allowed / 2**20:,.0f} MiB",
-        verdict(f"memory, {shape.name}", peak <= allowed),
-        f"{large / small:.1f}× the time",
-        verdict(f"scaling, {shape.name}", large <= 12 * small),
-    )
+    target(f"memory, {shape.name}", peak <= 1.3 * output + 64 * shape.rows * scale)
+    target(f"scaling, {shape.name}", large <= 12 * small)
+    sizes = (f"{size / 2**20:,.0f} MiB" for size in (output, peak))
+    row(shape.name, *sizes, f"{large / small:.1f}× the time")
 
 
 FIRST_CALL = """
@@ -200,6 +202,7 @@ def start_up() -> None:
         env = {**os.environ, "NUMBA_CACHE_DIR": cache}
         runs = [tuple(map(float, in_new_process(FIRST_CALL, env=env).split())) for _ in range(4)]
     cold = runs[0][1]
-    heading("Start-up", "`import arrowpack`", "First call, warm cache", "Cold cache", "Under 10 s")
+    heading("Start-up", "`import arrowpack`", "First call, warm cache", "Cold cache")
     warm = (ms(min(times)) for times in zip(*runs[1:], strict=True))
-    row(*warm, ms(cold), verdict("cold start", cold < 10))
+    target("cold start", cold < 10)
+    row(*warm, ms(cold))

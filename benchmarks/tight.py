@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import arrowpack as ap
-from benchmarks.measure import best, heading, ms, require, row, verdict
+from benchmarks.measure import best, heading, ms, require, row, target
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 HISTOGRAMS = {
@@ -64,31 +64,28 @@ def run(scale: float) -> None:
         return
     sets = {name: lengths_of(name) for name in OTHER}
     columns = "Lengths", "`seq_length`", "`bfd`", "`tight`", "`lower_bound`", "Time"
-    heading("Known pack counts", *columns, "Must, aim", "")
+    heading("Known pack counts", *columns)
     for name, capacity, reached, bound in KNOWN:
         plan, plain, took = tight(sets[name], capacity)
-        result = verdict(f"{name} at {capacity}", len(plan) <= reached, len(plan) == bound)
+        target(f"{name} at {capacity}", len(plan) <= reached, len(plan) == bound)
         counts = (f"{count:,}" for count in (capacity, plain, len(plan), plan.lower_bound))
-        row(name, *counts, took, f"{reached:,}; {bound:,}", result)
+        row(name, *counts, took)
 
-    heading("Other capacities", *columns, "Within 0.1%, or one")
+    heading("Other capacities", *columns)
     for name, capacity in ((name, one) for name, some in OTHER.items() for one in some):
         plan, plain, took = tight(sets[name], capacity)
         close = len(plan) <= max(plan.lower_bound * 1.001, plan.lower_bound + 1)
         counts = (f"{count:,}" for count in (capacity, plain, len(plan), plan.lower_bound))
-        row(name, *counts, took, verdict(f"{name} at {capacity}", close))
+        target(f"{name} at {capacity}", close)
+        row(name, *counts, took)
 
-    heading("Other targets", "Case", "Result", "Must", "")
+    heading("Other cases", "Case", "Result")
     wikipedia = sets["Wikipedia"]
-    for most, target in ((3, 0.9985), (12, 0.9997)):
+    for most, least_filled in ((3, 0.9985), (12, 0.9997)):
         plan, _, took = tight(wikipedia, 512, most)
         case = f"Wikipedia at 512, `max_sequences={most}`"
-        row(
-            case,
-            f"{plan.efficiency:.3%} filled, in {took}",
-            f"{target:.2%}",
-            verdict(case, plan.efficiency >= target),
-        )
+        target(case, plan.efficiency >= least_filled)
+        row(case, f"{plan.efficiency:.3%} filled, in {took}")
     instances = [
         json.loads(line) for line in (DATA / "binpacking/or3_u500.jsonl").read_text().splitlines()
     ]
@@ -96,14 +93,11 @@ def run(scale: float) -> None:
         len(tight(np.array(one["lengths"]), one["capacity"])[0]) == one["optimum"]
         for one in instances
     )
-    row(
-        "OR-Library u500",
-        f"the optimum on {solved} of 20",
-        "18",
-        verdict("u500", solved >= 18, solved == 20),
-    )
+    target("u500", solved >= 18, solved == 20)
+    row("OR-Library u500", f"the optimum on {solved} of 20")
     ratio = best(lambda: ap.plan(wikipedia, 512, "tight")) / best(lambda: ap.plan(wikipedia, 512))
-    row("Time on Wikipedia", f"{ratio:.1f}× that of `bfd`", "3×", verdict("time", ratio <= 3))
+    target("time on Wikipedia", ratio <= 3)
+    row("Time on Wikipedia", f"{ratio:.1f}× that of `bfd`")
 
 
 def triplets(capacity: int, packs: int) -> np.ndarray:
@@ -123,17 +117,11 @@ def generated() -> None:
         "`bfd`",
         "`tight`",
         "Time",
-        "Within 0.2%",
     )
     for capacity in (512, 1000, 2048, 8192, 131072):
         plan, plain, took = tight(triplets(capacity, 10_000), capacity)
-        row(
-            f"{capacity:,}",
-            f"{plain:,}",
-            f"{len(plan):,}",
-            took,
-            verdict(f"triplets at {capacity}", len(plan) <= 10_020),
-        )
+        target(f"triplets at {capacity}", len(plan) <= 10_020)
+        row(f"{capacity:,}", f"{plain:,}", f"{len(plan):,}", took)
 
     heading(
         "Tens of thousands of distinct lengths, at 131,072",

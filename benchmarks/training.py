@@ -11,13 +11,13 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import arrowpack as ap
 from arrowpack.torch import BalancedSampler, Collator
-from benchmarks.measure import best, heading, ms, require, row, verdict
+from benchmarks.measure import best, heading, ms, require, row, target
 from benchmarks.shapes import CHAT, Shape
 from benchmarks.tight import DATA, lengths_of
 
 
 def run(scale: float) -> None:
-    heading("Training", "Work", "Against", "arrowpack", "Result", "Must", "")
+    heading("Training", "Work", "Against", "arrowpack", "Result")
     if DATA.exists():
         balance()
     collating()
@@ -38,9 +38,8 @@ def balance(ranks: int = 8) -> None:
         f"Random order, {theirs:.3f}",
         f"{ours:.3f}",
         "",
-        0.97,
-        verdict("balance", ours >= 0.97),
     )
+    target("balance", ours >= 0.97)
 
 
 def collating() -> None:
@@ -59,9 +58,8 @@ def collating() -> None:
         f"TRL's, {ms(slow)}",
         ms(fast),
         f"{slow / fast:.1f}× faster",
-        "3×",
-        verdict("collator", slow >= 3 * fast),
     )
+    target("collator", slow >= 3 * fast)
 
 
 def training() -> None:
@@ -90,10 +88,8 @@ def training() -> None:
         rates.append(sum(map(len, sequences)) / (time.perf_counter() - started))
     _, slow, fast = rates
     row(
-        "Real tokens a second, 2-layer Llama, CPU",
+        "Real tokens per second, 2-layer Llama, CPU",
         f"Padded to a batch's longest, {slow:,.0f}",
         f"{fast:,.0f}",
         f"{fast / slow:.1f}× faster",
-        "",
-        "",
     )

@@ -2,7 +2,7 @@
 """Tokenise text and pack it into Parquet, in one pass. Needs arrowpack's `text` extra.
 
 Rows are chat messages, a prompt and a completion, or plain text: whichever the columns say, in that
-order. Each sequence ends with one EOS. The same command goes on after a crash.
+order. Each sequence ends with one EOS. The same command resumes after a crash.
 """
 
 import argparse
@@ -17,10 +17,11 @@ import pyarrow as pa
 from arrowpack.cli import plain_messages
 from arrowpack.cli.display import show_report
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError, import_extra, warn
-from arrowpack.files.formats import describe
-from arrowpack.files.job import run_job
-from arrowpack.files.sources import find_files, parse_sources
-from arrowpack.options import OVERFLOWS, STRATEGIES, Options
+from arrowpack.jobs.corpus import describe
+from arrowpack.jobs.pack.job import run_job
+from arrowpack.jobs.spec import JobSpec
+from arrowpack.options import OVERFLOWS, STRATEGIES
+from arrowpack.storage.sources import find_files, parse_sources
 
 Rows = list[list[int]]
 KINDS = {"messages": ["messages"], "pairs": ["prompt", "completion"], "text": ["text"]}
@@ -185,25 +186,18 @@ def main() -> None:
     add(
         "--workers", type=int, default=1, help="shards at a time; the tokenizer has its own threads"
     )
-    add("--seed", type=int, help="shuffle the packs, which else come longest first")
+    add("--seed", type=int, help="shuffle the packs; default order: longest first")
     add("--overwrite", action="store_true", help="replace what arrowpack wrote before")
     add("--json", action="store_true", help="print only the report, as JSON")
     args = parser.parse_args()
 
     with plain_messages():
         given = {"overflow": args.overflow, "keep_last": 1, "carry": args.keep, "seed": args.seed}
-        options = Options.parse(args.seq_length, args.strategy, given)
         tokenise = load(args)
-        report = run_job(
-            args.source,
-            args.destination,
-            options,
-            columns=tokenise.columns + args.keep,
-            workers=args.workers,
-            overwrite=args.overwrite,
-            progress=True,
-            transform=tokenise,
-        )
+        given |= {"columns": tokenise.columns + args.keep, "workers": args.workers}
+        given |= {"overwrite": args.overwrite, "progress": True}
+        spec = JobSpec.parse(args.source, args.destination, args.seq_length, args.strategy, given)
+        report = run_job(spec, tokenise)
     if args.json:
         print(json.dumps(asdict(report)))
     else:

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from arrowpack.columns import gather
-from arrowpack.columns.kernels import INDEX_BITS, INDEX_MASK
+from arrowpack.columns.copying import gather
+from arrowpack.columns.copying.kernels import INDEX_BITS, INDEX_MASK
 from arrowpack.layouts import marked, padded, ragged
 
 
@@ -17,15 +17,15 @@ def require_within(sizes, locations, lengths):
     assert ((starts & INDEX_MASK) + lengths <= np.array(sizes, int)[starts >> INDEX_BITS]).all()
 
 
-def check_gather(source, runs):
-    require_within([len(chunk) for chunk in source.chunks], runs.locations, runs.lengths)
+def check_gather(gatherer, runs):
+    require_within([len(chunk) for chunk in gatherer.chunks], runs.locations, runs.lengths)
     assert runs.lengths.sum() == runs.total
 
 
-def check_copy(source, locations, lengths, buffers, places):
-    require_within([len(chunk) for chunk in source.chunks], locations, lengths)
+def check_copy(gatherer, locations, lengths, buffers, places):
+    require_within([len(chunk) for chunk in gatherer.chunks], locations, lengths)
     if len(places):
-        require_within([data.size // source.width for data in buffers], places, lengths)
+        require_within([data.size // gatherer.width for data in buffers], places, lengths)
 
 
 def check_arrays(arrays, locations, lengths):
@@ -42,9 +42,9 @@ def checked(function, check):
 
 
 def check_every_run():
-    for source in vars(gather).values():
-        if isinstance(source, type) and "gather" in vars(source):
-            source.gather = checked(source.gather, check_gather)
+    for gatherer in vars(gather).values():
+        if isinstance(gatherer, type) and "gather" in vars(gatherer):
+            gatherer.gather = checked(gatherer.gather, check_gather)
     gather.FixedWidth.copy = checked(gather.FixedWidth.copy, check_copy)
     copy_runs = checked(ragged.copy_runs, check_arrays)
     for module in (marked, padded):

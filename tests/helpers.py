@@ -22,17 +22,18 @@ def need(module):
 
 
 def shared(name):
-    """A file of the public data that is kept beside the checkout."""
+    """A file of the public data that is kept beside the checkout. CI must have it."""
     path = ROOT.parent / "shared" / "data" / name
     if not path.exists():
-        pytest.skip(f"the public data file ../shared/data/{name} is absent")
+        required = os.environ.get("ARROWPACK_ALL_TESTS") and os.environ.get("CI")
+        (pytest.fail if required else pytest.skip)(f"../shared/data/{name} is absent")
     return path
 
 
 def shrink_blocks(monkeypatch):
-    monkeypatch.setattr("arrowpack.columns.blocks.BLOCK_BYTES", 200)
-    monkeypatch.setattr("arrowpack.columns.gather.CACHED_BYTES", 0)
-    monkeypatch.setattr("arrowpack.columns.scatter._SLAB_BYTES", 60)
+    monkeypatch.setattr("arrowpack.columns.copying.blocks.BLOCK_BYTES", 200)
+    monkeypatch.setattr("arrowpack.columns.copying.gather.CACHED_BYTES", 0)
+    monkeypatch.setattr("arrowpack.columns.copying.scatter._SLAB_BYTES", 60)
     monkeypatch.setattr("arrowpack.columns.sequences._THREADED_ROWS", 4)
 
 

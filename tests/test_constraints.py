@@ -60,7 +60,7 @@ def test_no_batch_of_a_dataset_parts_a_group(iterable):
 
 
 def test_a_group_without_end_is_refused_before_it_fills_memory(monkeypatch):
-    monkeypatch.setattr("arrowpack.windows._MOST_OVERRUN", 100)
+    monkeypatch.setattr("arrowpack.windows._MAX_OVERRUN", 100)
     with pytest.raises(ap.ArrowpackError, match="right column for group_by"):
         list(ap.pack_stream([pairs(3, 3)] * 100, 8, window=10, group_by="pair"))
 
@@ -119,10 +119,10 @@ def test_shuffled_pieces_join_in_order_without_metadata(seed):
         ({"pad": True, "pad_values": 0}, "must map each column"),
         ({"pad": True, "pad_values": {"input_ids": 2**31}}, "can't be padded with 2147483648"),
         ({"pad": True, "pad_values": {"input_ids": 0.5}}, "can't be padded with 0.5"),
-        ({"pad_values": {"id": 0}}, "'id', which is no token column"),
+        ({"pad_values": {"id": 0}}, "'id', which isn't a token column"),
         ({"seed": -1}, "seed must be at least 0"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(options, message):
+def test_what_cannot_be_combined_is_refused_by_name(options, message):
     with pytest.raises(ap.ArrowpackError, match=message):
         ap.pack(pairs(1, 2), 8, **options)

@@ -25,7 +25,7 @@ def test_packs_equal_the_naive_packers(table, chosen, in_small_blocks):
     items = reference.cut(columns, o)
     packs = reference.plan(items, o)
     if o.strategy == "tight" or o.seed is not None:
-        # Any lawful choice of packs will do, if there aren't more of them.
+        # Any valid choice of packs will do, if there aren't more of them.
         found = packs_in(packed, items)
         assert len(found) <= len(packs)
         assert all(o.size(pack) <= o.room for pack in found)
@@ -36,7 +36,7 @@ def test_packs_equal_the_naive_packers(table, chosen, in_small_blocks):
 
 
 def packs_in(packed, items):
-    """The pieces of each pack, told by their tokens. Each item must be there once, in one run."""
+    """The pieces of each pack, found by their tokens. Each item must be there once, unbroken."""
     unused = {100 * item[0][0] + item[0][1][0]: item for item in items}
     packs = []
     for tokens in packed["input_ids"].to_pylist():
@@ -97,7 +97,9 @@ def test_the_report_counts_what_happened(table, chosen):
         sequences_split=sum(len(sizes) > 1 for sizes in kept),
         sequences_dropped=sum(length > 0 and not sizes for length, sizes in pairs),
     )
-    assert report.tokens_in == report.tokens_out + report.tokens_dropped
+    present = {token for pack in packed["input_ids"] for token in pack}
+    given_tokens = [token for row in table["input_ids"].to_pylist() for token in row or []]
+    assert report.tokens_dropped == sum(token not in present for token in given_tokens)
 
 
 @thorough

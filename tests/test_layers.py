@@ -1,6 +1,7 @@
 """Imports point one way, and the public API is what the docs say."""
 
 import ast
+import re
 
 import pytest
 
@@ -9,9 +10,9 @@ from tests.helpers import ROOT
 
 # From the bottom up. A module imports from its own part, and from those before it.
 PARTS = [
-    *["errors", "jit", "intrinsics", "threads", "atomic", "fingerprint", "options", "report"],
-    *["planning", "columns", "batches", "layouts", "unpacking", "table", "windows", "stream"],
-    *["hf", "torch", "testing", "files", "cli", "__main__", "__init__"],
+    *["errors", "util", "options", "report", "planning", "columns", "batches", "layouts"],
+    *["unpacking", "table", "windows", "stream", "formats", "storage"],
+    *["hf", "torch", "testing", "jobs", "cli", "__main__", "__init__"],
 ]
 MODULES = sorted((ROOT / "arrowpack").rglob("*.py"))
 
@@ -33,8 +34,20 @@ def test_imports_point_down():
             assert (part, package) != ("planning", "pyarrow"), path
 
 
+def test_private_names_of_datasets_are_used_in_one_module():
+    for path in (ROOT / "arrowpack" / "hf").glob("*.py"):
+        names = [name for names in imports(path) if names[0] == "datasets" for name in names]
+        names += [
+            node.attr
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"
+        ]
+        private = [name for name in names if re.match("_[^_]", name)]
+        assert bool(private) == (path.name == "internals.py"), (path, private)
+
+
 @pytest.mark.parametrize("name", ap.__all__)
 def test_each_public_name_is_documented(name):
     pages = (ROOT / "docs" / page for page in ("reference.md", "layouts.md"))
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    assert f"ap.{name}" in text or f"## `{name}`" in text
+    assert re.search(rf"`ap\.{name}\b|^## `{name}`$", text, re.MULTILINE)

@@ -11,7 +11,7 @@ import arrowpack as ap
 from tests.helpers import lists, python, random_table, table_of
 
 
-def report_of(columns, *args, **options):
+def full_report(columns, *args, **options):
     reports = []
     ap.pack(columns, *args, on_report=reports.append, **options)
     return reports[0]
@@ -49,7 +49,7 @@ def test_truncation_that_was_not_chosen_warns_at_the_callers_line():
     with pytest.warns(ap.ArrowpackWarning, match="dropped 4 of 7 tokens") as caught:
         ap.pack(table_of([7]), 3)
     assert [warning.filename for warning in caught] == [__file__]
-    assert report_of(table_of([7]), 3, overflow="truncate").tokens_dropped == 4
+    assert full_report(table_of([7]), 3, overflow="truncate").tokens_dropped == 4
 
 
 def test_keep_last_saves_the_eos_in_every_column():
@@ -70,14 +70,14 @@ def test_a_sequence_left_with_no_trained_token_is_reported(name, values):
     rows = {"input_ids": [[1, 2, 3, 4]] * 2, name: [values, values[::-1]]}
     with pytest.warns(ap.ArrowpackWarning, match="no trained token: 1"):
         ap.pack(rows, 3)
-    assert report_of(rows, 3, overflow="truncate").sequences_untrained == 1
-    assert report_of(rows, 3, overflow="truncate", keep_last=1).sequences_untrained == 0
-    assert report_of(rows, 3, overflow="split").sequences_untrained == 0
+    assert full_report(rows, 3, overflow="truncate").sequences_untrained == 1
+    assert full_report(rows, 3, overflow="truncate", keep_last=1).sequences_untrained == 0
+    assert full_report(rows, 3, overflow="split").sequences_untrained == 0
 
 
 def test_a_token_is_trained_only_if_every_mask_says_so():
     rows = {"input_ids": [[1, 2]], "labels": [[1, -100]], "completion_mask": [[0, 1]]}
-    assert report_of(rows, 4).sequences_untrained == 1
+    assert full_report(rows, 4).sequences_untrained == 1
 
 
 def test_carried_columns_have_a_value_for_each_piece():
@@ -150,10 +150,10 @@ ROWS = {"input_ids": [[1], [2, 3]], "text": ["a", "b"]}
         ({"text": ["a"]}, {}, TypeError, "no list column"),
         ({"input_ids": ["1 2"], "other": [[1]]}, {}, TypeError, "its type is string"),
         ({"input_ids": [[1]], "id": [1, 2]}, {}, ValueError, "equally many rows"),
-        ({"input_ids": [[1, "a"]]}, {}, TypeError, "'input_ids' has no one Arrow type"),
+        ({"input_ids": [[1, "a"]]}, {}, TypeError, "'input_ids' has no single Arrow type"),
         (pa.table([[[1]], [[1]]], ["a", "a"]), {}, ValueError, "2 columns are named 'a'"),
-        ([[1], [2]], {}, TypeError, "not list. Give a lone column a name"),
-        (pa.chunked_array([[[1]]]), {}, TypeError, "not ChunkedArray. Give a lone column a name"),
+        ([[1], [2]], {}, TypeError, "not list. Give a single column a name"),
+        (pa.chunked_array([[[1]]]), {}, TypeError, "not ChunkedArray. Give a single column a name"),
         (Dataset.from_dict(ROWS), {}, TypeError, "not Dataset.*pack_dataset"),
         ({"messages": [[{"role": "user", "content": "Hi"}]]}, {}, TypeError, "holds chat messages"),
         ({"input_ids": [[1], [2] * 5]}, {"overflow": "error"}, ValueError, "row 1 has 5 tokens"),
@@ -167,8 +167,8 @@ ROWS = {"input_ids": [[1], [2, 3]], "text": ["a", "b"]}
         (ROWS, {"keep_last": 5}, ValueError, "keep_last must be from 0 to 4"),
         (ROWS, {"position_start": 2**31}, ValueError, "position_start"),
         (ROWS, {"position_ids": "no"}, TypeError, "True or False"),
-        (ROWS, {"strategy": "bfd_split", "overflow": "drop"}, ValueError, "can't honour"),
-        (ROWS, {"strategy": "wrapped", "max_sequences": 2}, ValueError, "can't honour"),
+        (ROWS, {"strategy": "bfd_split", "overflow": "drop"}, ValueError, "can't be used with"),
+        (ROWS, {"strategy": "wrapped", "max_sequences": 2}, ValueError, "can't be used with"),
     ],
 )
 def test_bad_input_is_refused_with_a_remedy(rows, options, kind, message):

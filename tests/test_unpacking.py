@@ -60,7 +60,7 @@ def test_a_newer_format_is_refused():
     [
         ({"input_ids": [[1]]}, "isn't packed"),
         ({"input_ids": [[1, 2, 3]], "seq_lengths": [[2, 9]]}, "'input_ids' has 3 values in row 0"),
-        ({"input_ids": [[1, 2, 3]], "seq_lengths": [[4, -1]]}, "whole numbers from 0"),
+        ({"input_ids": [[1, 2, 3]], "seq_lengths": [[4, -1]]}, "non-negative integers"),
         ({"input_ids": [[1, 2, 3]], "seq_lengths": [[3, None]]}, "without nulls"),
         ({"input_ids": [[1, 2]], "seq_lengths": [[2]], "loss": [0.5]}, "'loss' is double"),
     ],

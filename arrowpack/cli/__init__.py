@@ -9,25 +9,30 @@ from contextlib import contextmanager
 
 from arrowpack.cli.commands import app
 from arrowpack.cli.display import say
-from arrowpack.cli.flags import in_flags
-from arrowpack.errors import ArrowpackError
+from arrowpack.cli.flags import spell
+from arrowpack.errors import ArrowpackError, ArrowpackWarning
 
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
-    """Show warnings and errors as a line each, without a traceback."""
+    """Show each warning and error as one line, without a traceback."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda text, *_, **__: say(in_flags(f"Warning: {text}"), stderr=True)
+        warnings.showwarning = lambda warning, *_, **__: _show("Warning", warning)
         try:
             yield
         except ArrowpackError as error:
-            say(in_flags(f"Error: {error}"), stderr=True)
+            _show("Error", error)
             sys.exit(1)
 
 
+def _show(label: str, message: object) -> None:
+    if isinstance(message, ArrowpackError | ArrowpackWarning):
+        message = message.spelled(spell)
+    say(f"{label}: {message}", stderr=True)
+
+
 def main() -> None:
-    # numba makes so many objects that looking for garbage among them takes a tenth of a second as
-    # it starts, and a third at exit.
+    # numba creates many objects. Garbage collection over them costs 0.1 s at start, 0.3 s at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     with plain_messages():

@@ -1,42 +1,36 @@
 """The commands: pack, unpack, inspect and verify."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from arrowpack.cli import display
-from arrowpack.cli.flags import (
-    COLUMNS,
-    JOB,
-    PLANNING,
-    Align,
-    AsJson,
-    Column,
-    Destination,
-    GroupBy,
-    MaxSequences,
-    Sources,
-    Workers,
-    assignments,
-    names,
-)
+from arrowpack.cli.flags import AsJson, Destination, Sources, with_flags
 from arrowpack.cli.plot import new_figure, save_plot
 from arrowpack.errors import FileError, import_extra
-from arrowpack.files.job import run_job, worker_count
-from arrowpack.files.runner import Runner
-from arrowpack.files.survey import survey
-from arrowpack.files.unpack import unpack_files
-from arrowpack.files.verify import verify as verify_files
-from arrowpack.fingerprint import version
-from arrowpack.options import OVERFLOWS, STRATEGIES, Keywords, Options
-from arrowpack.windows import DEFAULT_WINDOW
+from arrowpack.jobs.inspect import inspect_files
+from arrowpack.jobs.pack.job import run_job
+from arrowpack.jobs.runner import Runner
+from arrowpack.jobs.spec import JOB, JOB_OPTIONS, JobSpec
+from arrowpack.jobs.unpack import unpack_files
+from arrowpack.jobs.verify.check import verify as verify_files
+from arrowpack.options import PLANNING, STRATEGIES, Options
+from arrowpack.util.declare import checked
+from arrowpack.util.fingerprint import version
+
+SeqLength = Annotated[int, Option(help="Tokens in a pack.", rich_help_panel=PLANNING)]
+Strategy = Annotated[str, Option(help=f"{', '.join(STRATEGIES)}.", rich_help_panel=PLANNING)]
+Scheduler = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run the shards on this Dask cluster.", rich_help_panel=JOB),
+]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -50,96 +44,28 @@ def _root(show: Annotated[bool, Option("--version", help="Print the version.")] 
 
 
 @app.command()
+@with_flags(Options, JobSpec)
 def pack(
-    context: typer.Context,
     source: Sources,
     destination: Destination,
-    seq_length: Annotated[int, Option(help="Tokens in a pack.", rich_help_panel=PLANNING)],
-    strategy: Annotated[
-        str, Option(help=f"{', '.join(STRATEGIES)}.", rich_help_panel=PLANNING)
-    ] = "bfd",
-    overflow: Annotated[
-        str | None,
-        Option(
-            help=f"{', '.join(OVERFLOWS)}.",
-            show_default="truncate, and warn",
-            rich_help_panel=PLANNING,
-        ),
-    ] = None,
-    keep_last: Annotated[
-        int, Option(help="Final tokens that truncation keeps.", rich_help_panel=PLANNING)
-    ] = 0,
-    max_sequences: MaxSequences = None,
-    group_by: GroupBy = None,
-    align: Align = 1,
-    pad: Annotated[
-        bool, Option("--pad", help="Pad each pack to its full length.", rich_help_panel=PLANNING)
-    ] = False,
-    pad_values: Annotated[
-        list[str] | None,
-        Option(metavar="COLUMN=VALUE", help="What to pad with.", rich_help_panel=PLANNING),
-    ] = None,
-    seed: Annotated[
-        int | None,
-        Option(help="Shuffle the packs, which else come longest first.", rich_help_panel=PLANNING),
-    ] = None,
-    window: Annotated[
-        str,
-        Option(
-            metavar="TOKENS", help="Tokens planned at a time, or 'all'.", rich_help_panel=PLANNING
-        ),
-    ] = str(DEFAULT_WINDOW),
-    column: Column = None,
-    columns: Annotated[
-        list[str] | None,
-        Option(help="The columns to keep: a,b.", show_default="all", rich_help_panel=COLUMNS),
-    ] = None,
-    carry: Annotated[
-        list[str] | None,
-        Option(help="List columns that are per sequence: a,b.", rich_help_panel=COLUMNS),
-    ] = None,
-    position_ids: Annotated[bool, Option(help="Add position_ids.", rich_help_panel=COLUMNS)] = True,
-    position_start: Annotated[
-        int, Option(help="The position of a first token.", rich_help_panel=COLUMNS)
-    ] = 0,
-    row_index: Annotated[
-        str | None, Option(help="Add input row numbers under this name.", rich_help_panel=COLUMNS)
-    ] = None,
-    shard_size: Annotated[
-        int | None, Option(help="About how many tokens a part holds.", rich_help_panel=JOB)
-    ] = None,
-    workers: Workers = None,
-    scheduler: Annotated[
-        str | None,
-        Option(metavar="ADDRESS", help="Run the shards on this Dask cluster.", rich_help_panel=JOB),
-    ] = None,
-    overwrite: Annotated[
-        bool,
-        Option("--overwrite", help="Replace what arrowpack wrote before.", rich_help_panel=JOB),
-    ] = False,
+    seq_length: SeqLength,
+    strategy: Strategy = "bfd",
+    scheduler: Scheduler = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
-    """Pack files into Parquet. After a crash, the same command goes on where it was."""
-    given = {name: context.params[name] for name in Keywords.__annotations__}
-    given |= {"carry": names(carry), "pad_values": assignments(pad_values)}
-    options = Options.parse(seq_length, strategy, given)
+    """Pack files into Parquet. After a crash, the same command resumes the job."""
     with _cluster(scheduler) as executor:
-        report = run_job(
-            source,
-            destination,
-            options,
-            window=int(window) if window.removeprefix("-").isdecimal() else window,
-            shard_size=shard_size,
-            columns=names(columns) or None,
-            workers=workers,
-            executor=executor,
-            overwrite=overwrite,
-            progress=True,
-        )
+        options.update(executor=executor, progress=True)
+        report = run_job(JobSpec.parse(source, destination, seq_length, strategy, options))
+    _print(report, display.show_report, as_json)
+
+
+def _print(result: Any, show: Callable[[Any], None], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(asdict(report)))
+        print(json.dumps(asdict(result)))
     else:
-        display.show_report(report)
+        show(result)
 
 
 @contextmanager
@@ -160,46 +86,38 @@ def _cluster(address: str | None) -> Iterator[Executor | None]:
 
 
 @app.command()
+@with_flags(Options, JobSpec, only=["column", "max_sequences", "group_by", "align", "workers"])
 def inspect(
     source: Sources,
     seq_length: Annotated[
         list[int] | None,
-        Option(help="A capacity to try; repeat for more.", rich_help_panel=PLANNING),
+        Option(help="A seq_length to try; repeat for more.", rich_help_panel=PLANNING),
     ] = None,
     strategy: Annotated[
         list[str] | None,
         Option(help="A strategy to try.", show_default="all", rich_help_panel=PLANNING),
     ] = None,
-    max_sequences: MaxSequences = None,
-    group_by: GroupBy = None,
-    align: Align = 1,
-    column: Column = None,
-    workers: Workers = None,
     plot: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the result too.")] = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Show the lengths, and what each seq_length and strategy would give."""
     figure = plot and new_figure(plot)
-    given = {"column": column, "max_sequences": max_sequences, "group_by": group_by, "align": align}
-    runner = Runner(worker_count(workers), progress=True)
-    result = survey(source, seq_length or [], strategy or [], given, runner)
+    runner = Runner(
+        **checked(JOB_OPTIONS, {"workers": options.pop("workers", None)}), progress=True
+    )
+    result = inspect_files(source, seq_length or [], strategy or [], options, runner)
     if plot:
         save_plot(figure, result, plot)
-    if as_json:
-        print(json.dumps(asdict(result)))
-    else:
-        display.show_survey(result)
+    _print(result, display.show_inspection, as_json)
 
 
 @app.command()
 def verify(source: Sources, destination: Destination, as_json: AsJson = False) -> None:
     """Prove that the output holds each kept piece of the source exactly once."""
-    verdict = verify_files(source, destination, Runner(progress=True))
-    if as_json:
-        print(json.dumps(asdict(verdict)))
-    else:
-        display.show_verdict(verdict)
-    if verdict.problems:
+    result = verify_files(source, destination, Runner(progress=True))
+    _print(result, display.show_verification, as_json)
+    if result.problems:
         raise typer.Exit(1)
 
 

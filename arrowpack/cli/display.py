@@ -1,4 +1,4 @@
-"""Results as a person reads them in a terminal."""
+"""Printing results in a terminal."""
 
 from itertools import groupby
 
@@ -7,8 +7,8 @@ from rich.bar import Bar
 from rich.console import Console, RenderableType
 from rich.table import Table
 
-from arrowpack.files.survey import Survey
-from arrowpack.files.verify import Verdict
+from arrowpack.jobs.inspect import Inspection
+from arrowpack.jobs.verify.check import Verification
 from arrowpack.report import Report
 
 
@@ -23,7 +23,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def _percent(share: float) -> str:
-    """100% is kept for what is full."""
+    """Show 100% only if it is exact."""
     return f"{share if share == 1 else min(share, 0.9999):.2%}"
 
 
@@ -32,14 +32,14 @@ def show_report(report: Report) -> None:
     table.add_column(style="bold")
     table.add_column(justify="right")
     table.add_column()
-    fates = {
+    counts = {
         "empty": report.sequences_empty,
         "truncated": report.sequences_truncated,
         "split": report.sequences_split,
         "dropped": report.sequences_dropped,
         "with no trained token": report.sequences_untrained,
     }
-    notes = ", ".join(f"{count:,} {fate}" for fate, count in fates.items() if count)
+    notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     table.add_row("Sequences", f"{report.sequences:,}", notes)
     table.add_row("Packs", f"{report.packs:,}", f"of {report.seq_length:,} tokens")
     table.add_row("Tokens in", f"{report.tokens_in:,}")
@@ -57,27 +57,32 @@ def _quality(packs: int, lower_bound: int) -> str:
     return f"{counted(packs, 'pack')}, {quality}"
 
 
-def show_survey(survey: Survey) -> None:
-    empty = f" ({survey.sequences_empty:,} empty)" if survey.sequences_empty else ""
-    sequences, tokens = counted(survey.sequences, "sequence"), counted(survey.tokens, "token")
-    say(f"{survey.column}: {sequences}{empty}, {tokens}")
-    if not survey.histogram:
+def show_inspection(inspection: Inspection) -> None:
+    empty = f" ({inspection.sequences_empty:,} empty)" if inspection.sequences_empty else ""
+    sequences, tokens = (
+        counted(inspection.sequences, "sequence"),
+        counted(inspection.tokens, "token"),
+    )
+    say(f"{inspection.column}: {sequences}{empty}, {tokens}")
+    if not inspection.histogram:
         return
     words = {"0": "min", "100": "max"}
-    percentiles = _table(*(words.get(share, f"{share}%") for share in survey.percentiles))
-    percentiles.add_row(*(f"{length:,}" for length in survey.percentiles.values()))
+    percentiles = _table(*(words.get(share, f"{share}%") for share in inspection.percentiles))
+    percentiles.add_row(*(f"{length:,}" for length in inspection.percentiles.values()))
     say(percentiles)
 
     histogram = _table("Tokens", "Sequences", "")
-    most = max(one.sequences for one in survey.histogram)
-    for span in survey.histogram:
-        bar = Bar(most, 0, span.sequences, width=40, color="cyan")
-        histogram.add_row(f"{span.shortest:,}-{span.longest:,}", f"{span.sequences:,}", bar)
+    most = max(one.sequences for one in inspection.histogram)
+    for one_bin in inspection.histogram:
+        bar = Bar(most, 0, one_bin.sequences, width=40, color="cyan")
+        histogram.add_row(
+            f"{one_bin.shortest:,}-{one_bin.longest:,}", f"{one_bin.sequences:,}", bar
+        )
     say(histogram)
 
-    for size, outcomes in groupby(survey.outcomes, lambda outcome: outcome.seq_length):
+    for size, outcomes in groupby(inspection.outcomes, lambda outcome: outcome.seq_length):
         table = _table(
-            f"At {size:,}", "Packs", "Floor", "Filled", "Padding", "Tokens lost", "Rows cut"
+            f"At {size:,}", "Packs", "Lower bound", "Filled", "Padding", "Tokens lost", "Rows cut"
         )
         tried = list(outcomes)
         for one in tried:
@@ -96,14 +101,14 @@ def show_survey(survey: Survey) -> None:
             say(f"tight: {_quality(best.packs, best.lower_bound)}")
 
 
-def show_verdict(verdict: Verdict) -> None:
-    for problem in verdict.problems:
+def show_verification(result: Verification) -> None:
+    for problem in result.problems:
         say(problem, stderr=True)
-    if not verdict.problems:
-        pieces, packs = counted(verdict.pieces, "piece"), counted(verdict.packs, "pack")
+    if not result.problems:
+        pieces, packs = counted(result.pieces, "piece"), counted(result.packs, "pack")
         say(
-            f"Verified: {pieces} in {packs}, each exactly once, with {verdict.tokens_out:,} of the "
-            f"source's {verdict.tokens_in:,} tokens."
+            f"Verified: {pieces} in {packs}, each exactly once, with {result.tokens_out:,} of the "
+            f"source's {result.tokens_in:,} tokens."
         )
 
 

@@ -1,15 +1,15 @@
-"""The flags that commands share, and how options are spelt on the command line."""
+"""Flags, derived from the declared options, and how messages spell them."""
 
+import inspect
 import json
 import re
-from typing import Annotated, Any
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from typer import Argument, Option
 
-from arrowpack.errors import InvalidValueError
-from arrowpack.options import Keywords
-
-PLANNING, COLUMNS, JOB = "Planning", "Columns", "Job"
+from arrowpack.errors import Arg, InvalidValueError
+from arrowpack.util.declare import Declaration, declarations
 
 Sources = Annotated[
     list[str],
@@ -24,35 +24,71 @@ Destination = Annotated[
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print only the result, as JSON.")]
-Column = Annotated[
-    str | None,
-    Option(help="The column of tokens.", show_default="input_ids", rich_help_panel=COLUMNS),
-]
-MaxSequences = Annotated[
-    int | None, Option(help="Most pieces in a pack.", rich_help_panel=PLANNING)
-]
-GroupBy = Annotated[
-    str | None,
-    Option(
-        help="Keep adjacent rows that are equal in this column together.", rich_help_panel=PLANNING
-    ),
-]
-Align = Annotated[int, Option(help="Pad each piece to a multiple.", rich_help_panel=PLANNING)]
-Workers = Annotated[
-    int | None,
-    Option(help="Shards at a time.", show_default="the cores, up to 8", rich_help_panel=JOB),
-]
+
+Command = Callable[..., None]
 
 
-def names(given: list[str] | None) -> list[str]:
+def with_flags(*owners: type, only: Collection[str] | None = None) -> Callable[[Command], Command]:
+    """Add a flag for each option of these dataclasses. The command gets them as `**options`."""
+    flags, parsers = [], {}
+    for owner in owners:
+        hints = get_type_hints(owner)
+        for name, declared in declarations(owner).items():
+            if declared.help is not None and (only is None or name in only):
+                flag_type, parsers[name] = _TEXT_FORMS.get(name) or _text_form(hints[name])
+                flags.append(_flag(name, flag_type, declared))
+
+    def decorate(command: Command) -> Command:
+        def run(**values: Any) -> None:
+            for name, parse in parsers.items():
+                if values[name] is None:
+                    del values[name]
+                elif parse is not None:
+                    values[name] = parse(values[name])
+            command(**values)
+
+        *own, _ = inspect.signature(command).parameters.values()
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+def _flag(name: str, flag_type: Any, declared: Declaration) -> inspect.Parameter:
+    is_switch = declared.default is False  # other booleans also get a --no- form
+    option = Option(
+        *[spell(Arg(name))] * is_switch,
+        help=declared.help,
+        metavar=declared.metavar,
+        show_default=declared.shown_default or True,
+        rich_help_panel=declared.group,
+    )
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None if declared.default == () else declared.default,
+        annotation=Annotated[flag_type, option],
+    )
+
+
+def _text_form(hint: Any) -> tuple[Any, Callable[[Any], Any] | None]:
+    """The type of an option's flag, and what converts the flag's value, if anything must."""
+    types = [get_origin(one) or one for one in (hint, *get_args(hint))]
+    if tuple in types:
+        return list[str], _names
+    return next((one for one in (bool, int, float) if one in types), str), None
+
+
+def _names(given: list[str]) -> list[str]:
     """Column names, from a flag that may be repeated or hold commas."""
-    return [name for item in given or () for name in item.split(",")]
+    return [name for item in given for name in item.split(",")]
 
 
-def assignments(given: list[str] | None) -> dict[str, Any]:
+def _assignments(given: list[str]) -> dict[str, Any]:
     """From `NAME=VALUE`, repeated or with commas between. A value is JSON, or else text."""
     values = {}
-    for item in (one for some in given or () for one in re.split(r",(?=[^,=\]]+=)", some)):
+    for item in (one for some in given for one in re.split(r",(?=[^,=\]]+=)", some)):
         name, equals, text = item.partition("=")
         if not equals:
             raise InvalidValueError(f"--pad-values takes COLUMN=VALUE, as in input_ids={item}.")
@@ -63,16 +99,23 @@ def assignments(given: list[str] | None) -> dict[str, Any]:
     return values
 
 
-_NAMES = ["seq_length", "strategy", "columns", "overwrite", "window", *Keywords.__annotations__]
-_KEYWORD = re.compile(rf"(?<![\w/'])({'|'.join(_NAMES)})=(?:\['([^']*)'\]|'([^']*)'|(\d+)|True)?")
+def _number_or_word(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
 
 
-def in_flags(message: str) -> str:
-    """Messages spell a remedy as Python does: `carry=['tags']` is `--carry tags` here."""
+_TEXT_FORMS: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
+    "pad_values": (list[str], _assignments),
+    "window": (str, _number_or_word),
+}
 
-    def flag(found: re.Match[str]) -> str:
-        name, *values = found.groups()
-        return " ".join(["--" + name.replace("_", "-"), *filter(None, values)])
 
-    message = re.sub(r"pad_values=\{'([^']*)': (\w+)\}", r"--pad-values \1=\2", message)
-    return _KEYWORD.sub(flag, message).replace("Run arrowpack.unpack", "Run `arrowpack unpack`")
+def spell(arg: Arg) -> str:
+    """The option as it is typed on the command line: `carry=['tags']` is `--carry tags`."""
+    flag = "--" + arg.name.replace("_", "-")
+    match arg.value:
+        case dict():
+            return f"{flag} " + ",".join(f"{name}={value}" for name, value in arg.value.items())
+        case list():
+            return f"{flag} " + ",".join(arg.value)
+    is_bare = arg.value is None or arg.value is True or arg.value is ...
+    return flag if is_bare else f"{flag} {arg.value}"

@@ -1,12 +1,11 @@
-"""The picture of a survey."""
+"""The plot of `arrowpack inspect`."""
 
 from pathlib import Path
 from typing import Any
 
-from arrowpack.atomic import atomically
 from arrowpack.errors import InvalidValueError, import_extra
-from arrowpack.files.survey import Survey
-from arrowpack.files.writer import writing
+from arrowpack.jobs.inspect import Inspection
+from arrowpack.util.atomic import atomically, writing
 
 
 def new_figure(path: Path) -> Any:
@@ -16,27 +15,27 @@ def new_figure(path: Path) -> Any:
     return import_extra("matplotlib.figure", "plot").Figure((11, 4.2), layout="constrained")
 
 
-def save_plot(figure: Any, survey: Survey, path: Path) -> None:
+def save_plot(figure: Any, inspection: Inspection, path: Path) -> None:
     lengths, filled = figure.subplots(1, 2)
-    _draw_lengths(lengths, survey)
-    _draw_outcomes(filled, survey)
+    _draw_lengths(lengths, inspection)
+    _draw_outcomes(filled, inspection)
     for axes in (lengths, filled):
         axes.spines[["top", "right"]].set_visible(False)
     with writing(path), atomically(path) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=130)
 
 
-def _draw_lengths(axes: Any, survey: Survey) -> None:
-    axes.set_title(f"Lengths of {survey.column}", parse_math=False)
+def _draw_lengths(axes: Any, inspection: Inspection) -> None:
+    axes.set_title(f"Lengths of {inspection.column}", parse_math=False)
     axes.set(xlabel="Tokens", ylabel="Sequences")
-    if not survey.histogram:
+    if not inspection.histogram:
         return
-    edges = [one.shortest for one in survey.histogram] + [survey.histogram[-1].longest + 1]
-    axes.stairs([one.sequences for one in survey.histogram], edges, fill=True, color="#7aa6c2")
+    edges = [one.shortest for one in inspection.histogram] + [inspection.histogram[-1].longest + 1]
+    axes.stairs([one.sequences for one in inspection.histogram], edges, fill=True, color="#7aa6c2")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_major_formatter("{x:,g}")
-    for size in {outcome.seq_length for outcome in survey.outcomes}:
+    for size in {outcome.seq_length for outcome in inspection.outcomes}:
         axes.axvline(size, color="0.3", linestyle=":")
         axes.annotate(
             f"{size:,} ",
@@ -48,22 +47,22 @@ def _draw_lengths(axes: Any, survey: Survey) -> None:
         )
 
 
-def _draw_outcomes(axes: Any, survey: Survey) -> None:
-    axes.set(title="Padding left by each strategy", ylabel="% of all slots")
+def _draw_outcomes(axes: Any, inspection: Inspection) -> None:
+    axes.set(title="Padding left by each strategy", ylabel="% of all positions")
     axes.set_xlabel("seq_length (and the tokens that truncation would drop)")
-    sizes = list(dict.fromkeys(outcome.seq_length for outcome in survey.outcomes))
-    strategies = list(dict.fromkeys(outcome.strategy for outcome in survey.outcomes))
+    sizes = list(dict.fromkeys(outcome.seq_length for outcome in inspection.outcomes))
+    strategies = list(dict.fromkeys(outcome.strategy for outcome in inspection.outcomes))
     for number, strategy in enumerate(strategies):
-        own = [outcome for outcome in survey.outcomes if outcome.strategy == strategy]
+        own = [outcome for outcome in inspection.outcomes if outcome.strategy == strategy]
         width = 0.85 / len(strategies)
-        places = [sizes.index(one.seq_length) + (number + 0.5) * width - 0.425 for one in own]
-        bars = axes.bar(places, [100 * (1 - one.efficiency) for one in own], width, label=strategy)
+        centres = [sizes.index(one.seq_length) + (number + 0.5) * width - 0.425 for one in own]
+        bars = axes.bar(centres, [100 * (1 - one.efficiency) for one in own], width, label=strategy)
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
     dropped = {
-        size: max(one.tokens_dropped for one in survey.outcomes if one.seq_length == size)
+        size: max(one.tokens_dropped for one in inspection.outcomes if one.seq_length == size)
         for size in sizes
     }
-    labels = [f"{size:,}\n({dropped[size] / max(survey.tokens, 1):.1%})" for size in sizes]
+    labels = [f"{size:,}\n({dropped[size] / max(inspection.tokens, 1):.1%})" for size in sizes]
     axes.set_xticks(range(len(sizes)), labels, fontsize=9)
     if strategies:
         axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.index import is_list
-from arrowpack.jit import Ints, kernel, offsets_of, unsigned
+from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.jit import kernel, unsigned
 
 NULL = 0x1F83D9ABFB41BD6B
 
@@ -24,7 +25,7 @@ def digest_rows(table: pa.Table) -> Ints:
 
 
 def combined(digests: Sequence[Ints]) -> Ints:
-    """One digest from several of the same rows. Their order counts."""
+    """One digest from several of the same rows. Their order matters."""
     if len(digests) == 1:
         return digests[0]
     values = np.stack(digests, axis=1)
@@ -32,23 +33,23 @@ def combined(digests: Sequence[Ints]) -> Ints:
 
 
 def _digest(array: pa.Array) -> Ints:
-    kind = array.type
-    if not len(array) or pa.types.is_null(kind):
+    dtype = array.type
+    if not len(array) or pa.types.is_null(dtype):
         return np.full(len(array), NULL)
-    if isinstance(kind, pa.BaseExtensionType):
+    if isinstance(dtype, pa.BaseExtensionType):
         return _digest(array.storage)
-    if pa.types.is_dictionary(kind):
+    if pa.types.is_dictionary(dtype):
         return _digest(array.dictionary_decode())
-    if pa.types.is_map(kind):
-        return _digest(array.cast(pa.list_(kind.field(0))))
+    if pa.types.is_map(dtype):
+        return _digest(array.cast(pa.list_(dtype.field(0))))
 
-    if pa.types.is_struct(kind):
+    if pa.types.is_struct(dtype):
         fields = [_digest(field) for field in array.flatten()]
         digests = combined(fields) if fields else np.zeros(len(array), np.int64)
-    elif is_list(kind):
+    elif is_list(dtype):
         lengths = array.value_lengths().fill_null(0).to_numpy().astype(np.int64)
         digests = _folded(_digest(array.flatten()), offsets_of(lengths))
-    elif pa.types.is_boolean(kind):
+    elif pa.types.is_boolean(dtype):
         digests = _digest(array.cast(pa.int8()))
     else:
         digests = _of_bytes(array)

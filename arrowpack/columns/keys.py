@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 
 from arrowpack.columns.digest import NULL, digest_rows
 from arrowpack.columns.validity import check_buffers
-from arrowpack.errors import InvalidTypeError
-from arrowpack.jit import Ints
+from arrowpack.errors import Arg, InvalidTypeError
+from arrowpack.util.arrays import Ints
 
 
 def keys_of(table: pa.Table, name: str) -> Ints:
@@ -17,12 +17,13 @@ def keys_of(table: pa.Table, name: str) -> Ints:
         return digest_rows(keys)
     except pa.ArrowNotImplementedError:
         raise InvalidTypeError(
-            f"group_by can't compare the values of column {name!r}, of {keys.schema.types[0]}. "
-            "Cast it to integers or strings."
+            Arg("group_by"),
+            f" can't compare the values of column {name!r}, of {keys.schema.types[0]}. "
+            "Cast it to integers or strings.",
         ) from None
 
 
 def starts_group(keys: Ints, before: int = NULL) -> NDArray[np.bool_]:
-    """Whether each row starts a group, after a row with the key `before`. A null stands alone."""
+    """Whether each row starts a group, after a row with the key `before`. A null always does."""
     starts: NDArray[np.bool_] = (keys != np.append(before, keys[:-1])[: len(keys)]) | (keys == NULL)
     return starts

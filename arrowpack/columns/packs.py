@@ -1,4 +1,4 @@
-"""A packed table, checked and indexed by piece: the mirror of `Sequences`."""
+"""A packed table, checked and indexed by piece: the counterpart of `Sequences`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.gather import Runs
-from arrowpack.columns.index import Column, index_lists, is_list, plain_list, unwrap
+from arrowpack.columns.copying.gather import Runs
+from arrowpack.columns.index import Column, as_numpy, index_lists, is_list, plain_list
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import (
     POSITION_IDS,
@@ -18,9 +18,10 @@ from arrowpack.columns.schema import (
     recorded_tokens,
     require_unique,
 )
+from arrowpack.columns.segments import decode_segments
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError, warn
-from arrowpack.jit import Ints, offsets_of, ranges
+from arrowpack.util.arrays import Ints, offsets_of, ranges
 
 _USUALLY_TOKENS = ("input_ids", "labels", "token_type_ids", POSITION_IDS, "_mask", "_masks")
 
@@ -29,7 +30,7 @@ class Packs:
     """The pieces of a packed table, in the order in which they are stored.
 
     `datasets` and other tools drop metadata, so the data tells the columns apart: a token column
-    has a value for each token of a pack, and a carried column one for each piece.
+    has one value per token, and a carried column has one value per piece.
     """
 
     def __init__(self, table: pa.Table) -> None:
@@ -46,10 +47,12 @@ class Packs:
         self.offsets = offsets_of(self.counts)
         """Pack `p` holds the pieces from `offsets[p]` up to `offsets[p + 1]`."""
         self.lengths = self.integers(SEQ_LENGTHS)
-        places = offsets_of(self.lengths)
-        self.fills = np.diff(places[self.offsets])
+        output_offsets = offsets_of(self.lengths)
+        self.fills = np.diff(output_offsets[self.offsets])
         """The number of tokens in each pack."""
-        self.starts = places[:-1] - np.repeat(places[self.offsets[:-1]], self.counts)
+        self.starts = output_offsets[:-1] - np.repeat(
+            output_offsets[self.offsets[:-1]], self.counts
+        )
         """Where each piece starts in its pack."""
 
         after = schema.names[schema.get_field_index(SEQ_LENGTHS) :]
@@ -69,36 +72,36 @@ class Packs:
         return build_rows(schema, columns, self.tokens, self.lengths, order, offsets)
 
     def pieces(self, schema: pa.Schema, order: Ints | None = None) -> pa.Table:
-        """A row for each piece, in `order` or as they are stored."""
+        """One row per piece, in `order` or as they are stored."""
         every = np.arange(len(self.lengths) + 1)
         batches = self.rows(schema, every[:-1] if order is None else order, every)
         return pa.Table.from_batches(batches, schema)
 
     def _by_piece(self, name: str) -> Column:
         """A column, with the location of each piece in it."""
-        source, locations = self.columns[name]
+        gatherer, locations = self.columns[name]
         if name in self.tokens:
-            return Column(source, np.repeat(locations, self.counts) + self.starts)
-        return Column(source, ranges(locations, self.counts))
+            return Column(gatherer, np.repeat(locations, self.counts) + self.starts)
+        return Column(gatherer, ranges(locations, self.counts))
 
     def values(self, name: str) -> pa.Array:
-        """All that a column holds, end to end."""
-        (source, locations), sizes = self.columns[name], self._sizes[name]
-        return source.gather(Runs(locations, sizes, int(sizes.sum())))
+        """All values of a column, concatenated."""
+        (gatherer, locations), sizes = self.columns[name], self._sizes[name]
+        return gatherer.gather(Runs(locations, sizes, int(sizes.sum())))
 
     def integers(self, name: str) -> Ints:
-        """A column with a count or a number for each piece."""
+        """A column with one non-negative integer per piece."""
         if not np.array_equal(self._sizes[name], self.counts):
             raise InvalidValueError(f"Column {name!r} has a value per token, not one per piece.")
         values = self.values(name)
         if not len(values):
             return np.empty(0, np.int64)
         if pa.types.is_integer(values.type) and not values.null_count:
-            numbers: Ints = unwrap(values).astype(np.int64)
+            numbers: Ints = as_numpy(values).astype(np.int64)
             if numbers.min() >= 0 and (name != SEQ_LENGTHS or numbers.max() < 1 << 31):
                 return numbers
         raise InvalidValueError(
-            f"Column {name!r} must hold whole numbers from 0 up, without nulls. It was changed "
+            f"Column {name!r} must hold non-negative integers, without nulls. It was changed "
             "after packing, or it isn't the column that packing added."
         )
 
@@ -117,14 +120,9 @@ class Packs:
         return pa.schema(fields, features or None)
 
     def _starts_between_padding(self) -> Ints:
-        segments, widths = unwrap(self.values(SEGMENT_IDS)), self._sizes[SEGMENT_IDS]
-        edges = offsets_of(widths)
-        begins = np.ones(len(segments) + 1, np.bool_)
-        np.not_equal(segments[1:], segments[:-1], out=begins[1:-1])
-        begins[edges] = True
-        bounds = np.flatnonzero(begins)
-        real = segments[bounds[:-1]] != 0
-        starts, lengths = bounds[:-1][real], np.diff(bounds)[real]
+        edges = offsets_of(self._sizes[SEGMENT_IDS])
+        sizes, is_padding = decode_segments(as_numpy(self.values(SEGMENT_IDS)), edges)
+        starts, lengths = offsets_of(sizes)[:-1][~is_padding], sizes[~is_padding]
 
         wrong = np.flatnonzero(np.searchsorted(starts, edges[1:]) != self.offsets[1:])
         if not len(wrong):
@@ -132,7 +130,7 @@ class Packs:
                 np.searchsorted(self.offsets, np.flatnonzero(lengths != self.lengths), "right") - 1
             )
         if len(wrong):
-            after = f", against {SEQ_LENGTHS!r}. One of the two was changed after packing."
+            after = f", compared with {SEQ_LENGTHS!r}. One of the two was changed after packing."
             raise RowError(f"Column {SEGMENT_IDS!r} marks other pieces in", wrong[0], after)
         within: Ints = starts - np.repeat(edges[:-1], self.counts)
         return within
@@ -150,7 +148,7 @@ class Packs:
                 "pieces. A packed column has a value for each token in every row, or one for each "
                 "piece in every row. Remove this one before unpacking.",
             )
-        # Every piece is one token long, so both readings fit.
+        # Every piece is one token long, so the column could be either.
         if self._recorded is not None:
             return name in self._recorded
         if name.endswith(_USUALLY_TOKENS) or len(self.columns) - len(self.added) == 1:

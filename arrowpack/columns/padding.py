@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.index import is_number
-from arrowpack.errors import InvalidValueError, suggest
-from arrowpack.jit import Ints, offsets_of
+from arrowpack.errors import Arg, InvalidValueError, Placeholder, suggest
 from arrowpack.options import Options
+from arrowpack.util.arrays import Ints, offsets_of
 
 IGNORE_INDEX = -100
 
@@ -27,13 +27,16 @@ def pad_values(
     for name in given:
         if name not in tokens:
             raise InvalidValueError(
-                f"pad_values names {name!r}, which is no token column. {suggest(name, tokens)}"
+                Arg("pad_values"),
+                f" names {name!r}, which isn't a token column. {suggest(name, tokens)}",
             )
     if not options.pads:
         return {}
     if column not in given:
         raise InvalidValueError(
-            f"Padding needs the id of the pad token. Pass pad_values={{{column!r}: ID}}."
+            "Padding needs the id of the pad token. Pass ",
+            Arg("pad_values", {column: Placeholder("ID")}),
+            ".",
         )
     values = {}
     for name in tokens:
@@ -43,29 +46,31 @@ def pad_values(
         try:
             values[name] = _one(value, field.type)
             if value is None and not field.nullable:
-                raise ValueError("it may hold no null")
+                raise ValueError("it can't hold nulls")
         except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
             raise InvalidValueError(
                 f"Column {name!r}, of {field.type}, can't be padded with {value!r}: {error}. "
-                f"Pass a value that fits, as pad_values={{{name!r}: VALUE}}."
+                "Pass a value that fits, as ",
+                Arg("pad_values", {name: Placeholder("VALUE")}),
+                ".",
             ) from None
     return values
 
 
-def _holds_numbers(kind: pa.DataType) -> bool:
-    if pa.types.is_fixed_size_list(kind):
-        return _holds_numbers(kind.value_type)
-    return is_number(kind)
+def _holds_numbers(dtype: pa.DataType) -> bool:
+    if pa.types.is_fixed_size_list(dtype):
+        return _holds_numbers(dtype.value_type)
+    return is_number(dtype)
 
 
-def _one(value: Any, kind: pa.DataType) -> pa.Array:
-    if value is None or pa.types.is_null(kind):
-        return pa.nulls(1, kind)
-    if not isinstance(value, int | float) or not _holds_numbers(kind):
-        return pa.array([value], kind)
-    if pa.types.is_fixed_size_list(kind):  # one number fills a whole vector
-        return pa.array([_one(value, kind.value_type).to_pylist() * kind.list_size], kind)
-    return pa.array([value]).cast(kind)
+def _one(value: Any, dtype: pa.DataType) -> pa.Array:
+    if value is None or pa.types.is_null(dtype):
+        return pa.nulls(1, dtype)
+    if not isinstance(value, int | float) or not _holds_numbers(dtype):
+        return pa.array([value], dtype)
+    if pa.types.is_fixed_size_list(dtype):  # one number fills a whole vector
+        return pa.array([_one(value, dtype.value_type).to_pylist() * dtype.list_size], dtype)
+    return pa.array([value]).cast(dtype)
 
 
 def pad_chunk(value: pa.Array, options: Options) -> pa.Array:
@@ -79,12 +84,12 @@ def pads_after(lengths: Ints, offsets: Ints, options: Options) -> Ints:
     pads = aligned - lengths
     if options.pad:
         pads[offsets[1:] - 1] += options.seq_length - np.diff(offsets_of(aligned)[offsets])
-    assert pads.min() >= 0, "a pack is over its capacity"  # which no kernel would survive
+    assert pads.min() >= 0, "a pack is over its capacity"  # a kernel would write out of bounds
     return pads
 
 
-def interleaved(per_span: Ints, per_piece: Ints | int, pieces: int) -> Ints:
-    """The values for each piece's spans, each time followed by the one for its padding."""
-    joined = np.empty((pieces, len(per_span) // pieces + 1), np.int64)
-    joined[:, :-1], joined[:, -1] = per_span.reshape(pieces, -1), per_piece
+def interleaved(per_fragment: Ints, per_piece: Ints | int, pieces: int) -> Ints:
+    """For each piece: the values of its fragments, then the value of its padding."""
+    joined = np.empty((pieces, len(per_fragment) // pieces + 1), np.int64)
+    joined[:, :-1], joined[:, -1] = per_fragment.reshape(pieces, -1), per_piece
     return joined.ravel()

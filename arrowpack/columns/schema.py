@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from arrowpack.columns.index import is_list, plain_list
 from arrowpack.columns.padding import pad_values
-from arrowpack.errors import InvalidTypeError, InvalidValueError, NewerFormatError, suggest
+from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, NewerFormatError, suggest
 from arrowpack.options import Options
 
 SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS = "seq_lengths", "position_ids", "segment_ids"
@@ -25,7 +25,7 @@ _FEATURES_KEY = b"huggingface"
 
 @dataclass(frozen=True)
 class Roles:
-    """What becomes of each input column."""
+    """What happens to each input column."""
 
     column: str
     """The token column whose lengths are planned."""
@@ -35,7 +35,7 @@ class Roles:
     pad_values: Mapping[str, pa.Array]
     packed: pa.Schema
     pieces: pa.Schema
-    """Of rows that were copied out of the input: the input's own, with plain list types."""
+    """The schema of pieces copied from the input: the input's, with plain list types."""
 
     @cached_property
     def packed_types(self) -> list[tuple[str, pa.DataType]]:
@@ -61,7 +61,7 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
     if SEQ_LENGTHS in names:
         raise InvalidValueError(
             f"The input has a column {SEQ_LENGTHS!r}, so it is packed already. "
-            "Run arrowpack.unpack on it first, or rename that column."
+            "Run unpack on it first, or rename that column."
         )
     for name in options.carry:
         require_column(names, name, "carry")
@@ -72,13 +72,16 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
         require_column(names, options.group_by, "group_by")
         if options.group_by in tokens:
             raise InvalidValueError(
-                f"group_by needs one value for each sequence, but {options.group_by!r} is a token "
-                f"column. If it describes the whole sequence, pass carry=[{options.group_by!r}]."
+                Arg("group_by"),
+                f" needs one value for each sequence, but {options.group_by!r} is a token "
+                "column. If it describes the whole sequence, pass ",
+                Arg("carry", [options.group_by]),
+                ".",
             )
 
     plain = [f.with_type(plain_list(f.type)) if f.name in tokens else f for f in schema]
     fields = [f if f.name in tokens else f.with_type(pa.list_(f.type)) for f in plain]
-    # What follows seq_lengths was added. That order is how unpack knows, where metadata was lost.
+    # Added columns come after seq_lengths, so unpack can find them without metadata.
     fields.append(pa.field(SEQ_LENGTHS, INT32_LIST))
     adds_positions = options.position_ids and POSITION_IDS not in names
     if adds_positions:
@@ -92,8 +95,9 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
     if options.row_index is not None:
         if any(field.name == options.row_index for field in fields):
             raise InvalidValueError(
-                f"row_index={options.row_index!r} names a new column, but the output has one of "
-                "that name already. Choose another name."
+                Arg("row_index", options.row_index),
+                " names a new column, but the output has one of "
+                "that name already. Choose another name.",
             )
         fields.append(pa.field(options.row_index, INT64_LIST))
 
@@ -116,7 +120,9 @@ def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) 
         if tokens:
             raise InvalidTypeError(
                 f"There is no column 'input_ids', and {tokens[0]!r} holds chat messages. Tokenise "
-                "them first, or name the tokens with column=."
+                "them first, or name the tokens with ",
+                Arg("column", ...),
+                ".",
             )
         found = ", ".join(f"{field.name!r} ({field.type})" for field in schema) or "none"
         raise InvalidTypeError(
@@ -124,24 +130,29 @@ def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) 
         )
     require_column(schema.names, name, "column")
     if name in options.carry:
-        raise InvalidValueError(f"Column {name!r} holds the tokens, so carry can't name it.")
+        raise InvalidValueError(
+            f"Column {name!r} holds the tokens, so ", Arg("carry"), " can't name it."
+        )
     if name not in tokens:
         raise InvalidTypeError(
             f"Column {name!r} must hold a list of tokens in each row, but its type is "
-            f"{schema.field(name).type}. Tokenise it first, or name another with column=."
+            f"{schema.field(name).type}. Tokenise it first, or name another with ",
+            Arg("column", ...),
+            ".",
         )
     return name
 
 
 def _holds_messages(lists: pa.DataType) -> bool:
-    kind = lists.value_type
-    return pa.types.is_struct(kind) and "role" in kind.names
+    dtype = lists.value_type
+    return pa.types.is_struct(dtype) and "role" in dtype.names
 
 
 def require_column(names: Sequence[str], name: str, option: str) -> None:
     if name not in names:
         raise InvalidValueError(
-            f"{option} names the column {name!r}, which the input lacks. {suggest(name, names)}"
+            Arg(option),
+            f" names the column {name!r}, which the input lacks. {suggest(name, names)}",
         )
 
 
@@ -158,7 +169,7 @@ def tokens_metadata(tokens: Sequence[str]) -> dict[bytes, str]:
 
 
 def recorded_tokens(schema: pa.Schema) -> list[str] | None:
-    """The token columns of a packed table, unless its metadata was lost on the way."""
+    """The token columns of a packed table, or None if it has no metadata."""
     try:
         recorded = json.loads(schema.metadata[METADATA_KEY])
         require_known_format(recorded["format_version"])
@@ -176,7 +187,7 @@ def require_unique(names: Sequence[str]) -> None:
 def features_metadata(
     schema: pa.Schema, changed: Sequence[str], change: Callable[[Any], Any]
 ) -> dict[bytes, str]:
-    """The `datasets` feature types in `schema`, so that an Image or a ClassLabel stays one.
+    """The `datasets` feature types in `schema`, so that Image and ClassLabel types are kept.
 
     All other metadata describes the input's rows (a fingerprint, a pandas index) and is dropped.
     """

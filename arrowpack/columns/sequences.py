@@ -1,4 +1,4 @@
-"""The input, checked and indexed: from here on, any piece of it can be copied."""
+"""The input, checked and indexed: after this, any piece of it can be copied."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.gather import Runs
+from arrowpack.columns.copying.gather import Runs
+from arrowpack.columns.copying.kernels import INDEX_BITS
 from arrowpack.columns.index import Column, index_lists, index_values
-from arrowpack.columns.kernels import INDEX_BITS
 from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.padding import interleaved, pad_chunk
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import roles_of
 from arrowpack.columns.validity import check_buffers
-from arrowpack.errors import RowError
-from arrowpack.jit import Ints
+from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
 from arrowpack.planning.groups import Groups
 from arrowpack.planning.pieces import Pieces
-from arrowpack.threads import map_in_order
+from arrowpack.util.arrays import Ints
+from arrowpack.util.threads import map_in_order
 
 _THREADED_ROWS = 1 << 17
 
@@ -51,7 +51,7 @@ class Sequences:
         return Groups(starts.cumsum(), lambda row: column.at(np.array([row]))[0].as_py())
 
     def _selected(self, column: Column) -> Column:
-        return Column(column.source, column.locations[self._selection])
+        return Column(column.gatherer, column.locations[self._selection])
 
     def _index_tokens(self, table: pa.Table, name: str) -> tuple[Column, Ints]:
         options = self.options
@@ -67,14 +67,16 @@ class Sequences:
                 f"Column {name!r} has {lengths[row]} values in",
                 row,
                 f", but {self.roles.column!r} has {self.lengths[row]}. Token columns must be "
-                f"equally long. If {name!r} describes the whole sequence, pass carry=[{name!r}].",
+                f"equally long. If {name!r} describes the whole sequence, pass ",
+                Arg("carry", [name]),
+                ".",
             )
 
-    def spans(self, pieces: Pieces) -> Pieces:
-        """The stretches of input that `pieces` are copied from.
+    def fragments(self, pieces: Pieces) -> Pieces:
+        """The ranges of input that `pieces` are copied from.
 
-        Those are the pieces themselves, except under `keep_last`: a truncated piece is then the
-        head of its sequence followed by the very end of it.
+        Those are the pieces themselves, except under `keep_last`: a truncated piece then has
+        two fragments: the start of its sequence, and the end.
         """
         keep = self.options.keep_last
         if not (keep and self.options.truncates):
@@ -85,23 +87,27 @@ class Sequences:
         ends = Pieces(pieces.rows, full - tails, tails)
         return Pieces(*(np.stack(pair, axis=1).ravel() for pair in zip(heads, ends, strict=True)))
 
-    def tokens(self, name: str, spans: Pieces, total: int, pads: Ints | None = None) -> pa.Array:
-        """The values of a token column in `spans`, with `pads[i]` pad values after piece `i`."""
-        source, locations = self.columns[name]
-        starts, lengths = locations[spans.rows] + spans.starts, spans.lengths
+    def tokens(
+        self, name: str, fragments: Pieces, total: int, pads: Ints | None = None
+    ) -> pa.Array:
+        """A token column's values in `fragments`, with `pads[i]` pad values after piece `i`."""
+        gatherer, locations = self.columns[name]
+        starts, lengths = locations[fragments.rows] + fragments.starts, fragments.lengths
         if pads is not None:
-            starts = interleaved(starts, len(source.chunks) - 1 << INDEX_BITS, len(pads))
+            starts = interleaved(starts, len(gatherer.chunks) - 1 << INDEX_BITS, len(pads))
             lengths = interleaved(lengths, pads, len(pads))
-        return source.gather(Runs(starts, lengths, total))
+        return gatherer.gather(Runs(starts, lengths, total))
 
     def extract(self, pieces: Pieces) -> pa.Table:
         """A copy of each piece, as a row of its own."""
-        roles, spans = self.roles, self.spans(pieces)
+        roles, fragments = self.roles, self.fragments(pieces)
         columns = {
-            name: Column(source, locations[spans.rows] + spans.starts * (name in roles.tokens))
-            for name, (source, locations) in self.columns.items()
+            name: Column(
+                gatherer, locations[fragments.rows] + fragments.starts * (name in roles.tokens)
+            )
+            for name, (gatherer, locations) in self.columns.items()
         }
-        count, each = len(spans.rows), len(spans.rows) // max(len(pieces.rows), 1)
+        count, each = len(fragments.rows), len(fragments.rows) // max(len(pieces.rows), 1)
         joins = np.arange(count), np.arange(len(pieces.rows) + 1) * each
-        batches = build_rows(roles.pieces, columns, roles.tokens, spans.lengths, *joins)
+        batches = build_rows(roles.pieces, columns, roles.tokens, fragments.lengths, *joins)
         return pa.Table.from_batches(batches, roles.pieces)

@@ -1,14 +1,14 @@
-"""Finding sequences that are packed but hold nothing to learn from."""
+"""Finding sequences that are packed but have no trained token."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrowpack.columns.blocks import spans_of
-from arrowpack.columns.index import is_number, unwrap
+from arrowpack.columns.copying.blocks import block_ranges
+from arrowpack.columns.index import as_numpy, is_number
 from arrowpack.columns.padding import IGNORE_INDEX
 from arrowpack.columns.sequences import Sequences
-from arrowpack.jit import offsets_of
 from arrowpack.planning.pieces import Pieces
+from arrowpack.util.arrays import offsets_of
 
 IGNORED = {"labels": IGNORE_INDEX, "completion_mask": 0, "assistant_masks": 0}
 """The columns that take tokens out of the loss, and the value by which each does."""
@@ -19,32 +19,34 @@ def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
     masks = [
         name
         for name in IGNORED
-        if name in sequences.roles.tokens and is_number(sequences.columns[name].source.kind)
+        if name in sequences.roles.tokens and is_number(sequences.columns[name].gatherer.dtype)
     ]
     if not masks:
         return 0
-    spans = sequences.spans(pieces)
-    if spans is not pieces:
-        spans = spans.take(np.flatnonzero(spans.lengths))
+    fragments = sequences.fragments(pieces)
+    if fragments is not pieces:
+        fragments = fragments.take(np.flatnonzero(fragments.lengths))
 
-    # Answers come last, so the last token settles nearly every sequence.
-    lasts = Pieces(spans.rows, spans.starts + spans.lengths - 1, np.ones_like(spans.lengths))
-    doubtful = spans.take(np.flatnonzero(~_trained(sequences, masks, lasts)))
-    if not len(doubtful.rows):
+    # Answers come last, so checking the last token is enough for most sequences.
+    lasts = Pieces(
+        fragments.rows, fragments.starts + fragments.lengths - 1, np.ones_like(fragments.lengths)
+    )
+    unknown = fragments.take(np.flatnonzero(~_trained(sequences, masks, lasts)))
+    if not len(unknown.rows):
         return 0
     untrained_tokens = np.zeros(len(sequences.lengths), np.int64)
-    for start, stop in spans_of(doubtful.lengths * 8.0):
-        part = doubtful.take(slice(start, stop))
+    for start, stop in block_ranges(unknown.lengths * 8.0):
+        part = unknown.take(slice(start, stop))
         trained = _trained(sequences, masks, part)
         any_trained = np.logical_or.reduceat(trained, offsets_of(part.lengths)[:-1])
         np.add.at(untrained_tokens, part.rows, part.lengths * ~any_trained)
-    kept = np.bincount(spans.rows, spans.lengths, len(untrained_tokens))
+    kept = np.bincount(fragments.rows, fragments.lengths, len(untrained_tokens))
     return int(np.count_nonzero((untrained_tokens == kept) & (kept > 0)))
 
 
-def _trained(sequences: Sequences, masks: list[str], spans: Pieces) -> NDArray[np.bool_]:
-    total = int(spans.lengths.sum())
+def _trained(sequences: Sequences, masks: list[str], fragments: Pieces) -> NDArray[np.bool_]:
+    total = int(fragments.lengths.sum())
     trained = np.ones(total, np.bool_)
     for name in masks:
-        trained &= unwrap(sequences.tokens(name, spans, total)) != IGNORED[name]
+        trained &= as_numpy(sequences.tokens(name, fragments, total)) != IGNORED[name]
     return trained

@@ -1,4 +1,4 @@
-"""Refusing Arrow data that would lead a kernel outside its buffers."""
+"""Refusing Arrow data that would make a kernel read outside its buffers."""
 
 import pyarrow as pa
 

@@ -46,15 +46,15 @@ def pack_dataset(
     """
     import datasets
 
+    from arrowpack.hf.dataset import pack_map_style
     from arrowpack.hf.iterable import pack_iterable
-    from arrowpack.hf.whole import pack_whole
 
     parsed = Options.parse(seq_length, strategy, options)
 
     def pack_split(split: Any, name: str | None) -> Any:
         how = MapOptions.parse(map_kwargs or {}, name)
         if isinstance(split, datasets.Dataset):
-            packed = pack_whole(split, parsed, how, on_report)
+            packed = pack_map_style(split, parsed, how, on_report)
         elif isinstance(split, datasets.IterableDataset):
             packed = pack_iterable(split, parsed, how, on_report)
         else:

@@ -1,8 +1,8 @@
-"""Packing an `IterableDataset`, as one more link in its chain of iterables.
+"""Packing an `IterableDataset`, as one more step in its chain of iterables.
 
-Being a link is what keeps `set_epoch`, `DataLoader` workers, `split_dataset_by_node` and
+That keeps `set_epoch`, `DataLoader` workers, `split_dataset_by_node` and
 `state_dict` working. `map` can't do the job, since it cuts batches by rows alone. Each window is
-packed by itself: packs carried from one to the next would have to be saved in every checkpoint.
+packed by itself: leftover pieces would have to be saved in every checkpoint.
 """
 
 from __future__ import annotations
@@ -14,17 +14,17 @@ from typing import Any
 import pyarrow as pa
 from datasets import Features, IterableDataset
 from datasets.arrow_writer import TypedSequence
-from datasets.iterable_dataset import _BaseExamplesIterable
 from datasets.table import table_cast
 
 from arrowpack.columns.schema import roles_of
+from arrowpack.hf.internals import Step, last_step, with_step
 from arrowpack.hf.map_options import MapOptions
-from arrowpack.options import ALL, Options
+from arrowpack.options import NO_LIMIT, Options
 from arrowpack.report import OnReport
 from arrowpack.table import pack_table
 from arrowpack.windows import DEFAULT_WINDOW, windows
 
-_ROWS_A_CHECKPOINT = 1000
+_ROWS_PER_CHECKPOINT = 1000
 
 
 def pack_iterable(
@@ -34,63 +34,40 @@ def pack_iterable(
     if dataset.features is not None:
         kept = Features({name: dataset.features[name] for name in how.kept([*dataset.features])})
         info.features = Features.from_arrow_schema(roles_of(kept.arrow_schema, options).packed)
-    return IterableDataset(
-        _Packed(dataset._ex_iterable, dataset.features, options, how, on_report),
-        info=info,
-        split=dataset.split,
-        formatting=dataset._formatting,
-        distributed=dataset._distributed,
-        token_per_repo_id=dataset._token_per_repo_id,
-    )
+    step = _Packed(last_step(dataset), dataset.features, options, how, on_report)
+    return with_step(dataset, step, info)
 
 
-class _Packed(_BaseExamplesIterable):  # type: ignore[misc]
+class _Packed(Step):
     def __init__(
         self,
-        source: _BaseExamplesIterable,
+        source: Any,
         features: Features | None,
         options: Options,
         how: MapOptions,
         on_report: OnReport | None,
     ) -> None:
-        super().__init__()
-        self.ex_iterable = source  # datasets walks the chain by this name
+        super().__init__(source)
         self._input_features, self._options, self._how = features, options, how
         self._on_report = on_report
 
-    def _over(self, source: _BaseExamplesIterable) -> _Packed:
+    def over(self, source: Any) -> _Packed:
         return _Packed(source, self._input_features, self._options, self._how, self._on_report)
 
-    def shuffle_data_sources(self, *args: Any, **kwargs: Any) -> _Packed:
-        return self._over(self.ex_iterable.shuffle_data_sources(*args, **kwargs))
-
-    def shard_data_sources(self, *args: Any, **kwargs: Any) -> _Packed:
-        return self._over(self.ex_iterable.shard_data_sources(*args, **kwargs))
-
-    def reshard_data_sources(self) -> _Packed:
-        return self._over(self.ex_iterable.reshard_data_sources())
-
-    @property
-    def num_shards(self) -> int:
-        return int(self.ex_iterable.num_shards)
-
-    def _init_state_dict(self) -> dict[str, Any]:
-        self.ex_iterable._init_state_dict()
-        self._state_dict: dict[str, Any] = {
+    def first_state(self) -> dict[str, Any]:
+        return {
             "checkpoint": None,  # a state of the source
-            "checkpoint_row": 0,  # the row that the source gives next from that state
-            "window_row": 0,  # the first row of the window that is not yet used up
-            "packs_given": 0,  # of that window
-            "type": type(self).__name__,
+            "checkpoint_row": 0,  # the row that the source yields next from that state
+            "window_row": 0,  # the first row of the current window
+            "packs_given": 0,  # how many packs of that window were yielded
         }
-        return self._state_dict
 
     @property
     def iter_arrow(self) -> Any:
         return self._iter_arrow
 
     def _iter_arrow(self) -> Iterator[tuple[str, pa.Table]]:
-        state = self._state_dict or self._init_state_dict()
+        state = self.state
         for packs, following in self._packed_windows(state):
             key, given = str(state["window_row"]), state["packs_given"]
             state.update(following)
@@ -98,7 +75,7 @@ class _Packed(_BaseExamplesIterable):  # type: ignore[misc]
                 yield key, packs.slice(given)
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        state = self._state_dict or self._init_state_dict()
+        state = self.state
         for packs, following in self._packed_windows(state):
             for number in range(state["packs_given"], len(packs)):
                 state["packs_given"] = number + 1
@@ -106,7 +83,7 @@ class _Packed(_BaseExamplesIterable):  # type: ignore[misc]
             state.update(following)
 
     def _packed_windows(self, state: dict[str, Any]) -> Iterator[tuple[pa.Table, dict[str, Any]]]:
-        """Each window's packs, with the state that holds once they have all been given out."""
+        """Each window's packs, with the state that holds after all of them are yielded."""
         if state["checkpoint"] is not None:
             self.ex_iterable.load_state_dict(state["checkpoint"])
         first_row = state["window_row"]
@@ -121,7 +98,7 @@ class _Packed(_BaseExamplesIterable):  # type: ignore[misc]
                 row += len(table)
 
         source, rows = tables(state["checkpoint_row"], first_row), self._how.batch_size
-        for window, _ in windows(source, self._options, ALL if rows else DEFAULT_WINDOW, rows):
+        for window, _ in windows(source, self._options, NO_LIMIT if rows else DEFAULT_WINDOW, rows):
             packs = pack_table(window, self._options, self._on_report, first_row)
             first_row += len(window)
             yield packs, {**latest, "window_row": first_row, "packs_given": 0}
@@ -139,7 +116,7 @@ class _Packed(_BaseExamplesIterable):  # type: ignore[misc]
         for _, table in self.ex_iterable.iter_arrow():
             held.append(table)
             rows += len(table)
-            if rows >= _ROWS_A_CHECKPOINT:
+            if rows >= _ROWS_PER_CHECKPOINT:
                 yield pa.concat_tables(held, promote_options="permissive")
                 held, rows = [], 0
         if rows:
@@ -147,7 +124,7 @@ class _Packed(_BaseExamplesIterable):  # type: ignore[misc]
 
     def _from_python(self) -> Iterator[pa.Table]:
         features, source = self._input_features or {}, iter(self.ex_iterable)
-        while examples := [example for _, example in islice(source, _ROWS_A_CHECKPOINT)]:
+        while examples := [example for _, example in islice(source, _ROWS_PER_CHECKPOINT)]:
             columns = {}
             for name in dict.fromkeys(name for example in examples for name in example):
                 values = [example.get(name) for example in examples]

@@ -8,7 +8,8 @@ from typing import Any
 
 from arrowpack.columns.schema import require_column
 from arrowpack.errors import InvalidTypeError, InvalidValueError, suggest
-from arrowpack.options import ALL, column_names, integer
+from arrowpack.options import NO_LIMIT
+from arrowpack.util.checks import column_names, integer
 
 # Accepted so that existing calls keep working. Threads do the work that processes would, and
 # batches are sized by their bytes.
@@ -32,7 +33,7 @@ class MapOptions:
         values = {k: v for k, v in given.items() if v is not None and k not in _WITHOUT_EFFECT}
         known = [field.name for field in fields(cls)]
         if split is not None:
-            # Splits that shared a file or a fingerprint would be served each other's packs.
+            # Splits that shared a file or a fingerprint would get each other's packs.
             known = [name for name in known if name not in ("cache_file_name", "new_fingerprint")]
             known.append("cache_file_names")
         for name, value in values.items():
@@ -45,10 +46,10 @@ class MapOptions:
         if values.get("keep_in_memory") and values.get("cache_file_name"):
             raise InvalidValueError("Pass keep_in_memory or cache_file_name, but not both.")
         if "batch_size" in values:  # as in map, 0 or less means all rows
-            size = integer("batch_size", values["batch_size"], -ALL, ALL)
-            values["batch_size"] = size if size > 0 else ALL
+            size = integer("batch_size", values["batch_size"], -NO_LIMIT, NO_LIMIT)
+            values["batch_size"] = size if size > 0 else NO_LIMIT
         removed = column_names("remove_columns", values.get("remove_columns", ()))
-        return cls(**{**values, "remove_columns": tuple(removed)})
+        return cls(**{**values, "remove_columns": removed})
 
     def kept(self, names: Sequence[str]) -> list[str]:
         for name in self.remove_columns:

@@ -10,16 +10,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from arrowpack.columns.index import lengths_of
 from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
-from arrowpack.jit import Ints, offsets_of
 from arrowpack.layouts.padded import padded_array
 from arrowpack.layouts.ragged import Ragged, as_lists, copy_runs
-from arrowpack.options import MAX_SEQ_LENGTH, integer, integers
-from arrowpack.planning.first_fit import first_fit
-from arrowpack.planning.items import Items, Sorted
+from arrowpack.options import MAX_SEQ_LENGTH
+from arrowpack.planning.items import Items, SortedItems
+from arrowpack.planning.strategies.first_fit import first_fit
+from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.checks import integer, integers
 
 
 def split_marked(tokens: ArrayLike, start: int | None, end: int) -> pa.Array:
-    """Give each stretch from a `start` to the next `end`, markers included, as an Arrow list array.
+    """Return an Arrow list array with a row from each `start` to the next `end`, inclusive.
 
     Tokens outside a pair are left out, with a warning. So is a sequence that a new `start` or the
     end of the stream interrupts. With `start=None`, every `end` closes a sequence.
@@ -27,14 +28,14 @@ def split_marked(tokens: ArrayLike, start: int | None, end: int) -> pa.Array:
     >>> split_marked([5, 6, 1, 7, 1], None, 1).to_pylist()
     [[5, 6, 1], [7, 1]]
     """
-    stream = integers(tokens, "tokens")
+    stream = integers("tokens", tokens)
     starts, lengths = _find(stream, start, end)
-    _warn_of_the_rest(stream, lengths)
+    _warn_of_skipped_tokens(stream, lengths)
     return Ragged(copy_runs([stream], starts, lengths), lengths).to_arrow()
 
 
 def sort_by_length(sequences: Any, descending: bool = True) -> pa.Array:
-    """Give the sequences as an Arrow list array, sorted by length. Equal ones keep their order.
+    """Return the sequences as an Arrow list array, sorted by length. Equal ones keep their order.
 
     >>> sort_by_length([[1], [2, 3], [4]]).to_pylist()
     [[2, 3], [1], [4]]
@@ -52,7 +53,7 @@ def pack_marked(
     pad_value: int | None = None,
     descending: bool = True,
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """Split a stream, sort by length, and place by first fit. Gives the packs and their mask.
+    """Split a stream, sort by length, and place by first fit. Returns the packs and their mask.
 
     The mask is true on tokens, whatever their value. `pad_value` defaults to the largest kept token
     plus one.
@@ -60,7 +61,7 @@ def pack_marked(
     >>> pack_marked([0, 5, 1, 0, 3, 1], 4, start=0, end=1)[0]
     array([[0, 5, 1, 6], [0, 3, 1, 6]])
     """
-    stream = integers(tokens, "tokens")
+    stream = integers("tokens", tokens)
     capacity = integer("seq_length", seq_length, 1, MAX_SEQ_LENGTH)
     starts, lengths = _find(stream, start, end)
     if not len(lengths):
@@ -76,8 +77,8 @@ def pack_marked(
 
     order = _by_length(lengths, descending)
     firsts = np.flatnonzero(np.diff(lengths[order], prepend=0))
-    queue = Sorted(order, lengths[order[firsts]], np.diff(firsts, append=len(order)))
-    order, offsets, *_ = first_fit(Items(lengths, capacity, capacity), queue)
+    by_size = SortedItems(order, lengths[order[firsts]], np.diff(firsts, append=len(order)))
+    order, offsets, *_ = first_fit(Items(lengths, capacity, capacity), by_size)
     kept = copy_runs([stream], starts[order], lengths[order])
     fills = np.diff(offsets_of(lengths[order])[offsets])
 
@@ -89,7 +90,7 @@ def pack_marked(
                 "pad with. Pass pad_value."
             )
     packs = padded_array(Ragged(kept, fills), pad_value, capacity)
-    _warn_of_the_rest(stream, lengths)
+    _warn_of_skipped_tokens(stream, lengths)
     return packs, np.arange(capacity, dtype=np.int32) < fills.astype(np.int32)[:, None]
 
 
@@ -109,12 +110,12 @@ def efficiency(mask: ArrayLike) -> float:
 
 def _find(stream: NDArray[Any], start: int | None, end: int) -> tuple[Ints, Ints]:
     """Where each sequence starts, and its length."""
-    kind = np.iinfo(stream.dtype)
-    end = integer("end", end, kind.min, kind.max)
+    dtype = np.iinfo(stream.dtype)
+    end = integer("end", end, dtype.min, dtype.max)
     if start is None:
         edges = np.append(0, np.flatnonzero(stream == end) + 1)
         return edges[:-1], np.diff(edges)
-    if integer("start", start, kind.min, kind.max) == end:
+    if integer("start", start, dtype.min, dtype.max) == end:
         raise InvalidValueError(
             f"Expected two different markers, but start and end are both {end}. If one token "
             "separates the sequences, pass start=None."
@@ -131,6 +132,6 @@ def _by_length(lengths: Ints, descending: bool) -> Ints:
     return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
 
 
-def _warn_of_the_rest(stream: NDArray[Any], lengths: Ints) -> None:
+def _warn_of_skipped_tokens(stream: NDArray[Any], lengths: Ints) -> None:
     if left_out := len(stream) - int(lengths.sum()):
         warn(f"Left out {left_out:,} of {len(stream):,} tokens, which are in no complete sequence.")

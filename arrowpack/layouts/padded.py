@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from arrowpack.columns.kernels import INDEX_BITS
+from arrowpack.columns.copying.kernels import INDEX_BITS
 from arrowpack.columns.padding import interleaved
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
-from arrowpack.jit import Ints, offsets_of
 from arrowpack.layouts.ragged import Ragged, copy_runs
-from arrowpack.options import MAX_SEQ_LENGTH, integer, integers
+from arrowpack.options import MAX_SEQ_LENGTH
+from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.checks import integer, integers
 
 
 def pad(
@@ -25,7 +26,7 @@ def pad(
     normalize: bool = False,
     level: int = 0,
 ) -> tuple[NDArray[Any], Ints]:
-    """Give the sequences as a `(batch, length, ...)` array of their own type, and their lengths.
+    """Return the sequences as a `(batch, length, ...)` array of their own type, and their lengths.
 
     >>> pad([[1, 2, 3], [4]], -1)
     (array([[ 1,  2,  3], [ 4, -1, -1]]), array([3, 1]))
@@ -47,14 +48,14 @@ def pad(
 def unpad(
     padded: ArrayLike, lengths: ArrayLike, *, time_major: bool = False, normalize: bool = False
 ) -> pa.Array:
-    """Give the first `lengths[i]` steps of each row as an Arrow list array: the inverse of `pad`.
+    """Return the first `lengths[i]` steps of each row as an Arrow list array: the inverse of `pad`.
 
     `normalize` divides by the length, just as it does in `pad`.
 
     >>> unpad(*pad([[1, 2, 3], [4]])).to_pylist()
     [[1, 2, 3], [4]]
     """
-    array, sizes = _numbers(padded, "padded"), integers(lengths, "lengths").astype(np.int64)
+    array, sizes = _numbers(padded, "padded"), integers("lengths", lengths).astype(np.int64)
     if array.ndim < 2 or array.shape[time_major] != len(sizes):
         axes = f"length, {len(sizes)}" if time_major else f"{len(sizes)}, length"
         raise InvalidValueError(
@@ -91,18 +92,18 @@ def padded_array(ragged: Ragged, pad_value: ArrayLike, length: int | None) -> ND
 
 
 def _as_step(pad_value: ArrayLike, values: NDArray[Any]) -> NDArray[Any]:
-    given, kind = _numbers(pad_value, "pad_value"), values.dtype
+    given, dtype = _numbers(pad_value, "pad_value"), values.dtype
     if given.shape not in ((), values.shape[1:]):
         raise InvalidValueError(
             f"Expected pad_value to be a number or a step of shape {values.shape[1:]}, but found "
             f"the shape {given.shape}. Only arrays and fixed_size_list hold vectors as steps."
         )
     with np.errstate(all="ignore"):
-        step = given.astype(kind)
+        step = given.astype(dtype)
     # A float may be rounded, but not to infinity. Any other value must be kept exactly.
-    kept = np.isfinite(step) == np.isfinite(given) if kind.kind == "f" else step == given
+    kept = np.isfinite(step) == np.isfinite(given) if dtype.kind == "f" else step == given
     if not kept.all():
-        raise InvalidValueError(f"Expected a pad_value that {kind} can hold, but found {given}.")
+        raise InvalidValueError(f"Expected a pad_value that {dtype} can hold, but found {given}.")
     return step
 
 

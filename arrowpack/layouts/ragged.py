@@ -10,15 +10,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.batches import UNCONVERTIBLE, from_numpy, to_arrow
-from arrowpack.columns.blocks import spans_of
-from arrowpack.columns.gather import CACHED_BYTES
-from arrowpack.columns.index import is_list, lengths_of, list_array, unwrap
-from arrowpack.columns.kernels import END_TO_END, copy_bytes
+from arrowpack.columns.copying.blocks import block_ranges
+from arrowpack.columns.copying.gather import CACHED_BYTES
+from arrowpack.columns.copying.kernels import CONTIGUOUS, copy_bytes
+from arrowpack.columns.index import as_numpy, is_list, lengths_of, list_array
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
-from arrowpack.jit import Ints, offsets_of
-from arrowpack.options import INT32_MAX, integer, integers
-from arrowpack.threads import map_in_order
+from arrowpack.options import INT32_MAX
+from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.checks import integer, integers
+from arrowpack.util.threads import map_in_order
 
 _FORMS = "an Arrow list array, a list of lists or arrays, or a (values, offsets) tuple"
 
@@ -48,7 +49,7 @@ class Ragged(NamedTuple):
         return _listed(from_numpy(self.values), offsets_of(self.lengths))
 
 
-def row_of(step: int, lengths: Ints) -> int:
+def row_of_step(step: int, lengths: Ints) -> int:
     return int(np.searchsorted(lengths.cumsum(), step, "right"))
 
 
@@ -69,18 +70,18 @@ def as_lists(sequences: Any) -> pa.ChunkedArray:
 
 
 def copy_runs(sources: list[NDArray[Any]], locations: Ints, lengths: Ints) -> NDArray[Any]:
-    """Runs of steps from these contiguous arrays, end to end. They must lie within them."""
+    """Concatenate runs of steps from these contiguous arrays. The runs must be in bounds."""
     step, places = sources[0].shape[1:], offsets_of(lengths)
     result = np.empty((int(places[-1]), *step), sources[0].dtype)
     width = result.itemsize * math.prod(step)
     addresses = np.array([source.ctypes.data for source in sources])
 
-    def copy(span: tuple[int, int]) -> None:
-        runs, target = slice(*span), result.ctypes.data + places[[span[0]]] * width
+    def copy(row_range: tuple[int, int]) -> None:
+        runs, target = slice(*row_range), result.ctypes.data + places[[row_range[0]]] * width
         large = result.nbytes > CACHED_BYTES
-        copy_bytes(addresses, width, locations[runs], lengths[runs], target, END_TO_END, large)
+        copy_bytes(addresses, width, locations[runs], lengths[runs], target, CONTIGUOUS, large)
 
-    list(map_in_order(copy, spans_of(lengths * float(width))))
+    list(map_in_order(copy, block_ranges(lengths * float(width))))
     return result
 
 
@@ -92,7 +93,7 @@ def _converted(values: Any, expected: str) -> pa.Array | pa.ChunkedArray:
 
 
 def _from_pair(values: Any, offsets: Any) -> pa.Array:
-    steps, edges = _converted(values, "values"), integers(offsets, "offsets").astype(np.int64)
+    steps, edges = _converted(values, "values"), integers("offsets", offsets).astype(np.int64)
     if not len(edges) or edges[0] != 0 or edges[-1] != len(steps) or (np.diff(edges) < 0).any():
         raise InvalidValueError(
             f"Expected offsets that rise from 0 to {len(steps)}, the number of values, but found "
@@ -103,13 +104,13 @@ def _from_pair(values: Any, offsets: Any) -> pa.Array:
 
 
 def _listed(steps: pa.Array, offsets: Ints) -> pa.Array:
-    kind = pa.large_list if len(steps) > INT32_MAX else pa.list_
-    return list_array(kind(steps.type), offsets, steps)
+    dtype = pa.large_list if len(steps) > INT32_MAX else pa.list_
+    return list_array(dtype(steps.type), offsets, steps)
 
 
-def _is_level(kind: pa.DataType) -> bool:
+def _is_level(dtype: pa.DataType) -> bool:
     """A list of fixed size is the shape of a step, not a level of sequences."""
-    return is_list(kind) and not pa.types.is_fixed_size_list(kind)
+    return is_list(dtype) and not pa.types.is_fixed_size_list(dtype)
 
 
 def _flattened(lists: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -126,14 +127,14 @@ def _to_numpy(steps: pa.ChunkedArray, lengths: Ints) -> NDArray[Any]:
         if array.null_count:
             first = array.is_null().index(True).as_py() // math.prod(shape[1:])
             after = ". Expected none: fill them first."
-            raise RowError("There is a null step in", row_of(first, lengths), after)
+            raise RowError("There is a null step in", row_of_step(first, lengths), after)
         if not pa.types.is_fixed_size_list(array.type):
             break
         shape.append(array.type.list_size)
         array = array.flatten()
-    if pa.types.is_null(array.type):  # no value to tell a type by
+    if pa.types.is_null(array.type):  # there is no value to infer a type from
         return np.empty(shape, np.int64)
-    values = np.ascontiguousarray(unwrap(array))
+    values = np.ascontiguousarray(as_numpy(array))
     if values.dtype.kind not in "biuf":
         raise InvalidTypeError(f"Expected numbers or vectors of them, but found {array.type}.")
     return values.reshape(shape if step is None else [len(steps), *step])

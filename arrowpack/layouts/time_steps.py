@@ -1,6 +1,6 @@
 """The layout of PyTorch's `PackedSequence`: all first steps, then all second steps, and so on.
 
-Within a time step the sequences stand longest first. `batch_sizes[t]` counts those with a step `t`.
+In a time step, the longest sequence is first. `batch_sizes[t]` counts those with a step `t`.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.intrinsics import memcpy
-from arrowpack.jit import Ints, kernel, offsets_of, unsigned
-from arrowpack.options import integers
+from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.checks import integers
+from arrowpack.util.intrinsics import memcpy
+from arrowpack.util.jit import kernel, unsigned
 
 
 def lengths_from_batch_sizes(batch_sizes: ArrayLike) -> Ints:
@@ -23,18 +24,18 @@ def lengths_from_batch_sizes(batch_sizes: ArrayLike) -> Ints:
     >>> lengths_from_batch_sizes([3, 2, 2, 1])
     array([4, 3, 1])
     """
-    sizes = integers(batch_sizes, "batch_sizes").astype(np.int64)
+    sizes = integers("batch_sizes", batch_sizes).astype(np.int64)
     if (sizes < 1).any() or (np.diff(sizes) > 0).any():
         raise InvalidValueError(
-            "Expected batch_sizes that are positive and never rise, but found "
+            "Expected batch_sizes that are positive and never increase, but found "
             f"{np.array2string(sizes, threshold=8)}."
         )
     return transposed(sizes)
 
 
-def transposed(falling: Ints) -> Ints:
+def transposed(descending: Ints) -> Ints:
     """How many are above 0, above 1, and so on. It turns lengths into batch sizes, and back."""
-    return np.searchsorted(-falling, -np.arange(falling.max(initial=0)))
+    return np.searchsorted(-descending, -np.arange(descending.max(initial=0)))
 
 
 def reordered(steps: NDArray[Any], lengths: Ints, order: Ints, to_time: bool) -> NDArray[Any]:
@@ -42,9 +43,9 @@ def reordered(steps: NDArray[Any], lengths: Ints, order: Ints, to_time: bool) ->
     steps = np.ascontiguousarray(steps)
     result, width = np.empty_like(steps), steps.itemsize * math.prod(steps.shape[1:])
     by_row, by_time = (steps, result) if to_time else (result, steps)
-    falling, starts = lengths[order], offsets_of(lengths)[order]
-    times = offsets_of(transposed(falling))
-    _reorder(by_row.ctypes.data, by_time.ctypes.data, width, starts, falling, times, to_time)
+    descending, starts = lengths[order], offsets_of(lengths)[order]
+    times = offsets_of(transposed(descending))
+    _reorder(by_row.ctypes.data, by_time.ctypes.data, width, starts, descending, times, to_time)
     return result
 
 

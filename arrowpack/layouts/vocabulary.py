@@ -10,11 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.batches import UNCONVERTIBLE
-from arrowpack.columns.index import is_list, lengths_of, list_array, unwrap
+from arrowpack.columns.index import as_numpy, is_list, lengths_of, list_array
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
-from arrowpack.jit import Ints, kernel, offsets_of, ranges, unsigned
-from arrowpack.layouts.ragged import Ragged, row_of
+from arrowpack.layouts.ragged import Ragged, row_of_step
+from arrowpack.util.arrays import Ints, offsets_of, ranges
+from arrowpack.util.jit import kernel, unsigned
 
 _UNKNOWN = -1
 
@@ -66,12 +67,12 @@ class Vocabulary:
         self.pad_id = 0
         self.bos_id = 1 if add_bos else None
         self.eos_id = len(markers) - 1 if add_eos else None
-        self._first = len(markers)  # the first id that is no marker
+        self._first = len(markers)  # the first id that isn't a marker
 
         codes = {
             ord(one): i for i, one in enumerate(self.symbols) if len(one) == 1 and i >= self._first
         }
-        self._by_code = np.full(max(codes, default=0) + 2, _UNKNOWN)  # the last is for all beyond
+        self._by_code = np.full(max(codes, default=0) + 2, _UNKNOWN)  # the last is for higher codes
         self._by_code[list(codes)] = list(codes.values())
 
     def __len__(self) -> int:
@@ -114,14 +115,14 @@ class Vocabulary:
             found = pc.index_in(symbols.cast(known.type), known)
             if found.null_count:
                 at = found.is_null().index(True).as_py()
-                raise _unknown(symbols[at].as_py(), row_of(at, sizes))
+                raise _unknown(symbols[at].as_py(), row_of_step(at, sizes))
             result, starts, lengths = self._framed(sizes, padded)
-            result.reshape(-1)[ranges(starts, sizes)] = unwrap(found) + self._first
+            result.reshape(-1)[ranges(starts, sizes)] = as_numpy(found) + self._first
             return result, lengths
 
         column = column.cast(pa.large_string())
         result, starts, lengths = self._framed(
-            unwrap(pc.utf8_length(column)).astype(np.int64), padded
+            as_numpy(pc.utf8_length(column)).astype(np.int64), padded
         )
         _, offsets, data = column.buffers()
         edges = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset).copy()
@@ -139,13 +140,13 @@ class Vocabulary:
         except UNCONVERTIBLE as error:
             raise InvalidTypeError(f"Expected strings or lists of symbols: {error}") from None
         column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        check_buffers(column, full=True)  # the kernel relies on sound UTF-8
+        check_buffers(column, full=True)  # the kernel relies on valid UTF-8
         if column.null_count:
             raise RowError(
                 "Expected a text in", column.is_null().index(True).as_py(), ", not null."
             )
-        kind = column.type.value_type if is_list(column.type) else column.type
-        if pa.types.is_nested(kind) or not ("string" in str(kind) or pa.types.is_null(kind)):
+        dtype = column.type.value_type if is_list(column.type) else column.type
+        if pa.types.is_nested(dtype) or not ("string" in str(dtype) or pa.types.is_null(dtype)):
             raise InvalidTypeError(
                 f"Expected strings or lists of symbols, but found {column.type}."
             )
@@ -183,7 +184,7 @@ class Vocabulary:
         if (wrong := (values < 0) | (values >= len(self))).any():
             at = int(wrong.argmax())
             before = f"Expected ids from 0 to {len(self) - 1}, but found {values[at]} in"
-            raise RowError(before, row_of(at, ragged.lengths), ".")
+            raise RowError(before, row_of_step(at, ragged.lengths), ".")
         kept = values >= self._first
         counts = offsets_of(kept.astype(np.int64))[offsets_of(ragged.lengths)]
         return Ragged(values[kept].astype(np.int64), np.diff(counts))

@@ -1,1 +1,1 @@
-"""Lengths in, packs out. Nothing here knows of Arrow or touches a token."""
+"""Lengths in, packs out. Nothing here uses Arrow or reads a token."""

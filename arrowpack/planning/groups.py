@@ -1,4 +1,4 @@
-"""Fitting groups of sequences, which must share a pack, into one."""
+"""Making each group of sequences fit into one pack."""
 
 from __future__ import annotations
 
@@ -7,51 +7,55 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowpack.errors import RowError
-from arrowpack.jit import Ints, offsets_of
+from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
+from arrowpack.util.arrays import Ints, offsets_of
 
 
 class Groups(NamedTuple):
     ids: Ints
-    """The group of each row. It never falls from one row to the next."""
+    """The group of each row. Ids never decrease."""
     label: Callable[[int], object] = lambda row: "?"
     """The value that a row is grouped by, for errors."""
 
 
-def runs_of(ids: Ints) -> Ints:
+def run_offsets(ids: Ints) -> Ints:
     """The offsets of the runs of equal ids."""
     return np.append(np.flatnonzero(np.diff(ids, prepend=-1)), len(ids))
 
 
 def fit_groups(rows: Ints, lengths: Ints, groups: Groups, options: Options) -> Ints:
     """How many tokens each of these non-empty rows keeps: 0 if its group is dropped."""
-    offsets = runs_of(groups.ids[rows])
+    offsets = run_offsets(groups.ids[rows])
     members, sizes = np.diff(offsets), options.sizes(lengths)
     totals = np.diff(offsets_of(sizes)[offsets])
-    crowded = members > min(options.slots, options.capacity)
-    unfit = crowded | (totals > options.capacity)
+    limit = min(options.max_pieces, options.capacity_units)
+    too_many = members > limit
+    unfit = too_many | (totals > options.capacity_units)
     if not unfit.any():
         return lengths
     if options.overflow == "drop":
         return np.where(np.repeat(unfit, members), 0, lengths)
 
-    if (refused := unfit if options.overflow == "error" else crowded).any():
+    if (refused := unfit if options.overflow == "error" else too_many).any():
         group = int(refused.argmax())
         first = int(rows[offsets[group]])
         needs = f"{members[group]:,} sequences and {totals[group] * options.align:,} tokens"
-        most = f"{min(options.slots, options.capacity):,} sequences and {options.room:,} tokens"
+        most = f"{limit:,} sequences and {options.max_piece_length:,} tokens"
         raise RowError(
             f"The group with {options.group_by!r} = {groups.label(first)!r:.80} that starts in",
             first,
-            f" has {needs}, but a pack holds at most {most}. Raise the limit that it passes, or "
-            "pass overflow='drop'.",
+            f" has {needs}, but a pack holds at most {most}. Raise that limit, or pass ",
+            Arg("overflow", "drop"),
+            ".",
         )
-    return np.minimum(lengths, _levelled(sizes, offsets, options.capacity) * options.align)
+    return np.minimum(
+        lengths, _shorten_longest(sizes, offsets, options.capacity_units) * options.align
+    )
 
 
-def _levelled(sizes: Ints, offsets: Ints, capacity: int) -> Ints:
-    """Shorten the longest members of each group, all to one level, until the group fits."""
+def _shorten_longest(sizes: Ints, offsets: Ints, capacity: int) -> Ints:
+    """Shorten the longest members of each group, all to the same length, until the group fits."""
     members, firsts = np.diff(offsets), offsets[:-1]
     level = np.zeros_like(members)
     for bit in reversed(range(capacity.bit_length())):
@@ -60,9 +64,9 @@ def _levelled(sizes: Ints, offsets: Ints, capacity: int) -> Ints:
         level = np.where(fits, trial, level)
     kept = np.minimum(sizes, np.repeat(level, members))
 
-    # What room is left goes to the first members that were shortened, a unit each.
+    # The remaining room goes to the first members that were shortened, one unit each.
     spare = np.repeat(capacity - np.add.reduceat(kept, firsts), members)
     shortened = offsets_of((kept < sizes).astype(np.int64))
     rank = shortened[:-1] - np.repeat(shortened[firsts], members)
-    levelled: Ints = kept + ((kept < sizes) & (rank < spare))
-    return levelled
+    shortened_sizes: Ints = kept + ((kept < sizes) & (rank < spare))
+    return shortened_sizes

@@ -1,4 +1,4 @@
-"""What a strategy is given and what it returns, with the two sorts that most of them need."""
+"""What a strategy is given and what it returns."""
 
 from __future__ import annotations
 
@@ -6,40 +6,41 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowpack.jit import Ints, inlined, kernel, unsigned
+from arrowpack.util.arrays import Ints
+from arrowpack.util.jit import inlined, kernel, unsigned
 
-ONE_EACH: Ints = np.empty(0, np.int64)
-SEAT_BITS = 24
-"""An item's *seat* is `pack << SEAT_BITS | place`, where `place` counts the items before it."""
+ONE_PIECE_EACH: Ints = np.empty(0, np.int64)
+SLOT_BITS = 24
+"""An item's *slot* is `pack << SLOT_BITS | index`, where `index` counts the items before it."""
 
 
 class Items(NamedTuple):
-    """Things to place whole. Each size is from 1 to `capacity`; each weight from 1 to `slots`."""
+    """Things to place whole. Sizes are from 1 to `capacity`; piece counts, to `max_pieces`."""
 
     sizes: Ints
     capacity: int
-    slots: int
+    max_pieces: int
     """The most pieces that a pack may hold."""
-    weights: Ints = ONE_EACH
+    piece_counts: Ints = ONE_PIECE_EACH
     """How many pieces each item is made of."""
 
     def take(self, which: Ints) -> Items:
-        weights = self.weights[which] if len(self.weights) else ONE_EACH
-        return self._replace(sizes=self.sizes[which], weights=weights)
+        piece_counts = self.piece_counts[which] if len(self.piece_counts) else ONE_PIECE_EACH
+        return self._replace(sizes=self.sizes[which], piece_counts=piece_counts)
 
-    def by_size(self) -> Sorted:
+    def by_size(self) -> SortedItems:
         """Longest first, and equal ones in their order."""
         longest = int(self.sizes.max(initial=0))
         if longest > 32 * len(self.sizes):  # too few items to be worth a table of all sizes
             sizes, counts = np.unique(-self.sizes, return_counts=True)
-            return Sorted(np.argsort(-self.sizes, kind="stable"), -sizes, counts)
+            return SortedItems(np.argsort(-self.sizes, kind="stable"), -sizes, counts)
         order = np.empty_like(self.sizes)
         cursors, sizes, counts = np.zeros((3, longest + 1), np.int64)
         distinct = _counting_sort(self.sizes, cursors, order, sizes, counts)
-        return Sorted(order, sizes[:distinct], counts[:distinct])
+        return SortedItems(order, sizes[:distinct], counts[:distinct])
 
 
-class Sorted(NamedTuple):
+class SortedItems(NamedTuple):
     """The items `order`: first `counts[0]` of size `sizes[0]`, and so on."""
 
     order: Ints
@@ -52,22 +53,22 @@ class Assignment(NamedTuple):
 
     order: Ints
     offsets: Ints
-    queue: Sorted | None = None
-    """If the strategy sorted the items, since the bounds need their histogram too."""
-    floor: int = 0
-    """A floor on the number of packs, if the strategy proved one."""
+    by_size: SortedItems | None = None
+    """Set if the strategy sorted the items. The lower bound reuses the histogram."""
+    bound: int = 0
+    """A lower bound on the number of packs, if the strategy proved one."""
 
     @classmethod
-    def seated(cls, queue: Sorted, seats: Ints, counts: Ints) -> Assignment:
-        """From the seat of each item of `queue`, and the number of items in each pack."""
-        order, offsets = np.empty_like(queue.order), np.empty(len(counts) + 1, np.int64)
-        _seat(queue.order, seats, counts, order, offsets)
-        return cls(order, offsets, queue)
+    def from_slots(cls, by_size: SortedItems, slots: Ints, counts: Ints) -> Assignment:
+        """From the slot of each item of `by_size`, and the number of items in each pack."""
+        order, offsets = np.empty_like(by_size.order), np.empty(len(counts) + 1, np.int64)
+        _order_by_slot(by_size.order, slots, counts, order, offsets)
+        return cls(order, offsets, by_size)
 
 
 @inlined
-def weight_of(weights: Ints, item: int) -> int:
-    return weights[item] if len(weights) else 1
+def piece_count(piece_counts: Ints, item: int) -> int:
+    return piece_counts[item] if len(piece_counts) else 1
 
 
 @kernel
@@ -89,11 +90,11 @@ def _counting_sort(given: Ints, cursors: Ints, order: Ints, sizes: Ints, counts:
 
 
 @kernel
-def _seat(items: Ints, seats: Ints, counts: Ints, order: Ints, offsets: Ints) -> None:
+def _order_by_slot(items: Ints, slots: Ints, counts: Ints, order: Ints, offsets: Ints) -> None:
     total = offsets[0] = 0
     for pack in range(len(counts)):
         total += counts[pack]
         offsets[pack + 1] = total
     for i in range(len(items)):
-        pack, place = seats[i] >> SEAT_BITS, seats[i] & (1 << SEAT_BITS) - 1
-        order[unsigned(offsets[unsigned(pack)] + place)] = items[i]
+        pack, index = slots[i] >> SLOT_BITS, slots[i] & (1 << SLOT_BITS) - 1
+        order[unsigned(offsets[unsigned(pack)] + index)] = items[i]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowpack.errors import RowError
-from arrowpack.jit import Ints, offsets_of, ranges
+from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
 from arrowpack.planning.groups import Groups, fit_groups
 from arrowpack.report import Report
+from arrowpack.util.arrays import Ints, offsets_of, ranges
 
 
 class Pieces(NamedTuple):
@@ -35,7 +35,7 @@ def cut(
 
     `tokens_before` matters to `wrapped`, whose cuts count from the start of the stream.
     """
-    capacity, whole = options.room, Pieces.whole(lengths)
+    limit, whole = options.max_piece_length, Pieces.whole(lengths)
     if not lengths.all():
         whole = whole.take(np.flatnonzero(lengths))
     rows, lengths = whole.rows, whole.lengths
@@ -44,24 +44,25 @@ def cut(
         kept = fit_groups(rows, lengths, groups, options)
         return _shortened(whole, kept, options).take(np.flatnonzero(kept))
     if options.strategy == "wrapped":
-        places = offsets_of(options.aligned(lengths))[:-1] + tokens_before
-        return _split(whole, capacity, places % capacity)
-    if lengths.max(initial=0) <= capacity:
+        offsets = offsets_of(options.aligned(lengths))[:-1] + tokens_before
+        return _split(whole, limit, offsets % limit)
+    if lengths.max(initial=0) <= limit:
         return whole
     match options.overflow:
         case "split":
-            return _split(whole, capacity, whole.starts)
+            return _split(whole, limit, whole.starts)
         case "drop":
-            return whole.take(np.flatnonzero(lengths <= capacity))
+            return whole.take(np.flatnonzero(lengths <= limit))
         case "error":
-            first = np.argmax(lengths > capacity)
+            first = np.argmax(lengths > limit)
             raise RowError(
                 "The sequence in",
                 rows[first],
-                f" has {lengths[first]:,} tokens, but a pack holds {capacity:,}. Raise seq_length, "
-                "or pass overflow='split', overflow='truncate' or overflow='drop'.",
+                f" has {lengths[first]:,} tokens, but a pack holds {limit:,}. Raise ",
+                *(Arg("seq_length"), ", or pass ", Arg("overflow", "split"), ", "),
+                *(Arg("overflow", "truncate"), " or ", Arg("overflow", "drop"), "."),
             )
-    return _shortened(whole, np.minimum(lengths, capacity), options)
+    return _shortened(whole, np.minimum(lengths, limit), options)
 
 
 def _shortened(whole: Pieces, kept: Ints, options: Options) -> Pieces:
@@ -69,29 +70,33 @@ def _shortened(whole: Pieces, kept: Ints, options: Options) -> Pieces:
     return Pieces(whole.rows, whole.lengths - kept if from_left else whole.starts, kept)
 
 
-def _split(whole: Pieces, capacity: int, leads: Ints) -> Pieces:
-    """Cut every `capacity` tokens, as if `leads` tokens stood before each sequence."""
-    counts = (leads + whole.lengths + capacity - 1) // capacity
-    edges = ranges(whole.starts, counts) * capacity - np.repeat(leads, counts)
+def _split(whole: Pieces, limit: int, leads: Ints) -> Pieces:
+    """Cut every `limit` tokens, as if `leads` tokens came before each sequence."""
+    counts = (leads + whole.lengths + limit - 1) // limit
+    edges = ranges(whole.starts, counts) * limit - np.repeat(leads, counts)
     starts = np.maximum(edges, 0)
-    stops = np.minimum(edges + capacity, np.repeat(whole.lengths, counts))
+    stops = np.minimum(edges + limit, np.repeat(whole.lengths, counts))
     return Pieces(np.repeat(whole.rows, counts), starts, stops - starts)
 
 
-def account(lengths: Ints, pieces: Pieces, options: Options) -> Report:
+def count_cuts(lengths: Ints, pieces: Pieces, options: Options) -> Report:
     """What cutting did to these sequences. The pieces may be in any order."""
-    filled = int(np.count_nonzero(lengths))
+    non_empty = int(np.count_nonzero(lengths))
     shortened = pieces.lengths < lengths[pieces.rows]
     if options.overflow == "split":
         split, truncated, dropped = int(np.count_nonzero(shortened & (pieces.starts == 0))), 0, 0
     else:
-        split, truncated, dropped = 0, int(np.count_nonzero(shortened)), filled - len(pieces.rows)
+        split, truncated, dropped = (
+            0,
+            int(np.count_nonzero(shortened)),
+            non_empty - len(pieces.rows),
+        )
     return Report(
         seq_length=options.seq_length,
         sequences=len(lengths),
         tokens_in=int(lengths.sum()),
         tokens_out=int(pieces.lengths.sum()),
-        sequences_empty=len(lengths) - filled,
+        sequences_empty=len(lengths) - non_empty,
         sequences_truncated=truncated,
         sequences_split=split,
         sequences_dropped=dropped,

@@ -11,18 +11,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from arrowpack.errors import InvalidValueError, RowError
-from arrowpack.jit import Ints
-from arrowpack.options import Options, Strategy, integers
-from arrowpack.planning.best_fit import best_fit
+from arrowpack.options import Options, Strategy
 from arrowpack.planning.bounds import lower_bound
-from arrowpack.planning.first_fit import first_fit_decreasing
 from arrowpack.planning.items import Assignment, Items
-from arrowpack.planning.sequential import sequential
-from arrowpack.planning.tight.search import tight
-from arrowpack.report import share_filled
+from arrowpack.planning.strategies.best_fit import best_fit
+from arrowpack.planning.strategies.first_fit import first_fit_decreasing
+from arrowpack.planning.strategies.sequential import sequential
+from arrowpack.planning.strategies.tight.search import tight
+from arrowpack.report import fill_ratio
+from arrowpack.util.arrays import Ints
+from arrowpack.util.checks import integers
 
-Proof = Callable[[], int]
-"""Gives a lower bound when asked. For few items, that takes as long as the plan."""
+LazyBound = Callable[[], int]
+"""Computes a lower bound on request. For few items, that takes as long as the plan itself."""
 
 STRATEGIES: dict[str, Callable[[Items], Assignment]] = {
     "bfd": best_fit,
@@ -41,12 +42,12 @@ class Plan:
     offsets: Ints
     efficiency: float
     """The share of the packs' capacity that is used, from 0 to 1."""
-    _prove: Proof = field(repr=False)
+    _bound: LazyBound = field(repr=False)
 
     @cached_property
     def lower_bound(self) -> int:
         """No packing of these lengths has fewer packs. A plan that meets it is optimal."""
-        return self._prove()
+        return self._bound()
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -73,34 +74,36 @@ def plan(
         )
     capacity = options.seq_length
     sizes, kept = _sizes(lengths, capacity)
-    items = Items(sizes, capacity, options.slots)
+    items = Items(sizes, capacity, options.max_pieces)
     assignment = STRATEGIES[options.strategy](items)
     return Plan(
         assignment.order if kept is None else kept[assignment.order],
         assignment.offsets,
-        share_filled(int(sizes.sum()), len(assignment.offsets) - 1, capacity),
-        proof_for(items, assignment),
+        fill_ratio(int(sizes.sum()), len(assignment.offsets) - 1, capacity),
+        lazy_bound(items, assignment),
     )
 
 
-def proof_for(items: Items, assignment: Assignment) -> Proof:
-    if assignment.queue is None:
+def lazy_bound(items: Items, assignment: Assignment) -> LazyBound:
+    if assignment.by_size is None:
         counts = np.bincount(items.sizes)
         sizes = np.flatnonzero(counts)[::-1]
         counts = counts[sizes]
     else:
-        _, sizes, counts = assignment.queue
-    pieces = int(items.weights.sum()) or len(items.sizes)
-    return partial(_floor, assignment.floor, sizes, counts, items.capacity, items.slots, pieces)
+        _, sizes, counts = assignment.by_size
+    pieces = int(items.piece_counts.sum()) or len(items.sizes)
+    return partial(
+        _best_bound, assignment.bound, sizes, counts, items.capacity, items.max_pieces, pieces
+    )
 
 
-def _floor(proven: int, sizes: Ints, counts: Ints, *limits: int) -> int:
+def _best_bound(proven: int, sizes: Ints, counts: Ints, *limits: int) -> int:
     return max(proven, lower_bound(sizes, counts, *limits))
 
 
 def _sizes(lengths: ArrayLike, seq_length: int) -> tuple[Ints, Ints | None]:
-    """The lengths above 0, and their places if those aren't all."""
-    given = integers(lengths, "lengths")
+    """The lengths above 0, and their indices if some lengths are 0."""
+    given = integers("lengths", lengths)
     shortest, longest = (int(given.min()), int(given.max())) if given.size else (1, 1)
     if shortest < 0:
         row = int(np.argmax(given < 0))

@@ -17,9 +17,10 @@ from arrowpack.columns.padding import IGNORE_INDEX
 from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS
 from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
-from arrowpack.jit import Ints, offsets_of, ranges
-from arrowpack.options import MAX_SEQ_LENGTH, integer
+from arrowpack.options import MAX_SEQ_LENGTH
 from arrowpack.torch.segments import Row, integers_of, segments_of
+from arrowpack.util.arrays import Ints, offsets_of, ranges
+from arrowpack.util.checks import integer
 
 _ISOLATES_FROM = {"transformers": "4.56", "torch": "2.6"}
 
@@ -73,7 +74,7 @@ class Collator:
             raise InvalidTypeError("Expected a list of one or more rows, each with 'input_ids'.")
         first = rows[0]
         if not first.keys() & {SEQ_LENGTHS, *IGNORED}:
-            _tell_of_pruning()
+            _log_removed_columns()
         ids = [integers_of(row, "input_ids") for row in rows]
         widths = np.array([len(tokens) for tokens in ids])
         width = self.seq_length or int(widths.max())
@@ -163,7 +164,7 @@ def _all_segments(rows: Sequence[Row], widths: Ints, gaps: Ints) -> tuple[Ints, 
 
 
 def _warn_if_positions_are_ignored() -> None:
-    """transformers is no dependency, so nothing else holds it to a version that isolates."""
+    """transformers isn't a required dependency, so its version must be checked here."""
     try:
         found = {name: metadata.version(name) for name in _ISOLATES_FROM}
     except metadata.PackageNotFoundError:
@@ -178,8 +179,8 @@ def _warn_if_positions_are_ignored() -> None:
 
 
 @functools.cache
-def _tell_of_pruning() -> None:
-    """Once a process. A collator can't see whether a mask was among the columns that went."""
+def _log_removed_columns() -> None:
+    """Once per process. A collator can't tell whether a loss mask was among the removed columns."""
     logging.getLogger("arrowpack").warning(
         "The packed rows have lost columns on the way to the collator, and every token is trained "
         "on. If the data has completion_mask or assistant_masks, set remove_unused_columns=False."

@@ -26,14 +26,14 @@ def to_packed_sequence(sequences: Any) -> PackedSequence:
             tensors = torch.cat(sequences)
         except (RuntimeError, TypeError) as error:
             raise InvalidTypeError(f"Expected tensors of one step shape: {error}") from None
-        # Row numbers are reordered in the steps' place.
+        # Reorder row numbers, and index the tensor with them afterwards.
         steps, lengths = Ragged(np.arange(len(tensors)), np.fromiter(map(len, sequences), np.int64))
     else:
         steps, lengths = Ragged.of(sequences)
     if not len(lengths):
-        raise InvalidValueError("Expected a sequence at least, but the batch is empty.")
+        raise InvalidValueError("Expected at least one sequence, but the batch is empty.")
     if not lengths.all():
-        raise RowError("Expected a step at least in", lengths.argmin(), ", but it is empty.")
+        raise RowError("Expected at least one step in", lengths.argmin(), ", but it is empty.")
 
     order = np.argsort(-lengths, kind="stable")
     data = torch.from_numpy(reordered(steps, lengths, order, to_time=True))
@@ -47,19 +47,19 @@ def from_packed_sequence(packed: PackedSequence) -> pa.Array:
     """The sequences in their original order, as an Arrow list array. bfloat16 becomes float32."""
     if not isinstance(packed, PackedSequence):
         raise InvalidTypeError(f"Expected a PackedSequence, but found {type(packed).__name__}.")
-    falling = lengths_from_batch_sizes(packed.batch_sizes.numpy())
-    order = np.arange(len(falling))
+    descending = lengths_from_batch_sizes(packed.batch_sizes.numpy())
+    order = np.arange(len(descending))
     if packed.sorted_indices is not None:
         order = packed.sorted_indices.numpy(force=True).astype(np.int64)
-    if len(packed.data) != falling.sum() or not np.array_equal(
-        np.sort(order), np.arange(len(falling))
+    if len(packed.data) != descending.sum() or not np.array_equal(
+        np.sort(order), np.arange(len(descending))
     ):
         raise InvalidValueError(
-            f"Expected {falling.sum()} steps and an order of {len(falling)} sequences, as "
+            f"Expected {descending.sum()} steps and an order of {len(descending)} sequences, as "
             f"batch_sizes says, but found {len(packed.data)} steps and the order {order}."
         )
-    lengths = np.empty_like(falling)
-    lengths[order] = falling
+    lengths = np.empty_like(descending)
+    lengths[order] = descending
     data = packed.data.float() if packed.data.dtype == torch.bfloat16 else packed.data
     steps = reordered(data.numpy(force=True), lengths, order, to_time=False)
     return Ragged(steps, lengths).to_arrow()

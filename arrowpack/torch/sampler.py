@@ -1,4 +1,4 @@
-"""`BalancedSampler`: batches of like cost for the ranks of each step."""
+"""`BalancedSampler`: batches of similar cost for all ranks in a step."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.jit import Ints
 from arrowpack.layouts.ragged import Ragged
-from arrowpack.options import integer
+from arrowpack.util.arrays import Ints
+from arrowpack.util.checks import integer
 
-_STEPS_A_POOL = 64  # more would balance better, but let the same packs meet in every epoch
+_STEPS_PER_POOL = 64  # more would balance better, but put the same packs together every epoch
 
 
 class BalancedSampler(Sampler[list[int]]):
@@ -75,11 +75,11 @@ class BalancedSampler(Sampler[list[int]]):
             self._epoch, self._step = int(epoch), 0
 
     def state_dict(self) -> dict[str, int]:
-        """The epoch, and the batches given out in it. It is the same on all ranks."""
+        """The epoch, and the number of batches yielded in it. It is the same on all ranks."""
         return {"epoch": self._epoch, "step": self._step, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """The next iteration goes on from that state."""
+        """The next iteration continues from that state."""
         for name, value in self._settings().items():
             if state[name] != value:
                 raise InvalidValueError(
@@ -107,14 +107,14 @@ class BalancedSampler(Sampler[list[int]]):
         packs, rest = order[: steps * per_step], order[steps * per_step :]
 
         # Pools are equally large, and there are a few even where the packs are few.
-        pools = max(-(-steps // _STEPS_A_POOL), min(steps // 8, 2))
+        pools = max(-(-steps // _STEPS_PER_POOL), min(steps // 8, 2))
         pool = np.arange(len(packs)) // per_step * pools // max(steps, 1)
         by_cost = packs[np.lexsort((self._costs[packs], pool))]
-        dealt = by_cost.reshape(steps, self._batch_size, self._ranks)
-        dealt[:, 1::2] = dealt[:, 1::2, ::-1]  # back and forth, as cards are dealt fairly
-        # The seats turn, so that no rank always gets the dearest packs.
-        seats = (self._rank + rng.integers(self._ranks, size=steps)) % self._ranks
-        full = dealt[rng.permutation(steps), :, seats]
+        grid = by_cost.reshape(steps, self._batch_size, self._ranks)
+        grid[:, 1::2] = grid[:, 1::2, ::-1]  # reverse every other row, to even out the sums
+        # Rotate ranks so that none always gets the costliest packs.
+        columns = (self._rank + rng.integers(self._ranks, size=steps)) % self._ranks
+        full = grid[rng.permutation(steps), :, columns]
 
         if 0 < len(rest) < self._ranks:
             rest = np.resize(np.concatenate([rest, packs[: self._ranks]]), self._ranks)

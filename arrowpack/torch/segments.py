@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
+from arrowpack.columns.segments import Segments, decode_segments
 from arrowpack.errors import InvalidTypeError, InvalidValueError
-from arrowpack.jit import Ints
+from arrowpack.util.arrays import Ints
 
 Row = Mapping[str, Any]
-
-
-class Segments(NamedTuple):
-    """Stretches that must not attend to each other. A run of padding is one of them."""
-
-    lengths: Ints
-    is_padding: NDArray[np.bool_]
 
 
 def integers_of(row: Row, name: str, count: int | None = None) -> Ints:
@@ -42,15 +35,13 @@ def integers_of(row: Row, name: str, count: int | None = None) -> Ints:
 
 
 def segments_of(row: Row, width: int) -> Segments:
-    """Padding is told by lengths and segments, never by token values."""
+    """Padding is found from lengths and segment ids, never from token values."""
     pieces = integers_of(row, SEQ_LENGTHS) if SEQ_LENGTHS in row else None
     if pieces is not None and pieces.sum() == width and pieces.min(initial=1) > 0:
         return Segments(pieces, np.zeros(len(pieces), np.bool_))
 
     if SEGMENT_IDS in row and (pieces is not None or POSITION_IDS not in row):
-        ids = integers_of(row, SEGMENT_IDS, width)
-        starts = np.flatnonzero(np.diff(ids, prepend=-1))
-        found = Segments(np.diff(starts, append=width), ids[starts] == 0)
+        found = decode_segments(integers_of(row, SEGMENT_IDS, width), np.array([0, width]))
         if pieces is None or np.array_equal(pieces, found.lengths[~found.is_padding]):
             return found
     elif POSITION_IDS in row and width:
@@ -61,7 +52,7 @@ def segments_of(row: Row, width: int) -> Segments:
             begins |= positions == 1
         starts = np.flatnonzero(begins)
         lengths = np.diff(starts, append=width)
-        # Positions that a user made may run on across a boundary.
+        # Positions that a user made may continue across a boundary.
         if pieces is None or np.array_equal(pieces[pieces > 1], lengths[lengths > 1]):
             return Segments(lengths, np.zeros(len(starts), np.bool_))
 

@@ -27,7 +27,7 @@ SOURCES = {
 
 @pytest.fixture(params=SOURCES)
 def source(request, monkeypatch):
-    monkeypatch.setattr("arrowpack.hf.iterable._ROWS_A_CHECKPOINT", 16)
+    monkeypatch.setattr("arrowpack.hf.iterable._ROWS_PER_CHECKPOINT", 16)
     return SOURCES[request.param]()
 
 
@@ -63,7 +63,7 @@ def test_the_format_and_features_are_kept():
 
 
 def test_untyped_rows_may_start_with_empty_ones(monkeypatch):
-    monkeypatch.setattr("arrowpack.hf.iterable._ROWS_A_CHECKPOINT", 1)
+    monkeypatch.setattr("arrowpack.hf.iterable._ROWS_PER_CHECKPOINT", 1)
     rows = IterableDataset.from_generator(lambda: iter(table_of([0, 2, 0, 1]).to_pylist()))
     assert [pack["input_ids"] for pack in ap.pack_dataset(rows, 4)] == [[1, 2, 3]]
 

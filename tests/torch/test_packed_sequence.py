@@ -47,7 +47,7 @@ def test_random_data_is_seeded_and_sorted_on_request():
     [
         (lambda: to_packed_sequence([[1], []]), "row 1, but it is empty"),
         (lambda: to_packed_sequence([]), "batch is empty"),
-        (lambda: ap.lengths_from_batch_sizes([1, 2]), "never rise"),
+        (lambda: ap.lengths_from_batch_sizes([1, 2]), "never increase"),
         (
             lambda: from_packed_sequence(rnn.PackedSequence(torch.ones(2), torch.tensor([3]))),
             "3 steps",

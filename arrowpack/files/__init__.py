@@ -1,1 +1,0 @@
-"""Jobs over files: packing, unpacking, verifying and surveying corpora of any size."""

@@ -1,0 +1,125 @@
+"""Parquet, which is also the stored format of packs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from arrowpack.columns.index import is_list
+from arrowpack.errors import Arg, InvalidTypeError
+from arrowpack.formats.base import Batches, Description, File, Format, Unit
+from arrowpack.util.atomic import atomically, writing
+
+_VALUES_PER_BATCH = 1 << 20
+_MAX_ROWS_PER_BATCH = 1 << 14
+_BYTES_PER_VALUE = 16  # text and images count towards a unit's size at this rate
+_MIN_ROW_GROUP_BYTES = 8 << 20
+
+
+class Parquet(Format):
+    suffixes = (".parquet", ".pq")
+
+    def describe(self, file: File, columns: Sequence[str] | None) -> Description:
+        with file.open() as stream:
+            parquet = _open(stream)
+            schema, metadata = parquet.schema_arrow, parquet.metadata
+        paths = parquet.reader.column_paths
+        leaves = [leaf for leaf, path in enumerate(paths) if columns is None or path[0] in columns]
+        units, row = [], 0
+        for number in range(metadata.num_row_groups):  # the footer's own row count can be wrong
+            group = metadata.row_group(number)
+            chunks = [group.column(leaf) for leaf in leaves]
+            stored = sum(chunk.total_uncompressed_size for chunk in chunks) // _BYTES_PER_VALUE
+            size = max([1, stored, *(chunk.num_values for chunk in chunks)])
+            if group.num_rows:
+                units.append(Unit(file, size, number, row, group.num_rows))
+                row += group.num_rows
+        return schema, units
+
+    def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
+        with units[0].file.open() as stream:
+            parquet = _open(stream)
+            for unit in units:
+                rows, seen = unit.rows or 1, 0
+                batch_size = min(max(_VALUES_PER_BATCH * rows // unit.size, 1), _MAX_ROWS_PER_BATCH)
+                columns = schema.names if selects else None
+                for batch in parquet.iter_batches(
+                    batch_size, [unit.group], columns, use_threads=False
+                ):
+                    seen += len(batch)
+                    yield pa.Table.from_batches([batch]), unit.size * len(batch) / rows
+                if seen != rows:
+                    raise pa.ArrowInvalid(f"row group {unit.group} has {seen} of its {rows} rows")
+
+
+def _open(stream: pa.NativeFile) -> pq.ParquetFile:
+    # With pre_buffer, or without buffer_size, a whole row group is held in memory.
+    return pq.ParquetFile(
+        stream, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True
+    )
+
+
+def write_parquet(
+    path: Path,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    footer: Callable[[], Mapping[str, Any]] | None = None,
+) -> None:
+    """`path` appears complete or not at all. `footer` is called after the last batch."""
+    with (
+        writing(path),
+        atomically(path, durable=True) as partial,
+        pq.ParquetWriter(partial, schema, **_encoding(schema)) as writer,
+    ):
+        for table in _row_groups(batches):
+            writer.write_table(table, row_group_size=len(table))
+        if footer is not None:
+            writer.add_key_value_metadata(
+                {key: json.dumps(value) for key, value in footer().items()}
+            )
+
+
+def _encoding(schema: pa.Schema) -> dict[str, Any]:
+    """Encoding is most of a job's time. docs/format.md has the figures behind these choices."""
+    wide = [
+        f"{field.name}.list.element"
+        for field in schema
+        if is_list(field.type) and field.type.value_type == pa.int64()
+    ]
+    return {
+        "compression": "zstd",
+        "compression_level": 1,
+        "use_dictionary": False,
+        "write_statistics": False,
+        "column_encoding": dict.fromkeys(wide, "DELTA_BINARY_PACKED"),
+    }
+
+
+def require_writable(schema: pa.Schema) -> None:
+    """Refuse a type that Parquet can't store, before any work is done."""
+    for field in schema:
+        try:
+            pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+        except (pa.ArrowException, OSError) as error:
+            raise InvalidTypeError(
+                f"Parquet can't store column {field.name!r}: {error}. Leave it out with ",
+                Arg("columns", ...),
+                ".",
+            ) from None
+
+
+def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    held, size = [], 0
+    for batch in batches:
+        held.append(batch)
+        size += batch.nbytes
+        if size >= _MIN_ROW_GROUP_BYTES:
+            yield pa.Table.from_batches(held)
+            held, size = [], 0
+    if held:
+        yield pa.Table.from_batches(held)

@@ -1,0 +1,137 @@
+"""What `arrowpack inspect` finds out: the lengths of a corpus, and what each choice would cost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from arrowpack.errors import InvalidValueError
+from arrowpack.jobs.corpus import Corpus
+from arrowpack.jobs.lengths import measure
+from arrowpack.jobs.runner import Runner
+from arrowpack.jobs.shards import shards_of
+from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
+from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
+from arrowpack.planning.groups import Groups
+from arrowpack.planning.pack_plan import plan_packs
+from arrowpack.planning.pieces import count_cuts
+from arrowpack.storage.sources import Location, find_files, parse_sources
+from arrowpack.util.arrays import Ints
+
+PERCENTILES = (0, 25, 50, 75, 90, 99, 99.9, 100)
+_BINS = 16
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result of one `seq_length` and strategy, with the corpus planned as a whole."""
+
+    seq_length: int
+    strategy: str
+    packs: int
+    lower_bound: int
+    efficiency: float
+    padding: int
+    tokens_dropped: int
+    sequences_cut: int
+
+
+@dataclass(frozen=True)
+class Bin:
+    shortest: int
+    longest: int
+    sequences: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    column: str
+    sequences: int
+    sequences_empty: int
+    tokens: int
+    percentiles: dict[str, int]
+    """Of the sequences that aren't empty."""
+    histogram: list[Bin]
+    outcomes: list[Outcome]
+
+
+def inspect_files(
+    source: Sequence[Location],
+    seq_lengths: Sequence[int],
+    strategies: Sequence[str],
+    given: dict[str, Any],
+    runner: Runner,
+) -> Inspection:
+    """`given` holds the options that affect a plan."""
+    for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
+        options = Options.parse(size, name, given)  # fail before reading anything
+    options = replace(options, align=1)  # align would require a pad value
+    named = [name for name in (options.column, options.group_by) if name is not None]
+    corpus = Corpus.open(find_files(parse_sources(source)), named if options.column else None)
+    shards = shards_of(corpus, DEFAULT_SHARD_SIZE, options, runner)
+    lengths, groups, _ = measure(corpus, shards, options, runner)
+
+    non_empty = lengths[lengths > 0]
+    percentiles = {}
+    if len(non_empty):
+        marks = np.percentile(non_empty, PERCENTILES, method="inverted_cdf").tolist()
+        percentiles = {f"{share:g}": mark for share, mark in zip(PERCENTILES, marks, strict=True)}
+    strategies = strategies or [name for name in STRATEGIES if _applies(name, given)]
+    outcomes = [
+        _outcome(lengths, groups, name, Options.parse(size, name, given))
+        for size in dict.fromkeys(seq_lengths or _likely_sizes(percentiles, given.get("align", 1)))
+        for name in dict.fromkeys(strategies)
+    ]
+    return Inspection(
+        corpus.roles(options).column,
+        len(lengths),
+        len(lengths) - len(non_empty),
+        int(lengths.sum()),
+        percentiles,
+        _histogram(non_empty),
+        outcomes,
+    )
+
+
+def _likely_sizes(percentiles: dict[str, int], least: int) -> list[int]:
+    """The powers of two that hold 90% and 99% of the sequences, and the next one up."""
+    if not percentiles:
+        return []
+    many, most = (1 << (percentiles[share] - 1).bit_length() for share in ("90", "99"))
+    return sorted({min(max(size, least), MAX_SEQ_LENGTH) for size in (many, most, 2 * most)})
+
+
+def _applies(strategy: str, given: dict[str, Any]) -> bool:
+    try:
+        Options.parse(MAX_SEQ_LENGTH, strategy, given)
+    except InvalidValueError:
+        return False
+    return True
+
+
+def _outcome(lengths: Ints, groups: Groups | None, strategy: str, options: Options) -> Outcome:
+    plan = plan_packs(lengths, options, groups)
+    report = replace(count_cuts(lengths, plan.pieces, options), packs=len(plan))
+    return Outcome(
+        options.seq_length,
+        strategy,
+        report.packs,
+        plan.lower_bound() if plan.lower_bound else 0,
+        report.efficiency,
+        report.packs * options.seq_length - report.tokens_out,
+        report.tokens_dropped,
+        report.sequences_truncated + report.sequences_split + report.sequences_dropped,
+    )
+
+
+def _histogram(lengths: Ints) -> list[Bin]:
+    """Bins grow by a constant factor, since lengths have a long tail."""
+    if not len(lengths):
+        return []
+    edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, _BINS + 1).round().astype(int))
+    counts = np.histogram(lengths, edges)[0].tolist()
+    return list(map(Bin, edges[:-1].tolist(), (edges[1:] - 1).tolist(), counts))

@@ -1,0 +1,57 @@
+"""`pack_files`: files in, Parquet out, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Literal, SupportsIndex
+
+from arrowpack.options import Keywords, Strategy
+from arrowpack.report import Report
+from arrowpack.windows import DEFAULT_WINDOW
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from arrowpack.storage.sources import Location
+
+
+def pack_files(
+    source: Location | Iterable[Location],
+    destination: Location,
+    seq_length: SupportsIndex,
+    strategy: Strategy = "bfd",
+    *,
+    window: SupportsIndex | Literal["all"] = DEFAULT_WINDOW,
+    shard_size: SupportsIndex | None = None,
+    columns: Sequence[str] | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+    **options: Unpack[Keywords],
+) -> Report:
+    """Pack files of any size into Parquet. After a crash, the same call resumes the job.
+
+    Args:
+        source: Files, folders, globs or URIs, of Parquet, Arrow IPC or JSON Lines.
+        destination: One file if it ends in `.parquet`; else a folder of parts and a manifest.
+        seq_length: The capacity of a pack, from 1 to 2^24.
+        strategy: How sequences are assigned to packs.
+        window: How many tokens are planned at a time. `"all"` plans the corpus as a whole.
+        shard_size: About how many tokens go into a part.
+        columns: The columns to keep; all by default.
+        workers: How many parts are made at once. The output is the same for any number.
+        executor: Makes the parts instead of this process's threads. Its workers must see the
+            source and the destination under the same names.
+        overwrite: Replace what arrowpack wrote to the destination before.
+        progress: Show a progress bar on stderr.
+        **options: See docs/reference.md.
+    """
+    # Imported here so that `import arrowpack` doesn't load Parquet and the file systems.
+    from arrowpack.jobs.pack.job import run_job
+    from arrowpack.jobs.spec import JobSpec
+
+    given = dict(options, window=window, shard_size=shard_size, columns=columns, workers=workers)
+    given.update(executor=executor, overwrite=overwrite, progress=progress)
+    return run_job(JobSpec.parse(source, destination, seq_length, strategy, given))

@@ -1,0 +1,157 @@
+"""`window="all"`: one plan for the whole corpus, applied through temporary files.
+
+The corpus is read twice: for its lengths, and then to spill each piece to the part that the plan
+puts it in. A part is small enough to load and assemble.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.assemble import Assembly
+from arrowpack.columns.index import as_arrow
+from arrowpack.columns.sequences import Sequences
+from arrowpack.errors import InvalidValueError
+from arrowpack.jobs.corpus import Corpus, Shard
+from arrowpack.jobs.lengths import measure
+from arrowpack.jobs.pack.parts import Part
+from arrowpack.jobs.reader import Reader
+from arrowpack.jobs.runner import Runner, Task, Tick
+from arrowpack.jobs.scan import scan
+from arrowpack.jobs.shards import shards_of
+from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill
+from arrowpack.options import Options
+from arrowpack.planning.pack_plan import PackPlan, plan_packs
+from arrowpack.planning.pieces import Pieces
+from arrowpack.report import OnReport, Report, summed
+from arrowpack.storage.manifest import digest
+from arrowpack.storage.settings import Settings
+from arrowpack.table import cutting_report
+from arrowpack.util.arrays import Ints
+from arrowpack.windows import DEFAULT_WINDOW
+
+
+class GlobalPlan:
+    def __init__(self, corpus: Corpus, settings: Settings, scratch: Path, runner: Runner) -> None:
+        self._options = options = settings.options
+        self._column, self._scratch, self._runner = corpus.roles(options).column, scratch, runner
+        self._shards = shards_of(corpus, settings.shard_size, options, runner)
+        self._lengths, groups, self._firsts = measure(corpus, self._shards, options, runner)
+        self._plan = plan = plan_packs(self._lengths, options, groups)
+
+        # A part is held in memory, so it is smaller than a shard, which is only streamed.
+        limit = min(settings.shard_size, 2 * DEFAULT_WINDOW)
+        self._edges = bucket_edges(plan.fills(options), np.diff(plan.offsets), limit)
+        sha256 = hashlib.sha256()
+        for array in (plan.order, plan.offsets, self._edges):
+            sha256.update(array.data)
+        job = settings.to_json(), sha256.hexdigest()
+        self.keys = [digest(*job, number) for number in range(len(self._edges) - 1)]
+        self._cutting = Report(seq_length=options.seq_length)
+
+    def parts(self, numbers: Sequence[int]) -> list[Part]:
+        plan, options = self._plan, self._options
+        positions = np.empty_like(plan.order)
+        positions[plan.order] = np.arange(len(positions))
+        bounds = np.searchsorted(plan.pieces.rows, self._firsts)
+        edges, wanted = plan.offsets[self._edges], frozenset(numbers)
+
+        tasks, tokens_before = [], 0
+        for number, shard in enumerate(self._shards):
+            first, stop = self._firsts[number : number + 2].tolist()
+            lengths, own = self._lengths[first:stop], positions[bounds[number] : bounds[number + 1]]
+            shard = replace(shard, first_row=first)
+            work = _ShardSpill(shard, options, self._column, lengths, own, tokens_before)
+            tokens_before += int(options.aligned(lengths).sum())
+            path = self._scratch / f"{number}.arrows"
+            tasks.append(Task(partial(work.run, path, edges, wanted), shard.size))
+        results = self._runner.run("Sorting", tasks)
+
+        self._cutting = summed((report for _, report in results), options.seq_length)
+        segments = by_bucket((one for some, _ in results for one in some), len(self.keys))
+        parts: list[Part] = []
+        for number in numbers:
+            offsets = plan.offsets[self._edges[number] : self._edges[number + 1] + 1]
+            tokens = int(plan.output_offsets[offsets[-1]] - plan.output_offsets[offsets[0]])
+            parts.append(_SpilledPart(segments[number], offsets - offsets[0], options, tokens))
+        return parts
+
+    def total(self, reports: Sequence[Report]) -> Report:
+        bound, packs = self._plan.lower_bound, sum(report.packs for report in reports)
+        return replace(self._cutting, packs=packs, lower_bound=bound() if bound else None)
+
+
+@dataclass(frozen=True)
+class _ShardSpill:
+    """One shard's share of the plan."""
+
+    shard: Shard
+    options: Options
+    column: str
+    lengths: Ints
+    """Of its rows, as they were planned."""
+    positions: Ints
+    """Of its pieces, among all pieces of the output."""
+    tokens_before: int
+
+    def run(
+        self, path: Path, edges: Ints, wanted: frozenset[int], tick: Tick
+    ) -> tuple[list[Segment], Report]:
+        reports: list[Report] = []
+        segments = spill(path, self._sorted_pieces(tick, reports.append), edges, wanted)
+        return segments, summed(reports, self.options.seq_length)
+
+    def _sorted_pieces(self, tick: Tick, on_report: OnReport) -> Iterator[tuple[pa.Table, Ints]]:
+        reader = Reader(self.shard, self.column, tick)
+        lengths, positions = self.lengths, self.positions  # of what is not yet read
+        for first_row, sequences, pieces in scan(
+            reader, self.options, DEFAULT_WINDOW, self.tokens_before
+        ):
+            planned, lengths = np.split(lengths, [len(sequences.lengths)])
+            self._require_unchanged(np.array_equal(planned, sequences.lengths))
+            own, positions = np.split(positions, [len(pieces.rows)])
+            on_report(cutting_report(sequences, pieces))
+            order = np.argsort(own)
+            pieces = pieces.take(order)
+            rows = sequences.extract(pieces).append_column("", as_arrow(pieces.rows + first_row))
+            yield rows, own[order]
+        self._require_unchanged(not len(lengths))
+
+    def _require_unchanged(self, unchanged: bool) -> None:
+        if not unchanged:
+            raise InvalidValueError(
+                f"{self.shard.units[0].file.name} or a file after it changed while it was being "
+                "packed. Start again once it is complete."
+            )
+
+
+@dataclass(frozen=True)
+class _SpilledPart:
+    segments: list[Segment]
+    offsets: Ints
+    options: Options
+    size: int
+
+    def batches(self, tick: Tick, on_report: OnReport) -> Iterator[pa.RecordBatch]:
+        if not self.segments:
+            return
+        table, order = load(self.segments)
+        last = table.num_columns - 1
+        numbers = table.column(last).to_numpy().astype(np.int64)
+        sequences = Sequences(table.remove_column(last), self.options)
+        plan = PackPlan.of(Pieces.whole(sequences.lengths), order, self.offsets)
+        for batch in Assembly(sequences, plan, numbers).batches():
+            share = self.size * len(batch) / len(plan)
+            tick(share, round(share))
+            yield batch
+        seq_length, tokens = self.options.seq_length, self.size
+        on_report(
+            Report(seq_length=seq_length, packs=len(plan), tokens_in=tokens, tokens_out=tokens)
+        )

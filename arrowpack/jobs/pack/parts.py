@@ -1,0 +1,33 @@
+"""The interface between a job and the two ways to divide it into parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import pyarrow as pa
+
+from arrowpack.jobs.runner import Tick
+from arrowpack.report import OnReport, Report
+
+
+class Part(Protocol):
+    """Packs that a worker can make by itself."""
+
+    @property
+    def size(self) -> int: ...
+
+    def batches(self, tick: Tick, on_report: OnReport) -> Iterator[pa.RecordBatch]: ...
+
+
+class Partitioning(Protocol):
+    """A job's output, as parts."""
+
+    keys: list[str]
+    """A digest of what each part holds. A file with the same key is reused."""
+
+    def parts(self, numbers: Sequence[int]) -> list[Part]:
+        """Prepare these parts for writing."""
+
+    def total(self, reports: Sequence[Report]) -> Report:
+        """The job's report, from those of all parts."""

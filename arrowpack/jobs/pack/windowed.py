@@ -1,0 +1,57 @@
+"""The default way to divide a job: each shard is packed as a stream, into one part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from arrowpack.jobs.corpus import Corpus, Shard
+from arrowpack.jobs.pack.parts import Part
+from arrowpack.jobs.reader import Reader
+from arrowpack.jobs.runner import Runner, Tick
+from arrowpack.jobs.shards import shards_of
+from arrowpack.options import Options
+from arrowpack.report import OnReport, Report, summed
+from arrowpack.storage.manifest import digest
+from arrowpack.storage.settings import Settings
+from arrowpack.stream import pack_windows
+
+
+class Windowed:
+    def __init__(self, corpus: Corpus, settings: Settings, window: int, runner: Runner) -> None:
+        self._options = options = settings.options
+        column = corpus.roles(options).column
+        shards = shards_of(corpus, settings.shard_size, options, runner)
+        self._parts = [_ShardPart(shard, options, column, window) for shard in shards]
+        job = settings.to_json()
+        self.keys = [
+            digest(job, number, [(unit.file.size, unit.group) for unit in shard.units])
+            for number, shard in enumerate(shards)
+        ]
+
+    def parts(self, numbers: Sequence[int]) -> list[Part]:
+        return [self._parts[number] for number in numbers]
+
+    def total(self, reports: Sequence[Report]) -> Report:
+        return summed(reports, self._options.seq_length)
+
+
+@dataclass(frozen=True)
+class _ShardPart:
+    shard: Shard
+    options: Options
+    column: str
+    window: int
+
+    @property
+    def size(self) -> int:
+        return self.shard.size
+
+    def batches(self, tick: Tick, on_report: OnReport) -> Iterator[pa.RecordBatch]:
+        with Reader(self.shard, self.column, tick) as tables:
+            first_row = self.shard.first_row
+            for batch in pack_windows(tables, self.options, self.window, on_report, first_row):
+                tick(0, 0)
+                yield batch

@@ -1,0 +1,84 @@
+"""Running the tasks of a job, on threads or on any executor, with a progress bar."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed, wait
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+Tick = Callable[[float, int], None]
+"""Reports progress, in units of `Task.size` and in tokens. It raises if the job must stop."""
+
+MAX_DEFAULT_WORKERS = 8  # each worker holds a window in memory
+
+
+class Task(NamedTuple):
+    work: Callable[[Tick], Any]
+    """It must pickle, and be safe to run twice: a cluster retries the tasks of a lost worker."""
+    size: int
+
+
+class Runner:
+    def __init__(
+        self, workers: int | None = 1, executor: Executor | None = None, progress: bool = False
+    ) -> None:
+        self.workers = workers or min(pa.cpu_count(), MAX_DEFAULT_WORKERS)
+        self.executor, self._progress = executor, progress
+
+    @contextmanager
+    def stage(self, label: str, size: int) -> Iterator[Tick]:
+        """A progress bar for local work. After the block ends, any thread that ticks is stopped."""
+        over = threading.Event()
+        with ExitStack() as stack:
+            show = None
+            if self._progress:
+                from arrowpack.jobs.progress import progress_bar
+
+                show = stack.enter_context(progress_bar(label, size))
+            stack.callback(over.set)
+
+            def tick(share: float, tokens: int) -> None:
+                if over.is_set():
+                    raise CancelledError
+                if show is not None:
+                    show(share, tokens)
+
+            yield tick
+
+    def run(
+        self, label: str, tasks: Sequence[Task], on_result: Callable[[Any], object] | None = None
+    ) -> list[Any]:
+        """The results in order. `on_result` gets each as soon as it is ready."""
+        if not tasks:
+            return []
+        with ExitStack() as stack:
+            executor = self.executor or stack.enter_context(ThreadPoolExecutor(self.workers))
+            # Entered last, so that it stops the threads before their pool waits for them.
+            tick = stack.enter_context(self.stage(label, sum(task.size for task in tasks)))
+            live = None if self.executor else tick
+            futures = []
+            try:
+                for task in tasks:
+                    futures.append(executor.submit(_run_task, task.work, live))
+                for future in as_completed(futures):
+                    result, share, tokens = future.result()
+                    tick(share, tokens)
+                    if on_result is not None:
+                        on_result(result)
+            except BaseException as error:
+                running = [future for future in futures if not future.cancel()]
+                if self.executor and isinstance(error, Exception):
+                    wait(running)  # so that nothing is written after the caller has cleaned up
+                raise
+        return [future.result()[0] for future in futures]
+
+
+def _run_task(work: Callable[[Tick], Any], live: Tick | None) -> tuple[Any, float, int]:
+    """A task in another process can't reach the bar, so its ticks come back with its result."""
+    ticks: list[tuple[float, int]] = []
+    result = work(live or (lambda share, tokens: ticks.append((share, tokens))))
+    return result, sum(share for share, _ in ticks), sum(tokens for _, tokens in ticks)

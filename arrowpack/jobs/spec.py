@@ -1,0 +1,90 @@
+"""`JobSpec`: everything that a caller says about a job, checked once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+from arrowpack.errors import InvalidValueError
+from arrowpack.jobs.corpus import Transform
+from arrowpack.jobs.runner import MAX_DEFAULT_WORKERS, Runner
+from arrowpack.options import COLUMNS, OPTIONS, PLANNING, Options
+from arrowpack.storage.destination import is_one_file, local_path, require_apart
+from arrowpack.storage.settings import Settings
+from arrowpack.storage.sources import Location, Source, parse_sources
+from arrowpack.util.checks import column_names, integer
+from arrowpack.util.declare import checked, declarations, option, require_known
+from arrowpack.windows import DEFAULT_WINDOW, parse_window
+
+DEFAULT_SHARD_SIZE = 1 << 25
+JOB = "Job"
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    sources: list[Source]
+    destination: Path
+    options: Options
+    window: int | None = option(
+        DEFAULT_WINDOW,
+        parse_window,
+        "How many tokens are planned at a time, or 'all'.",
+        PLANNING,
+        metavar="TOKENS",
+    )
+    columns: tuple[str, ...] | None = option(
+        None, column_names, "The columns to keep: a,b.", COLUMNS, shown_default="all"
+    )
+    shard_size: int | None = option(
+        None, partial(integer, low=1), "About how many tokens a part holds.", JOB
+    )
+    workers: int | None = option(
+        None,
+        partial(integer, low=1),
+        "How many shards are processed at a time.",
+        JOB,
+        shown_default=f"the cores, up to {MAX_DEFAULT_WORKERS}",
+    )
+    overwrite: bool = option(
+        False, lambda _, value: bool(value), "Replace what arrowpack wrote before.", JOB
+    )
+    executor: Executor | None = option(None, lambda _, value: value)
+    progress: bool = option(False, lambda _, value: bool(value))
+
+    @classmethod
+    def parse(
+        cls,
+        source: Location | Iterable[Location],
+        destination: Location,
+        seq_length: SupportsIndex,
+        strategy: str,
+        given: Mapping[str, Any],
+    ) -> JobSpec:
+        """`given` holds job options and packing options."""
+        require_known(given, OPTIONS | JOB_OPTIONS)
+        packing = {name: value for name, value in given.items() if name in OPTIONS}
+        options = Options.parse(seq_length, strategy, packing)
+        own = checked(JOB_OPTIONS, {name: given[name] for name in given if name in JOB_OPTIONS})
+        spec = cls(parse_sources(source), local_path(destination), options, **own)
+        if spec.executor is not None and is_one_file(spec.destination):
+            raise InvalidValueError(
+                f"{spec.destination} is one file, which only one process can write. Give a cluster "
+                "or an executor a folder as its destination."
+            )
+        require_apart(spec.sources, spec.destination)
+        return spec
+
+    def settings(self, transform: Transform | None = None) -> Settings:
+        shard_size = self.shard_size or max(DEFAULT_SHARD_SIZE, 4 * (self.window or 0))
+        identity = None if transform is None else repr(transform)
+        return Settings(self.options, self.window, shard_size, self.columns, identity)
+
+    def runner(self) -> Runner:
+        return Runner(self.workers, self.executor, self.progress)
+
+
+JOB_OPTIONS = declarations(JobSpec)

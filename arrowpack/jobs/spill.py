@@ -1,0 +1,81 @@
+"""Reordering more rows than memory holds: each is written to the bucket of its new position.
+
+A spill file is a series of small IPC streams, so one file per shard serves any number of buckets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.index import as_arrow
+from arrowpack.errors import FileError
+from arrowpack.util.arrays import Ints
+from arrowpack.util.atomic import atomically, writing
+
+_TOKENS_PER_PIECE = 8  # a piece's memory overhead, counted in tokens
+
+
+class Segment(NamedTuple):
+    bucket: int
+    path: str
+    start: int
+    size: int
+
+
+def bucket_edges(tokens: Ints, pieces: Ints, limit: int) -> Ints:
+    """Offsets that divide rows into buckets of about `limit` tokens. There is at least one."""
+    ends = np.cumsum(tokens + _TOKENS_PER_PIECE * pieces)
+    cuts = np.flatnonzero(np.diff(ends // limit, prepend=0)[:-1]) + 1
+    return np.concatenate([[0], cuts, [len(tokens)]])
+
+
+def spill(
+    path: Path,
+    tables: Iterable[tuple[pa.Table, Ints]],
+    edges: Ints,
+    wanted: Collection[int] | None = None,
+) -> list[Segment]:
+    """Each table comes with its rows' new positions, ascending. `edges` bound the buckets."""
+    segments = []
+    with writing(path), atomically(path) as partial, pa.OSFile(str(partial), "wb") as file:
+        for table, positions in tables:
+            # Store positions in the last column; a name could clash.
+            table = table.append_column("", as_arrow(positions))
+            cuts = np.searchsorted(positions, edges)
+            for bucket in np.flatnonzero(np.diff(cuts)).tolist():
+                if wanted is None or bucket in wanted:
+                    start = file.tell()
+                    with pa.ipc.new_stream(file, table.schema) as stream:
+                        stream.write_table(table[cuts[bucket] : cuts[bucket + 1]])
+                    segments.append(Segment(bucket, str(path), start, file.tell() - start))
+    return segments
+
+
+def by_bucket(segments: Iterable[Segment], buckets: int) -> list[list[Segment]]:
+    found: list[list[Segment]] = [[] for _ in range(buckets)]
+    for segment in segments:
+        found[segment.bucket].append(segment)
+    return found
+
+
+def load(segments: Sequence[Segment]) -> tuple[pa.Table, Ints]:
+    """The rows of one bucket, and the order that puts them in their new positions."""
+    tables = []
+    for segment in segments:
+        try:
+            with pa.OSFile(segment.path) as file:
+                tables.append(
+                    pa.ipc.open_stream(file.get_stream(segment.start, segment.size)).read_all()
+                )
+        except OSError as error:
+            raise FileError(
+                f"Can't read {segment.path}: {error}. All workers must see the same destination."
+            ) from None
+    table = pa.concat_tables(tables)
+    last = table.num_columns - 1
+    return table.remove_column(last), np.argsort(table.column(last).to_numpy())

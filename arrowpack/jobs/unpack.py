@@ -1,0 +1,157 @@
+"""Streaming packed files back to rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.index import index_lists, index_values
+from arrowpack.columns.packs import Packs
+from arrowpack.columns.rows import build_rows
+from arrowpack.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
+from arrowpack.errors import (
+    ExistsError,
+    InvalidValueError,
+    counting_rows_from,
+    naming,
+)
+from arrowpack.formats.parquet import write_parquet
+from arrowpack.jobs.corpus import Corpus, Shard
+from arrowpack.jobs.reader import Reader
+from arrowpack.jobs.runner import Runner, Tick
+from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
+from arrowpack.jobs.spill import bucket_edges, by_bucket, load, spill
+from arrowpack.storage.destination import is_one_file, local_path, locked, require_apart
+from arrowpack.storage.manifest import part_name
+from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.sources import Location, find_files, parse_sources
+from arrowpack.unpacking import by_input_row
+from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.atomic import writing
+from arrowpack.util.threads import in_background
+
+Part = Iterator[pa.RecordBatch]
+
+
+def unpack_files(
+    source: Location, destination: Location, row_index: str | None, runner: Runner
+) -> int:
+    """Returns the number of rows. The destination appears complete or not at all."""
+    sources, path = parse_sources(source), local_path(destination)
+    require_apart(sources, path)
+    packed = PackedOutput.find(sources[0])
+    for error in packed.damage(checksums=False) if packed else ():
+        raise type(error)(*error.parts, " Run the command that packed it again.")
+    corpus = Corpus.open(find_files(sources))
+    unpacker, rows = _Unpacker(corpus, row_index), 0
+
+    def counted(batches: Part) -> Part:
+        nonlocal rows
+        for batch in in_background(batches, 4):
+            rows += len(batch)
+            yield batch
+
+    with locked(path, inside=False) as scratch:
+        if path.exists() and (path.is_file() or any(path.iterdir())):
+            raise ExistsError(f"{path} exists. Move it, or choose another destination.")
+        size = sum(unit.size for unit in corpus.units)
+        with runner.stage("Unpacking", size * (1 if row_index is None else 3)) as tick:
+            parts = unpacker.in_order(scratch, tick) if row_index else unpacker.as_stored(tick)
+            if is_one_file(path):
+                write_parquet(path, unpacker.schema, counted(chain.from_iterable(parts)))
+                return rows
+            with writing(path):
+                (folder := scratch / "rows").mkdir()
+                for number, part in enumerate(parts):
+                    name = part_name(number, len(parts))
+                    write_parquet(folder / name, unpacker.schema, counted(part))
+                folder.replace(path)
+    return rows
+
+
+class _Unpacker:
+    def __init__(self, corpus: Corpus, row_index: str | None) -> None:
+        self._shards, self._row_index = corpus.shards(DEFAULT_SHARD_SIZE), row_index
+        # The first batch decides which columns hold tokens, for all that follow.
+        first = next(iter(Reader(self._shards[0], None, lambda *_: None)), None)
+        with naming(corpus.files[0].name):
+            packs = Packs(corpus.schema.empty_table() if first is None else first)
+            if row_index is not None:
+                require_column(corpus.schema.names, row_index, "row_index")
+        self._tokens = packs.tokens
+        self.schema = packs.unpacked_schema(without=row_index)
+
+    def _packs(self, shard: Shard, tick: Tick) -> Iterator[Packs]:
+        first = 0
+        with Reader(shard, None, tick) as tables:
+            for table in tables:
+                with counting_rows_from(first):
+                    packs = Packs(table.replace_schema_metadata(tokens_metadata(self._tokens)))
+                if packs.tokens != [name for name in self._tokens if name in table.column_names]:
+                    file, row = tables.origin(first)
+                    raise InvalidValueError(
+                        f"{file.name}: from row {row}, the token columns are {packs.tokens}, but "
+                        f"earlier they were {self._tokens}. Unpack the files one by one."
+                    )
+                tick(0, int(packs.fills.sum()))
+                yield packs
+                first += len(table)
+
+    def as_stored(self, tick: Tick) -> list[Part]:
+        def part(shard: Shard) -> Part:
+            for packs in self._packs(shard, tick):
+                yield from packs.pieces(self.schema).to_batches()
+
+        return [part(shard) for shard in self._shards]
+
+    def in_order(self, scratch: Path, tick: Tick) -> list[Part]:
+        """Sort the pieces by input row in temporary files, and join the pieces of each row."""
+        order, offsets, lengths = self._joins(tick)
+        positions = np.empty_like(order)
+        positions[order] = np.arange(len(order))
+        tokens = np.diff(offsets_of(lengths[order])[offsets])
+        edges = bucket_edges(tokens, np.diff(offsets), DEFAULT_SHARD_SIZE // 2)
+
+        def sorted_pieces() -> Iterator[tuple[pa.Table, Ints]]:
+            first = 0
+            for packs in chain.from_iterable(self._packs(shard, tick) for shard in self._shards):
+                theirs = positions[first : first + len(packs.lengths)]
+                ascending = np.argsort(theirs)
+                yield packs.pieces(self.schema, ascending), theirs[ascending]
+                first += len(theirs)
+
+        segments = spill(scratch / "pieces.arrows", sorted_pieces(), offsets[edges])
+        buckets = by_bucket(segments, len(edges) - 1)
+        share = sum(shard.size for shard in self._shards) / len(buckets)
+
+        def part(number: int) -> Part:
+            if buckets[number]:
+                joins = offsets[edges[number] : edges[number + 1] + 1]
+                yield from self._joined(*load(buckets[number]), joins - joins[0])
+            tick(share, 0)
+
+        return [part(number) for number in range(len(buckets))]
+
+    def _joins(self, tick: Tick) -> tuple[Ints, Ints, Ints]:
+        name = self._row_index or ""
+        found = [(np.empty(0, np.int64),) * 3]
+        for shard in self._shards:
+            for packs in self._packs(
+                shard.only([SEQ_LENGTHS, name]), lambda share, _: tick(share, 0)
+            ):
+                found.append((packs.integers(name), packs.lengths, packs.counts))
+        rows, lengths, counts = map(np.concatenate, zip(*found, strict=True))
+        return *by_input_row(rows, lengths, offsets_of(counts), name), lengths
+
+    def _joined(self, pieces: pa.Table, order: Ints, offsets: Ints) -> Part:
+        columns, lengths = {}, np.zeros(len(pieces), np.int64)
+        for name in self.schema.names:
+            if name in self._tokens:
+                columns[name], lengths = index_lists(name, pieces.column(name))
+            else:
+                columns[name] = index_values(pieces.column(name))
+        return build_rows(self.schema, columns, self._tokens, lengths, order, offsets)

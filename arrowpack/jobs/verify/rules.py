@@ -1,0 +1,46 @@
+"""Checking packs against the options that they are said to follow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.assemble import Assembly
+from arrowpack.columns.digest import digest_rows
+from arrowpack.columns.packs import Packs
+from arrowpack.columns.schema import SEQ_LENGTHS, Roles
+from arrowpack.columns.sequences import Sequences
+from arrowpack.options import Options
+from arrowpack.planning.pack_plan import PackPlan
+from arrowpack.planning.pieces import Pieces
+from arrowpack.util.arrays import offsets_of
+
+
+def broken_rules(
+    table: pa.Table, packs: Packs, pieces: pa.Table, roles: Roles, options: Options
+) -> Iterator[tuple[str, int]]:
+    """Each broken rule, in words that follow "row 3", with the first pack that breaks it."""
+    plan = PackPlan.of(Pieces.whole(packs.lengths), np.arange(len(pieces)), packs.offsets)
+    filled = np.diff(offsets_of(np.minimum(packs.lengths, 1))[packs.offsets])
+    limits = {
+        "is empty, or has an empty piece": (filled == 0) | (filled < packs.counts),
+        f"is longer than {options.seq_length:,} tokens": plan.fills(options) > options.seq_length,
+        f"has more than {options.max_pieces:,} pieces": packs.counts > options.max_pieces,
+    }
+    broken = [(rule, int(where.argmax())) for rule, where in limits.items() if where.any()]
+    yield from broken
+    if broken:
+        return
+
+    # Padding and the added columns follow from the pieces, so build them again and compare.
+    sequences = Sequences(pieces.select(roles.pieces.names), options)
+    expected = Assembly(sequences, plan).table()
+    for name in [*packs.added, *(roles.tokens if options.pads else ())]:
+        if name != SEQ_LENGTHS and not table[name].equals(expected[name]):
+            # Unlike `equals`, digests treat NaN as equal to NaN.
+            differs = digest_rows(table.select([name])) != digest_rows(expected.select([name]))
+            if differs.any():
+                what = name if name in packs.added else f"padding in {name}"
+                yield f"has wrong {what}", int(differs.argmax())

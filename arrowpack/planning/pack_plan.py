@@ -1,0 +1,153 @@
+"""`PackPlan`: the pieces in output order, which is all that the copy needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from arrowpack.options import Options
+from arrowpack.planning.groups import Groups, run_offsets
+from arrowpack.planning.items import Items
+from arrowpack.planning.pieces import Pieces, cut
+from arrowpack.planning.plans import STRATEGIES, LazyBound, lazy_bound
+from arrowpack.util.arrays import Ints, offsets_of, ranges
+from arrowpack.util.intrinsics import prefetch
+from arrowpack.util.jit import kernel, unsigned
+
+_PIECES_AHEAD = 32
+
+
+@dataclass(frozen=True)
+class PackPlan:
+    """Pack `p` holds the pieces `order[offsets[p]:offsets[p + 1]]`."""
+
+    pieces: Pieces
+    order: Ints
+    offsets: Ints
+    output_offsets: Ints
+    """Where piece `order[i]` starts in the packed tokens. The last entry is the total."""
+    lower_bound: LazyBound | None
+    """Set only if all pieces were planned together."""
+
+    @classmethod
+    def of(
+        cls, pieces: Pieces, order: Ints, offsets: Ints, lower_bound: LazyBound | None = None
+    ) -> PackPlan:
+        output_offsets = np.empty(len(order) + 1, np.int64)
+        _sum_in_order(order, pieces.lengths, output_offsets)
+        return cls(pieces, order, offsets, output_offsets, lower_bound)
+
+    def offsets_by_piece(self) -> Ints:
+        """`output_offsets`, indexed by piece. Every piece must be in the plan."""
+        offsets = np.empty_like(self.order)
+        _store_in_order(self.order, self.output_offsets, offsets)
+        return offsets
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def tokens(self) -> int:
+        return int(self.output_offsets[-1])
+
+    def take(self, packs: Ints) -> PackPlan:
+        """Only these packs, in this order."""
+        counts = np.diff(self.offsets)[packs]
+        order = self.order[ranges(self.offsets[packs], counts)]
+        return PackPlan.of(self.pieces, order, offsets_of(counts))
+
+    def fills(self, options: Options) -> Ints:
+        """The tokens in each pack, with the padding that `align` adds."""
+        if options.align == 1:
+            return np.diff(self.output_offsets[self.offsets])
+        return np.diff(offsets_of(options.aligned(np.diff(self.output_offsets)))[self.offsets])
+
+    def widths(self, options: Options) -> Ints:
+        """The length of each output row."""
+        return np.full(len(self), options.seq_length) if options.pad else self.fills(options)
+
+    @classmethod
+    def join(cls, plans: Sequence[PackPlan]) -> PackPlan:
+        """Concatenate plans. Their pieces must use the same row numbers."""
+        pieces = Pieces(*map(np.concatenate, zip(*(one.pieces for one in plans), strict=True)))
+        firsts = offsets_of(np.array([len(one.pieces.rows) for one in plans]))
+        orders = [one.order + first for one, first in zip(plans, firsts, strict=False)]
+        counts = np.concatenate([np.diff(one.offsets) for one in plans])
+        return cls.of(pieces, np.concatenate(orders), offsets_of(counts))
+
+
+@kernel
+def _sum_in_order(order: Ints, lengths: Ints, offsets: Ints) -> None:
+    """`offsets_of(lengths[order])`, with prefetching."""
+    total = offsets[0] = 0
+    for i in range(len(order)):
+        prefetch(lengths.ctypes.data + 8 * order[min(i + _PIECES_AHEAD, len(order) - 1)])
+        total += lengths[unsigned(order[i])]
+        offsets[i + 1] = total
+
+
+@kernel
+def _store_in_order(order: Ints, values: Ints, target: Ints) -> None:
+    """`target[order] = values`, with prefetching."""
+    for i in range(len(order)):
+        prefetch(target.ctypes.data + 8 * order[min(i + _PIECES_AHEAD, len(order) - 1)])
+        target[unsigned(order[i])] = values[i]
+
+
+def plan_packs(lengths: Ints, options: Options, groups: Groups | None = None) -> PackPlan:
+    """The whole plan for sequences of these lengths."""
+    return shuffled(assign(cut(lengths, options, groups), options, groups), options)
+
+
+def assign(pieces: Pieces, options: Options, groups: Groups | None = None) -> PackPlan:
+    """Assign pieces to packs."""
+    items = Items(options.sizes(pieces.lengths), options.capacity_units, options.max_pieces)
+    if groups is not None:
+        runs = run_offsets(groups.ids[pieces.rows])
+        items = items._replace(
+            sizes=np.diff(offsets_of(items.sizes)[runs]), piece_counts=np.diff(runs)
+        )
+
+    mixed = None
+    if options.seed is not None and not options.keeps_order:
+        mixed = _random(options.seed, items.sizes).permutation(len(items.sizes))
+        items = items.take(mixed)
+    assignment = STRATEGIES[options.strategy](items)
+    order, offsets = assignment.order, assignment.offsets
+    if mixed is not None:
+        order = mixed[order]
+
+    if groups is not None:
+        members = np.diff(runs)[order]
+        order, offsets = ranges(runs[order], members), offsets_of(members)[offsets]
+    return PackPlan.of(pieces, order, offsets, lazy_bound(items, assignment))
+
+
+def shuffled(plan: PackPlan, options: Options) -> PackPlan:
+    """The packs in a random order, if there is a `seed`."""
+    if options.seed is None:
+        return plan
+    mixed = plan.take(_random(options.seed, plan.offsets).permutation(len(plan)))
+    if options.overflow == "split" and options.strategy != "wrapped":
+        mixed = _restore_piece_order(mixed, options)
+    return replace(mixed, lower_bound=plan.lower_bound)
+
+
+def _restore_piece_order(plan: PackPlan, options: Options) -> PackPlan:
+    """Restore what `unpack` relies on to join a split sequence, without undoing the shuffle."""
+    pieces, order = plan.pieces, plan.order.copy()
+    rows = pieces.rows[order]
+    if (rows[1:] >= rows[:-1]).all():
+        # By chance the packs look like input order, where a remainder must come after the rest.
+        return plan.take(np.argsort(np.maximum.reduceat(order, plan.offsets[:-1])))
+    # Full-length pieces can swap packs freely, so those of each sequence are put back in order.
+    full = np.flatnonzero(pieces.lengths[order] == options.max_piece_length)
+    order[full[np.argsort(rows[full], kind="stable")]] = np.sort(order[full])
+    return PackPlan.of(pieces, order, plan.offsets)
+
+
+def _random(seed: int, data: Ints) -> np.random.Generator:
+    """The data goes into the seed, so that the windows of a stream get different shuffles."""
+    return np.random.default_rng([seed, len(data), int(data.sum())])

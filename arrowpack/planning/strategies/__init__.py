@@ -1,0 +1,1 @@
+"""One module per strategy. Each is a function from `Items` to an `Assignment`."""

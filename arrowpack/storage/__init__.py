@@ -1,0 +1,1 @@
+"""Sources, destinations, the manifest, and a read-only view of packed output."""

@@ -1,0 +1,81 @@
+"""The options of a job, as they are stored in manifests and footers, and hashed into part keys."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from arrowpack.errors import NewerFormatError
+from arrowpack.options import OVERFLOWS, STRATEGIES, Options
+from arrowpack.util.checks import column_names, integer
+from arrowpack.windows import parse_window
+
+_FORMAT_1_OPTIONS = (
+    *("seq_length", "strategy", "column", "overflow", "keep_last", "position_ids"),
+    *("position_start", "carry", "row_index", "max_sequences", "group_by", "align", "pad"),
+    *("pad_values", "seed", "window", "shard_size", "columns", "transform"),
+)
+"""These are always stored, in this order. Never change it: part keys depend on it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Together with the inputs, these decide a job's output."""
+
+    options: Options
+    window: int | None
+    """None plans the whole corpus at once."""
+    shard_size: int
+    columns: tuple[str, ...] | None = None
+    transform: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """A later option is left out while it has its default.
+
+        A job that doesn't use it then keeps its part keys, and older releases can still read it.
+        """
+        values = self._values()
+        plain = type(self.options)(self.options.seq_length)
+        defaults = type(self)(plain, self.window, self.shard_size)._values()
+        later = values.keys() - set(_FORMAT_1_OPTIONS)
+        used = sorted(name for name in later if values[name] != defaults[name])
+        return {name: values[name] for name in (*_FORMAT_1_OPTIONS, *used)}
+
+    def _values(self) -> dict[str, Any]:
+        options = replace(self.options, overflow=self.options.overflow or "truncate")
+        values = {**options.to_json(), **vars(self), "window": self.window or "all"}
+        del values["options"]
+        return dict(json.loads(json.dumps(values)))
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Settings:
+        _require_known(stored)
+        values = dict(stored)
+        window = parse_window("window", values.pop("window"))
+        shard_size = integer("shard_size", values.pop("shard_size"), 1)
+        columns, transform = values.pop("columns"), values.pop("transform")
+        options = Options.parse(values.pop("seq_length"), values.pop("strategy"), values)
+        kept = None if columns is None else column_names("columns", columns)
+        return cls(options, window, shard_size, kept, transform)
+
+    def difference(self, earlier: Settings) -> str | None:
+        now, before = self._values(), earlier._values()
+        for name, value in now.items():
+            if value != before[name]:
+                return f"{name} was {before[name]!r}, and is now {value!r}"
+        return None
+
+
+def _require_known(stored: Mapping[str, Any]) -> None:
+    known = {field.name for owner in (Options, Settings) for field in fields(owner)}
+    unknown = [f"the option {name!r}" for name in stored if name not in known]
+    for name, choices in (("strategy", STRATEGIES), ("overflow", OVERFLOWS)):
+        if isinstance(stored.get(name), str) and stored[name] not in choices:
+            unknown.append(f"the {name} {stored[name]!r}")
+    if unknown:
+        raise NewerFormatError(
+            f"The job used {unknown[0]}, which this release doesn't have. To read it, upgrade "
+            "arrowpack."
+        )

@@ -1,0 +1,215 @@
+"""Resuming, refusing and replacing."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import arrowpack as ap
+from arrowpack.storage.manifest import Manifest
+from arrowpack.storage.sources import Source
+from tests.helpers import CORPUS, SMALL, contents, python, random_table, read_packs
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def pack(corpus, out):
+    return lambda seq_length=64, to=out, **how: ap.pack_files(corpus, to, seq_length, **SMALL | how)
+
+
+def inodes(folder):
+    return {path.name: path.stat().st_ino for path in folder.glob("part-*")}
+
+
+def is_finished(folder):
+    return json.loads((folder / "_arrowpack.json").read_text())["finished"]
+
+
+@pytest.fixture
+def interrupted(tmp_path, out):
+    """Starts a job of many parts in a process of its own, and signals it after the second part."""
+    pq.write_table(random_table(10_000, 40), tmp_path / "in.parquet", row_group_size=100)
+
+    def run(number, window):
+        flags = ["--seq-length", "64", "--window", window, "--shard-size", "2000"]
+        command = ["pack", str(tmp_path / "in.parquet"), str(out), *flags]
+        with subprocess.Popen([sys.executable, "-m", "arrowpack", *command]) as process:
+            while len(inodes(out)) < 2 and process.poll() is None:
+                time.sleep(0.001)
+            process.send_signal(number)
+        assert not is_finished(out)
+        return command, process.returncode
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", ["700", "all"])
+def test_a_killed_job_resumes_from_its_finished_parts(interrupted, cli, out, tmp_path, window):
+    command, _ = interrupted(signal.SIGKILL, window)
+    before = inodes(out)
+    assert cli(*command).code == 0
+    assert inodes(out).items() > before.items()
+    assert cli(*command[:2], tmp_path / "fresh", *command[3:]).code == 0
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_the_job_and_leaves_only_whole_parts(interrupted, out):
+    _, code = interrupted(signal.SIGINT, "700")
+    assert code == 130
+    assert {path.name for path in out.iterdir()} == {"_arrowpack.json", *inodes(out)}
+    assert len(inodes(out)) < 50
+    assert len(read_packs(out)) > 0
+
+
+@pytest.mark.parametrize("window", [700, "all"])
+def test_a_second_run_repairs_what_is_missing_or_changed(pack, out, window):
+    report, files, before = pack(window=window), contents(out), inodes(out)
+    assert pack(window=window) == report
+    assert inodes(out) == before
+    (out / "part-00001.parquet").unlink()
+    (out / "part-00002.parquet").write_bytes(b"PAR1x" + files["part-00002.parquet"][5:])
+    assert pack(window=window) == report
+    assert contents(out) == files
+    assert inodes(out)["part-00000.parquet"] == before["part-00000.parquet"]
+
+
+@pytest.mark.parametrize("name", ["out", "out.parquet"])
+def test_changed_options_or_inputs_need_overwrite(pack, corpus, tmp_path, name):
+    to = tmp_path / name
+    assert pack(to=to) == pack(to=to, overflow="truncate")
+    with pytest.raises(FileExistsError, match="seq_length was 64, and is now 128"):
+        pack(128, to)
+    os.utime(corpus / "1.parquet", (0, 0))
+    with pytest.raises(FileExistsError, match="changed"):
+        pack(to=to)
+    pack(128, to, overwrite=True, shard_size=10**6, window=10**6)
+    assert read_packs(to).equals(ap.pack(CORPUS, 128))
+
+
+def test_overwrite_replaces_only_what_arrowpack_wrote(pack, out):
+    pack()
+    (out / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"didn't write: notes\.txt"):
+        pack()
+    pack(128, overwrite=True)
+    assert (out / "notes.txt").read_text() == "mine"
+
+    foreign = out / "part-00099.parquet"
+    pq.write_table(CORPUS, foreign)
+    before = contents(out)
+    for to in (out, foreign):
+        with pytest.raises(FileExistsError, match="didn't write"):
+            pack(to=to, overwrite=True)
+    assert contents(out) == before
+
+
+def test_a_destination_must_be_outside_the_source(corpus, tmp_path):
+    (tmp_path / "link").symlink_to(corpus)
+    for source, destination in [
+        (corpus, corpus / "out"),
+        (corpus, tmp_path / "link" / "out.parquet"),
+        (corpus / "0.parquet", corpus / "0.parquet"),
+        (f"{corpus}/**/*.parquet", corpus / "out"),
+        (corpus, tmp_path),
+    ]:
+        with pytest.raises(ap.ArrowpackError, match="is inside the"):
+            ap.pack_files(source, destination, 64, overwrite=True)
+    assert len(contents(corpus)) == 3
+
+
+def test_a_second_job_on_one_destination_is_refused(pack, corpus, out):
+    rivals = []
+
+    class Watching(ThreadPoolExecutor):
+        def submit(self, *args):
+            if not rivals:
+                rivals.append(
+                    python("-m", "arrowpack", "pack", corpus, out, "--seq-length", 8, "--overwrite")
+                )
+            return super().submit(*args)
+
+    with Watching() as executor:
+        assert pack(executor=executor).packs == len(read_packs(out))
+    assert "Another job is writing" in rivals[0].stderr
+
+
+@pytest.mark.parametrize("name", ["out", "out.parquet"])
+def test_a_full_disk_is_a_clear_error_and_can_be_resumed(pack, tmp_path, name):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    pack(to=tmp_path / "fresh")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (6000, limits[1]))  # writes past it fail alike
+    try:
+        with pytest.raises(OSError, match=r"Can't write .*run the same job again") as caught:
+            pack(to=tmp_path / name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert isinstance(caught.value, ap.ArrowpackError)
+    assert not (tmp_path / name).exists() or not is_finished(tmp_path / name)
+    assert not list(tmp_path.rglob(".*"))
+    pack(to=tmp_path / name)
+    assert read_packs(tmp_path / name).equals(read_packs(tmp_path / "fresh"))
+
+
+def test_a_damaged_manifest_needs_overwrite(pack, out):
+    report = pack()
+    (out / "_arrowpack.json").write_text("{")
+    with pytest.raises(ap.ArrowpackError, match="is damaged"):
+        pack()
+    assert pack(overwrite=True) == report
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    pq.write_table(CORPUS, folder / "in.parquet", row_group_size=300)
+    ap.pack_files(folder / "in.parquet", folder / "out", 64, **SMALL)
+    return folder, (folder / "out" / "_arrowpack.json").read_text()
+
+
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+
+
+@given(st.data())
+def test_any_change_to_a_manifest_is_read_or_refused(finished, data):
+    folder, text = finished
+    root = parent = [json.loads(text)]
+    key = 0
+    while isinstance(parent[key], dict | list) and parent[key] and data.draw(st.integers(0, 5)):
+        parent = parent[key]
+        key = data.draw(
+            st.sampled_from(list(parent if isinstance(parent, dict) else range(len(parent))))
+        )
+    if parent is not root and data.draw(st.booleans()):
+        del parent[key]
+    else:
+        parent[key] = data.draw(ANY_JSON | st.just("../part-00000.parquet"))
+    (folder / "_arrowpack.json").write_text(json.dumps(root[0]))
+    try:
+        manifest = Manifest.load(Source.parse(folder))
+    except ap.ArrowpackError as error:
+        outcome = "_arrowpack.json" in str(error)
+    else:
+        manifest.save(folder)
+        outcome = all("/" not in name for name in Manifest.load(Source.parse(folder)).parts)
+    assert outcome

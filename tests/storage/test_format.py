@@ -1,0 +1,84 @@
+"""What a release wrote opens in every later one. The files in `format-1/` are never made again."""
+
+import json
+import shutil
+from dataclasses import make_dataclass
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+import arrowpack as ap
+from arrowpack.options import Options
+from arrowpack.storage.settings import Settings
+from tests.helpers import read_packs
+
+STORED = Path(__file__).parent / "format-1"
+ROWS = [
+    json.loads(line)
+    for path in sorted((STORED / "rows").iterdir())
+    for line in path.read_text(encoding="utf-8").splitlines()
+]
+KEPT = [row for row in ROWS if row["input_ids"]]
+
+
+@pytest.mark.parametrize("name", ["folder", "file.parquet"])
+def test_format_1_unpacks_and_verifies(cli, tmp_path, name):
+    assert ap.unpack(read_packs(STORED / name), row_index="row").to_pylist() == KEPT
+    assert cli("unpack", STORED / name, tmp_path / "rows", "--row-index", "row").code == 0
+    assert read_packs(tmp_path / "rows").to_pylist() == KEPT
+    assert cli("verify", STORED / "rows", STORED / name).code == 0
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    """The frozen folder, as if its job had stopped after the last part. Also its manifest."""
+    folder = shutil.copytree(STORED / "folder", tmp_path / "folder")
+    manifest = json.loads((folder / "_arrowpack.json").read_text(encoding="utf-8"))
+    for item, path in zip(manifest["inputs"], sorted((STORED / "rows").iterdir()), strict=True):
+        item.update(path=path.as_posix(), modified_ns=path.stat().st_mtime_ns)
+    (folder / "_arrowpack.json").write_text(json.dumps({**manifest, "finished": False}))
+    return folder, manifest
+
+
+def resume(folder, manifest, **more):
+    options = {name: value for name, value in manifest["options"].items() if name != "transform"}
+    return ap.pack_files(STORED / "rows", folder, **options, **more)
+
+
+def identities(folder):
+    return {(path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("part-*")}
+
+
+@pytest.mark.parametrize("missing", [0, 1])
+def test_resuming_a_job_in_format_1_rewrites_no_finished_part(stopped, missing):
+    folder, manifest = stopped
+    if missing:
+        (folder / "part-00001.parquet").unlink()
+    finished = identities(folder)
+    assert vars(resume(folder, manifest)).items() >= manifest["report"].items()
+    assert identities(folder) >= finished
+    assert read_packs(folder).equals(read_packs(STORED / "folder"))
+    assert json.loads((folder / "_arrowpack.json").read_text())["options"] == manifest["options"]
+
+
+def test_a_later_option_is_stored_only_where_it_is_used():
+    later = make_dataclass("Later", [("colour", str, "red")], bases=(Options,), frozen=True)
+    before = Settings(Options(8), 100, 10).to_json()
+    assert json.dumps(Settings(later(8), 100, 10).to_json()) == json.dumps(before)
+    assert Settings(later(8, colour="blue"), 100, 10).to_json() == {**before, "colour": "blue"}
+
+
+@pytest.mark.parametrize("later", [{"colour": "blue"}, {"strategy": "psychic"}])
+def test_an_option_of_a_later_release_asks_for_an_upgrade(stopped, cli, tmp_path, later):
+    folder, manifest = stopped
+    options = manifest["options"] | later
+    (folder / "_arrowpack.json").write_text(json.dumps({**manifest, "options": options}))
+    with pytest.raises(ap.ArrowpackError, match="upgrade arrowpack"):
+        resume(folder, manifest, overwrite=True)
+
+    table, path = pq.read_table(STORED / "file.parquet"), tmp_path / "later.parquet"
+    job = json.dumps({"format_version": 1, "options": options})
+    pq.write_table(table.replace_schema_metadata({"arrowpack.job": job}), path)
+    for packed in (folder, path):
+        assert "upgrade arrowpack" in cli("verify", STORED / "rows", packed).err

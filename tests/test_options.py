@@ -1,0 +1,25 @@
+"""What repeats an option's declaration by hand must agree with it."""
+
+import inspect
+
+import pytest
+
+import arrowpack as ap
+from arrowpack.jobs.spec import JOB_OPTIONS
+from arrowpack.options import OPTIONS, Keywords
+from tests.helpers import ROOT
+
+
+def test_the_keyword_types_list_every_option():
+    assert list(Keywords.__annotations__) == list(OPTIONS)
+
+
+def test_pack_files_has_every_job_option_with_its_default():
+    parameters = inspect.signature(ap.pack_files).parameters.values()
+    keywords = {one.name: one.default for one in parameters if one.kind == one.KEYWORD_ONLY}
+    assert keywords == {name: declared.default for name, declared in JOB_OPTIONS.items()}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_option_is_in_the_reference(name):
+    assert f"\n| `{name}` | " in (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
