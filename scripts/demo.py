@@ -44,7 +44,7 @@ def show(table: pa.Table, seq_length: int) -> None:
 
     [report], console = reports, Console(highlight=False)
     packs = packed["seq_lengths"][:: max(len(packed) // 5, 1)][:5].to_pylist()
-    console.print("Padded, a sequence a row:", style="bold")
+    console.print("Padded, one sequence per row:", style="bold")
     for pack in packs:
         console.print(" ", bar(pack[-1:], seq_length))
     console.print("Packed:", style="bold")

@@ -42,7 +42,7 @@ def test_private_names_of_datasets_are_used_in_one_module():
             for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"
         ]
-        private = [name for name in names if re.match("_[^_]", name)]
+        private = [name for name in names if re.match("_(?!_|replace$)", name)]
         assert bool(private) == (path.name == "internals.py"), (path, private)
 
 
