@@ -5,7 +5,7 @@ The names in `__all__` are the public API. The modules they come from are privat
 
 from arrowpack.errors import ArrowpackError, ArrowpackWarning
 from arrowpack.hf.adapter import pack_dataset
-from arrowpack.jobs.pack.api import pack_files
+from arrowpack.jobs.api import pack_files, prepare
 from arrowpack.layouts.marked import efficiency, pack_marked, sort_by_length, split_marked
 from arrowpack.layouts.padded import pad, unpad
 from arrowpack.layouts.time_steps import lengths_from_batch_sizes
@@ -14,6 +14,7 @@ from arrowpack.planning.plans import Plan, plan
 from arrowpack.report import Report
 from arrowpack.stream import pack_stream, packed_schema
 from arrowpack.table import pack
+from arrowpack.text.api import tokenize
 from arrowpack.unpacking import unpack
 
 __version__ = "0.1.0"
@@ -34,8 +35,10 @@ __all__ = [
     "packed_schema",
     "pad",
     "plan",
+    "prepare",
     "sort_by_length",
     "split_marked",
+    "tokenize",
     "unpack",
     "unpad",
 ]

@@ -49,24 +49,21 @@ def through_arrow(
 def _from_lazy(batch: Any) -> pa.Table:
     """Columns that the caller has read or set may have changed; the rest are still in Arrow."""
     if not isinstance(batch.pa_table, pa.Table) or type(batch).__name__ == "LazyRow":
-        raise InvalidTypeError("Packing needs many rows at once. Pass batched=True to map.")
+        raise InvalidTypeError("This needs many rows at once. Pass batched=True to map.")
     columns = {
         name: batch.pa_table[name] if name in batch.keys_to_format else _column(name, batch[name])
         for name in batch
     }
+    require_columns(columns)
     return _table(columns).replace_schema_metadata(batch.pa_table.schema.metadata)
 
 
 def _through_dict(
     batch: Mapping[str, Any], transform: Callable[[pa.Table], pa.Table], carry: Collection[str]
 ) -> dict[str, Any]:
+    require_columns(batch)
     columns, opaque = {}, set()
     for name, values in batch.items():
-        if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
-            raise InvalidTypeError(
-                f"Column {name!r} must hold a value for each row, but it is one "
-                f"{type(values).__name__}. If this is Dataset.map, pass batched=True."
-            )
         try:
             columns[name] = _column(name, values)
         except InvalidTypeError:
@@ -89,10 +86,19 @@ def _through_dict(
     }
 
 
-def _table(columns: Mapping[str, Any]) -> pa.Table:
-    sizes = {name: len(column) for name, column in columns.items()}
+def require_columns(batch: Mapping[str, Any]) -> None:
+    for name, values in batch.items():
+        if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+            raise InvalidTypeError(
+                f"Column {name!r} must hold a value for each row, but it is one "
+                f"{type(values).__name__}. If this is Dataset.map, pass batched=True."
+            )
+    sizes = {name: len(column) for name, column in batch.items()}
     if len(set(sizes.values())) > 1:
         raise InvalidValueError(f"Columns must have equally many rows, but they have {sizes}.")
+
+
+def _table(columns: Mapping[str, Any]) -> pa.Table:
     if not any(is_list(column.type) for column in columns.values()):
         # A batch with no token in it gives nothing to infer a list type from.
         no_tokens = pa.list_(pa.null())

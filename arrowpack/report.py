@@ -32,6 +32,10 @@ class Report:
     sequences_dropped: int = 0
     sequences_untrained: int = 0
     """Packed sequences in which `labels` and the loss masks leave no token to train on."""
+    tokens_trained: int | None = field(default=0, compare=False)
+    """Packed tokens that no loss mask excludes. None if release 0.1.0 wrote part of the output."""
+    sequences_with_special_tokens: int | None = field(default=0, compare=False)
+    """Rows of text in which the string of a special token became that token."""
     lower_bound: int | None = None
     """No packing of these pieces has fewer packs. Only input planned as a whole has one."""
 
@@ -46,13 +50,22 @@ class Report:
                 f"Reports for seq_length {self.seq_length} and {other.seq_length} don't add up."
             )
         sums = {name: getattr(self, name) + getattr(other, name) for name in _COUNTS}
+        for name in _LATER_COUNTS:
+            counts = getattr(self, name), getattr(other, name)
+            sums[name] = None if None in counts else sum(counts)
         # Two parts might share packs, so their bounds don't add up.
         bounds = [report.lower_bound for report in (self, other) if report.sequences]
         bound = bounds[0] if len(bounds) == 1 else None
         return Report(seq_length=self.seq_length, lower_bound=bound, **sums)
 
 
-_COUNTS = [f.name for f in fields(Report) if f.init and f.name not in ("seq_length", "lower_bound")]
+_LATER_COUNTS = [f.name for f in fields(Report) if not f.compare]
+"""Not in format 1. They are left out of `==`, so that comparisons written for 0.1.0 still hold."""
+_COUNTS = [
+    f.name
+    for f in fields(Report)
+    if f.init and f.name not in ("seq_length", "lower_bound", *_LATER_COUNTS)
+]
 
 OnReport = Callable[[Report], object]
 
@@ -68,12 +81,12 @@ def summed(reports: Iterable[Report], seq_length: int) -> Report:
 
 def report_from_json(stored: Mapping[str, Any]) -> Report:
     """The inverse of `dataclasses.asdict`."""
-    bound = stored["lower_bound"]
-    return Report(
-        seq_length=integer("seq_length", stored["seq_length"], 1),
-        lower_bound=None if bound is None else integer("lower_bound", bound, 0),
-        **{name: integer(name, stored[name], 0, NO_LIMIT) for name in _COUNTS},
-    )
+    optional = {name: stored.get(name) for name in _LATER_COUNTS}
+    optional["lower_bound"] = stored["lower_bound"]
+    counts: dict[str, Any] = {name: integer(name, stored[name], 0, NO_LIMIT) for name in _COUNTS}
+    for name, value in optional.items():
+        counts[name] = None if value is None else integer(name, value, 0, NO_LIMIT)
+    return Report(seq_length=integer("seq_length", stored["seq_length"], 1), **counts)
 
 
 def deliver_report(report: Report, options: Options, on_report: OnReport | None) -> None:

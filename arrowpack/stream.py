@@ -78,6 +78,7 @@ def pack_windows(
     window: int,
     on_report: OnReport,
     first_row: int = 0,
+    exact: bool = True,
 ) -> Iterator[pa.RecordBatch]:
     """The packs of all `tables`. `on_report` gets a report per window; only the sum is exact."""
     leftover: list[pa.Table] = []
@@ -100,11 +101,9 @@ def pack_windows(
         unfilled = np.empty(0, np.int64) if is_last else _packs_to_plan_again(plan, options, window)
         done = shuffled(plan.take(np.delete(np.arange(len(plan)), unfilled)), options)
         if is_last and not leftover:
-            on_report(full_report(sequences, plan))
+            on_report(full_report(sequences, plan, exact))
         else:
-            on_report(
-                replace(cutting_report(sequences, plan.pieces, from_row=old), packs=len(done))
-            )
+            on_report(replace(cutting_report(sequences, plan.pieces, old, exact), packs=len(done)))
         yield from Assembly(sequences, done, numbers).batches()
         if is_last:
             return
@@ -150,7 +149,7 @@ def _pack_and_report(
             deliver_report(total, options, None)
             warned = total.tokens_dropped
 
-    yield from pack_windows(tables, options, window, add)
+    yield from pack_windows(tables, options, window, add, exact=on_report is not None)
     if total.tokens_dropped > warned:
         deliver_report(total, options, None)
     if on_report is not None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from arrowpack.batches import through_arrow
 from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.sequences import Sequences
-from arrowpack.columns.trained import count_untrained
+from arrowpack.columns.trained import count_trained, count_untrained
 from arrowpack.errors import counting_rows_from
 from arrowpack.options import Keywords, Options, Strategy
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
@@ -74,20 +74,29 @@ def pack_table(
 def report_if_needed(assembly: Assembly, on_report: OnReport | None) -> None:
     """A report reads the loss masks, so make one only for a callback or a warning."""
     sequences, plan, options = assembly.sequences, assembly.plan, assembly.sequences.options
-    if on_report or (options.overflow is None and plan.tokens < sequences.lengths.sum()):
-        deliver_report(full_report(sequences, plan), options, on_report)
+    if on_report or (
+        options.overflow is None and plan.pieces.lengths.sum() < sequences.lengths.sum()
+    ):
+        deliver_report(full_report(sequences, plan, bool(on_report)), options, on_report)
 
 
-def full_report(sequences: Sequences, plan: PackPlan) -> Report:
-    bound = plan.lower_bound() if plan.lower_bound else None
-    return replace(cutting_report(sequences, plan.pieces), packs=len(plan), lower_bound=bound)
+def full_report(sequences: Sequences, plan: PackPlan, exact: bool = True) -> Report:
+    """Without `exact`, the report has only what a warning needs, which is faster."""
+    bound = plan.lower_bound() if plan.lower_bound and exact else None
+    report = cutting_report(sequences, plan.pieces, exact=exact)
+    return replace(report, packs=len(plan), lower_bound=bound)
 
 
-def cutting_report(sequences: Sequences, pieces: Pieces, from_row: int = 0) -> Report:
+def cutting_report(
+    sequences: Sequences, pieces: Pieces, from_row: int = 0, exact: bool = True
+) -> Report:
     """What cutting did to the sequences from `from_row` on."""
     own = pieces
     if from_row:
         pieces = pieces.take(np.flatnonzero(pieces.rows >= from_row))
         own = pieces._replace(rows=pieces.rows - from_row)
-    report = count_cuts(sequences.lengths[from_row:], own, sequences.options)
-    return replace(report, sequences_untrained=count_untrained(sequences, pieces))
+    return replace(
+        count_cuts(sequences.lengths[from_row:], own, sequences.options),
+        sequences_untrained=count_untrained(sequences, pieces),
+        tokens_trained=count_trained(sequences, pieces) if exact else None,
+    )

@@ -9,7 +9,16 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 # The examples of files.md and training.md run beside Spark and beside real models.
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/layouts.md", "docs/trl.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/guide.md",
+        "docs/layouts.md",
+        "docs/trl.md",
+        pytest.param("docs/text.md", marks=pytest.mark.slow),
+    ],
+)
 def test_the_examples_run(page):
     code = "\n".join(examples(page))
     assert "assert " in code

@@ -1,12 +1,14 @@
 """What repeats an option's declaration by hand must agree with it."""
 
 import inspect
+import re
 
 import pytest
 
 import arrowpack as ap
 from arrowpack.jobs.spec import JOB_OPTIONS
 from arrowpack.options import OPTIONS, Keywords
+from arrowpack.text.options import TEXT_OPTIONS
 from tests.helpers import ROOT
 
 
@@ -20,6 +22,10 @@ def test_pack_files_has_every_job_option_with_its_default():
     assert keywords == {name: declared.default for name, declared in JOB_OPTIONS.items()}
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_each_option_is_in_the_reference(name):
-    assert f"\n| `{name}` | " in (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize(
+    ("options", "page"), [(OPTIONS, "reference.md"), (TEXT_OPTIONS, "text.md")]
+)
+def test_each_option_has_a_row_in_the_docs(options, page):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    for name in options:
+        assert re.search(rf"^\| [^|]*`{name}`", text, re.MULTILINE), name

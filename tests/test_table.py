@@ -186,3 +186,15 @@ def test_importing_loads_nothing_heavy():
 
 def test_help_shows_the_signature():
     assert "\npack(table: " in pydoc.render_doc(ap.pack, renderer=pydoc.plaintext)
+
+
+def test_the_report_counts_the_packed_tokens_that_every_mask_trains(small_blocks):
+    rows = {
+        "input_ids": [[1, 2, 3, 4, 5], [6, 7]] * 9,
+        "labels": [[-100, 2, 3, 4, 5], [6, 7]] * 9,
+        "completion_mask": [[True, True, False, True, True], [False, True]] * 9,
+    }
+    reports = []
+    ap.pack(rows, 4, overflow="truncate", on_report=reports.append)
+    list(ap.pack_stream(pa.table(rows), 4, overflow="split", window=9, on_report=reports.append))
+    assert [report.tokens_trained for report in reports] == [3 * 9, 4 * 9]

@@ -14,19 +14,28 @@ from typer import Argument, Option
 from arrowpack.cli import display
 from arrowpack.cli.flags import AsJson, Destination, Sources, with_flags
 from arrowpack.cli.plot import new_figure, save_plot
+from arrowpack.cli.show import show_pack
 from arrowpack.errors import FileError, import_extra
 from arrowpack.jobs.inspect import inspect_files
 from arrowpack.jobs.pack.job import run_job
+from arrowpack.jobs.prepare import prepare_files
 from arrowpack.jobs.runner import Runner
+from arrowpack.jobs.show import decode_pack
 from arrowpack.jobs.spec import JOB, JOB_OPTIONS, JobSpec
 from arrowpack.jobs.unpack import unpack_files
 from arrowpack.jobs.verify.check import verify as verify_files
 from arrowpack.options import PLANNING, STRATEGIES, Options
+from arrowpack.text.options import TEXT, TEXT_OPTIONS, TextOptions
 from arrowpack.util.declare import checked
 from arrowpack.util.fingerprint import version
 
 SeqLength = Annotated[int, Option(help="Tokens in a pack.", rich_help_panel=PLANNING)]
 Strategy = Annotated[str, Option(help=f"{', '.join(STRATEGIES)}.", rich_help_panel=PLANNING)]
+_TOKENIZER = "A name on the Hugging Face Hub, or a folder."
+JobsTokenizer = Annotated[
+    str | None,
+    Option(help=_TOKENIZER, metavar="NAME", show_default="the job's", rich_help_panel=TEXT),
+]
 Scheduler = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="Run the shards on this Dask cluster.", rich_help_panel=JOB),
@@ -61,6 +70,25 @@ def pack(
     _print(report, display.show_report, as_json)
 
 
+@app.command()
+@with_flags(TextOptions, Options, JobSpec)
+def prepare(
+    source: Sources,
+    destination: Destination,
+    tokenizer: Annotated[str, Option(help=_TOKENIZER, metavar="NAME", rich_help_panel=TEXT)],
+    seq_length: SeqLength,
+    strategy: Strategy = "bfd",
+    scheduler: Scheduler = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Tokenise text or chats, and pack them into Parquet. Plain text is split by default."""
+    with _cluster(scheduler) as executor:
+        options.update(executor=executor, progress=True)
+        report = prepare_files(source, destination, seq_length, strategy, tokenizer, options)
+    _print(report, display.show_report, as_json)
+
+
 def _print(result: Any, show: Callable[[Any], None], as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(result)))
@@ -86,7 +114,10 @@ def _cluster(address: str | None) -> Iterator[Executor | None]:
 
 
 @app.command()
-@with_flags(Options, JobSpec, only=["column", "max_sequences", "group_by", "align", "workers"])
+@with_flags(
+    *(TextOptions, Options, JobSpec),
+    only={"column", "max_sequences", "group_by", "align", "workers", *TEXT_OPTIONS} - {"keep"},
+)
 def inspect(
     source: Sources,
     seq_length: Annotated[
@@ -97,6 +128,10 @@ def inspect(
         list[str] | None,
         Option(help="A strategy to try.", show_default="all", rich_help_panel=PLANNING),
     ] = None,
+    tokenizer: Annotated[
+        str | None,
+        Option(help=f"For rows of text. {_TOKENIZER}", metavar="NAME", rich_help_panel=TEXT),
+    ] = None,
     plot: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the result too.")] = None,
     as_json: AsJson = False,
     **options: Any,
@@ -106,19 +141,39 @@ def inspect(
     runner = Runner(
         **checked(JOB_OPTIONS, {"workers": options.pop("workers", None)}), progress=True
     )
-    result = inspect_files(source, seq_length or [], strategy or [], options, runner)
+    text = TextOptions.parse({name: options.pop(name) for name in TEXT_OPTIONS.keys() & options})
+    result = inspect_files(
+        source, seq_length or [], strategy or [], options, runner, tokenizer, text
+    )
     if plot:
         save_plot(figure, result, plot)
     _print(result, display.show_inspection, as_json)
 
 
 @app.command()
-def verify(source: Sources, destination: Destination, as_json: AsJson = False) -> None:
+@with_flags(TextOptions, only=["engine"])
+def verify(
+    source: Sources,
+    destination: Destination,
+    tokenizer: JobsTokenizer = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
     """Prove that the output holds each kept piece of the source exactly once."""
-    result = verify_files(source, destination, Runner(progress=True))
+    result = verify_files(source, destination, Runner(progress=True), tokenizer, **options)
     _print(result, display.show_verification, as_json)
     if result.problems:
         raise typer.Exit(1)
+
+
+@app.command()
+def show(
+    packed: Annotated[str, Argument(metavar="PACKED", help="A packed file or folder.")],
+    pack: Annotated[int, Option(metavar="N", help="Which pack, from 0.")] = 0,
+    tokenizer: JobsTokenizer = None,
+) -> None:
+    """Print a pack as text, with its boundaries and its trained tokens marked."""
+    show_pack(decode_pack(packed, pack, tokenizer))
 
 
 @app.command()

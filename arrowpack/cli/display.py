@@ -45,6 +45,8 @@ def show_report(report: Report) -> None:
     table.add_row("Tokens in", f"{report.tokens_in:,}")
     table.add_row("Tokens out", f"{report.tokens_out:,}")
     table.add_row("Tokens dropped", f"{report.tokens_dropped:,}")
+    if report.tokens_trained not in (None, report.tokens_out):
+        table.add_row("Tokens trained", f"{report.tokens_trained:,}")
     table.add_row("Efficiency", _percent(report.efficiency))
     say(table)
     if report.lower_bound is not None:

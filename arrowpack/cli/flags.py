@@ -4,11 +4,12 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from typer import Argument, Option
 
-from arrowpack.errors import Arg, InvalidValueError
+from arrowpack.errors import Arg, FileError, InvalidValueError
 from arrowpack.util.declare import Declaration, declarations
 
 Sources = Annotated[
@@ -99,6 +100,13 @@ def _assignments(given: list[str]) -> dict[str, Any]:
     return values
 
 
+def read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise FileError(f"Can't read the chat template {path}: {error}") from None
+
+
 def _number_or_word(text: str) -> int | str:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
@@ -106,6 +114,7 @@ def _number_or_word(text: str) -> int | str:
 _TEXT_FORMS: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
     "pad_values": (list[str], _assignments),
     "window": (str, _number_or_word),
+    "chat_template": (Path, read_template),
 }
 
 

@@ -24,6 +24,7 @@ from arrowpack.util.arrays import Ints, ranges
 _OFFSET_LISTS = (pa.ListType, pa.LargeListType)
 _LARGE_LISTS = (pa.LargeListType, pa.LargeListViewType)
 _LISTS = (*_OFFSET_LISTS, pa.ListViewType, pa.LargeListViewType, pa.FixedSizeListType)
+_INTEGERS = {1: pa.int8(), 4: pa.int32(), 8: pa.int64()}
 
 
 class Column(NamedTuple):
@@ -57,9 +58,9 @@ def list_array(dtype: pa.DataType, offsets: Ints, values: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(dtype, len(offsets) - 1, buffers, children=[values])
 
 
-def as_arrow(values: NDArray[np.int32 | np.int64]) -> pa.Array:
+def as_arrow(values: NDArray[np.signedinteger[Any]]) -> pa.Array:
     """Unlike `pa.array`, this doesn't import pandas, which takes longer than most packing."""
-    dtype = pa.int32() if values.itemsize == 4 else pa.int64()
+    dtype = _INTEGERS[values.itemsize]
     return pa.Array.from_buffers(dtype, len(values), [None, pa.py_buffer(values)])
 
 

@@ -126,7 +126,8 @@ def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) 
             )
         found = ", ".join(f"{field.name!r} ({field.type})" for field in schema) or "none"
         raise InvalidTypeError(
-            f"There is no list column to pack; the columns are: {found}. Tokenise the text first."
+            f"There is no list column to pack; the columns are: {found}. Tokenise the text first, "
+            "or use prepare."
         )
     require_column(schema.names, name, "column")
     if name in options.carry:
@@ -182,6 +183,11 @@ def require_unique(names: Sequence[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise InvalidValueError(f"{count} columns are named {name!r}. Rename all but one.")
+
+
+def with_features_only(schema: pa.Schema) -> pa.Schema:
+    """Without the metadata that describes anything but these columns."""
+    return pa.schema(schema, features_metadata(schema, (), lambda feature: feature))
 
 
 def features_metadata(

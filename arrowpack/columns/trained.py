@@ -1,4 +1,6 @@
-"""Finding sequences that are packed but have no trained token."""
+"""Counting trained tokens, and the packed sequences that have none."""
+
+from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,18 +11,36 @@ from arrowpack.columns.padding import IGNORE_INDEX
 from arrowpack.columns.sequences import Sequences
 from arrowpack.planning.pieces import Pieces
 from arrowpack.util.arrays import offsets_of
+from arrowpack.util.threads import map_in_order
 
 IGNORED = {"labels": IGNORE_INDEX, "completion_mask": 0, "assistant_masks": 0}
 """The columns that take tokens out of the loss, and the value by which each does."""
+_BYTES_PER_TOKEN = 128.0  # overstated, which keeps a block small enough for the CPU cache
 
 
-def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
-    """The number of sequences among `pieces` in which no kept token is trained."""
-    masks = [
+def count_trained(sequences: Sequences, pieces: Pieces) -> int:
+    """The number of tokens in `pieces` that no loss mask excludes."""
+    masks, fragments = _masks(sequences), sequences.fragments(pieces)
+    if not masks:
+        return int(pieces.lengths.sum())
+
+    def count(row_range: tuple[int, int]) -> int:
+        return int(np.count_nonzero(_trained(sequences, masks, fragments.take(slice(*row_range)))))
+
+    return sum(map_in_order(count, block_ranges(fragments.lengths * _BYTES_PER_TOKEN)))
+
+
+def _masks(sequences: Sequences) -> list[str]:
+    return [
         name
         for name in IGNORED
         if name in sequences.roles.tokens and is_number(sequences.columns[name].gatherer.dtype)
     ]
+
+
+def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
+    """The number of sequences among `pieces` in which no kept token is trained."""
+    masks = _masks(sequences)
     if not masks:
         return 0
     fragments = sequences.fragments(pieces)
@@ -46,7 +66,6 @@ def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
 
 def _trained(sequences: Sequences, masks: list[str], fragments: Pieces) -> NDArray[np.bool_]:
     total = int(fragments.lengths.sum())
-    trained = np.ones(total, np.bool_)
-    for name in masks:
-        trained &= as_numpy(sequences.tokens(name, fragments, total)) != IGNORED[name]
+    each = (as_numpy(sequences.tokens(name, fragments, total)) != IGNORED[name] for name in masks)
+    trained: NDArray[np.bool_] = reduce(np.logical_and, each)
     return trained

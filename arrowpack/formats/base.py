@@ -6,11 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
+from arrowpack.columns.values import python_values, records_of
 from arrowpack.errors import ArrowpackError, FileError, InvalidValueError
 
 
@@ -40,7 +41,17 @@ class Unit(NamedTuple):
 
 
 Description = tuple[pa.Schema | None, list[Unit]]
-Batches = Iterator[tuple[pa.Table, float]]
+
+
+class Batch(NamedTuple):
+    table: pa.Table
+    share: float
+    """How much of `Unit.size` it stands for."""
+    records: Sequence[dict[str, Any]] = ()
+    """From `read_records`: a dict for each row."""
+
+
+Batches = Iterator[Batch]
 
 
 @dataclass(frozen=True)
@@ -55,10 +66,30 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
-        """Read adjacent units of one file in bounded batches, each with its share of `Unit.size`.
+        """Read adjacent units of one file in bounded batches.
 
         `selects` says that the file may have columns that `schema` leaves out.
         """
+
+    def column_names(self, file: File) -> list[str] | None:
+        """The columns, or those of the first row if rows may differ. None if that is unknown."""
+        schema, _ = self.describe(file, None)
+        return None if schema is None else list(schema.names)
+
+    def describe_records(self, file: File, columns: Sequence[str]) -> Description:
+        """`describe` for `read_records`. Only `columns` need a type."""
+        return self.describe(file, None)
+
+    def read_records(
+        self, units: Sequence[Unit], schema: pa.Schema, names: Sequence[str]
+    ) -> Batches:
+        """`read`, and also the columns `names` as the Python values that were written."""
+        stored = self.describe(units[0].file, None)[0] or pa.schema([])
+        names = [name for name in names if name in stored.names]
+        wanted = pa.schema([stored.field(name) for name in dict.fromkeys([*names, *schema.names])])
+        for table, share, _ in self.read(units, wanted, True):
+            columns = {name: python_values(name, table[name]) for name in names}
+            yield Batch(table, share, records_of(columns, len(table)))
 
 
 @contextmanager

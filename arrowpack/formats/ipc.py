@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from arrowpack.formats.base import Batches, Description, File, Format, Unit
+from arrowpack.formats.base import Batch, Batches, Description, File, Format, Unit
 
 
 class Ipc(Format):
@@ -24,7 +24,7 @@ class Ipc(Format):
                 batch.validate(full=True)  # unlike the other formats, the reader doesn't check it
                 share = min(batch.nbytes / 8, left)
                 left -= share
-                yield pa.Table.from_batches([batch]), share
+                yield Batch(pa.Table.from_batches([batch]), share)
 
 
 def _open(stream: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from arrowpack.columns.index import is_list
 from arrowpack.errors import Arg, InvalidTypeError
-from arrowpack.formats.base import Batches, Description, File, Format, Unit
+from arrowpack.formats.base import Batch, Batches, Description, File, Format, Unit
 from arrowpack.util.atomic import atomically, writing
 
 _VALUES_PER_BATCH = 1 << 20
@@ -52,7 +52,7 @@ class Parquet(Format):
                     batch_size, [unit.group], columns, use_threads=False
                 ):
                     seen += len(batch)
-                    yield pa.Table.from_batches([batch]), unit.size * len(batch) / rows
+                    yield Batch(pa.Table.from_batches([batch]), unit.size * len(batch) / rows)
                 if seen != rows:
                     raise pa.ArrowInvalid(f"row group {unit.group} has {seen} of its {rows} rows")
 

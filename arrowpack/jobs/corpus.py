@@ -5,25 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Protocol
 
 import pyarrow as pa
 
-from arrowpack.columns.schema import Roles, require_column, require_unique, roles_of
+from arrowpack.columns.schema import (
+    Roles,
+    require_column,
+    require_unique,
+    roles_of,
+    with_features_only,
+)
 from arrowpack.errors import InvalidValueError, naming
 from arrowpack.formats.base import Description, File, Unit, reading
 from arrowpack.jobs.schemas import common_schema, with_integer_ids
+from arrowpack.jobs.text import TextStep
 from arrowpack.options import Options
 from arrowpack.util.threads import map_in_order
-
-
-class Transform(Protocol):
-    """A step between reading and packing that keeps the number of rows, such as tokenising.
-
-    Its `repr` goes into the manifest, to check whether a job may be resumed.
-    """
-
-    def __call__(self, table: pa.Table) -> pa.Table: ...
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,13 @@ class ReadOptions:
     inferred: pa.Schema | None
     """The schema for parsing formats that store no types, before that cast."""
     selects: bool
-    transform: Transform | None
+    as_records: bool = False
+    """Whether the files hold text. `stored` then has only the columns that are carried along."""
+    text: TextStep | None = None
+
+    @property
+    def sequences_per_row(self) -> int:
+        return self.text.encoder.row_format.sequences_per_row if self.text else 1
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,16 @@ class Shard:
     def only(self, names: Sequence[str]) -> Shard:
         """The same rows, reading only these columns if possible."""
         read_options = self.read_options
-        if read_options.transform is not None:
+        if read_options.text and not set(names) <= set(read_options.stored.names):
             return self
-        inferred = read_options.inferred and _selected(read_options.inferred, names)
+        inferred = read_options.inferred
+        if inferred is not None:
+            inferred = _selected(inferred, names)
         return replace(
             self,
-            read_options=ReadOptions(_selected(read_options.stored, names), inferred, True, None),
+            read_options=ReadOptions(
+                _selected(read_options.stored, names), inferred, True, read_options.as_records
+            ),
         )
 
 
@@ -80,19 +87,23 @@ class Corpus:
         cls,
         files: list[File],
         columns: Sequence[str] | None = None,
-        transform: Transform | None = None,
+        text: TextStep | None = None,
     ) -> Corpus:
         """Read each file's footer or first block, and nothing more."""
         schemas, units = {}, []
-        described = map_in_order(lambda file: describe(file, columns), files)
+        if text is not None:
+            columns = text.encoder.options.keep
+        described = map_in_order(lambda file: _describe(file, columns, text), files)
         for file, (schema, its_units) in zip(files, described, strict=True):
             units += its_units
             if schema is not None:
                 with naming(file.name):
-                    schemas[file] = _selected(schema, columns)
+                    schemas[file] = _selected(schema, columns, "keep" if text else "columns")
         if not schemas:
             raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
 
+        if text is not None:  # other metadata describes the text columns
+            schemas = {file: with_features_only(schema) for file, schema in schemas.items()}
         stored = common_schema(
             (file.name, schema if file.format.stores_types else with_integer_ids(schema))
             for file, schema in schemas.items()
@@ -102,9 +113,12 @@ class Corpus:
         ]
         inferred = common_schema(untyped) if untyped else None
         with naming(files[0].name):
-            schema = transform(stored.empty_table()).schema if transform else stored
+            schema = text.encoder.schema(stored) if text else stored
         return cls(
-            files, units, ReadOptions(stored, inferred, columns is not None, transform), schema
+            files,
+            units,
+            ReadOptions(stored, inferred, columns is not None, text is not None, text),
+            schema,
         )
 
     def roles(self, options: Options) -> Roles:
@@ -128,15 +142,19 @@ class Corpus:
         return [Shard.of(run, self.read_options) for run in runs]
 
 
-def describe(file: File, columns: Sequence[str] | None) -> Description:
+def _describe(file: File, columns: Sequence[str] | None, text: TextStep | None) -> Description:
     with reading(file):
+        if text is not None:
+            return file.format.describe_records(file, columns or ())
         return file.format.describe(file, columns)
 
 
-def _selected(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
+def _selected(
+    schema: pa.Schema, columns: Sequence[str] | None, option: str = "columns"
+) -> pa.Schema:
     require_unique([name for name in schema.names if columns is None or name in columns])
     if columns is None:
         return schema
     for name in columns:
-        require_column(schema.names, name, "columns")
+        require_column(schema.names, name, option)
     return pa.schema([schema.field(name) for name in columns], schema.metadata)

@@ -12,14 +12,17 @@ import numpy as np
 from arrowpack.errors import InvalidValueError
 from arrowpack.jobs.corpus import Corpus
 from arrowpack.jobs.lengths import measure
+from arrowpack.jobs.prepare import for_text, keeping_named_columns
 from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.shards import shards_of
 from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
+from arrowpack.jobs.text import TextStep, detect_encoder
 from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
 from arrowpack.planning.groups import Groups
 from arrowpack.planning.pack_plan import plan_packs
 from arrowpack.planning.pieces import count_cuts
 from arrowpack.storage.sources import Location, find_files, parse_sources
+from arrowpack.text.options import TextOptions
 from arrowpack.util.arrays import Ints
 
 PERCENTILES = (0, 25, 50, 75, 90, 99, 99.9, 100)
@@ -65,13 +68,21 @@ def inspect_files(
     strategies: Sequence[str],
     given: dict[str, Any],
     runner: Runner,
+    tokenizer: str | None = None,
+    text: TextOptions | None = None,
 ) -> Inspection:
-    """`given` holds the options that affect a plan."""
+    """`given` holds the options that affect a plan. With a `tokenizer`, the rows are text."""
     for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
         options = Options.parse(size, name, given)  # fail before reading anything
     options = replace(options, align=1)  # align would require a pad value
+    files, step = find_files(parse_sources(source)), None
+    if tokenizer is not None:
+        encoder = detect_encoder(files, tokenizer, text or TextOptions())
+        encoder = keeping_named_columns(encoder, options)
+        step, group_by = TextStep(encoder), for_text(options, encoder).group_by
+        given, options = {**given, "group_by": group_by}, replace(options, group_by=group_by)
     named = [name for name in (options.column, options.group_by) if name is not None]
-    corpus = Corpus.open(find_files(parse_sources(source)), named if options.column else None)
+    corpus = Corpus.open(files, named if options.column else None, step)
     shards = shards_of(corpus, DEFAULT_SHARD_SIZE, options, runner)
     lengths, groups, _ = measure(corpus, shards, options, runner)
 
@@ -81,8 +92,13 @@ def inspect_files(
         marks = np.percentile(non_empty, PERCENTILES, method="inverted_cdf").tolist()
         percentiles = {f"{share:g}": mark for share, mark in zip(PERCENTILES, marks, strict=True)}
     strategies = strategies or [name for name in STRATEGIES if _applies(name, given)]
+
+    def parse(size: int, strategy: str) -> Options:
+        parsed = Options.parse(size, strategy, given)
+        return parsed if step is None else for_text(parsed, step.encoder)
+
     outcomes = [
-        _outcome(lengths, groups, name, Options.parse(size, name, given))
+        _outcome(lengths, groups, name, parse(size, name))
         for size in dict.fromkeys(seq_lengths or _likely_sizes(percentiles, given.get("align", 1)))
         for name in dict.fromkeys(strategies)
     ]

@@ -29,8 +29,13 @@ class Measured(NamedTuple):
 def measure(corpus: Corpus, shards: Sequence[Shard], options: Options, runner: Runner) -> Measured:
     column, key = corpus.roles(options).column, options.group_by
     names = [column] if key is None else [column, key]
-    reduced = replace(options, column=column, carry=tuple(names[1:]), row_index=None)
-    reduced = replace(reduced, pad_values=((column, 0),))
+    reduced = replace(options, column=column, row_index=None)
+    carried = [
+        name
+        for name in corpus.roles(options).carried
+        if name in shards[0].only(names).read_options.stored.names
+    ]
+    reduced = replace(reduced, carry=tuple(carried), pad_values=((column, 0),))
     tasks = [Task(partial(_measure, shard.only(names), reduced), shard.size) for shard in shards]
     lengths, starts = zip(*runner.run("Measuring", tasks), strict=True)
     groups = None if key is None else Groups(np.concatenate(starts).cumsum())
@@ -39,7 +44,7 @@ def measure(corpus: Corpus, shards: Sequence[Shard], options: Options, runner: R
 
 def _measure(shard: Shard, options: Options, tick: Tick) -> tuple[Ints, NDArray[np.bool_]]:
     lengths, starts = [np.empty(0, np.int64)], [np.empty(0, np.bool_)]
-    for _, sequences, _ in scan(Reader(shard, options.column, tick), options):
+    for _, _, sequences, _ in scan(Reader(shard, options.column, tick), options):
         lengths.append(sequences.lengths)
         if sequences.groups is not None:
             starts.append(np.diff(sequences.groups.ids, prepend=-1) > 0)

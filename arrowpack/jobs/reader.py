@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from types import TracebackType
 
@@ -12,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.index import lengths_of
-from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_from
-from arrowpack.formats.base import Batches, File, Unit, reading
+from arrowpack.errors import Arg, InvalidValueError, RowError
+from arrowpack.formats.base import Batch, Batches, File, Unit, reading
 from arrowpack.jobs.corpus import ReadOptions, Shard
 from arrowpack.jobs.runner import Tick
 from arrowpack.util.arrays import Ints
@@ -22,35 +23,55 @@ from arrowpack.util.arrays import Ints
 class Reader:
     """Iterates over a shard's tables. As a context, it adds the file to a `RowError`.
 
-    Rows are numbered from the shard's `first_row`. `tick` gets the token counts of `column`.
+    Rows are numbered from `first_row`; a preference pair counts as two.
+    `tick` gets the token counts of `column`.
     """
 
     def __init__(self, shard: Shard, column: str | None, tick: Tick) -> None:
         self._shard, self._column, self._tick = shard, column, tick
-        self.first_row = shard.first_row
+        self._each = shard.read_options.sequences_per_row
+        self.first_row = shard.first_row * self._each
+        self.special_rows = 0
+        """How many rows of text so far held the string of a special token."""
         self._firsts: list[int] = []
         self._origins: list[tuple[File, int]] = []
 
     def __iter__(self) -> Iterator[pa.Table]:
-        shard, read_options = self._shard, self._shard.read_options
+        shard = self._shard
         row = shard.first_row - shard.skip
         stop = sys.maxsize if shard.rows is None else shard.first_row + shard.rows
         for file, group in groupby(shard.units, lambda unit: unit.file):
             units = list(group)
-            self._firsts.append(row)
+            self._firsts.append(row * self._each)
             self._origins.append((file, units[0].first_row))
-            for table, share in _read(units, read_options):
-                table = _cast(table, read_options.stored, file)
-                with counting_rows_from(row):
-                    if read_options.transform is not None:
-                        table = read_options.transform(table)
-                    self._tick(share, self._tokens(table))
-                own = table[max(shard.first_row - row, 0) : stop - row]
-                row += len(table)
-                if len(own):
-                    yield own
-                if row >= stop:
-                    return
+            batches = _read(units, shard.read_options)
+            while row < stop:
+                with self._counting_from(row):
+                    if (batch := next(batches, None)) is None:
+                        break
+                size = len(batch.table)
+                own = slice(min(max(shard.first_row - row, 0), size), min(stop - row, size))
+                with self._counting_from(row + own.start):
+                    table = self._rows(batch, own, file, row + own.start)
+                    self._tick(batch.share, self._tokens(table))
+                row += size
+                if len(table):
+                    yield table
+
+    def _rows(self, batch: Batch, own: slice, file: File, first_row: int) -> pa.Table:
+        options = self._shard.read_options
+        table = _cast(batch.table, options.stored, file)[own]
+        if options.text is not None:
+            table, special_rows = options.text(batch.records[own], table, first_row)
+            self.special_rows += special_rows
+        return table
+
+    @contextmanager
+    def _counting_from(self, first_row: int) -> Iterator[None]:
+        try:
+            yield
+        except RowError as error:
+            raise error.at((first_row + error.row) * self._each) from None
 
     def _tokens(self, table: pa.Table) -> int:
         name = self._column
@@ -60,14 +81,14 @@ class Reader:
         """The file that a row was read from, and its number there."""
         index = bisect_right(self._firsts, row) - 1
         file, first = self._origins[index]
-        return file, first + row - self._firsts[index]
+        return file, first + (row - self._firsts[index]) // self._each
 
     def origins(self, rows: Ints) -> Iterator[tuple[File, slice, Ints]]:
         """`origin` for ascending rows: each file, which of `rows` it has, and their numbers."""
         cuts = [*np.searchsorted(rows, self._firsts).tolist(), len(rows)]
         for index in np.flatnonzero(np.diff(cuts)):
             (file, first), which = self._origins[index], slice(cuts[index], cuts[index + 1])
-            yield file, which, rows[which] + (first - self._firsts[index])
+            yield file, which, first + (rows[which] - self._firsts[index]) // self._each
 
     def __enter__(self) -> Reader:
         return self
@@ -84,10 +105,16 @@ def _read(units: list[Unit], options: ReadOptions) -> Batches:
     file = units[0].file
     schema = options.stored if file.format.stores_types else options.inferred
     with reading(file):
-        yield from file.format.read(units, schema, options.selects)
+        if options.as_records:
+            names = options.text.encoder.row_format.columns if options.text else ()
+            yield from file.format.read_records(units, schema, names)
+        else:
+            yield from file.format.read(units, schema, options.selects)
 
 
 def _cast(table: pa.Table, schema: pa.Schema, file: File) -> pa.Table:
+    if not len(schema):
+        return table.select([])  # which keeps the number of rows
     columns = []
     for field in schema:
         column = table.column(field.name)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import counting_rows_from
 from arrowpack.jobs.reader import Reader
@@ -16,6 +18,7 @@ from arrowpack.windows import SMALL_WINDOW, windows
 class Window(NamedTuple):
     first_row: int
     """The number of its first row in the corpus. `pieces` count rows from there."""
+    table: pa.Table
     sequences: Sequences
     pieces: Pieces
 
@@ -30,6 +33,6 @@ def scan(
             with counting_rows_from(first_row):
                 sequences = Sequences(table, options)
                 pieces = cut(sequences.lengths, options, sequences.groups, tokens_before)
-            yield Window(first_row, sequences, pieces)
+            yield Window(first_row, table, sequences, pieces)
             first_row += len(table)
             tokens_before += int(options.aligned(sequences.lengths).sum())

@@ -15,6 +15,7 @@ from arrowpack.jobs.corpus import Corpus, Shard
 from arrowpack.jobs.reader import Reader
 from arrowpack.jobs.runner import Runner, Task, Tick
 from arrowpack.options import Options
+from arrowpack.text.encoder import PAIR
 from arrowpack.util.arrays import offsets_of
 
 
@@ -27,17 +28,19 @@ class _Summary(NamedTuple):
 
 
 def shards_of(corpus: Corpus, size: int, options: Options, runner: Runner) -> list[Shard]:
-    """Shards that split no group, and that know their first row if `row_index` needs it."""
+    """Shards that split no group, and that know their first row if the output numbers rows."""
     shards, key = corpus.shards(size), options.group_by
-    if len(shards) == 1 or (options.row_index is None and key is None):
+    reads = corpus.read_options
+    numbers_pairs = reads.sequences_per_row > 1
+    if numbers_pairs and key == PAIR:
+        key = None  # both sides of a pair come from one row
+    if len(shards) == 1 or (options.row_index is None and key is None and not numbers_pairs):
         return shards
     if key is None and all(unit.rows is not None for unit in corpus.units):
         summaries = [_Summary(sum(unit.rows or 0 for unit in shard.units)) for shard in shards]
     else:
-        column = key or corpus.roles(options).column
-        tasks = [
-            Task(partial(_summarise, shard.only([column]), key), shard.size) for shard in shards
-        ]
+        names = [key] if key else [] if reads.text else [corpus.roles(options).column]
+        tasks = [Task(partial(_summarise, shard.only(names), key), shard.size) for shard in shards]
         summaries = runner.run("Counting", tasks)
     firsts = offsets_of(np.array([summary.rows for summary in summaries])).tolist()
 

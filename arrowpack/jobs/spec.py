@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.jobs.corpus import Transform
 from arrowpack.jobs.runner import MAX_DEFAULT_WORKERS, Runner
+from arrowpack.jobs.text import TextStep
 from arrowpack.options import COLUMNS, OPTIONS, PLANNING, Options
 from arrowpack.storage.destination import is_one_file, local_path, require_apart
 from arrowpack.storage.settings import Settings
@@ -78,10 +78,11 @@ class JobSpec:
         require_apart(spec.sources, spec.destination)
         return spec
 
-    def settings(self, transform: Transform | None = None) -> Settings:
+    def settings(self, text: TextStep | None = None) -> Settings:
         shard_size = self.shard_size or max(DEFAULT_SHARD_SIZE, 4 * (self.window or 0))
-        identity = None if transform is None else repr(transform)
-        return Settings(self.options, self.window, shard_size, self.columns, identity)
+        return Settings(
+            self.options, self.window, shard_size, self.columns, text.to_json() if text else None
+        )
 
     def runner(self) -> Runner:
         return Runner(self.workers, self.executor, self.progress)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -26,23 +27,23 @@ class PackPlan:
     pieces: Pieces
     order: Ints
     offsets: Ints
-    output_offsets: Ints
-    """Where piece `order[i]` starts in the packed tokens. The last entry is the total."""
-    lower_bound: LazyBound | None
+    lower_bound: LazyBound | None = None
     """Set only if all pieces were planned together."""
 
-    @classmethod
-    def of(
-        cls, pieces: Pieces, order: Ints, offsets: Ints, lower_bound: LazyBound | None = None
-    ) -> PackPlan:
-        output_offsets = np.empty(len(order) + 1, np.int64)
-        _sum_in_order(order, pieces.lengths, output_offsets)
-        return cls(pieces, order, offsets, output_offsets, lower_bound)
+    @cached_property
+    def output_offsets(self) -> Ints:
+        """Where piece `order[i]` starts in the packed tokens. The last entry is the total."""
+        return self._find_offsets(self.pieces.lengths, overwrite=False)
 
     def offsets_by_piece(self) -> Ints:
-        """`output_offsets`, indexed by piece. Every piece must be in the plan."""
-        offsets = np.empty_like(self.order)
-        _store_in_order(self.order, self.output_offsets, offsets)
+        """`output_offsets`, indexed by piece. Call it first, and one pass computes both."""
+        by_piece = self.pieces.lengths.copy()
+        vars(self)["output_offsets"] = self._find_offsets(by_piece, overwrite=True)
+        return by_piece
+
+    def _find_offsets(self, lengths: Ints, overwrite: bool) -> Ints:
+        offsets = np.empty(len(self.order) + 1, np.int64)
+        _sum_in_order(self.order, lengths, offsets, overwrite)
         return offsets
 
     def __len__(self) -> int:
@@ -56,7 +57,7 @@ class PackPlan:
         """Only these packs, in this order."""
         counts = np.diff(self.offsets)[packs]
         order = self.order[ranges(self.offsets[packs], counts)]
-        return PackPlan.of(self.pieces, order, offsets_of(counts))
+        return PackPlan(self.pieces, order, offsets_of(counts))
 
     def fills(self, options: Options) -> Ints:
         """The tokens in each pack, with the padding that `align` adds."""
@@ -75,25 +76,20 @@ class PackPlan:
         firsts = offsets_of(np.array([len(one.pieces.rows) for one in plans]))
         orders = [one.order + first for one, first in zip(plans, firsts, strict=False)]
         counts = np.concatenate([np.diff(one.offsets) for one in plans])
-        return cls.of(pieces, np.concatenate(orders), offsets_of(counts))
+        return cls(pieces, np.concatenate(orders), offsets_of(counts))
 
 
 @kernel
-def _sum_in_order(order: Ints, lengths: Ints, offsets: Ints) -> None:
-    """`offsets_of(lengths[order])`, with prefetching."""
+def _sum_in_order(order: Ints, lengths: Ints, offsets: Ints, overwrite: bool) -> None:
+    """`offsets_of(lengths[order])`. It can also overwrite each length with its output offset."""
     total = offsets[0] = 0
     for i in range(len(order)):
         prefetch(lengths.ctypes.data + 8 * order[min(i + _PIECES_AHEAD, len(order) - 1)])
-        total += lengths[unsigned(order[i])]
+        length = lengths[unsigned(order[i])]
+        if overwrite:
+            lengths[unsigned(order[i])] = total
+        total += length
         offsets[i + 1] = total
-
-
-@kernel
-def _store_in_order(order: Ints, values: Ints, target: Ints) -> None:
-    """`target[order] = values`, with prefetching."""
-    for i in range(len(order)):
-        prefetch(target.ctypes.data + 8 * order[min(i + _PIECES_AHEAD, len(order) - 1)])
-        target[unsigned(order[i])] = values[i]
 
 
 def plan_packs(lengths: Ints, options: Options, groups: Groups | None = None) -> PackPlan:
@@ -122,7 +118,7 @@ def assign(pieces: Pieces, options: Options, groups: Groups | None = None) -> Pa
     if groups is not None:
         members = np.diff(runs)[order]
         order, offsets = ranges(runs[order], members), offsets_of(members)[offsets]
-    return PackPlan.of(pieces, order, offsets, lazy_bound(items, assignment))
+    return PackPlan(pieces, order, offsets, lazy_bound(items, assignment))
 
 
 def shuffled(plan: PackPlan, options: Options) -> PackPlan:
@@ -145,7 +141,7 @@ def _restore_piece_order(plan: PackPlan, options: Options) -> PackPlan:
     # Full-length pieces can swap packs freely, so those of each sequence are put back in order.
     full = np.flatnonzero(pieces.lengths[order] == options.max_piece_length)
     order[full[np.argsort(rows[full], kind="stable")]] = np.sort(order[full])
-    return PackPlan.of(pieces, order, plan.offsets)
+    return PackPlan(pieces, order, plan.offsets)
 
 
 def _random(seed: int, data: Ints) -> np.random.Generator:

@@ -29,7 +29,19 @@ class Settings:
     """None plans the whole corpus at once."""
     shard_size: int
     columns: tuple[str, ...] | None = None
-    transform: str | None = None
+    transform: dict[str, Any] | str | None = None
+    """How text was tokenised. Release 0.1.0 stored a string, which can only be compared."""
+
+    @property
+    def text(self) -> dict[str, Any] | None:
+        return self.transform if isinstance(self.transform, dict) else None
+
+    def identity(self) -> dict[str, Any]:
+        """`to_json` without the tokenizer's name: a job knows its tokenizer by content."""
+        return self._anonymous().to_json()
+
+    def _anonymous(self) -> Settings:
+        return replace(self, transform={**self.text, "tokenizer": None}) if self.text else self
 
     def to_json(self) -> dict[str, Any]:
         """A later option is left out while it has its default.
@@ -61,10 +73,14 @@ class Settings:
         return cls(options, window, shard_size, kept, transform)
 
     def difference(self, earlier: Settings) -> str | None:
-        now, before = self._values(), earlier._values()
-        for name, value in now.items():
-            if value != before[name]:
-                return f"{name} was {before[name]!r}, and is now {value!r}"
+        now, before = (one._anonymous()._values() for one in (self, earlier))
+        if self.text and earlier.text:
+            now, before = (one.pop("transform") | one for one in (now, before))
+        if now.get("tokenizer_sha256") != before.get("tokenizer_sha256"):
+            return "it used another tokenizer, or the tokenizer's files have changed"
+        for name in now | before:
+            if now.get(name) != before.get(name):
+                return f"{name} was {before.get(name)!r:.80}, and is now {now.get(name)!r:.80}"
         return None
 
 

@@ -110,6 +110,18 @@ def test_the_command_runs_on_dask(cli, cluster, corpus, tmp_path, window):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
+def test_dask_workers_get_the_callers_tokenizer(cluster, tmp_path):
+    tokenizer = need("transformers").AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.add_tokens(["qqzz"])  # which no worker could load by name
+    pq.write_table(pa.table({"text": ["qqzz"] * 4}), tmp_path / "in.parquet", row_group_size=1)
+    with need("distributed").Client(cluster) as client:
+        how = {"tokenizer": tokenizer, "shard_size": 1, "executor": client.get_executor(pure=False)}
+        ap.prepare(tmp_path / "in.parquet", tmp_path / "out", 2, window="all", **how)
+    assert read_packs(tmp_path / "out")["input_ids"].to_pylist() == [[50257, 50256]] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
 def test_a_dask_worker_is_killed_in_mid_job(cli, cluster, tmp_path):
     source, out = tmp_path / "in.parquet", tmp_path / "there"
     pq.write_table(random_table(20_000, 40), source, row_group_size=100)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -41,6 +40,7 @@ class Scatter:
             if isinstance(gatherer := sequences.columns[name].gatherer, FixedWidth)
             and not gatherer.has_nulls
         }
+        self._offsets = plan.offsets_by_piece() if self.gatherers else np.empty(0, np.int64)
         widths = [gatherer.width for gatherer in self.gatherers.values()]
         self.bytes = plan.tokens * sum(widths)
 
@@ -73,14 +73,13 @@ class Scatter:
         if not tasks:
             return
         cuts = sorted({count * task // tasks for task in range(tasks + 1)})
-        copy = partial(self._copy, self._plan.offsets_by_piece())
-        for stop in map_in_order(copy, list(pairwise(cuts))):
+        for stop in map_in_order(self._copy, list(pairwise(cuts))):
             yield self.bytes * stop / count
 
-    def _copy(self, by_piece: Ints, row_range: tuple[int, int]) -> int:
+    def _copy(self, row_range: tuple[int, int]) -> int:
         sequences, plan, part = self._sequences, self._plan, slice(*row_range)
         fragments = sequences.fragments(plan.pieces.take(part))
-        offsets = _fragment_offsets(by_piece[part], fragments.lengths)
+        offsets = _fragment_offsets(self._offsets[part], fragments.lengths)
         if len(self.edges) > 2:
             slabs = np.searchsorted(self._starts[:-1], offsets, "right") - 1
             offsets = slabs << INDEX_BITS | offsets - np.take(self._starts, slabs)

@@ -1,7 +1,8 @@
 """`window="all"`: one plan for the whole corpus, applied through temporary files.
 
 The corpus is read twice: for its lengths, and then to spill each piece to the part that the plan
-puts it in. A part is small enough to load and assemble.
+puts it in. A part is small enough to load and assemble. Text is first tokenised into temporary
+files, so that it is tokenised only once.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from arrowpack.errors import InvalidValueError
 from arrowpack.jobs.corpus import Corpus, Shard
 from arrowpack.jobs.lengths import measure
 from arrowpack.jobs.pack.parts import Part
+from arrowpack.jobs.pack.tokenised import tokenise_to_disk
 from arrowpack.jobs.reader import Reader
 from arrowpack.jobs.runner import Runner, Task, Tick
 from arrowpack.jobs.scan import scan
@@ -43,6 +45,11 @@ class GlobalPlan:
         self._options = options = settings.options
         self._column, self._scratch, self._runner = corpus.roles(options).column, scratch, runner
         self._shards = shards_of(corpus, settings.shard_size, options, runner)
+        self._special_rows = 0
+        if corpus.read_options.text is not None:
+            self._shards, self._special_rows = tokenise_to_disk(
+                self._shards, corpus.schema, options, scratch, runner
+            )
         self._lengths, groups, self._firsts = measure(corpus, self._shards, options, runner)
         self._plan = plan = plan_packs(self._lengths, options, groups)
 
@@ -52,7 +59,7 @@ class GlobalPlan:
         sha256 = hashlib.sha256()
         for array in (plan.order, plan.offsets, self._edges):
             sha256.update(array.data)
-        job = settings.to_json(), sha256.hexdigest()
+        job = settings.identity(), sha256.hexdigest()
         self.keys = [digest(*job, number) for number in range(len(self._edges) - 1)]
         self._cutting = Report(seq_length=options.seq_length)
 
@@ -85,7 +92,12 @@ class GlobalPlan:
 
     def total(self, reports: Sequence[Report]) -> Report:
         bound, packs = self._plan.lower_bound, sum(report.packs for report in reports)
-        return replace(self._cutting, packs=packs, lower_bound=bound() if bound else None)
+        return replace(
+            self._cutting,
+            packs=packs,
+            sequences_with_special_tokens=self._special_rows,
+            lower_bound=bound() if bound else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -111,7 +123,7 @@ class _ShardSpill:
     def _sorted_pieces(self, tick: Tick, on_report: OnReport) -> Iterator[tuple[pa.Table, Ints]]:
         reader = Reader(self.shard, self.column, tick)
         lengths, positions = self.lengths, self.positions  # of what is not yet read
-        for first_row, sequences, pieces in scan(
+        for first_row, _, sequences, pieces in scan(
             reader, self.options, DEFAULT_WINDOW, self.tokens_before
         ):
             planned, lengths = np.split(lengths, [len(sequences.lengths)])
@@ -146,7 +158,7 @@ class _SpilledPart:
         last = table.num_columns - 1
         numbers = table.column(last).to_numpy().astype(np.int64)
         sequences = Sequences(table.remove_column(last), self.options)
-        plan = PackPlan.of(Pieces.whole(sequences.lengths), order, self.offsets)
+        plan = PackPlan(Pieces.whole(sequences.lengths), order, self.offsets)
         for batch in Assembly(sequences, plan, numbers).batches():
             share = self.size * len(batch) / len(plan)
             tick(share, round(share))

@@ -11,14 +11,16 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from arrowpack.errors import ExistsError, InvalidTypeError, InvalidValueError
+from arrowpack.errors import Arg, ExistsError, InvalidTypeError, InvalidValueError
+from arrowpack.formats.base import File
 from arrowpack.formats.parquet import require_writable, write_parquet
-from arrowpack.jobs.corpus import Corpus, Transform
+from arrowpack.jobs.corpus import Corpus
 from arrowpack.jobs.pack.global_plan import GlobalPlan
 from arrowpack.jobs.pack.parts import Part, Partitioning
 from arrowpack.jobs.pack.windowed import Windowed
 from arrowpack.jobs.runner import Runner, Task, Tick
 from arrowpack.jobs.spec import JobSpec
+from arrowpack.jobs.text import TextStep
 from arrowpack.report import OnReport, Report, deliver_report, summed
 from arrowpack.storage.destination import (
     another_job,
@@ -37,11 +39,11 @@ from arrowpack.util.threads import in_background
 _BLOCKS_AHEAD = 6  # most of a window's, so that the next is read while this one is encoded
 
 
-def run_job(spec: JobSpec, transform: Transform | None = None) -> Report:
-    corpus = Corpus.open(find_files(spec.sources), spec.columns, transform)
+def run_job(spec: JobSpec, files: list[File] | None = None, text: TextStep | None = None) -> Report:
+    corpus = Corpus.open(files or find_files(spec.sources), spec.columns, text)
     require_writable(corpus.roles(spec.options).packed)
     job, path = (
-        _Job(corpus, spec.settings(transform), spec.runner(), spec.overwrite),
+        _Job(corpus, spec.settings(text), spec.runner(), spec.overwrite),
         spec.destination,
     )
     report = job.to_file(path) if is_one_file(path) else job.to_folder(path)
@@ -75,7 +77,7 @@ class _Job:
                     path,
                     self._schema(inputs=inputs),
                     in_background(_chained(parts, tick, reports.append), _BLOCKS_AHEAD),
-                    lambda: report_entry(partitioning.total(reports)),
+                    lambda: report_entry(self._total(partitioning, reports)),
                 )
             return partitioning.total(reports)
 
@@ -140,7 +142,7 @@ class _Job:
             tasks.append(Task(work, part.size))
         self.runner.run("Packing", tasks, record)
 
-        manifest.report = report = partitioning.total([done[name].report for name in names])
+        manifest.report = report = self._total(partitioning, [done[name].report for name in names])
         save()
         return report
 
@@ -152,6 +154,17 @@ class _Job:
             for part in self.runner.run("Checking", tasks)
             if part is not None and manifest.parts.get(part.file.name, part.file) == part.file
         }
+
+    def _total(self, partitioning: Partitioning, reports: Sequence[Report]) -> Report:
+        report = partitioning.total(reports)
+        if self.settings.text is not None and not report.tokens_trained:
+            raise InvalidValueError(
+                f"None of the {report.sequences:,} sequences from {self.corpus.files[0].name} has "
+                "a trained token. Check that the rows have text or an assistant turn, and that ",
+                Arg("seq_length"),
+                " leaves room for it.",
+            )
+        return report
 
     def _partition(self, scratch: Path) -> Partitioning:
         if self.settings.window is None:

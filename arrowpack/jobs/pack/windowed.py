@@ -25,7 +25,7 @@ class Windowed:
         column = corpus.roles(options).column
         shards = shards_of(corpus, settings.shard_size, options, runner)
         self._parts = [_ShardPart(shard, options, column, window) for shard in shards]
-        job = settings.to_json()
+        job = settings.identity()
         self.keys = [
             digest(job, number, [(unit.file.size, unit.group) for unit in shard.units])
             for number, shard in enumerate(shards)
@@ -51,7 +51,9 @@ class _ShardPart:
 
     def batches(self, tick: Tick, on_report: OnReport) -> Iterator[pa.RecordBatch]:
         with Reader(self.shard, self.column, tick) as tables:
-            first_row = self.shard.first_row
+            first_row = tables.first_row
             for batch in pack_windows(tables, self.options, self.window, on_report, first_row):
                 tick(0, 0)
                 yield batch
+        seq_length, special = self.options.seq_length, tables.special_rows
+        on_report(Report(seq_length=seq_length, sequences_with_special_tokens=special))

@@ -25,6 +25,7 @@ from arrowpack.jobs.reader import Reader
 from arrowpack.jobs.runner import Runner, Tick
 from arrowpack.jobs.scan import scan
 from arrowpack.jobs.shards import shards_of
+from arrowpack.jobs.text import TextStep
 from arrowpack.jobs.verify.matcher import OUTPUT, SOURCE, Matcher
 from arrowpack.jobs.verify.rules import broken_rules
 from arrowpack.planning.pieces import Pieces
@@ -46,14 +47,27 @@ class Verification:
     tokens_out: int = 0
 
 
-def verify(source: Sequence[Location], destination: Location, runner: Runner) -> Verification:
+def verify(
+    source: Sequence[Location],
+    destination: Location,
+    runner: Runner,
+    tokenizer: str | None = None,
+    engine: str = "auto",
+) -> Verification:
     try:
         packed = PackedOutput.open(destination)
     except UnfinishedError as error:
         return Verification([str(error)])
     settings, stored = packed.settings, packed.report
     result = Verification([str(error) for error in packed.damage(checksums=True)])
-    corpus = Corpus.open(find_files(parse_sources(source)), settings.columns)
+    if isinstance(settings.transform, str):
+        raise InvalidValueError(
+            f"{packed.source} was tokenised by release 0.1.0, which didn't record its tokenizer's "
+            "content. To verify it, prepare it again."
+        )
+    files = find_files(parse_sources(source))
+    text = TextStep.from_settings(settings, files, tokenizer, engine) if settings.text else None
+    corpus = Corpus.open(files, settings.columns, text)
     output = Corpus.open(packed.files())
     check = _Check(corpus, output, settings, result)
 
@@ -130,7 +144,7 @@ class _Check:
             if self._settings.window is not None:
                 tokens_before = 0  # each shard was a stream of its own
             reader = Reader(shard, self._roles.column, tick)
-            for first, sequences, pieces in scan(reader, options, tokens_before=tokens_before):
+            for first, _, sequences, pieces in scan(reader, options, tokens_before=tokens_before):
                 for matcher, digests, some in self._expected(sequences, pieces, first):
                     for file, which, rows in reader.origins(some.rows + first):
                         entries = digests[which], numbers[file], rows, some.starts[which]

@@ -22,7 +22,7 @@ def broken_rules(
     table: pa.Table, packs: Packs, pieces: pa.Table, roles: Roles, options: Options
 ) -> Iterator[tuple[str, int]]:
     """Each broken rule, in words that follow "row 3", with the first pack that breaks it."""
-    plan = PackPlan.of(Pieces.whole(packs.lengths), np.arange(len(pieces)), packs.offsets)
+    plan = PackPlan(Pieces.whole(packs.lengths), np.arange(len(pieces)), packs.offsets)
     filled = np.diff(offsets_of(np.minimum(packs.lengths, 1))[packs.offsets])
     limits = {
         "is empty, or has an empty piece": (filled == 0) | (filled < packs.counts),

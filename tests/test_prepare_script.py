@@ -71,11 +71,10 @@ def test_prompts_and_completions(prepare, name):
         assert len(tokenizer.decode(row["input_ids"][first + 1 :])) < len(answer)
 
 
-@pytest.mark.filterwarnings("always::arrowpack.ArrowpackWarning")
-def test_chats_under_the_tokenizers_own_template(prepare, capsys):
+def test_chats_under_the_tokenizers_own_template(prepare):
     source = shared("text/mt_bench_chat.jsonl")
     tokenizer, rows = prepare(source, SMOL)
-    assert "no assistant_masks" in capsys.readouterr().err
+    assert "assistant_masks" in rows[0]
     for row, given in zip(rows, rows_of(source), strict=True):
         text = tokenizer.apply_chat_template(given["messages"], tokenize=False)
         assert tokenizer.decode(row["input_ids"]) == text.rstrip()
@@ -104,12 +103,22 @@ def test_one_eos_survives_truncation_in_a_file_from_windows(prepare, tmp_path):
     ]
 
 
+@pytest.mark.filterwarnings("always::arrowpack.ArrowpackWarning")
+def test_it_truncates_by_default_and_prefers_the_columns_that_it_always_did(
+    prepare, tmp_path, capsys
+):
+    (tmp_path / "in.jsonl").write_text('{"instruction": "x", "output": "y", "text": "a b c d"}')
+    tokenizer, [row] = prepare(tmp_path / "in.jsonl", GPT2, seq_length=3)
+    assert tokenizer.decode(row["input_ids"]) == "a b<|endoftext|>"
+    assert "Truncating 1 of 1" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ('{"body": "a"}', "--text-column"),
         ('{"text": 5}', "'text' must hold text"),
-        ('{"prompt": "a", "completion": null}', "in.jsonl: Column 'completion' is null in row 0"),
+        ('{"prompt": "a", "completion": null}', "row 0. Column 'completion' is null"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "no chat template"),
     ],
 )

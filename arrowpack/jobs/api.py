@@ -1,10 +1,13 @@
-"""`pack_files`: files in, Parquet out, in bounded memory."""
+"""`pack_files` and `prepare`: files in, Parquet out, in bounded memory.
+
+The jobs are imported when called, so that `import arrowpack` doesn't load Parquet and file systems.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from arrowpack.options import Keywords, Strategy
 from arrowpack.report import Report
@@ -48,10 +51,36 @@ def pack_files(
         progress: Show a progress bar on stderr.
         **options: See docs/reference.md.
     """
-    # Imported here so that `import arrowpack` doesn't load Parquet and the file systems.
     from arrowpack.jobs.pack.job import run_job
     from arrowpack.jobs.spec import JobSpec
 
     given = dict(options, window=window, shard_size=shard_size, columns=columns, workers=workers)
     given.update(executor=executor, overwrite=overwrite, progress=progress)
     return run_job(JobSpec.parse(source, destination, seq_length, strategy, given))
+
+
+def prepare(
+    source: Location | Iterable[Location],
+    destination: Location,
+    seq_length: SupportsIndex,
+    strategy: Strategy = "bfd",
+    *,
+    tokenizer: Any,
+    **options: Any,
+) -> Report:
+    """Tokenise files of text or chats, and pack them into Parquet, in one pass.
+
+    It resumes as `pack_files` does. Plain text that is too long is split. Other rows are truncated,
+    with a warning. The two sides of a preference pair stay in one pack. See docs/text.md.
+
+    Args:
+        source: Files, folders, globs or URIs.
+        destination: One file if it ends in `.parquet`; else a folder of parts and a manifest.
+        seq_length: The capacity of a pack, from 1 to 2^24.
+        strategy: How sequences are assigned to packs.
+        tokenizer: A name on the Hugging Face Hub, a folder, or a transformers tokenizer.
+        **options: Those of `tokenize` and of `pack_files`.
+    """
+    from arrowpack.jobs.prepare import prepare_files
+
+    return prepare_files(source, destination, seq_length, strategy, tokenizer, options)

@@ -1,0 +1,72 @@
+"""Arrow columns as the Python values that were written."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from arrowpack.columns.index import is_list
+from arrowpack.errors import RowError
+
+
+def python_values(name: str, column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """A struct gives every row the keys of all rows, so its nulls are dropped, at every depth.
+
+    Values of the JSON type are parsed, and keep their nulls.
+    """
+    try:
+        values: list[Any] = column.to_pylist()
+    except UnicodeDecodeError:
+        row = next(row for row, value in enumerate(column) if not _is_utf8(value))
+        raise RowError(f"Column {name!r} isn't UTF-8 in", row, ". Fix that row.") from None
+    convert = _converter(column.type)
+    for row, value in enumerate(values if convert else ()):
+        try:
+            values[row] = _unless_null(convert, value)
+        except ValueError as error:
+            raise RowError(f"Column {name!r} has invalid JSON in", row, f": {error}.") from None
+    return values
+
+
+def records_of(columns: Mapping[str, Sequence[Any]], rows: int) -> list[dict[str, Any]]:
+    """One dict per row."""
+    if not columns:
+        return [{}] * rows
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _is_utf8(value: pa.Scalar) -> bool:
+    try:
+        value.as_py()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+Convert = Callable[[Any], Any] | None
+
+
+def _unless_null(convert: Convert, value: Any) -> Any:
+    return value if convert is None or value is None else convert(value)
+
+
+def _converter(dtype: pa.DataType) -> Convert:
+    """None where `to_pylist` already gives the value."""
+    if isinstance(dtype, pa.BaseExtensionType):
+        return json.loads if dtype.extension_name == "arrow.json" else None
+    if pa.types.is_struct(dtype):
+        fields = {field.name: _converter(field.type) for field in dtype}
+        return lambda struct: {
+            key: _unless_null(fields[key], value)
+            for key, value in struct.items()
+            if value is not None
+        }
+    if pa.types.is_map(dtype):
+        inner = _converter(dtype.item_type)
+        return lambda pairs: {key: _unless_null(inner, value) for key, value in pairs}
+    if is_list(dtype) and (inner := _converter(dtype.value_type)):
+        return lambda items: [_unless_null(inner, item) for item in items]
+    return None

@@ -1,0 +1,129 @@
+"""The step that tokenises a job's rows as they are read, and how the manifest records it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.index import as_arrow, as_numpy, list_array
+from arrowpack.columns.sequences import Sequences
+from arrowpack.errors import Arg, InvalidValueError, NewerFormatError, naming
+from arrowpack.formats.base import File, reading
+from arrowpack.options import Options
+from arrowpack.planning.pieces import cut
+from arrowpack.storage.settings import Settings
+from arrowpack.text.encoder import PAIR, Encoder, Row, Tokenised
+from arrowpack.text.options import TEXT_OPTIONS, TextOptions
+from arrowpack.text.rows import RowFormat
+from arrowpack.text.tokenizer import Tokenizer
+from arrowpack.util.arrays import offsets_of, ranges
+
+
+def column_names(files: Sequence[File]) -> tuple[File, list[str]]:
+    """The first file that has rows, and its columns."""
+    for file in files:
+        with reading(file):
+            if (names := file.format.column_names(file)) is not None:
+                return file, names
+    raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
+
+
+def detect_encoder(
+    files: Sequence[File], tokenizer: Any, text: TextOptions, columns: Sequence[str] | None = None
+) -> Encoder:
+    """Only `columns` are read, if they are given. Those that hold no text are kept."""
+    file, names = column_names(files)
+    with naming(file.name):
+        row_format = RowFormat.detect(names if columns is None else columns, text)
+    if columns is not None:
+        others = [name for name in columns if name not in row_format.columns]
+        text = replace(text, keep=tuple(dict.fromkeys([*text.keep, *others])))
+        row_format = row_format.only(columns)
+    return Encoder(Tokenizer.load(tokenizer), text, row_format)
+
+
+def stored_tokenizer(settings: Settings, given: Any = None) -> Tokenizer:
+    """The tokenizer of a job: `given`, or else the one that it names. Its content must match."""
+    stored = settings.text or {}
+    if given is None and not stored.get("tokenizer"):
+        raise InvalidValueError("The job doesn't name its tokenizer. Pass ", Arg("tokenizer"), ".")
+    tokenizer = Tokenizer.load(stored["tokenizer"] if given is None else given)
+    if stored.get("tokenizer_sha256", tokenizer.sha256) != tokenizer.sha256:
+        raise InvalidValueError(
+            f"{tokenizer.name} isn't the tokenizer that the job used: its content differs. Name "
+            "the right one with ",
+            Arg("tokenizer"),
+            ".",
+        )
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class TextStep:
+    encoder: Encoder
+    options: Options | None = None
+    """How the sequences will be packed."""
+
+    def __call__(self, rows: Sequence[Row], kept: pa.Table, first_row: int) -> Tokenised:
+        table, special_rows = self.encoder.encode(rows, kept, first_row)
+        mask, options = self.encoder.row_format.mask, self.options
+        if mask and options and options.keep_last and options.truncates:
+            table = _without_unreached_ends(table, mask, options)
+        return Tokenised(table, special_rows)
+
+    def to_json(self) -> dict[str, Any]:
+        """The engine is left out, since it doesn't change the ids."""
+        tokenizer, text = self.encoder.tokenizer, vars(self.encoder.options)
+        return {
+            "tokenizer": tokenizer.name,
+            "tokenizer_sha256": tokenizer.sha256,
+            "row_format": self.encoder.row_format.name,
+            **{
+                name: value
+                for name, value in text.items()
+                if name != "engine" and value != TEXT_OPTIONS[name].default
+                if (name, value) != ("special_tokens", "control")
+            },
+        }
+
+    @classmethod
+    def from_settings(
+        cls, settings: Settings, files: Sequence[File], tokenizer: Any, engine: str
+    ) -> TextStep:
+        stored: Mapping[str, Any] = settings.text or {}
+        given = {name: stored[name] for name in stored.keys() - _NOT_OPTIONS}
+        for name in given.keys() - TEXT_OPTIONS.keys():
+            raise NewerFormatError(
+                f"The job used the option {name!r}. To read it, upgrade arrowpack."
+            )
+        text = TextOptions.parse({**given, "engine": engine})
+        auto = stored_tokenizer(settings, tokenizer).auto
+        return cls(detect_encoder(files, auto, text, settings.columns), settings.options)
+
+
+_NOT_OPTIONS = {"tokenizer", "tokenizer_sha256", "row_format"}
+
+
+def _without_unreached_ends(table: pa.Table, mask: str, options: Options) -> pa.Table:
+    """`keep_last` keeps the end of a truncated sequence. The text before it is gone, so training on
+    it would teach the model to stop in mid-sentence.
+    """
+    if options.group_by not in (None, PAIR):
+        raise InvalidValueError(
+            *(Arg("keep_last"), " can't be used with ", Arg("group_by"), " on text that has a "),
+            "loss mask. Leave one of the two out.",
+        )
+    sequences = Sequences(table, options)
+    pieces = cut(sequences.lengths, options, sequences.groups)
+    truncated = pieces.take(np.flatnonzero(pieces.lengths < sequences.lengths[pieces.rows]))
+    offsets, tails = offsets_of(sequences.lengths), np.minimum(truncated.lengths, options.keep_last)
+    values = as_numpy(table[mask].combine_chunks().flatten()).copy()
+    values[ranges(offsets[truncated.rows + 1] - tails, tails)] = 0
+    at = table.schema.get_field_index(mask)
+    return table.set_column(
+        at, table.field(at), list_array(table[mask].type, offsets, as_arrow(values))
+    )

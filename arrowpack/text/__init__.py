@@ -1,0 +1,1 @@
+"""From rows of text and chats to tokens and loss masks. `transformers` is imported when used."""

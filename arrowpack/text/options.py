@@ -1,0 +1,69 @@
+"""The options of tokenising."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, get_args
+
+from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
+from arrowpack.util.checks import column_name, column_names, one_of
+from arrowpack.util.declare import checked, declarations, option
+
+TrainOn = Literal["assistant", "last", "all"]
+SpecialTokens = Literal["control", "text"]
+EngineName = Literal["auto", "fastokens", "tokenizers"]
+TEXT = "Text"
+
+
+def _template(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidTypeError(Arg(name), f" takes the text of a template, not {value!r:.80}.")
+    if "{{" not in value:
+        raise InvalidValueError(
+            Arg(name), f" needs a Jinja template, but {value!r:.80} has no {{{{ ... }}}}."
+        )
+    return value
+
+
+def _column(default: str) -> Any:
+    return option(None, column_name, f"The column to use as {default!r}.", TEXT, metavar="NAME")
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    train_on: TrainOn = option(
+        "assistant",
+        partial(one_of, choices=get_args(TrainOn)),
+        "Train on every assistant turn, only the last, or all tokens: assistant, last, all.",
+        TEXT,
+    )
+    chat_template: str | None = option(
+        None, _template, "A Jinja template.", TEXT, metavar="FILE", shown_default="the tokenizer's"
+    )
+    special_tokens: SpecialTokens | None = option(
+        None,
+        partial(one_of, choices=get_args(SpecialTokens)),
+        "What a string such as <|endoftext|> in the data becomes: control, text.",
+        TEXT,
+        shown_default="control, and warn",
+    )
+    keep: tuple[str, ...] = option((), column_names, "Columns to carry along: a,b.", TEXT)
+    engine: EngineName = option(
+        "auto",
+        partial(one_of, choices=get_args(EngineName)),
+        "auto, fastokens or tokenizers. All give the same ids.",
+        TEXT,
+    )
+    text_column: str | None = _column("text")
+    prompt_column: str | None = _column("prompt")
+    completion_column: str | None = _column("completion")
+    messages_column: str | None = _column("messages")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> TextOptions:
+        return cls(**checked(TEXT_OPTIONS, given))
+
+
+TEXT_OPTIONS = declarations(TextOptions)

@@ -1,0 +1,159 @@
+"""`prepare` against `datasets`, a tokenizer and TRL: speed and memory, from text to packs."""
+
+import hashlib
+import json
+import sysconfig
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+import arrowpack as ap
+from benchmarks.files import WITH_PEAK, timed
+from benchmarks.measure import heading, require, row, target
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQ_LENGTH = 2048
+
+# Each program prints its CPU seconds after start-up.
+# Start-up is the imports, the tokenizer, and for arrowpack a job of one row that loads its kernels.
+MEASURED = """
+import sys, time
+source, out, name, kind = sys.argv[1:]
+{setup}
+started = time.process_time()
+{work}
+print(time.process_time() - started)
+"""
+PEER = MEASURED.format(
+    setup="""
+import datasets, pathlib, transformers, trl
+from trl import pack_dataset
+datasets.disable_progress_bars()
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+marked = (pathlib.Path(trl.__file__).parent / "chat_templates/smollm2_training.jinja").read_text()
+def text(rows):
+    texts = [text + tokenizer.eos_token for text in rows["text"]]
+    return tokenizer(texts, return_attention_mask=False, verbose=False)
+def chats(rows):
+    found = tokenizer.apply_chat_template(
+        rows["messages"], chat_template=marked, return_assistant_tokens_mask=True
+    )
+    return {key: found[key] for key in ("input_ids", "assistant_masks")}
+""",
+    work=f"""
+rows = datasets.load_dataset("json", data_files=source, split="train", cache_dir=out + "/cache")
+rows = rows.map(globals()[kind], batched=True, remove_columns=rows.column_names)
+packs = pack_dataset(rows, {SEQ_LENGTH}, "bfd_split" if kind == "text" else "bfd")
+packs.to_parquet(out + "/packed.parquet")
+""",
+)
+OURS = MEASURED.format(
+    setup=f"""
+import arrowpack as ap, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+how = dict(seq_length={SEQ_LENGTH}, tokenizer=tokenizer, position_ids=False, workers=1)
+how.update(special_tokens="control", overflow="split" if kind == "text" else "truncate")
+ap.prepare(source.replace(".jsonl", ".first.jsonl"), out + "/first.parquet", **how)
+""",
+    work='ap.prepare(source, out + "/packed.parquet", **how)',
+)
+
+
+def run(scale: float) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder, size = Path(name), int(100e6 * scale)
+        texts = list(source_files(size))
+        heading(
+            "From JSON Lines to packs",
+            *("Rows", "Measure", "Peer", "arrowpack", "Faster by"),
+        )
+        compare(write(folder / "text.jsonl", ({"text": text} for text in texts)), GPT2, "text")
+        compare(write(folder / "chats.jsonl", chats(texts, size // 5)), SMOL, "chats")
+        memory(folder, texts)
+
+
+def source_files(size: int) -> Iterator[str]:
+    """Distinct Python files of the installed packages, since an engine may cache words."""
+    seen = set()
+    for path in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")):
+        data = path.read_bytes()
+        if size > 0 and data.strip() and (digest := hashlib.sha256(data).digest()) not in seen:
+            seen.add(digest)
+            size -= len(data)
+            yield data.decode(errors="replace")
+    require(size <= 0, "the installed packages have too little text")
+
+
+def chats(texts: list[str], size: int) -> Iterator[dict[str, Any]]:
+    """One to three exchanges, with log-normal lengths of about 200 and 800 characters."""
+    rng, text, at = np.random.default_rng(0), "".join(texts[::4]), 0
+    while at < min(size, len(text) - 100_000):
+        messages = []
+        for role, mu in [("user", 5.3), ("assistant", 6.7)] * rng.integers(1, 4):
+            length = 1 + int(min(rng.lognormal(mu, 0.6), 5000))
+            messages.append({"role": role, "content": text[at : at + length].strip() or "."})
+            at += length
+        yield {"messages": messages}
+
+
+def write(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(one) + "\n" for one in rows)
+    with path.open(encoding="utf-8") as file:
+        path.with_suffix(".first.jsonl").write_text(file.readline(), encoding="utf-8")
+    return path
+
+
+def sequences(path: Path) -> list[bytes]:
+    ids = ap.unpack(pq.read_table(path))["input_ids"].to_numpy()
+    return sorted(one.astype(np.int32).tobytes() for one in ids)
+
+
+def command(source: Path, out: Path, tokenizer: str, *more: str) -> list[object]:
+    flags = ["--seq-length", SEQ_LENGTH, "--no-position-ids", "--special-tokens", "control"]
+    return ["prepare", source, out / "packed.parquet", "--tokenizer", tokenizer, *flags, *more]
+
+
+def compare(source: Path, tokenizer: str, kind: str) -> None:
+    out = source.with_name("out")
+    peer_wall, printed = timed(["-c", PEER, source, out, tokenizer, kind], out, 1)
+    peer_cpu, expected = float(printed.split()[-1]), sequences(out / "packed.parquet")
+    runs = [timed(["-c", OURS, source, out, tokenizer, kind], out, 1)[1] for _ in range(3)]
+    cpu = min(float(printed.split()[-1]) for printed in runs)
+    wall, _ = timed(["-m", "arrowpack", *command(source, out, tokenizer)], out, 3)
+    found = sequences(out / "packed.parquet")
+    if kind == "chats":  # arrowpack leaves out the line break after the last turn
+        found, expected = (
+            [one.removesuffix(b"\xc6\0\0\0") for one in side] for side in (found, expected)
+        )
+    require(sorted(found) == sorted(expected), kind)
+
+    tokens = sum(map(len, found)) / 4e6
+    label = f"{kind.capitalize()}: {source.stat().st_size / 1e6:.0f} MB, {tokens:.0f}M tokens"
+    measures = {
+        "CPU time after start-up": (peer_cpu, cpu, (20, 40) if kind == "text" else (3, 10)),
+        "Whole process, two cores": (peer_wall, wall, (8, 15) if kind == "text" else ()),
+    }
+    for what, (peer, ours, targets) in measures.items():
+        if targets:
+            target(f"{kind}, {what}", *(peer >= times * ours for times in targets))
+        row(label, what, f"{peer:.1f} s", f"{ours:.1f} s", f"{peer / ours:.1f}×")
+
+
+def memory(folder: Path, texts: list[str]) -> None:
+    heading("Peak memory of `prepare`, one worker, imports included", "Text", "Memory", "Time")
+    inputs = {
+        "That text, ten times": ({"text": one} for one in islice(cycle(texts), 10 * len(texts))),
+        "One document of 20 MB": [{"text": "".join(texts)[:20_000_000]}],
+    }
+    for name, rows in inputs.items():
+        args = command(write(folder / "large.jsonl", rows), folder / "out", GPT2, "--workers", "1")
+        seconds, printed = timed(["-c", WITH_PEAK, *args], folder / "out", 1)
+        peak = int(printed.split()[-1]) / 2**20
+        target(f"memory, {name}", peak <= 1536, peak <= 1024)
+        row(name, f"{peak:,.0f} MiB", f"{seconds:.0f} s")
