@@ -6,7 +6,7 @@ of NumPy arrays or of tensors.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -30,6 +30,9 @@ def through_arrow(
         if hasattr(batch, "pa_table"):
             return transform(_from_lazy(batch))
         return _through_dict(batch, transform, carry)
+    if is_list_of_rows(batch):
+        columns = columns_of(batch)
+        return transform(_table({name: _column(name, values) for name, values in columns.items()}))
     if type(batch).__module__.partition(".")[0] == "pandas" and hasattr(batch, "columns"):
         return transform(pa.Table.from_pandas(batch, preserve_index=False))
     if hasattr(batch, "__arrow_c_stream__") and not isinstance(batch, pa.ChunkedArray):
@@ -41,9 +44,19 @@ def through_arrow(
             "arrowpack.pack_dataset; to get them as a table, use dataset.with_format('arrow')[:]."
         )
     raise InvalidTypeError(
-        f"Expected a pyarrow Table or RecordBatch, a data frame or a dict of columns, not "
-        f"{type(batch).__name__}. {remedy}"
+        f"Expected a pyarrow Table or RecordBatch, a data frame, a dict of columns or a list of "
+        f"rows, not {type(batch).__name__}. {remedy}"
     )
+
+
+def is_list_of_rows(batch: Any) -> bool:
+    return isinstance(batch, list | tuple) and all(isinstance(row, Mapping) for row in batch)
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """A key that a row lacks is a null. With no rows, there is only a column of tokens."""
+    names = dict.fromkeys(name for row in rows for name in row) or ["input_ids"]
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def _from_lazy(batch: Any) -> pa.Table:
@@ -77,7 +90,7 @@ def _through_dict(
     if any(isinstance(values, pa.Array | pa.ChunkedArray) for values in batch.values()):
         restore = _unchanged
     elif any(_holds_arrays(values) for values in batch.values()):
-        restore = _to_arrays
+        restore = rows_as_arrays
     else:
         restore = pa.ChunkedArray.to_pylist
     return {
@@ -123,17 +136,25 @@ def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if hasattr(values, "__array__"):
-        values = np.asarray(values)
+        values = to_numpy(values)
         if values.dtype != object:
             return from_numpy(values)
     if not _holds_arrays(values):
         return pa.array(values)
-    rows = [np.asarray(row) for row in values if row is not None]
+    rows = [to_numpy(row) for row in values if row is not None]
     if len(rows) < len(values) or any(row.dtype == object or not row.ndim for row in rows):
-        return pa.array([row if row is None else np.asarray(row).tolist() for row in values])
+        return pa.array([row if row is None else to_numpy(row).tolist() for row in values])
     inner = from_numpy(np.concatenate([row for row in rows if len(row)] or rows))
     offsets = offsets_of(np.fromiter(map(len, rows), np.int64))
     return list_array(pa.list_(inner.type), offsets, inner)
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    """A tensor may be on any device and need gradients. bfloat16 becomes float32."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if str(values.dtype) == "torch.bfloat16" else values
+    return np.asarray(values)
 
 
 def from_numpy(values: np.ndarray) -> pa.Array:
@@ -154,14 +175,15 @@ def _holds_arrays(values: Any) -> bool:
 
 
 def _holds_rows(values: Any) -> bool:
-    return isinstance(_first(values), list | tuple)
+    first = _first(values)
+    return isinstance(first, list | tuple) or bool(getattr(first, "ndim", 0))
 
 
 def _unchanged(column: pa.ChunkedArray) -> Any:
     return column
 
 
-def _to_arrays(column: pa.ChunkedArray) -> Any:
+def rows_as_arrays(column: pa.ChunkedArray) -> Any:
     """A NumPy array for each row of numbers; lists for anything else."""
     if not is_list(column.type) or not pa.types.is_primitive(column.type.value_type):
         return column.to_pylist()

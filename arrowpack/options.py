@@ -17,7 +17,7 @@ from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import boolean, column_name, column_names, integer, one_of
 from arrowpack.util.declare import checked, declarations, option
 
-Strategy = Literal["bfd", "ffd", "tight", "sequential", "wrapped", "bfd_split"]
+Strategy = Literal["bfd", "ffd", "tight", "sequential", "wrapped", "bfd_split", "balanced"]
 Overflow = Literal["truncate", "truncate_left", "split", "drop", "error"]
 
 STRATEGIES: tuple[str, ...] = get_args(Strategy)
@@ -45,6 +45,7 @@ class Keywords(TypedDict, total=False):
     pad: bool
     pad_values: Mapping[str, Any] | None
     seed: int | None
+    multiple_of: int
 
 
 def _pad_values(name: str, given: Any) -> tuple[tuple[str, Any], ...]:
@@ -109,6 +110,9 @@ class Options:
     seed: int | None = option(
         None, partial(integer, low=0), "Shuffle the packs. Default order: longest first.", PLANNING
     )
+    multiple_of: int = option(
+        1, partial(integer, low=1), "For balanced: the number of packs is a multiple.", PLANNING
+    )
 
     @classmethod
     def parse(cls, seq_length: SupportsIndex, strategy: str, given: Mapping[str, Any]) -> Options:
@@ -166,6 +170,16 @@ class Options:
     def aligned(self, lengths: Ints) -> Ints:
         return lengths if self.align == 1 else self.sizes(lengths) * self.align
 
+    def require_one_plan(self, window: int | None) -> None:
+        """For streams and jobs, whose `window` is None if all rows are planned together."""
+        if self.strategy == "balanced" and window is not None:
+            raise InvalidValueError(
+                Arg("strategy", "balanced"),
+                " needs one plan for all rows. Pass ",
+                Arg("window", "all"),
+                ".",
+            )
+
     def _refuse_conflicts(self) -> None:
         integer("align", self.align, 1, self.seq_length)
         integer("keep_last", self.keep_last, 0, self.seq_length)
@@ -177,6 +191,8 @@ class Options:
                 Arg("align", self.align),
                 ".",
             )
+        if self.multiple_of > 1 and self.strategy != "balanced":
+            raise InvalidValueError(Arg("multiple_of"), " needs ", Arg("strategy", "balanced"), ".")
         wrapped, split = Arg("strategy", "wrapped"), Arg("overflow", "split")
         is_wrapped = self.strategy == "wrapped"
         if is_wrapped and self.max_sequences is not None:

@@ -90,9 +90,15 @@ def report_from_json(stored: Mapping[str, Any]) -> Report:
 
 
 def deliver_report(report: Report, options: Options, on_report: OnReport | None) -> None:
-    """Give the report to the caller, and warn if tokens were dropped by default."""
+    """Give the report to the caller, and warn of losses that the caller didn't choose."""
     if on_report is not None:
         on_report(report)
+    if options.group_by is not None and report.sequences_empty:
+        warn(
+            f"{report.sequences_empty:,} of {report.sequences:,} sequences are empty, so their ",
+            Arg("group_by"),
+            " groups are packed without them. To keep only complete groups, remove those first.",
+        )
     if options.overflow is None and report.tokens_dropped:
         other = Arg("overflow", "split"), " to keep them"
         if options.group_by is not None:

@@ -51,9 +51,9 @@ def pack_stream(
         **options: See docs/reference.md.
     """
     parsed = Options.parse(seq_length, strategy, options)
-    return _pack_and_report(
-        _tables(batches), parsed, parse_window("window", window) or NO_LIMIT, on_report
-    )
+    tokens = parse_window("window", window)
+    parsed.require_one_plan(tokens)
+    return _pack_and_report(_tables(batches), parsed, tokens or NO_LIMIT, on_report)
 
 
 def packed_schema(
@@ -140,18 +140,23 @@ def _with_plain_lists(table: pa.Table, options: Options) -> pa.Table:
 def _pack_and_report(
     tables: Iterable[pa.Table], options: Options, window: int, on_report: OnReport | None
 ) -> Iterator[pa.RecordBatch]:
-    total, warned = Report(seq_length=options.seq_length), 0
+    total, warned = Report(seq_length=options.seq_length), (0, 0)
+
+    def warn_of_new_losses() -> None:
+        nonlocal warned
+        losses = total.tokens_dropped, total.sequences_empty * (options.group_by is not None)
+        if losses != warned:
+            deliver_report(total, options, None)
+            warned = losses
 
     def add(report: Report) -> None:
-        nonlocal total, warned
+        nonlocal total
         total += report
-        if total.tokens_dropped and not warned:  # at once, since a stream may never end
-            deliver_report(total, options, None)
-            warned = total.tokens_dropped
+        if not any(warned):  # at once, since a stream may never end
+            warn_of_new_losses()
 
     yield from pack_windows(tables, options, window, add, exact=on_report is not None)
-    if total.tokens_dropped > warned:
-        deliver_report(total, options, None)
+    warn_of_new_losses()
     if on_report is not None:
         on_report(total)
 

@@ -74,9 +74,8 @@ def pack_table(
 def report_if_needed(assembly: Assembly, on_report: OnReport | None) -> None:
     """A report reads the loss masks, so make one only for a callback or a warning."""
     sequences, plan, options = assembly.sequences, assembly.plan, assembly.sequences.options
-    if on_report or (
-        options.overflow is None and plan.pieces.lengths.sum() < sequences.lengths.sum()
-    ):
+    truncated = options.overflow is None and plan.pieces.lengths.sum() < sequences.lengths.sum()
+    if on_report or truncated or (options.group_by is not None and not sequences.lengths.all()):
         deliver_report(full_report(sequences, plan, bool(on_report)), options, on_report)
 
 

@@ -10,13 +10,14 @@ import pyarrow as pa
 from arrowpack.batches import through_arrow
 from arrowpack.columns.packs import Packs
 from arrowpack.columns.schema import require_column
-from arrowpack.errors import InvalidValueError
+from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.util.arrays import Ints
+from arrowpack.util.checks import boolean
 from arrowpack.util.fingerprint import versioned
 
 
 @versioned
-def unpack(table: Any, *, row_index: str | None = None) -> Any:
+def unpack(table: Any, *, row_index: str | None = None, keep_index: bool = False) -> Any:
     """Return one row per piece, without padding and without the columns that `pack` added.
 
     >>> from arrowpack import pack
@@ -30,11 +31,15 @@ def unpack(table: Any, *, row_index: str | None = None) -> Any:
         table: Packed rows, in any form that `pack` takes.
         row_index: The column that `pack` made under this option. It is used to restore the input's
             order and to join split pieces, and is then left out.
+        keep_index: Keep that column. Empty and dropped sequences give no row, so it is what
+            matches the rows with the input's.
     """
+
+    require_index_to_keep(row_index, keep_index)
 
     def to_table(packed: pa.Table) -> pa.Table:
         packs = Packs(packed)
-        schema = packs.unpacked_schema(without=row_index)
+        schema = packs.unpacked_schema(without=None if keep_index else row_index)
         if row_index is None:
             return packs.pieces(schema)
         require_column(packed.column_names, row_index, "row_index")
@@ -42,6 +47,13 @@ def unpack(table: Any, *, row_index: str | None = None) -> Any:
         return pa.Table.from_batches(packs.rows(schema, *joins), schema)
 
     return through_arrow(table, to_table)
+
+
+def require_index_to_keep(row_index: str | None, keep_index: bool) -> None:
+    if boolean("keep_index", keep_index) and row_index is None:
+        raise InvalidValueError(
+            Arg("keep_index"), " needs ", Arg("row_index"), ", to name the column."
+        )
 
 
 def by_input_row(rows: Ints, lengths: Ints, offsets: Ints, row_index: str) -> tuple[Ints, Ints]:

@@ -67,10 +67,6 @@ def training() -> None:
     table = Shape("short chats", 192, 4.6, 0.7, 512).table().select(["input_ids"])
     sequences = [[token % 2000 for token in ids[:512]] for ids in table["input_ids"].to_pylist()]
     packs = ap.pack(pa.table({"input_ids": sequences}), 512, seed=0).to_pylist()
-    pad, pack = DataCollatorForLanguageModeling(pad_token_id=0), Collator(flatten=False)
-    padded = [pad([{"input_ids": ids} for ids in sequences[i : i + 16]]) for i in range(0, 192, 16)]
-    packed = [pack(packs[first : first + 4]) for first in range(0, len(packs), 4)]
-
     sizes = {
         "hidden_size": 256,
         "intermediate_size": 768,
@@ -78,6 +74,9 @@ def training() -> None:
         "num_attention_heads": 4,
     }
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2000, **sizes))
+    pad, pack = DataCollatorForLanguageModeling(pad_token_id=0), Collator.for_model(model)
+    padded = [pad([{"input_ids": ids} for ids in sequences[i : i + 16]]) for i in range(0, 192, 16)]
+    packed = [pack(packs[first : first + 4]) for first in range(0, len(packs), 4)]
     optimizer, rates = torch.optim.AdamW(model.parameters()), []
     for batches in (packed[:2], padded, packed):  # the first warms up
         started = time.perf_counter()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from arrowpack import ArrowpackWarning
 from tests.bounds import check_every_run
@@ -26,6 +26,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Property tests draw groups with empty rows. `test_constraints.py` tests that warning."""
+    for item in items:
+        if is_hypothesis_test(getattr(item, "obj", None)):
+            item.add_marker(pytest.mark.filterwarnings("ignore:.* sequences are empty, so their"))
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 import importlib
 import os
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -104,3 +106,19 @@ def python(*args, env=None, **kwargs):
         check=False,
         **kwargs,
     )
+
+
+def on_ranks(count, *args):
+    """Run Python as each rank of a process group on 127.0.0.1."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": count}
+    shared |= {"LOCAL_WORLD_SIZE": count, "OMP_NUM_THREADS": 1, "ACCELERATE_USE_CPU": "true"}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+
+    def run(rank):
+        settings = {**shared, "RANK": rank, "LOCAL_RANK": rank}
+        return python(*args, env={name: str(value) for name, value in settings.items()}, cwd=ROOT)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))

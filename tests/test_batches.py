@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 
 import arrowpack as ap
-from tests.helpers import table_of
+from tests.helpers import need, table_of
 
 
 def test_a_record_batch_gives_a_table():
@@ -43,3 +43,24 @@ def test_a_dict_with_no_tokens_gives_no_packs():
     for rows in ([], [[]], [None]):
         assert ap.pack({"input_ids": rows}, 4) == nothing
     assert ap.pack({"input_ids": [None], "id": [1]}, 4) == {**nothing, "id": []}
+
+
+def test_a_list_of_rows():
+    rows = [{"input_ids": [1], "reward": 0.5}, {"input_ids": np.array([2, 3])}]
+    packed = ap.pack(rows, 4, position_ids=False).to_pylist()
+    assert packed == [{"input_ids": [2, 3, 1], "reward": [None, 0.5], "seq_lengths": [2, 1]}]
+    assert len(ap.pack([], 4)) == 0
+
+
+def test_tensors_in_bfloat16_or_with_gradients_are_token_columns():
+    torch = need("torch")
+    logps = [
+        torch.tensor(one, dtype=torch.bfloat16, requires_grad=True) for one in ([0.5], [1.0, 2])
+    ]
+    columns = {
+        "input_ids": [[1], [2, 3]],
+        "logps": logps,
+        "reward": torch.tensor([3, 4]).bfloat16(),
+    }
+    packed = ap.pack(columns, 4)
+    assert (packed["logps"][0].tolist(), packed["reward"][0].tolist()) == ([1, 2, 0.5], [4, 3])

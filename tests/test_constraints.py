@@ -126,3 +126,11 @@ def test_shuffled_pieces_join_in_order_without_metadata(seed):
 def test_what_cannot_be_combined_is_refused_by_name(options, message):
     with pytest.raises(ap.ArrowpackError, match=message):
         ap.pack(pairs(1, 2), 8, **options)
+
+
+def test_half_a_pair_is_not_packed_silently():
+    table = table_of([2, 0, 1, 1]).append_column("pair", [[0, 0, 1, 1]])
+    for pack in (ap.pack, lambda *args, **how: list(ap.pack_stream(*args, **how))):
+        with pytest.warns(ap.ArrowpackWarning, match="1 of 4 sequences are empty") as caught:
+            pack(table, 8, group_by="pair", overflow="error")
+        assert len(caught) == 1

@@ -68,3 +68,11 @@ def test_a_newer_format_is_refused():
 def test_what_is_not_a_packed_table_is_refused(packed, message):
     with pytest.raises(ap.ArrowpackError, match=message):
         ap.unpack(packed)
+
+
+def test_keep_index_shows_which_rows_were_empty():
+    packed = ap.pack({"input_ids": [[1], [], [2, 3, 4]]}, 2, overflow="split", row_index="row")
+    rows = ap.unpack(packed, row_index="row", keep_index=True)
+    assert rows == {"input_ids": [[1], [2, 3, 4]], "row": [0, 2]}
+    with pytest.raises(ap.ArrowpackError, match="keep_index needs row_index"):
+        ap.unpack(packed, keep_index=True)

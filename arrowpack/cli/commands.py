@@ -183,7 +183,8 @@ def unpack(
     row_index: Annotated[
         str | None, Option(help="Restore the input's order, and join split pieces, by this column.")
     ] = None,
+    keep_index: Annotated[bool, Option("--keep-index", help="Keep that column.")] = False,
 ) -> None:
     """Turn packs back into rows."""
-    rows = unpack_files(source, destination, row_index, Runner(progress=True))
+    rows = unpack_files(source, destination, row_index, keep_index, Runner(progress=True))
     display.say(f"Wrote {display.counted(rows, 'row')} to {destination}.")

@@ -122,6 +122,8 @@ def _likely_sizes(percentiles: dict[str, int], least: int) -> list[int]:
 
 
 def _applies(strategy: str, given: dict[str, Any]) -> bool:
+    if strategy == "balanced":  # it makes no fewer packs than tight
+        return False
     try:
         Options.parse(MAX_SEQ_LENGTH, strategy, given)
     except InvalidValueError:

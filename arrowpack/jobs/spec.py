@@ -70,6 +70,7 @@ class JobSpec:
         options = Options.parse(seq_length, strategy, packing)
         own = checked(JOB_OPTIONS, {name: given[name] for name in given if name in JOB_OPTIONS})
         spec = cls(parse_sources(source), local_path(destination), options, **own)
+        options.require_one_plan(spec.window)
         if spec.executor is not None and is_one_file(spec.destination):
             raise InvalidValueError(
                 f"{spec.destination} is one file, which only one process can write. Give a cluster "

@@ -29,7 +29,7 @@ from arrowpack.storage.destination import is_one_file, local_path, locked, requi
 from arrowpack.storage.manifest import part_name
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.sources import Location, find_files, parse_sources
-from arrowpack.unpacking import by_input_row
+from arrowpack.unpacking import by_input_row, require_index_to_keep
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.atomic import writing
 from arrowpack.util.threads import in_background
@@ -38,16 +38,17 @@ Part = Iterator[pa.RecordBatch]
 
 
 def unpack_files(
-    source: Location, destination: Location, row_index: str | None, runner: Runner
+    source: Location, destination: Location, row_index: str | None, keep_index: bool, runner: Runner
 ) -> int:
     """Returns the number of rows. The destination appears complete or not at all."""
+    require_index_to_keep(row_index, keep_index)
     sources, path = parse_sources(source), local_path(destination)
     require_apart(sources, path)
     packed = PackedOutput.find(sources[0])
     for error in packed.damage(checksums=False) if packed else ():
         raise type(error)(*error.parts, " Run the command that packed it again.")
     corpus = Corpus.open(find_files(sources))
-    unpacker, rows = _Unpacker(corpus, row_index), 0
+    unpacker, rows = _Unpacker(corpus, row_index, keep_index), 0
 
     def counted(batches: Part) -> Part:
         nonlocal rows
@@ -74,7 +75,7 @@ def unpack_files(
 
 
 class _Unpacker:
-    def __init__(self, corpus: Corpus, row_index: str | None) -> None:
+    def __init__(self, corpus: Corpus, row_index: str | None, keep_index: bool) -> None:
         self._shards, self._row_index = corpus.shards(DEFAULT_SHARD_SIZE), row_index
         # The first batch decides which columns hold tokens, for all that follow.
         first = next(iter(Reader(self._shards[0], None, lambda *_: None)), None)
@@ -83,7 +84,7 @@ class _Unpacker:
             if row_index is not None:
                 require_column(corpus.schema.names, row_index, "row_index")
         self._tokens = packs.tokens
-        self.schema = packs.unpacked_schema(without=row_index)
+        self.schema = packs.unpacked_schema(without=None if keep_index else row_index)
 
     def _packs(self, shard: Shard, tick: Tick) -> Iterator[Packs]:
         first = 0

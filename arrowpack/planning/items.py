@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from arrowpack.util.arrays import Ints
 from arrowpack.util.jit import inlined, kernel, unsigned
@@ -23,10 +24,14 @@ class Items(NamedTuple):
     """The most pieces that a pack may hold."""
     piece_counts: Ints = ONE_PIECE_EACH
     """How many pieces each item is made of."""
+    multiple_of: int = 1
+    costs: NDArray[np.float64] | None = None
+    """These two are for `balanced`. The costs default to the sizes."""
 
     def take(self, which: Ints) -> Items:
         piece_counts = self.piece_counts[which] if len(self.piece_counts) else ONE_PIECE_EACH
-        return self._replace(sizes=self.sizes[which], piece_counts=piece_counts)
+        costs = None if self.costs is None else self.costs[which]
+        return self._replace(sizes=self.sizes[which], piece_counts=piece_counts, costs=costs)
 
     def by_size(self) -> SortedItems:
         """Longest first, and equal ones in their order."""

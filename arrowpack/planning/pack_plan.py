@@ -99,7 +99,12 @@ def plan_packs(lengths: Ints, options: Options, groups: Groups | None = None) ->
 
 def assign(pieces: Pieces, options: Options, groups: Groups | None = None) -> PackPlan:
     """Assign pieces to packs."""
-    items = Items(options.sizes(pieces.lengths), options.capacity_units, options.max_pieces)
+    items = Items(
+        options.sizes(pieces.lengths),
+        options.capacity_units,
+        options.max_pieces,
+        multiple_of=options.multiple_of,
+    )
     if groups is not None:
         runs = run_offsets(groups.ids[pieces.rows])
         items = items._replace(

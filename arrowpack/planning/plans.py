@@ -8,12 +8,13 @@ from functools import cached_property, partial
 from typing import SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from arrowpack.errors import InvalidValueError, RowError
+from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.options import Options, Strategy
 from arrowpack.planning.bounds import lower_bound
 from arrowpack.planning.items import Assignment, Items
+from arrowpack.planning.strategies.balanced import balanced
 from arrowpack.planning.strategies.best_fit import best_fit
 from arrowpack.planning.strategies.first_fit import first_fit_decreasing
 from arrowpack.planning.strategies.sequential import sequential
@@ -29,6 +30,7 @@ STRATEGIES: dict[str, Callable[[Items], Assignment]] = {
     "bfd": best_fit,
     "ffd": first_fit_decreasing,
     "tight": tight,
+    "balanced": balanced,
     "sequential": sequential,
     "wrapped": sequential,  # of pieces that were cut to end where packs do
 }
@@ -59,14 +61,21 @@ def plan(
     strategy: Strategy = "bfd",
     *,
     max_sequences: int | None = None,
+    multiple_of: int = 1,
+    costs: ArrayLike | None = None,
 ) -> Plan:
     """Assign whole sequences to packs, from their lengths alone. Lengths of 0 are left out.
 
     >>> packs = plan([2, 5, 0, 3, 4], seq_length=7)
     >>> packs.order, packs.offsets, packs.efficiency
     (array([1, 0, 4, 3]), array([0, 2, 4]), 1.0)
+
+    `strategy="balanced"` makes the number of packs a multiple of `multiple_of`, and the largest sum
+    of `costs` in a pack as small as it can. The costs default to the lengths.
     """
-    options = Options.parse(seq_length, strategy, {"max_sequences": max_sequences})
+    options = Options.parse(
+        seq_length, strategy, {"max_sequences": max_sequences, "multiple_of": multiple_of}
+    )
     if options.strategy == "wrapped":
         raise InvalidValueError(
             "plan places whole sequences, but strategy='wrapped' cuts them. "
@@ -74,7 +83,12 @@ def plan(
         )
     capacity = options.seq_length
     sizes, kept = _sizes(lengths, capacity)
-    items = Items(sizes, capacity, options.max_pieces)
+    items = Items(sizes, capacity, options.max_pieces, multiple_of=options.multiple_of)
+    if costs is not None:
+        if options.strategy != "balanced":
+            raise InvalidValueError(f"costs needs strategy='balanced', not {strategy!r}.")
+        values = _costs(costs, len(np.asarray(lengths)))
+        items = items._replace(costs=values if kept is None else values[kept])
     assignment = STRATEGIES[options.strategy](items)
     return Plan(
         assignment.order if kept is None else kept[assignment.order],
@@ -99,6 +113,19 @@ def lazy_bound(items: Items, assignment: Assignment) -> LazyBound:
 
 def _best_bound(proven: int, sizes: Ints, counts: Ints, *limits: int) -> int:
     return max(proven, lower_bound(sizes, counts, *limits))
+
+
+def _costs(costs: ArrayLike, count: int) -> NDArray[np.float64]:
+    try:
+        values = np.require(np.asarray(costs), np.float64, ["C", "W", "A"])
+    except (TypeError, ValueError) as error:
+        raise InvalidTypeError(f"costs must be numbers: {error}.") from None
+    if values.shape != (count,):
+        raise InvalidValueError(f"Expected {count} costs, but found the shape {values.shape}.")
+    if (wrong := ~(np.isfinite(values) & (values >= 0))).any():
+        row = int(wrong.argmax())
+        raise RowError("The cost of", row, f" is {values[row]}. Costs must be finite, from 0 up.")
+    return values
 
 
 def _sizes(lengths: ArrayLike, seq_length: int) -> tuple[Ints, Ints | None]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from arrowpack.batches import require_columns, through_arrow
+from arrowpack.batches import columns_of, is_list_of_rows, require_columns, through_arrow
 from arrowpack.columns.schema import require_column, require_unique, with_features_only
 from arrowpack.columns.values import python_values, records_of
 from arrowpack.errors import warn
@@ -67,6 +67,8 @@ def tokenize(
         kept = kept.replace_schema_metadata(with_features_only(kept.schema).metadata)
         return _encode(encoder, {name: python_values(name, rows[name]) for name in names}, kept)
 
+    if is_list_of_rows(table) and table:
+        return pa.table(tokenize(columns_of(table), tokenizer, **vars(parsed)))
     if not isinstance(table, Mapping) or hasattr(table, "pa_table") or _holds_arrow(table):
         return through_arrow(table, from_arrow)
     # Python values reach the template as they are. Arrow would give all chats one type.

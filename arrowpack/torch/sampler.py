@@ -10,6 +10,7 @@ from torch.utils.data import Sampler
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.layouts.ragged import Ragged
+from arrowpack.torch.trainers import refuse_second_sharding
 from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import integer
 
@@ -63,6 +64,8 @@ class BalancedSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         # DataLoader makes iterators that it never starts, so this must be a generator.
+        if self._ranks > 1:
+            refuse_second_sharding(self)
         self._step, self._resumes = self._step if self._resumes else 0, False
         full, last = self._batches()
         while self._step < len(self):

@@ -25,7 +25,9 @@ def integers_of(row: Row, name: str, count: int | None = None) -> Ints:
         else:
             array = np.asarray(values.cpu() if hasattr(values, "cpu") else values, np.int64)
     except (struct.error, TypeError, ValueError) as error:
-        raise InvalidTypeError(f"Column {name!r} must hold integers: {error}.") from None
+        raise InvalidTypeError(
+            f"Column {name!r} must hold integers, one per token: {error}."
+        ) from None
     if array.ndim != 1 or count not in (None, len(array)):
         raise InvalidValueError(
             f"Column {name!r} of a row has the shape {array.shape}. Expected a flat list, with a "
@@ -45,7 +47,8 @@ def segments_of(row: Row, width: int) -> Segments:
         if pieces is None or np.array_equal(pieces, found.lengths[~found.is_padding]):
             return found
     elif POSITION_IDS in row and width:
-        # Padding has position 0, so each pad token comes out as a sequence with no target.
+        # Padding has position 0, so each pad token is a segment. Like a sequence of one token, it
+        # has no target.
         positions = integers_of(row, POSITION_IDS, width)
         begins = np.diff(positions, prepend=positions[0]) != 1
         if positions[0] == 1:  # where counting starts at 1, the step up from padding is a boundary
@@ -54,7 +57,7 @@ def segments_of(row: Row, width: int) -> Segments:
         lengths = np.diff(starts, append=width)
         # Positions that a user made may continue across a boundary.
         if pieces is None or np.array_equal(pieces[pieces > 1], lengths[lengths > 1]):
-            return Segments(lengths, np.zeros(len(starts), np.bool_))
+            return Segments(lengths, lengths == 1)
 
     if pieces is None:
         raise InvalidValueError(

@@ -26,6 +26,11 @@ def test_row_index_gives_the_source_back(cli, packed, tmp_path, name):
     assert not list(tmp_path.glob(".*"))
 
 
+def test_keep_index(cli, packed, tmp_path):
+    assert cli("unpack", packed, tmp_path / "rows", "--row-index", "row", "--keep-index").code == 0
+    assert read_packs(tmp_path / "rows").equals(CORPUS.append_column("row", CORPUS["id"]))
+
+
 def test_what_is_not_whole_or_not_packed_is_refused(cli, packed, corpus, tmp_path):
     (packed / "part-00001.parquet").unlink()
     assert "part-00001.parquet is missing" in cli("unpack", packed, tmp_path / "rows").err

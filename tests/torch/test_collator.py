@@ -104,6 +104,8 @@ def test_an_unflattened_batch_has_a_block_diagonal_mask():
         ([{"input_ids": [1, 2], "seq_lengths": [2], "labels": [1]}], "'labels' of a row"),
         ([{"input_ids": [1.5], "seq_lengths": [1]}], "must hold integers"),
         ([], "one or more rows"),
+        ([{"input_ids": [1], "seq_lengths": [1], "pixel_values": [[0.5]]}], "'pixel_values'"),
+        ([{"input_ids": [1], "seq_lengths": [1], "position_ids": [[0, 0, 0]]}], "one per token"),
     ],
 )
 def test_rows_that_cannot_be_trained_on_are_refused(rows, message):
@@ -119,3 +121,12 @@ def test_a_version_that_ignores_positions_is_warned_of(monkeypatch, name):
         Collator()
     Collator(flatten=False)  # a warning would fail the test
     Collator(flash_attention=True)
+
+
+def test_a_bare_collator_logs_once_that_it_is_unchecked(caplog):
+    from arrowpack.torch.collator import _log_unchecked
+
+    _log_unchecked.cache_clear()
+    for _ in range(2):
+        Collator()(packs({"input_ids": [[1, 2]]}))
+    assert caplog.text.count("unchecked") == 1

@@ -39,8 +39,6 @@ def model_of(family, attention="sdpa", vocab_size=64, **more):
         "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
         "bert": {"intermediate_size": 48},
         "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.1},
-        "bloom": {},
-        "mamba2": {"num_heads": 8, "head_dim": 8, "n_groups": 1, "state_size": 4, "chunk_size": 4},
     }.get(family, GROUPED)
     tokens = {"vocab_size": vocab_size, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(family, **SMALL, **sizes, **tokens, **more)
@@ -107,11 +105,6 @@ def test_more_families(family):
     assert_isolated(model_of(family, "eager"), Collator(flash_attention=True))
 
 
-@pytest.mark.parametrize("family", ["bloom", "mamba2"])
-def test_the_families_that_the_guide_warns_of(family):
-    assert max(differences(model_of(family, "eager"), Collator())) > 1e-3
-
-
 @pytest.fixture(
     params=[[], ["--pad", "--align", 8, "--pad-values", "input_ids=0"]], ids=["plain", "padded"]
 )
@@ -159,7 +152,7 @@ def test_boundaries_survive_the_trainers_pruning(gsm8k):
     model, _, expected = gsm8k
     arguments = transformers.TrainingArguments("out", use_cpu=True, max_steps=1, report_to="none")
     dataset = need("datasets").load_dataset("./packed", split="train")
-    trainer = transformers.Trainer(model, arguments, Collator(), dataset)
+    trainer = transformers.Trainer(model, arguments, Collator.for_model(model), dataset)
     assert trainer.train().training_loss == pytest.approx(expected, abs=1e-5)
 
 

@@ -9,7 +9,7 @@ from arrowpack.util.jit import kernel
 
 def sequential(items: Items) -> Assignment:
     offsets = np.empty(len(items.sizes) + 1, np.int64)
-    packs = _place(*items, offsets)
+    packs = _place(items.sizes, items.capacity, items.max_pieces, items.piece_counts, offsets)
     return Assignment(np.arange(len(items.sizes)), offsets[: packs + 1].copy())
 
 

@@ -1,0 +1,219 @@
+"""Tiny random models of every family in transformers, and how `for_model` does on each.
+
+`python -m tests.torch.families` runs the whole sweep, and writes the table in docs/models.md.
+"""
+
+import copy
+import sys
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+import arrowpack as ap
+from arrowpack.torch import Collator, split_sequences
+from tests.helpers import ROOT
+
+CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+ENCODERS = [
+    *["albert", "bert", "camembert", "deberta", "deberta-v2", "distilbert", "electra", "eurobert"],
+    *["modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta"],
+]
+MULTIMODAL = ["llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl"]
+GROUPS = {
+    "Causal": (transformers.AutoModelForCausalLM, CAUSAL),
+    "Encoders": (transformers.AutoModelForMaskedLM, ENCODERS),
+    "Vision-language, on text": (transformers.AutoModelForImageTextToText, MULTIMODAL),
+}
+SEQUENCES = [np.random.default_rng(n).integers(5, 90, n).tolist() for n in (7, 2, 26, 1, 13, 19, 6)]
+LAYERS = 4
+
+_SIZES = {
+    128: "vocab_size decoder_vocab_size vocab_size_per_layer_input max_position_embeddings "
+    "n_positions",
+    64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim "
+    "word_embed_proj_dim lru_width attention_hidden_size out_hidden_size pooler_hidden_size "
+    "input_embedding_size output_embedding_size",
+    48: "intermediate_size ffn_dim n_inner d_inner dff hidden_dim ffn_hidden_size "
+    "decoder_ffn_dim encoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size "
+    "dim_ff intermediate_size_mlp shared_intermediate_size dense_intermediate_size "
+    "expert_ffn_hidden_size moe_shared_expert_intermediate_size "
+    "prefix_dense_intermediate_size feed_forward_size",
+    32: "index_n_heads",
+    16: "head_dim d_head dim_head v_head_dim kv_channels kv_lora_rank q_lora_rank o_lora_rank "
+    "global_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim "
+    "index_head_dim attention_head_dim mamba_d_head mamba_head_dim "
+    "hidden_size_per_layer_input qk_head_dim swa_head_dim",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state state_size ssm_state_size "
+    "mamba_n_heads mamba_num_heads laurel_rank local_attention mamba_chunk_size chunk_size",
+    5: "sliding_window sliding_window_size attention_chunk_size window_size "
+    "attention_window_size floor_scale index_topk",
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads "
+    "encoder_attention_heads num_key_value_heads num_experts num_local_experts "
+    "n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads "
+    "linear_num_heads zero_expert_num num_experts_per_token num_global_key_value_heads "
+    "num_decoder_attention_heads num_hidden_layers n_layer n_layers num_layers "
+    "decoder_layers encoder_layers num_decoder_layers num_blocks",
+    2: "num_experts_per_tok moe_topk moe_k top_k_experts depth o_groups attn_layer_period",
+    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace "
+    "n_shared_experts attn_layer_offset",
+    0: "num_kv_shared_layers",
+}
+TINY = {name: size for size, names in _SIZES.items() for name in names.split()}
+UNSET = [
+    "head_dim",
+    "num_key_value_heads",
+    "num_experts_per_tok",
+    "n_routed_experts",
+    "n_shared_experts",
+]
+SPECIAL = {
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 48},
+    },
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xlstm": {"qk_dim_factor": 1.0},
+    "kolibri1_1": {"index_layers": None, "index_num_heads": 1, "index_topk": 2048},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "hrm_text": {"num_layers_per_stack": 2, "H_cycles": 1, "L_cycles": 1},
+    "mamba2": {"num_heads": 8},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "zamba2": {
+        "mamba_headdim": 16,
+        "n_mamba_heads": 8,
+        "hybrid_layer_ids": [1, 3],
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+    },
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "xmod": {"default_language": "en_XX"},
+    "qwen2_5_vl_text": {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
+    "qwen2_vl_text": {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
+}
+
+
+def tiny_settings(config):
+    """The config's own settings, with each size made small."""
+    settings, layers = copy.deepcopy(config.to_dict()), None
+    with suppress(Exception):
+        layers = config.num_hidden_layers
+    for name, value in settings.items():
+        inner = vars(config).get(name)
+        if isinstance(inner, transformers.PreTrainedConfig):
+            settings[name] = tiny_settings(inner)
+        elif (name in TINY and type(value) is int and value > 0) or (
+            value is None and name in UNSET
+        ):
+            settings[name] = TINY[name]
+        elif isinstance(value, list) and len(value) == layers and "token" not in name:
+            distinct = [one for at, one in enumerate(value) if one not in value[:at]]
+            settings[name] = [TINY.get(name, one) for one in (distinct * LAYERS)[:LAYERS]]
+        elif (
+            name.endswith("token_id")
+            and value is not None
+            and not (type(value) is int and value < 5)
+        ):
+            settings[name] = 3 if name[:3] in ("pad", "bos", "eos") else 100 + len(name)
+        elif name in ("initializer_range", "init_std") and value:
+            settings[name] = 0.1  # large enough that attending to another sequence shows
+    if "qk_rope_head_dim" in settings and settings.get("head_dim"):
+        settings["head_dim"] = 8 if config.head_dim == config.qk_rope_head_dim else 16
+    settings.pop("per_layer_config", None)
+    return settings | SPECIAL.get(config.model_type, {})
+
+
+def tiny_model(family, group="Causal", attention=None, **changes):
+    default, auto = transformers.AutoConfig.for_model(family), GROUPS[group][0]
+    settings = tiny_settings(default) | changes
+    if group == "Causal" and "is_decoder" in settings:
+        settings["is_decoder"] = True
+    config = type(default).from_dict(settings)
+    with torch.device("meta"):
+        size = sum(one.numel() for one in auto.from_config(copy.deepcopy(config)).parameters())
+    if size > 30e6:
+        raise ValueError(f"it still has {size:,} weights")
+    torch.manual_seed(0)
+    return auto.from_config(config, attn_implementation=attention, dtype=torch.float32).eval()
+
+
+def alone(model):
+    """The logits of each sequence, and the mean loss over all targets."""
+    logits, total, targets = [], 0, 0
+    for sequence in SEQUENCES:
+        ids = torch.tensor([sequence])
+        output = model(input_ids=ids, labels=ids.where(torch.arange(len(sequence)) > 0, -100))
+        logits.append(output.logits[0])
+        if len(sequence) > 1:
+            total, targets = total + output.loss * (len(sequence) - 1), targets + len(sequence) - 1
+    return logits, total / targets
+
+
+def largest_gap(model, collator, **options):
+    """In the loss or in any logit. The collator needs `sequence_ids=True`."""
+    batch = collator(ap.pack({"input_ids": SEQUENCES}, 44, "sequential", **options))
+    with torch.no_grad():
+        output = model(**{name: batch[name] for name in batch if name != "sequence_ids"})
+        logits, loss = alone(model)
+    found = torch.cat(split_sequences(output.logits, batch))
+    gaps = [(found - torch.cat(logits)).abs().nan_to_num().max(), (output.loss - loss).abs()]
+    return float(torch.stack(gaps).max())
+
+
+def form_of(collator):
+    if not collator.packed:
+        return "One padded row per sequence"
+    return "A mask" if collator.mask else "Boundaries" if collator.flash_attention else "Positions"
+
+
+def outcome(family, group):
+    """The form of batch, and its gap. The gap is None if the tiny model doesn't run."""
+    try:
+        model = tiny_model(family, group)
+        with torch.no_grad():
+            alone(model)
+    except Exception as error:
+        print(f"{family}: {type(error).__name__}: {error!s:.250}", file=sys.stderr)
+        return "Not tried: no tiny model runs", None
+    collator = Collator.for_model(model, sequence_ids=True)
+    if not collator.packed and group == "Causal":
+        with suppress(ValueError, TypeError, RuntimeError):
+            assert not largest_gap(model, Collator(sequence_ids=True)) < 1e-4, f"{family} can pack"
+    return form_of(collator), largest_gap(model, collator)
+
+
+def main():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    found, wrong = defaultdict(list), []
+    for group, (_, families) in GROUPS.items():
+        for family in families:
+            form, gap = outcome(family, group)
+            if gap is not None and not gap < 1e-4:
+                form = f"{form}, but not exact"
+                wrong.append(f"{family}: {gap:.1g}")
+            found[group, form].append(family)
+    rows = [
+        f"| {group} | {form} | {len(names)} | {', '.join(names)} |\n"
+        for (group, form), names in sorted(found.items())
+    ]
+    page = ROOT / "docs" / "models.md"
+    text = page.read_text(encoding="utf-8").partition("## Table")[0]
+    heading = f"## Table\n\nWith transformers {transformers.__version__}.\n\n"
+    columns = "| Models | Form of batch | Count | Families |\n|---|---|---|---|\n"
+    page.write_text(text + heading + columns + "".join(rows), encoding="utf-8")
+    sys.exit("\n".join(wrong) or None)
+
+
+if __name__ == "__main__":
+    main()

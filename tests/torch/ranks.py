@@ -1,0 +1,75 @@
+"""What each of two processes runs in `test_trainers.py`. It prints its result as JSON."""
+
+import json
+import sys
+
+import accelerate
+import datasets
+import torch
+import transformers
+from torch.utils.data import DataLoader
+
+import arrowpack as ap
+from arrowpack.torch import BalancedSampler, Collator
+from tests.torch.families import SEQUENCES, alone, tiny_model
+
+PACKS = ap.pack({"input_ids": SEQUENCES, "id": list(range(7))}, 44, "sequential")
+
+
+def first_loss(folder, dispatch, workers=0):
+    model = tiny_model("llama")
+    expected = alone(model)[1].item()
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        max_steps=1,
+        per_device_train_batch_size=1,
+        dataloader_num_workers=workers,
+        remove_unused_columns=False,
+        accelerator_config={} if dispatch else {"dispatch_batches": False},
+        report_to="none",
+        save_strategy="no",
+    )
+    stream = datasets.Dataset.from_dict(PACKS).to_iterable_dataset()
+    trainer = transformers.Trainer(model, arguments, Collator.for_model(model), stream)
+    return trainer.train().training_loss, expected
+
+
+def sampled(prepare):
+    accelerator = accelerate.Accelerator(cpu=True)
+    ranks = {"num_replicas": accelerator.num_processes, "rank": accelerator.process_index}
+    loader = DataLoader(range(100), batch_sampler=BalancedSampler([[3]] * 100, **ranks))
+    return [int(one) for one in (accelerator.prepare(loader) if prepare else loader)]
+
+
+def context_parallel():
+    accelerator = accelerate.Accelerator(cpu=True)
+    # accelerate starts context parallelism only on GPUs, so its real config is put in place here.
+    accelerator.state.parallelism_config = accelerate.ParallelismConfig(cp_size=2)
+    try:
+        Collator(packed=False)(PACKS)
+        Collator()(PACKS)
+    finally:
+        accelerator.state.parallelism_config = None
+
+
+def outcome(work, *args):
+    try:
+        return work(*args)
+    except ap.ArrowpackError as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    folder, case = sys.argv[1:]
+    torch.set_num_threads(1)
+    if case == "dispatch":
+        first_loss(folder, True, workers=1)
+    results = {
+        "losses": first_loss(folder, False),
+        "sampled": outcome(sampled, False),
+        "prepared": outcome(sampled, True),
+        "context parallel": outcome(context_parallel),
+    }
+    torch.distributed.destroy_process_group()
+    print(json.dumps(results))

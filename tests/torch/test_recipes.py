@@ -1,0 +1,109 @@
+"""The recipes in docs/sequences.md equal their unpacked versions, in loss and gradients."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from tests.helpers import examples, need, shared
+from tests.text.chats import GPT2, load, read_rows
+
+torch, transformers = need("torch"), need("transformers")
+from tests.torch.families import SEQUENCES, tiny_model  # noqa: E402
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+]
+
+
+def run(number, **scope):
+    setup, *recipes = examples("docs/sequences.md")
+    exec(setup + recipes[number], scope)
+    return scope
+
+
+def take_gradients(model):
+    found = torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])
+    model.zero_grad()
+    assert found.abs().max() > 1e-3
+    return found
+
+
+def test_dpo_has_the_loss_of_trl(tmp_path):
+    trl, tokenizer = need("trl"), copy.deepcopy(load(GPT2))
+    tokenizer.pad_token = tokenizer.eos_token
+    rows = read_rows(shared("text/gsm8k_preference.jsonl"))[:3]
+    # TRL and arrowpack treat a token on the seam differently, so there must be none.
+    rows = [
+        {
+            "prompt": row["prompt"].strip(),
+            **{side: " " + row[side].strip() for side in ("chosen", "rejected")},
+        }
+        for row in rows
+    ]
+    model = tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=2048)
+    reference = copy.deepcopy(model)
+    reference.model.norm.weight.data *= 0.9
+    pairs = need("datasets").Dataset.from_list(rows)
+    loss = run(0, model=model, reference_model=reference, tokenizer=tokenizer, pairs=pairs[:])[
+        "loss"
+    ]
+    gradients = take_gradients(model)
+
+    settings = {
+        "use_cpu": True,
+        "bf16": False,
+        "report_to": "none",
+    }
+    arguments = trl.DPOConfig(tmp_path, beta=0.1, max_length=None, **settings)
+    trainer = trl.DPOTrainer(
+        model, reference, arguments, train_dataset=pairs, processing_class=tokenizer
+    )
+    expected = trainer.compute_loss(model, trainer.data_collator(list(trainer.train_dataset)))
+    expected.backward()
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
+    assert abs(loss.item() - np.log(2)) > 0.01
+    torch.testing.assert_close(gradients, take_gradients(model), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba2"])
+def test_a_grpo_step(family):
+    model, rng, rollouts, total = tiny_model(family), np.random.default_rng(0), [], 0
+    for ids in map(torch.tensor, [one for one in SEQUENCES * 2 if len(one) > 2]):
+        logps = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
+        old = logps.detach() + torch.tensor(rng.normal(0, 0.3, len(logps)), dtype=torch.float32)
+        advantage, ratio = rng.normal(), (logps - old).exp()[2:]
+        total -= torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).sum()
+        mask, old = [0] * 3 + [1] * (len(ids) - 3), torch.cat([torch.zeros(1), old])
+        rollouts.append(
+            {"input_ids": ids, "completion_mask": mask, "old_logps": old, "advantage": advantage}
+        )
+    expected_loss = total / sum(sum(one["completion_mask"]) for one in rollouts)
+    expected_loss.backward()
+    expected = take_gradients(model)
+
+    losses, backward = [], torch.Tensor.backward
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            torch.Tensor, "backward", lambda one: losses.append(one.item()) or backward(one)
+        )
+        for rank in range(2):
+            run(1, model=model, rollouts=rollouts, rank=rank, world_size=2)
+    assert (len(losses), sum(losses)) == (4, pytest.approx(expected_loss.item(), abs=1e-5))
+    torch.testing.assert_close(take_gradients(model), expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["roberta", "modernbert"])
+def test_embeddings_come_back_in_input_order(family):
+    encoder, sequences = tiny_model(family, "Encoders").base_model, [[], *SEQUENCES]
+    found = run(2, encoder=encoder, sequences=sequences)["embeddings"]
+    weights = torch.randn(found.shape, generator=torch.manual_seed(0))
+    (found * weights).sum().backward()
+    gradients = take_gradients(encoder)
+
+    alone = [encoder(torch.tensor([ids])).last_hidden_state[0].mean(0) for ids in SEQUENCES]
+    expected = torch.stack([torch.zeros_like(alone[0]), *alone])
+    (expected * weights).sum().backward()
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(gradients, take_gradients(encoder), atol=1e-4, rtol=1e-3)

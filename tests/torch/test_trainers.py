@@ -1,0 +1,57 @@
+"""The settings of trainers that break packs, on real processes over loopback."""
+
+import json
+
+import pytest
+
+import arrowpack as ap
+from tests.helpers import need, on_ranks
+
+torch, accelerate = need("torch"), need("accelerate")
+from arrowpack.torch import Collator  # noqa: E402
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    ranks = on_ranks(2, "-m", "tests.torch.ranks", tmp_path_factory.mktemp("out"), "all")
+    assert [rank.returncode for rank in ranks] == [0, 0], ranks[0].stderr + ranks[1].stderr
+    return [json.loads(rank.stdout.splitlines()[-1]) for rank in ranks]
+
+
+def test_a_streamed_dataset_trains_without_dispatch_batches(results):
+    (first, expected), (second, _) = (rank["losses"] for rank in results)
+    assert (first + second) / 2 == pytest.approx(expected, abs=1e-5)
+
+
+def test_with_dispatch_batches_the_error_names_it(tmp_path):
+    first, second = on_ranks(2, "-m", "tests.torch.ranks", tmp_path, "dispatch")
+    assert "accelerator_config={'dispatch_batches': False}" in first.stderr
+    assert first.returncode != 0 != second.returncode
+
+
+def test_a_sharded_loader_gives_every_pack_or_refuses_to_be_prepared(results):
+    assert sorted(results[0]["sampled"] + results[1]["sampled"]) == list(range(100))
+    assert all("accelerator.prepare would shard it again" in rank["prepared"] for rank in results)
+
+
+def test_context_parallelism_is_refused(results):
+    assert all("cp_size" in rank["context parallel"] for rank in results)
+
+
+@pytest.mark.parametrize("settings", [{}, {"flash_attention": True}, {"keep": ["id"]}])
+def test_one_process_may_dispatch_what_slicing_does_not_harm(settings):
+    packs = need("datasets").Dataset.from_dict(
+        ap.pack({"input_ids": [[1, 2], [3]], "id": [7, 8]}, 4)
+    )
+    loader = torch.utils.data.DataLoader(
+        packs.to_iterable_dataset(), collate_fn=Collator(**settings)
+    )
+    prepared = accelerate.Accelerator(cpu=True).prepare(loader)
+    if settings:
+        with pytest.raises(ap.ArrowpackError, match="dispatch_batches"):
+            list(prepared)
+        prepared.end()
+    else:
+        assert [batch["position_ids"].tolist() for batch in prepared] == [[[0, 1, 0]]]
