@@ -82,6 +82,10 @@ class RowError(InvalidValueError):
         return RowError, (self.before, self.row, *self.after)
 
 
+class UnusableOutputError(InvalidValueError):
+    """A job's finished parts can't be used either, so they are removed."""
+
+
 class FileError(ArrowpackError, OSError):
     """A file can't be read or written."""
 

@@ -81,12 +81,18 @@ def summed(reports: Iterable[Report], seq_length: int) -> Report:
 
 def report_from_json(stored: Mapping[str, Any]) -> Report:
     """The inverse of `dataclasses.asdict`."""
-    optional = {name: stored.get(name) for name in _LATER_COUNTS}
-    optional["lower_bound"] = stored["lower_bound"]
+    optional = {"lower_bound": stored["lower_bound"]}
+    optional |= {name: stored.get(name) for name in _LATER_COUNTS}
     counts: dict[str, Any] = {name: integer(name, stored[name], 0, NO_LIMIT) for name in _COUNTS}
     for name, value in optional.items():
         counts[name] = None if value is None else integer(name, value, 0, NO_LIMIT)
-    return Report(seq_length=integer("seq_length", stored["seq_length"], 1), **counts)
+    report = Report(seq_length=integer("seq_length", stored["seq_length"], 1), **counts)
+    # These two follow from the others. They are taken as stored, so that `verify` can check them.
+    object.__setattr__(
+        report, "tokens_dropped", integer("tokens_dropped", stored["tokens_dropped"], 0)
+    )
+    object.__setattr__(report, "efficiency", float(stored["efficiency"]))
+    return report
 
 
 def deliver_report(report: Report, options: Options, on_report: OnReport | None) -> None:

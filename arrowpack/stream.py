@@ -18,8 +18,8 @@ from arrowpack.planning.pack_plan import PackPlan, assign, shuffled
 from arrowpack.planning.pieces import Pieces, cut
 from arrowpack.report import OnReport, Report, deliver_report
 from arrowpack.table import cutting_report, full_report
-from arrowpack.util.arrays import Ints
-from arrowpack.windows import DEFAULT_WINDOW, parse_window, row_limit, windows
+from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.windows import DEFAULT_WINDOW, byte_limit, parse_window, row_limit, windows
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -78,9 +78,13 @@ def pack_windows(
     window: int,
     on_report: OnReport,
     first_row: int = 0,
+    is_only: bool = True,
     exact: bool = True,
 ) -> Iterator[pa.RecordBatch]:
-    """The packs of all `tables`. `on_report` gets a report per window; only the sum is exact."""
+    """The packs of all `tables`. `on_report` gets a report per window; only the sum is exact.
+
+    `is_only` is False if the tables are one of several shards.
+    """
     leftover: list[pa.Table] = []
     numbers: Ints = np.empty(0, np.int64)  # the input row of each leftover piece
     group_ids = numbers  # and its group
@@ -94,11 +98,14 @@ def pack_windows(
             groups = sequences.groups
             if groups is not None:  # leftover groups that are now adjacent may have equal keys
                 groups = groups._replace(ids=np.append(group_ids, groups.ids[old:] + old))
-            plan = assign(cut(sequences.lengths, options, groups), options, groups)
+            pieces = cut(sequences.lengths, options, groups)
+            plan = assign(pieces, options, groups, quick=not (is_only and is_last))
         numbers = np.concatenate([numbers, np.arange(first_row, first_row + len(rows))])
         first_row += len(rows)
 
-        unfilled = np.empty(0, np.int64) if is_last else _packs_to_plan_again(plan, options, window)
+        unfilled = (
+            np.empty(0, np.int64) if is_last else _packs_to_plan_again(sequences, plan, window)
+        )
         done = shuffled(plan.take(np.delete(np.arange(len(plan)), unfilled)), options)
         if is_last and not leftover:
             on_report(full_report(sequences, plan, exact))
@@ -107,6 +114,7 @@ def pack_windows(
         yield from Assembly(sequences, done, numbers).batches()
         if is_last:
             return
+        is_only = False
 
         pieces = plan.pieces.take(np.sort(plan.take(unfilled).order))
         leftover, numbers = [sequences.extract(pieces)], numbers[pieces.rows]
@@ -115,8 +123,9 @@ def pack_windows(
         del rows, sequences, groups  # before the next window is read
 
 
-def _packs_to_plan_again(plan: PackPlan, options: Options, window: int) -> Ints:
+def _packs_to_plan_again(sequences: Sequences, plan: PackPlan, window: int) -> Ints:
     """The packs that the next window may fill better: the emptiest, up to a budget of tokens."""
+    options = sequences.options
     fills = plan.fills(options)
     unfilled = np.flatnonzero(fills < options.max_piece_length)
     if options.keeps_order:
@@ -126,7 +135,9 @@ def _packs_to_plan_again(plan: PackPlan, options: Options, window: int) -> Ints:
     budget = max(window // 4, min(window, 1 << 21), options.seq_length)
     # The number of leftover pieces has the same limit as a window's rows.
     pieces = np.cumsum(np.diff(plan.offsets)[unfilled])
-    return unfilled[(np.cumsum(fills[unfilled]) <= budget) & (pieces <= row_limit(window))]
+    extra = np.diff(offsets_of(sequences.extra_bytes(plan.pieces)[plan.order])[plan.offsets])
+    fits = (np.cumsum(fills[unfilled]) <= budget) & (pieces <= row_limit(window))
+    return unfilled[fits & (np.cumsum(extra[unfilled]) <= byte_limit(window) // 2)]
 
 
 def _with_plain_lists(table: pa.Table, options: Options) -> pa.Table:

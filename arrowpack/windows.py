@@ -12,9 +12,10 @@ from arrowpack.columns.digest import NULL
 from arrowpack.columns.index import lengths_of
 from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.schema import roles_of
+from arrowpack.columns.sizes import extra_bytes, is_wide
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import Arg, InvalidValueError
-from arrowpack.options import Options
+from arrowpack.options import NO_LIMIT, Options
 from arrowpack.util.arrays import offsets_of
 from arrowpack.util.checks import integer
 
@@ -37,23 +38,33 @@ def row_limit(tokens: int) -> int:
     return max(tokens // 16, 1 << 16)
 
 
+def byte_limit(tokens: int) -> int:
+    """So do wide rows, such as those that carry images. See `extra_bytes`."""
+    return min(max(8 * tokens, 1 << 24), NO_LIMIT)
+
+
 def windows(
     tables: Iterable[pa.Table], options: Options, tokens: int, rows: int | None = None
 ) -> Iterator[tuple[pa.Table, bool]]:
-    """A window ends with the row that brings it to `tokens` tokens or to `rows` rows, or with
-    the last row of that row's group. `rows` is the `row_limit` by default.
+    """A window ends with the row that brings it to `tokens` tokens, `rows` rows or the
+    `byte_limit`, or with the last row of that row's group. `rows` is the `row_limit` by default.
 
     Yields each window, and whether it is the last. At that moment, the last table read is the one
     that holds the first row of the next window.
     """
     held: list[pa.Table] = []
     rows = rows or row_limit(tokens)
-    tokens_left, rows_left = tokens, rows
+    tokens_left, rows_left, bytes_left = tokens, rows, byte_limit(tokens)
     last_key = NULL
     for table in tables:
         check_buffers(table)
-        column = roles_of(table.schema, options).column
-        ends = offsets_of(lengths_of(column, table.column(column)))
+        roles = roles_of(table.schema, options)
+        lengths = lengths_of(roles.column, table.column(roles.column))
+        ends, byte_ends = offsets_of(lengths), np.zeros(len(table) + 1, np.int64)
+        if tokens < NO_LIMIT and is_wide(table.schema, roles):
+            check_buffers(table, full=True)
+            per_row, per_token = extra_bytes(table, roles, lengths)
+            byte_ends = offsets_of(per_row + per_token * lengths)
         start, may_start = 0, None
         if options.group_by is not None and len(table):
             keys = keys_of(table, options.group_by)
@@ -61,18 +72,20 @@ def windows(
             last_key = int(keys[-1])
         while True:
             by_tokens = int(np.searchsorted(ends, int(ends[start]) + tokens_left))
-            stop = max(start, min(by_tokens, start + rows_left))
+            by_bytes = int(np.searchsorted(byte_ends, int(byte_ends[start]) + bytes_left))
+            stop = max(start, min(by_tokens, by_bytes, start + rows_left))
             if may_start is not None and stop < len(table):
                 stop = int(may_start[np.searchsorted(may_start, stop)])
             if stop >= len(table):
                 break
             held.append(table.slice(start, stop - start))
             yield _join_and_clear(held), False
-            start, tokens_left, rows_left = stop, tokens, rows
+            start, tokens_left, rows_left, bytes_left = stop, tokens, rows, byte_limit(tokens)
         if start < len(table):
             held.append(table.slice(start))
             tokens_left -= int(ends[-1] - ends[start])
             rows_left -= len(table) - start
+            bytes_left -= int(byte_ends[-1] - byte_ends[start])
         if options.group_by is not None and -tokens_left > _MAX_OVERRUN:
             raise InvalidValueError(
                 f"A group of adjacent rows with the same {options.group_by!r} has over "

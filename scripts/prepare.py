@@ -24,7 +24,7 @@ def column_options(args: argparse.Namespace) -> dict[str, str]:
     """The columns that the flags name, or else the first of `ROW_FORMATS` that the rows have."""
     named = {name: vars(args)[name] for names in ROW_FORMATS for name in names if vars(args)[name]}
     if not named:
-        _, present = column_names(find_files(parse_sources(args.source)))
+        _, present = column_names(find_files(parse_sources(args.source), as_text=True))
         found = next((names for names in ROW_FORMATS if set(names) <= set(present)), [])
         named = dict(zip(found, found, strict=True))
     return {f"{name}_column": column for name, column in named.items()}

@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, is_hypothesis_test, settings
 
+import arrowpack as ap
 from arrowpack import ArrowpackWarning
 from tests.bounds import check_every_run
-from tests.helpers import CORPUS, shrink_blocks
+from tests.helpers import CORPUS, read_packs, shrink_blocks
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if os.environ.get("NUMBA_BOUNDSCHECK"):
@@ -29,10 +30,11 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Property tests draw groups with empty rows. `test_constraints.py` tests that warning."""
+    """Property tests draw empty rows in groups, and tiny windows. Others test these warnings."""
     for item in items:
         if is_hypothesis_test(getattr(item, "obj", None)):
             item.add_marker(pytest.mark.filterwarnings("ignore:.* sequences are empty, so their"))
+            item.add_marker(pytest.mark.filterwarnings("ignore:Planning a window at a time"))
 
 
 @pytest.fixture
@@ -80,3 +82,14 @@ def corpus(tmp_path):
         rows = CORPUS.slice(200 * number, 200)
         pq.write_table(rows, folder / f"{number}.parquet", row_group_size=45)
     return folder
+
+
+@pytest.fixture
+def pack_source(tmp_path):
+    """Packs a source into one file, and gives the packs."""
+
+    def pack(source, seq_length=64, **options):
+        ap.pack_files(source, tmp_path / "out.parquet", seq_length, overwrite=True, **options)
+        return read_packs(tmp_path / "out.parquet")
+
+    return pack

@@ -89,3 +89,12 @@ def test_bad_streams_are_refused():
 def test_window_all_is_the_whole_table():
     packed, _ = streamed(CORPUS, 7, "all", seq_length=np.int32(64))
     assert packed.equals(ap.pack(CORPUS, 64))
+
+
+def test_wide_rows_end_a_window_early_however_they_are_cut(monkeypatch):
+    monkeypatch.setattr("arrowpack.windows.byte_limit", lambda _: 10_000)
+    table = CORPUS.append_column("note", [[{"a": ["x" * (n % 500)]} for n in range(600)]])
+    packed = streamed(table, 7, 10**6, seq_length=64)[0]
+    assert packed.equals(streamed(table, 600, 10**6, seq_length=64)[0])
+    assert max(packed["id"][0].as_py()) < 200
+    assert not packed.equals(ap.pack(table, 64))

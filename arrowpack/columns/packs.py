@@ -35,7 +35,7 @@ class Packs:
 
     def __init__(self, table: pa.Table) -> None:
         self._schema = schema = table.schema
-        _check_schema(schema)
+        require_packed(schema)
         check_buffers(table)
         self._recorded = recorded_tokens(schema)
         self.columns: dict[str, Column] = {}
@@ -161,7 +161,7 @@ class Packs:
         return False
 
 
-def _check_schema(schema: pa.Schema) -> None:
+def require_packed(schema: pa.Schema) -> None:
     require_unique(schema.names)
     if SEQ_LENGTHS not in schema.names:
         raise InvalidValueError(

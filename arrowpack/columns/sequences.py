@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.padding import interleaved, pad_chunk
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import roles_of
+from arrowpack.columns.sizes import extra_bytes, is_wide, within_bytes
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
@@ -23,6 +25,7 @@ from arrowpack.util.arrays import Ints
 from arrowpack.util.threads import map_in_order
 
 _THREADED_ROWS = 1 << 17
+_BATCH_BYTES = 16 << 20
 
 
 class Sequences:
@@ -32,7 +35,7 @@ class Sequences:
         self.options = options
         self.roles = roles = roles_of(table.schema, options)
         check_buffers(table)
-        self.columns: dict[str, Column] = {}
+        self._table, self.columns = table, dict[str, Column]()
         self._selection = slice(None) if selection is None else selection
 
         names = [roles.column, *(name for name in roles.tokens if name != roles.column)]
@@ -97,6 +100,26 @@ class Sequences:
             starts = interleaved(starts, len(gatherer.chunks) - 1 << INDEX_BITS, len(pads))
             lengths = interleaved(lengths, pads, len(pads))
         return gatherer.gather(Runs(starts, lengths, total))
+
+    def extra_bytes(self, pieces: Pieces) -> Ints:
+        """Of each piece, above what limits on tokens and pieces allow for. For all rows only."""
+        if self._extra_bytes is None:
+            return np.zeros(len(pieces.rows), np.int64)
+        per_row, per_token = self._extra_bytes
+        return per_row[pieces.rows] + per_token[pieces.rows] * pieces.lengths
+
+    @cached_property
+    def _extra_bytes(self) -> tuple[Ints, Ints] | None:
+        if not is_wide(self._table.schema, self.roles):
+            return None
+        return extra_bytes(self._table, self.roles, self.lengths)
+
+    def in_batches(self, pieces: Pieces) -> list[slice]:
+        """Ranges of the pieces that are small enough to extract. A split repeats carried values."""
+        return [
+            slice(*pair)
+            for pair in pairwise(within_bytes(self.extra_bytes(pieces), _BATCH_BYTES).tolist())
+        ]
 
     def extract(self, pieces: Pieces) -> pa.Table:
         """A copy of each piece, as a row of its own."""

@@ -1,12 +1,24 @@
-"""File formats, one module each. To add one, subclass `Format` and list it in `FORMATS`."""
+"""File formats, one module each. To add one, subclass `Format` and list it here."""
 
-from arrowpack.formats.base import Format
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from arrowpack.formats.base import CODECS, Format
 from arrowpack.formats.ipc import Ipc
-from arrowpack.formats.json import JsonLines
+from arrowpack.formats.json import Json
 from arrowpack.formats.parquet import Parquet
+from arrowpack.formats.text import Text
 
-FORMATS = (Parquet(), Ipc(), JsonLines())
+TABLES = (Parquet(), Ipc(), Json())
+DOCUMENTS = (Text(),)
+"""Only for jobs that tokenise."""
 
 
-def format_of(path: str) -> Format | None:
-    return next((one for one in FORMATS if path.lower().endswith(one.suffixes)), None)
+def format_of(path: str, formats: Sequence[Format] = TABLES) -> Format | None:
+    name = PurePosixPath(path.lower())
+    is_compressed = name.suffix in CODECS
+    suffix = name.with_suffix("").suffix if is_compressed else name.suffix
+    for one in formats:
+        if suffix in one.suffixes and (one.compressible or not is_compressed):
+            return one
+    return None

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -13,6 +14,17 @@ import pyarrow.fs as pafs
 
 from arrowpack.columns.values import python_values, records_of
 from arrowpack.errors import ArrowpackError, FileError, InvalidValueError
+
+CODECS = {
+    ".gz": "gzip",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".bz2": "bz2",
+    ".lz4": "lz4",
+    ".br": "brotli",
+}
+MAX_ROW_BYTES = 1 << 28
+"""Of a line of JSON, or a text file. It is held in memory several times over."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +40,23 @@ class File:
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
 
+    @property
+    def codec(self) -> str | None:
+        return CODECS.get(PurePosixPath(self.path).suffix.lower())
+
 
 class Unit(NamedTuple):
-    """The smallest part of a file that can be read alone: a Parquet row group, or a whole file."""
+    """The smallest part of a file that is read alone, such as a Parquet row group."""
 
     file: File
     size: int
     """Its number of tokens, or an estimate from its bytes."""
     group: int = 0
+    """Its number in the file."""
     first_row: int = 0
     rows: int | None = None
+    extent: range | None = None
+    """The bytes or record batches that it has, if the format needs that and it isn't all."""
 
 
 Description = tuple[pa.Schema | None, list[Unit]]
@@ -57,12 +76,19 @@ Batches = Iterator[Batch]
 @dataclass(frozen=True)
 class Format(ABC):
     suffixes: ClassVar[tuple[str, ...]]
+    compressible: ClassVar[bool] = False
+    """Whether a suffix of `CODECS` may follow."""
     stores_types: ClassVar[bool] = True
     """False if the types must be inferred from the values."""
 
     @abstractmethod
-    def describe(self, file: File, columns: Sequence[str] | None) -> Description:
-        """The schema and the units. A file without rows may have no schema."""
+    def describe(
+        self, file: File, columns: Sequence[str] | None, unit_size: int | None = None
+    ) -> Description:
+        """The schema, if the file stores one, and the units.
+
+        A format without units of its own cuts the file into units of about `unit_size` tokens.
+        """
 
     @abstractmethod
     def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
@@ -71,14 +97,14 @@ class Format(ABC):
         `selects` says that the file may have columns that `schema` leaves out.
         """
 
+    def read_checked(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
+        """`read` for `verify`. If arrowpack converts the values itself, it checks them too."""
+        return self.read(units, schema, selects)
+
     def column_names(self, file: File) -> list[str] | None:
         """The columns, or those of the first row if rows may differ. None if that is unknown."""
         schema, _ = self.describe(file, None)
         return None if schema is None else list(schema.names)
-
-    def describe_records(self, file: File, columns: Sequence[str]) -> Description:
-        """`describe` for `read_records`. Only `columns` need a type."""
-        return self.describe(file, None)
 
     def read_records(
         self, units: Sequence[Unit], schema: pa.Schema, names: Sequence[str]

@@ -17,6 +17,7 @@ from arrowpack.util.atomic import atomically, writing
 
 _VALUES_PER_BATCH = 1 << 20
 _MAX_ROWS_PER_BATCH = 1 << 14
+_MAX_ROWS_WITH_DICTIONARY = 1 << 10  # the first rows may be the small ones
 _BYTES_PER_VALUE = 16  # text and images count towards a unit's size at this rate
 _MIN_ROW_GROUP_BYTES = 8 << 20
 
@@ -24,7 +25,9 @@ _MIN_ROW_GROUP_BYTES = 8 << 20
 class Parquet(Format):
     suffixes = (".parquet", ".pq")
 
-    def describe(self, file: File, columns: Sequence[str] | None) -> Description:
+    def describe(
+        self, file: File, columns: Sequence[str] | None, unit_size: int | None = None
+    ) -> Description:
         with file.open() as stream:
             parquet = _open(stream)
             schema, metadata = parquet.schema_arrow, parquet.metadata
@@ -48,6 +51,7 @@ class Parquet(Format):
                 rows, seen = unit.rows or 1, 0
                 batch_size = min(max(_VALUES_PER_BATCH * rows // unit.size, 1), _MAX_ROWS_PER_BATCH)
                 columns = schema.names if selects else None
+                batch_size = _within_bytes(parquet, unit.group, schema.names, batch_size)
                 for batch in parquet.iter_batches(
                     batch_size, [unit.group], columns, use_threads=False
                 ):
@@ -55,6 +59,24 @@ class Parquet(Format):
                     yield Batch(pa.Table.from_batches([batch]), unit.size * len(batch) / rows)
                 if seen != rows:
                     raise pa.ArrowInvalid(f"row group {unit.group} has {seen} of its {rows} rows")
+
+
+def _within_bytes(parquet: pq.ParquetFile, group: int, names: list[str], batch_size: int) -> int:
+    """A dictionary stores a repeated text once, so the footer doesn't show how large rows are."""
+    metadata, paths = parquet.metadata.row_group(group), parquet.reader.column_paths
+    chunks = [
+        (path[0], metadata.column(leaf)) for leaf, path in enumerate(paths) if path[0] in names
+    ]
+    hidden = [
+        name
+        for name, one in chunks
+        if one.physical_type == "BYTE_ARRAY" and one.has_dictionary_page
+    ]
+    if not hidden:
+        return batch_size
+    first = next(parquet.iter_batches(16, [group], list(dict.fromkeys(hidden)), use_threads=False))
+    fitting = _VALUES_PER_BATCH * _BYTES_PER_VALUE * len(first) // max(first.nbytes, 1)
+    return int(min(batch_size, max(fitting, 1), _MAX_ROWS_WITH_DICTIONARY))
 
 
 def _open(stream: pa.NativeFile) -> pq.ParquetFile:
@@ -96,8 +118,16 @@ def _encoding(schema: pa.Schema) -> dict[str, Any]:
         "compression_level": 1,
         "use_dictionary": False,
         "write_statistics": False,
+        "write_page_checksum": True,
         "column_encoding": dict.fromkeys(wide, "DELTA_BINARY_PACKED"),
     }
+
+
+def stored_schema(schema: pa.Schema) -> pa.Schema:
+    """What a file that is written with this schema has when it is read."""
+    sink = pa.BufferOutputStream()
+    pq.ParquetWriter(sink, schema).close()
+    return pq.read_schema(pa.BufferReader(sink.getvalue()))
 
 
 def require_writable(schema: pa.Schema) -> None:

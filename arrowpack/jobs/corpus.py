@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -17,10 +17,14 @@ from arrowpack.columns.schema import (
 )
 from arrowpack.errors import InvalidValueError, naming
 from arrowpack.formats.base import Description, File, Unit, reading
-from arrowpack.jobs.schemas import common_schema, with_integer_ids
+from arrowpack.jobs.inference import infer
+from arrowpack.jobs.runner import Runner
+from arrowpack.jobs.schemas import common_schema, storable
 from arrowpack.jobs.text import TextStep
 from arrowpack.options import Options
 from arrowpack.util.threads import map_in_order
+
+_UNITS_PER_SHARD, _MAX_UNIT_SIZE = 4, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,14 @@ class ReadOptions:
 
     stored: pa.Schema
     """The schema that all files are cast to."""
-    inferred: pa.Schema | None
+    inferred: pa.Schema
     """The schema for parsing formats that store no types, before that cast."""
     selects: bool
     as_records: bool = False
     """Whether the files hold text. `stored` then has only the columns that are carried along."""
     text: TextStep | None = None
+    checked: bool = False
+    """Whether to use `Format.read_checked`."""
 
     @property
     def sequences_per_row(self) -> int:
@@ -64,13 +70,13 @@ class Shard:
         read_options = self.read_options
         if read_options.text and not set(names) <= set(read_options.stored.names):
             return self
-        inferred = read_options.inferred
-        if inferred is not None:
+        stored, inferred = _selected(read_options.stored, names), read_options.inferred
+        if len(inferred):
             inferred = _selected(inferred, names)
         return replace(
             self,
-            read_options=ReadOptions(
-                _selected(read_options.stored, names), inferred, True, read_options.as_records
+            read_options=replace(
+                read_options, stored=stored, inferred=inferred, selects=True, text=None
             ),
         )
 
@@ -81,6 +87,7 @@ class Corpus:
     units: list[Unit]
     read_options: ReadOptions
     schema: pa.Schema
+    json_columns: Mapping[File, set[str]]
 
     @classmethod
     def open(
@@ -88,42 +95,51 @@ class Corpus:
         files: list[File],
         columns: Sequence[str] | None = None,
         text: TextStep | None = None,
+        runner: Runner | None = None,
+        shard_size: int | None = None,
     ) -> Corpus:
-        """Read each file's footer or first block, and nothing more."""
-        schemas, units = {}, []
-        if text is not None:
-            columns = text.encoder.options.keep
-        described = map_in_order(lambda file: _describe(file, columns, text), files)
-        for file, (schema, its_units) in zip(files, described, strict=True):
-            units += its_units
-            if schema is not None:
+        """Read each footer, and all rows of JSON. With `shard_size`, large files are split."""
+        sized = None if text else columns  # the columns that count towards a unit's size
+        columns = text.encoder.options.keep if text else columns
+        unit_size = shard_size and min(max(shard_size // _UNITS_PER_SHARD, 1), _MAX_UNIT_SIZE)
+        described = list(map_in_order(lambda file: _describe(file, sized, unit_size), files))
+        units = [unit for _, its_units in described for unit in its_units]
+        # Rows of text need no types, but the units of a split file need their row numbers.
+        untyped = [
+            unit
+            for unit in units
+            if not unit.file.format.stores_types and (columns != () or unit.extent is not None)
+        ]
+        found = infer(untyped, columns, runner or Runner())
+        skipped = set(untyped) - found.units.keys()
+        units = [found.units.get(unit, unit) for unit in units if unit not in skipped]
+
+        schemas, has_rows = {}, {unit.file for unit in units}
+        for file, (schema, _) in zip(files, described, strict=True):
+            if schema is not None or file in has_rows:
                 with naming(file.name):
-                    schemas[file] = _selected(schema, columns, "keep" if text else "columns")
+                    schema = found.schema if schema is None else schema
+                    schema = _selected(schema, columns, "keep" if text else "columns")
+                # In a job on text, other metadata describes the text columns.
+                schemas[file.name] = with_features_only(schema) if text else schema
         if not schemas:
             raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
-
-        if text is not None:  # other metadata describes the text columns
-            schemas = {file: with_features_only(schema) for file, schema in schemas.items()}
-        stored = common_schema(
-            (file.name, schema if file.format.stores_types else with_integer_ids(schema))
-            for file, schema in schemas.items()
-        )
-        untyped = [
-            (file.name, schema) for file, schema in schemas.items() if not file.format.stores_types
-        ]
-        inferred = common_schema(untyped) if untyped else None
+        stored = storable(common_schema(schemas.items()))
+        inferred = _selected(found.schema, columns) if found.units else pa.schema([])
         with naming(files[0].name):
             schema = text.encoder.schema(stored) if text else stored
-        return cls(
-            files,
-            units,
-            ReadOptions(stored, inferred, columns is not None, text is not None, text),
-            schema,
-        )
+        read_options = ReadOptions(stored, inferred, columns is not None, text is not None, text)
+        return cls(files, units, read_options, schema, {} if text else found.columns)
 
     def roles(self, options: Options) -> Roles:
         with naming(self.files[0].name):
-            return roles_of(self.schema, options)
+            roles = roles_of(self.schema, options)
+        for file, names in self.json_columns.items():
+            if roles.column not in names:
+                raise InvalidValueError(
+                    f"No row of {file.name} has the column {roles.column!r}. Leave that file out."
+                )
+        return roles
 
     def by_file(self) -> list[tuple[File, Shard]]:
         units = {file: tuple(own) for file, own in groupby(self.units, lambda unit: unit.file)}
@@ -142,11 +158,9 @@ class Corpus:
         return [Shard.of(run, self.read_options) for run in runs]
 
 
-def _describe(file: File, columns: Sequence[str] | None, text: TextStep | None) -> Description:
+def _describe(file: File, columns: Sequence[str] | None, unit_size: int | None) -> Description:
     with reading(file):
-        if text is not None:
-            return file.format.describe_records(file, columns or ())
-        return file.format.describe(file, columns)
+        return file.format.describe(file, columns, unit_size)
 
 
 def _selected(

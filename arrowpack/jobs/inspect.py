@@ -75,16 +75,16 @@ def inspect_files(
     for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
         options = Options.parse(size, name, given)  # fail before reading anything
     options = replace(options, align=1)  # align would require a pad value
-    files, step = find_files(parse_sources(source)), None
+    files, step = find_files(parse_sources(source), tokenizer is not None), None
     if tokenizer is not None:
         encoder = detect_encoder(files, tokenizer, text or TextOptions())
         encoder = keeping_named_columns(encoder, options)
         step, group_by = TextStep(encoder), for_text(options, encoder).group_by
         given, options = {**given, "group_by": group_by}, replace(options, group_by=group_by)
     named = [name for name in (options.column, options.group_by) if name is not None]
-    corpus = Corpus.open(files, named if options.column else None, step)
+    corpus = Corpus.open(files, named if options.column else None, step, runner, DEFAULT_SHARD_SIZE)
     shards = shards_of(corpus, DEFAULT_SHARD_SIZE, options, runner)
-    lengths, groups, _ = measure(corpus, shards, options, runner)
+    lengths, groups, *_ = measure(corpus, shards, options, runner)
 
     non_empty = lengths[lengths > 0]
     percentiles = {}

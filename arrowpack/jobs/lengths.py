@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from arrowpack.columns.sizes import extra_bytes, is_wide
 from arrowpack.jobs.corpus import Corpus, Shard
 from arrowpack.jobs.reader import Reader
 from arrowpack.jobs.runner import Runner, Task, Tick
@@ -24,28 +25,42 @@ class Measured(NamedTuple):
     groups: Groups | None
     firsts: Ints
     """The first row of each shard, and then the number of rows."""
+    extra_bytes: tuple[Ints, Ints] | None
+    """Of each row, if that was asked for and rows can be wide."""
 
 
-def measure(corpus: Corpus, shards: Sequence[Shard], options: Options, runner: Runner) -> Measured:
-    column, key = corpus.roles(options).column, options.group_by
-    names = [column] if key is None else [column, key]
-    reduced = replace(options, column=column, row_index=None)
-    carried = [
-        name
-        for name in corpus.roles(options).carried
-        if name in shards[0].only(names).read_options.stored.names
+def measure(
+    corpus: Corpus, shards: Sequence[Shard], options: Options, runner: Runner, sizes: bool = False
+) -> Measured:
+    """With `sizes`, wide rows are read in full, to find their bytes."""
+    roles, key = corpus.roles(options), options.group_by
+    sizes = sizes and is_wide(corpus.schema, roles)
+    if not sizes:
+        shards = [shard.only([roles.column, key] if key else [roles.column]) for shard in shards]
+        read = shards[0].read_options.stored.names
+        carried = tuple(name for name in roles.carried if name in read)
+        pad_values = ((roles.column, 0),)
+        options = replace(
+            options, column=roles.column, carry=carried, pad_values=pad_values, row_index=None
+        )
+    tasks = [
+        Task(partial(_measure, shard, options, roles.column, sizes), shard.size) for shard in shards
     ]
-    reduced = replace(reduced, carry=tuple(carried), pad_values=((column, 0),))
-    tasks = [Task(partial(_measure, shard.only(names), reduced), shard.size) for shard in shards]
-    lengths, starts = zip(*runner.run("Measuring", tasks), strict=True)
-    groups = None if key is None else Groups(np.concatenate(starts).cumsum())
-    return Measured(np.concatenate(lengths), groups, offsets_of(np.array([*map(len, lengths)])))
+    results = runner.run("Measuring", tasks)
+    lengths, starts, per_row, per_token = map(np.concatenate, zip(*results, strict=True))
+    firsts = offsets_of(np.array([len(result[0]) for result in results]))
+    groups = None if key is None else Groups(starts.cumsum())
+    return Measured(lengths, groups, firsts, (per_row, per_token) if sizes else None)
 
 
-def _measure(shard: Shard, options: Options, tick: Tick) -> tuple[Ints, NDArray[np.bool_]]:
-    lengths, starts = [np.empty(0, np.int64)], [np.empty(0, np.bool_)]
-    for _, _, sequences, _ in scan(Reader(shard, options.column, tick), options):
-        lengths.append(sequences.lengths)
-        if sequences.groups is not None:
-            starts.append(np.diff(sequences.groups.ids, prepend=-1) > 0)
-    return np.concatenate(lengths), np.concatenate(starts)
+def _measure(
+    shard: Shard, options: Options, column: str, sizes: bool, tick: Tick
+) -> list[NDArray[Any]]:
+    nothing = np.empty(0, np.int64)
+    found = [(nothing, np.empty(0, np.bool_), nothing, nothing)]
+    for _, table, sequences, _ in scan(Reader(shard, column, tick), options):
+        lengths, groups = sequences.lengths, sequences.groups
+        starts = found[0][1] if groups is None else np.diff(groups.ids, prepend=-1) > 0
+        extra = extra_bytes(table, sequences.roles, lengths) if sizes else (nothing, nothing)
+        found.append((lengths, starts, *extra))
+    return [np.concatenate(arrays) for arrays in zip(*found, strict=True)]

@@ -30,7 +30,7 @@ def prepare_files(
     text = TextOptions.parse({name: given[name] for name in given if name in TEXT_OPTIONS})
     others = {name: given[name] for name in given if name not in TEXT_OPTIONS}
     spec = JobSpec.parse(source, destination, seq_length, strategy, others)
-    files = find_files(spec.sources)
+    files = find_files(spec.sources, as_text=True)
     encoder = keeping_named_columns(
         detect_encoder(files, tokenizer, text, spec.columns), spec.options
     )

@@ -17,6 +17,7 @@ from arrowpack.errors import Arg, InvalidValueError, RowError
 from arrowpack.formats.base import Batch, Batches, File, Unit, reading
 from arrowpack.jobs.corpus import ReadOptions, Shard
 from arrowpack.jobs.runner import Tick
+from arrowpack.jobs.schemas import cast
 from arrowpack.util.arrays import Ints
 
 
@@ -109,7 +110,8 @@ def _read(units: list[Unit], options: ReadOptions) -> Batches:
             names = options.text.encoder.row_format.columns if options.text else ()
             yield from file.format.read_records(units, schema, names)
         else:
-            yield from file.format.read(units, schema, options.selects)
+            read = file.format.read_checked if options.checked else file.format.read
+            yield from read(units, schema, options.selects)
 
 
 def _cast(table: pa.Table, schema: pa.Schema, file: File) -> pa.Table:
@@ -119,7 +121,7 @@ def _cast(table: pa.Table, schema: pa.Schema, file: File) -> pa.Table:
     for field in schema:
         column = table.column(field.name)
         try:
-            columns.append(column if column.type == field.type else column.cast(field.type))
+            columns.append(column if column.type == field.type else cast(column, field.type))
         except pa.ArrowException as error:
             raise InvalidValueError(
                 f"{file.name}: Column {field.name!r} doesn't fit {field.type}, its type in this "

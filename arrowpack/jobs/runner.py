@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+
+from arrowpack.errors import FileError
+from arrowpack.util.atomic import writing
+from arrowpack.util.threads import stopped_by
 
 Tick = Callable[[float, int], None]
 """Reports progress, in units of `Task.size` and in tokens. It raises if the job must stop."""
@@ -28,6 +34,8 @@ class Runner:
     ) -> None:
         self.workers = workers or min(pa.cpu_count(), MAX_DEFAULT_WORKERS)
         self.executor, self._progress = executor, progress
+        self.scratch: Path | None = None
+        """A folder that all workers see. It must be set while tasks write."""
 
     @contextmanager
     def stage(self, label: str, size: int) -> Iterator[Tick]:
@@ -59,26 +67,56 @@ class Runner:
             executor = self.executor or stack.enter_context(ThreadPoolExecutor(self.workers))
             # Entered last, so that it stops the threads before their pool waits for them.
             tick = stack.enter_context(self.stage(label, sum(task.size for task in tasks)))
-            live = None if self.executor else tick
+            flag = self._raise_flag(stack)
             futures = []
             try:
                 for task in tasks:
-                    futures.append(executor.submit(_run_task, task.work, live))
+                    futures.append(
+                        executor.submit(_run_task, task.work, None if self.executor else tick, flag)
+                    )
                 for future in as_completed(futures):
                     result, share, tokens = future.result()
                     tick(share, tokens)
                     if on_result is not None:
                         on_result(result)
             except BaseException as error:
-                running = [future for future in futures if not future.cancel()]
-                if self.executor and isinstance(error, Exception):
-                    wait(running)  # so that nothing is written after the caller has cleaned up
+                if flag is not None and isinstance(error, Exception):
+                    # Dask's futures don't say which tasks run, and cancelling one doesn't stop it.
+                    # Without the flag all end soon, so none writes after the caller cleans up.
+                    flag.unlink()
+                    wait(futures)
+                for future in futures:
+                    future.cancel()
                 raise
         return [future.result()[0] for future in futures]
 
+    def _raise_flag(self, stack: ExitStack) -> Path | None:
+        """A file that tasks in other processes look at. They stop when it is gone."""
+        if self.executor is None or self.scratch is None:
+            return None
+        flag = self.scratch / f"running-{secrets.token_hex(4)}"
+        with writing(flag):
+            flag.touch()
+        stack.callback(flag.unlink, missing_ok=True)
+        return flag
 
-def _run_task(work: Callable[[Tick], Any], live: Tick | None) -> tuple[Any, float, int]:
+
+def _run_task(
+    work: Callable[[Tick], Any], live: Tick | None, flag: Path | None
+) -> tuple[Any, float, int]:
     """A task in another process can't reach the bar, so its ticks come back with its result."""
     ticks: list[tuple[float, int]] = []
-    result = work(live or (lambda share, tokens: ticks.append((share, tokens))))
+
+    def remote(share: float, tokens: int) -> None:
+        if flag is not None and not flag.exists():
+            raise FileError(
+                f"{flag} isn't there: the job has stopped, or this worker doesn't see its "
+                "destination."
+            )
+        ticks.append((share, tokens))
+
+    tick = live or remote
+    tick(0, 0)
+    with stopped_by(lambda: tick(0, 0)):
+        result = work(tick)
     return result, sum(share for share, _ in ticks), sum(tokens for _, tokens in ticks)

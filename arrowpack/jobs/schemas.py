@@ -44,12 +44,28 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
     return merged
 
 
-def with_integer_ids(schema: pa.Schema) -> pa.Schema:
-    """For JSON, which has no types: `7.0` and `"7"` among the `input_ids` are the id 7."""
-    at = schema.get_field_index("input_ids")
-    if at < 0 or schema.types[at] not in (pa.list_(pa.float64()), pa.list_(pa.string())):
-        return schema
-    return schema.set(at, schema.field(at).with_type(pa.list_(pa.int64())))
+def storable(schema: pa.Schema) -> pa.Schema:
+    """Dictionaries of string views, which Polars writes, become strings: Arrow can't join them."""
+    fields = [field.with_type(_replaced(field.type, pa.large_string())) for field in schema]
+    return pa.schema(fields, schema.metadata)
+
+
+def cast(column: pa.ChunkedArray, dtype: pa.DataType) -> pa.ChunkedArray:
+    """Arrow can decode a dictionary of string views only after its values are cast."""
+    step = _replaced(column.type, pa.dictionary(pa.int64(), pa.large_string()))
+    return (column if step == column.type else column.cast(step)).cast(dtype)
+
+
+def _replaced(dtype: pa.DataType, replacement: pa.DataType) -> pa.DataType:
+    """With the replacement for each dictionary of string views, at any depth."""
+    if pa.types.is_dictionary(dtype) and dtype.value_type == pa.string_view():
+        return replacement
+    if pa.types.is_struct(dtype):
+        return pa.struct([field.with_type(_replaced(field.type, replacement)) for field in dtype])
+    if type(dtype) in (pa.ListType, pa.LargeListType):
+        make = pa.large_list if pa.types.is_large_list(dtype) else pa.list_
+        return make(dtype.value_field.with_type(_replaced(dtype.value_type, replacement)))
+    return dtype
 
 
 def _merged_field(a: pa.Field, b: pa.Field) -> pa.Field | None:

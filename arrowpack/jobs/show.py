@@ -49,8 +49,11 @@ def decode_pack(location: Location, number: int, tokenizer_name: str | None) -> 
         raise InvalidValueError(
             f"{source} doesn't name its tokenizer. Pass ", Arg("tokenizer"), "."
         )
-    corpus = Corpus.open(packed.files() if packed else source.files())
-    table, count = _row(corpus, number)
+    if packed is not None:
+        packed.require_intact(())
+    table, count, file = _row(Corpus.open(packed.files() if packed else source.files()), number)
+    if packed is not None:
+        packed.require_intact([file.rpartition("/")[2]])
     column = (packed and packed.settings.options.column) or "input_ids"
     with naming(source):
         packs = Packs(table)
@@ -63,8 +66,8 @@ def decode_pack(location: Location, number: int, tokenizer_name: str | None) -> 
     return ShownPack(number, count, len(table[column][0]) - int(packs.fills[0]), pieces)
 
 
-def _row(corpus: Corpus, number: int) -> tuple[pa.Table, int]:
-    """One pack, and the number of packs. Only the row group that holds it is read."""
+def _row(corpus: Corpus, number: int) -> tuple[pa.Table, int, str]:
+    """One pack, the number of packs, and the pack's file. Only its row group is decoded."""
     if any(unit.rows is None for unit in corpus.units):
         raise InvalidValueError(f"{corpus.files[0].name} isn't Parquet, so it can't be shown.")
     firsts = np.cumsum([0, *(unit.rows or 0 for unit in corpus.units)]).tolist()
@@ -74,7 +77,7 @@ def _row(corpus: Corpus, number: int) -> tuple[pa.Table, int]:
     unit = int(np.searchsorted(firsts, number, "right")) - 1
     shard = Shard((corpus.units[unit],), corpus.read_options, 0, number, number - firsts[unit], 1)
     [table] = Reader(shard, None, lambda *_: None)
-    return table, firsts[-1]
+    return table, firsts[-1], corpus.units[unit].file.path
 
 
 def _decoded(

@@ -13,7 +13,7 @@ from arrowpack.errors import InvalidValueError
 from arrowpack.jobs.runner import MAX_DEFAULT_WORKERS, Runner
 from arrowpack.jobs.text import TextStep
 from arrowpack.options import COLUMNS, OPTIONS, PLANNING, Options
-from arrowpack.storage.destination import is_one_file, local_path, require_apart
+from arrowpack.storage.destination import is_one_file, local_path, require_apart, splits_files
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Location, Source, parse_sources
 from arrowpack.util.checks import column_names, integer
@@ -82,7 +82,12 @@ class JobSpec:
     def settings(self, text: TextStep | None = None) -> Settings:
         shard_size = self.shard_size or max(DEFAULT_SHARD_SIZE, 4 * (self.window or 0))
         return Settings(
-            self.options, self.window, shard_size, self.columns, text.to_json() if text else None
+            self.options,
+            self.window,
+            shard_size,
+            self.columns,
+            text.to_json() if text else None,
+            self.overwrite or splits_files(self.destination),
         )
 
     def runner(self) -> Runner:

@@ -13,11 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.index import as_arrow
+from arrowpack.columns.sizes import within_bytes
 from arrowpack.errors import FileError
 from arrowpack.util.arrays import Ints
 from arrowpack.util.atomic import atomically, writing
 
 _TOKENS_PER_PIECE = 8  # a piece's memory overhead, counted in tokens
+_MAX_EXTRA_BYTES = 96 << 20
 
 
 class Segment(NamedTuple):
@@ -27,10 +29,11 @@ class Segment(NamedTuple):
     size: int
 
 
-def bucket_edges(tokens: Ints, pieces: Ints, limit: int) -> Ints:
+def bucket_edges(tokens: Ints, pieces: Ints, extra_bytes: Ints, limit: int) -> Ints:
     """Offsets that divide rows into buckets of about `limit` tokens. There is at least one."""
     ends = np.cumsum(tokens + _TOKENS_PER_PIECE * pieces)
     cuts = np.flatnonzero(np.diff(ends // limit, prepend=0)[:-1]) + 1
+    cuts = np.union1d(cuts, within_bytes(extra_bytes, _MAX_EXTRA_BYTES)[1:-1])
     return np.concatenate([[0], cuts, [len(tokens)]])
 
 

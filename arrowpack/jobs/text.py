@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from arrowpack.columns.index import as_arrow, as_numpy, list_array
 from arrowpack.columns.sequences import Sequences
-from arrowpack.errors import Arg, InvalidValueError, NewerFormatError, naming
+from arrowpack.errors import Arg, InvalidValueError, NewerFormatError, RowError, naming
 from arrowpack.formats.base import File, reading
 from arrowpack.options import Options
 from arrowpack.planning.pieces import cut
@@ -26,9 +26,12 @@ from arrowpack.util.arrays import offsets_of, ranges
 def column_names(files: Sequence[File]) -> tuple[File, list[str]]:
     """The first file that has rows, and its columns."""
     for file in files:
-        with reading(file):
-            if (names := file.format.column_names(file)) is not None:
-                return file, names
+        try:
+            with reading(file):
+                if (names := file.format.column_names(file)) is not None:
+                    return file, names
+        except RowError as error:
+            raise InvalidValueError(f"{file.name}: ", *error.parts) from None
     raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
 
 

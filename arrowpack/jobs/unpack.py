@@ -10,14 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.index import index_lists, index_values
-from arrowpack.columns.packs import Packs
+from arrowpack.columns.packs import Packs, require_packed
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
+from arrowpack.columns.sizes import Columns, extra_bytes, is_wide
 from arrowpack.errors import (
     ExistsError,
     InvalidValueError,
     counting_rows_from,
+    first_few,
     naming,
+    warn,
 )
 from arrowpack.formats.parquet import write_parquet
 from arrowpack.jobs.corpus import Corpus, Shard
@@ -45,9 +48,11 @@ def unpack_files(
     sources, path = parse_sources(source), local_path(destination)
     require_apart(sources, path)
     packed = PackedOutput.find(sources[0])
-    for error in packed.damage(checksums=False) if packed else ():
-        raise type(error)(*error.parts, " Run the command that packed it again.")
-    corpus = Corpus.open(find_files(sources))
+    if packed is not None:
+        packed.require_intact()
+        if strays := packed.strays():
+            warn(f"Skipped files in {packed.source} that aren't its parts: {first_few(strays)}.")
+    corpus = Corpus.open(packed.files() if packed else find_files(sources))
     unpacker, rows = _Unpacker(corpus, row_index, keep_index), 0
 
     def counted(batches: Part) -> Part:
@@ -77,10 +82,19 @@ def unpack_files(
 class _Unpacker:
     def __init__(self, corpus: Corpus, row_index: str | None, keep_index: bool) -> None:
         self._shards, self._row_index = corpus.shards(DEFAULT_SHARD_SIZE), row_index
-        # The first batch decides which columns hold tokens, for all that follow.
-        first = next(iter(Reader(self._shards[0], None, lambda *_: None)), None)
+        # The first batch with a piece of several tokens shows which columns hold tokens.
+        first = corpus.schema.empty_table()
+        for table in chain.from_iterable(
+            Reader(shard, None, lambda *_: None) for shard in self._shards
+        ):
+            with naming(corpus.files[0].name):
+                require_packed(table.schema)
+                is_clear = Packs(table.select([SEQ_LENGTHS])).lengths.max(initial=0) > 1
+            first = table if is_clear or not len(first) else first
+            if is_clear:
+                break
         with naming(corpus.files[0].name):
-            packs = Packs(corpus.schema.empty_table() if first is None else first)
+            packs = Packs(first)
             if row_index is not None:
                 require_column(corpus.schema.names, row_index, "row_index")
         self._tokens = packs.tokens
@@ -111,11 +125,16 @@ class _Unpacker:
 
     def in_order(self, scratch: Path, tick: Tick) -> list[Part]:
         """Sort the pieces by input row in temporary files, and join the pieces of each row."""
-        order, offsets, lengths = self._joins(tick)
+        order, offsets, lengths, extra = self._joins(tick)
         positions = np.empty_like(order)
         positions[order] = np.arange(len(order))
         tokens = np.diff(offsets_of(lengths[order])[offsets])
-        edges = bucket_edges(tokens, np.diff(offsets), DEFAULT_SHARD_SIZE // 2)
+        edges = bucket_edges(
+            tokens,
+            np.diff(offsets),
+            np.diff(offsets_of(extra[order])[offsets]),
+            DEFAULT_SHARD_SIZE // 2,
+        )
 
         def sorted_pieces() -> Iterator[tuple[pa.Table, Ints]]:
             first = 0
@@ -137,16 +156,24 @@ class _Unpacker:
 
         return [part(number) for number in range(len(buckets))]
 
-    def _joins(self, tick: Tick) -> tuple[Ints, Ints, Ints]:
-        name = self._row_index or ""
-        found = [(np.empty(0, np.int64),) * 3]
+    def _joins(self, tick: Tick) -> tuple[Ints, Ints, Ints, Ints]:
+        """What `by_input_row` gives, and the length and the extra bytes of each piece."""
+        name, found = self._row_index or "", [(np.empty(0, np.int64),) * 4]
+        tokens = [one for one in self.schema.names if one in self._tokens]
+        roles = Columns(tokens, [one for one in self.schema.names if one not in tokens])
+        wide = is_wide(self.schema, roles)
         for shard in self._shards:
-            for packs in self._packs(
-                shard.only([SEQ_LENGTHS, name]), lambda share, _: tick(share, 0)
-            ):
-                found.append((packs.integers(name), packs.lengths, packs.counts))
-        rows, lengths, counts = map(np.concatenate, zip(*found, strict=True))
-        return *by_input_row(rows, lengths, offsets_of(counts), name), lengths
+            read = shard if wide else shard.only([SEQ_LENGTHS, name])
+            for packs in self._packs(read, lambda share, _: tick(share, 0)):
+                extra = np.zeros_like(packs.lengths)
+                if wide:
+                    per_row, per_token = extra_bytes(
+                        packs.pieces(self.schema), roles, packs.lengths
+                    )
+                    extra = per_row + per_token * packs.lengths
+                found.append((packs.integers(name), packs.lengths, packs.counts, extra))
+        rows, lengths, counts, extra = map(np.concatenate, zip(*found, strict=True))
+        return *by_input_row(rows, lengths, offsets_of(counts), name), lengths, extra
 
     def _joined(self, pieces: pa.Table, order: Ints, offsets: Ints) -> Part:
         columns, lengths = {}, np.zeros(len(pieces), np.int64)

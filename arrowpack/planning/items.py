@@ -27,6 +27,8 @@ class Items(NamedTuple):
     multiple_of: int = 1
     costs: NDArray[np.float64] | None = None
     """These two are for `balanced`. The costs default to the sizes."""
+    quick: bool = False
+    """For `tight`: this is one of many plans, so it gets less effort."""
 
     def take(self, which: Ints) -> Items:
         piece_counts = self.piece_counts[which] if len(self.piece_counts) else ONE_PIECE_EACH

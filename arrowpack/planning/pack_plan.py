@@ -97,13 +97,16 @@ def plan_packs(lengths: Ints, options: Options, groups: Groups | None = None) ->
     return shuffled(assign(cut(lengths, options, groups), options, groups), options)
 
 
-def assign(pieces: Pieces, options: Options, groups: Groups | None = None) -> PackPlan:
+def assign(
+    pieces: Pieces, options: Options, groups: Groups | None = None, quick: bool = False
+) -> PackPlan:
     """Assign pieces to packs."""
     items = Items(
         options.sizes(pieces.lengths),
         options.capacity_units,
         options.max_pieces,
         multiple_of=options.multiple_of,
+        quick=quick,
     )
     if groups is not None:
         runs = run_offsets(groups.ids[pieces.rows])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock, SoftFileLock, Timeout
 
 from arrowpack.errors import (
     Arg,
+    ArrowpackError,
     ExistsError,
     FileError,
     InvalidValueError,
@@ -25,6 +27,19 @@ from arrowpack.storage.sources import Location, Source
 from arrowpack.util.atomic import partial_files, writing
 
 _LOCK, _SCRATCH = ".arrowpack.lock", ".arrowpack.scratch"
+_held: set[int | None] = set()
+
+
+def _forget_locks() -> None:
+    """A forked worker would otherwise keep the lock after the job is killed."""
+    with suppress(OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
+        for descriptor in filter(None, _held):
+            os.dup2(nothing.fileno(), descriptor)  # which closes it, but keeps its number taken
+    _held.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_locks)
 
 
 def is_one_file(path: Path) -> bool:
@@ -32,7 +47,7 @@ def is_one_file(path: Path) -> bool:
 
 
 def local_path(location: Location) -> Path:
-    if re.match(r"(?!file:)\w+://", str(location)):
+    if re.match(r"(?!file:)[\w+.-]+://", str(location)):
         raise InvalidValueError(
             f"{location} isn't on a local or mounted file system. Output needs one, for its locks "
             "and atomic renames: write there, and copy the result."
@@ -60,7 +75,7 @@ def locked(destination: Path, inside: bool) -> Iterator[Path]:
     """Lock the destination, and yield an empty scratch folder on the same disk.
 
     Both are `inside` a destination that is written part by part, and otherwise beside it.
-    The lock is the operating system's, so a job that is killed leaves none behind.
+    The lock is the operating system's where it has one, so a killed job leaves none behind.
     """
     folder, prefix = (destination, "") if inside else (destination.parent, f".{destination.name}")
     if destination.exists() and destination.is_dir() == is_one_file(destination):
@@ -73,9 +88,12 @@ def locked(destination: Path, inside: bool) -> Iterator[Path]:
         try:
             lock.acquire(timeout=0)
         except Timeout:
-            raise FileError(
-                f"Another job is writing to {destination}. Wait for it, or stop it first."
-            ) from None
+            remedy = "Wait for it, or stop it first."
+            if isinstance(lock, SoftFileLock):  # this file system has no flock
+                remedy += f" If that job was killed, delete {lock.lock_file}."
+            raise FileError(f"Another job is writing to {destination}. {remedy}") from None
+    held = lock._context.lock_file_fd
+    _held.add(held)
 
     def clean_up() -> None:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -93,10 +111,19 @@ def locked(destination: Path, inside: bool) -> Iterator[Path]:
         with suppress(OSError):
             clean_up()
             Path(lock.lock_file).unlink()
+        _held.discard(held)
         lock.release()
         if made:
             with suppress(OSError):
                 folder.rmdir()  # only if nothing was written
+
+
+def splits_files(destination: Path) -> bool:
+    """As the job that is already there does, if there is one."""
+    with suppress(ArrowpackError):
+        if not is_one_file(destination) and (earlier := Manifest.load(Source.parse(destination))):
+            return earlier.settings.splits_files
+    return True
 
 
 def resume_or_start(folder: Path, job: Manifest, overwrite: bool) -> Manifest:
@@ -115,13 +142,22 @@ def resume_or_start(folder: Path, job: Manifest, overwrite: bool) -> Manifest:
             f"{folder} holds files that arrowpack didn't write: {first_few(foreign)}. Move them, "
             "or choose an empty folder."
         )
-    if earlier is not None and not overwrite:
-        if difference := job.difference(earlier):
-            raise another_job(folder, difference)
-        return earlier
-    discard(folder, earlier)
-    job.save(folder)
-    return job
+    if earlier is None or overwrite or _is_replaced(earlier, job, folder):
+        discard(folder, earlier)
+        job.save(folder)
+        return job
+    return earlier
+
+
+def _is_replaced(earlier: Manifest, job: Manifest, folder: Path) -> bool:
+    """Whether `job` starts again. An unfinished job resumes even if some inputs have changed."""
+    options, inputs = job.settings.difference(earlier.settings), job.input_difference(earlier)
+    shares_input = {one.path for one in job.inputs} & {one.path for one in earlier.inputs}
+    if earlier.failed and (options or not shares_input):
+        return True  # the remedy for bad input may be another option
+    if difference := options or (inputs if earlier.report or not shares_input else None):
+        raise another_job(folder, difference)
+    return False
 
 
 def another_job(destination: Path, difference: str) -> ExistsError:

@@ -31,6 +31,7 @@ class Footer(NamedTuple):
 def with_job(schema: pa.Schema, settings: Settings, **identity: str) -> pa.Schema:
     """`identity` is `inputs` or `part`."""
     job = {"format_version": FORMAT_VERSION, "options": settings.to_json(), **identity}
+    job["splits_files"] = settings.splits_files
     return schema.with_metadata({**schema.metadata, _JOB_KEY: json.dumps(job)})
 
 
@@ -44,7 +45,7 @@ def read_footer(path: Path | str, filesystem: pafs.FileSystem | None = None) -> 
         metadata = pq.read_metadata(path, filesystem=filesystem).metadata
         job = json.loads(metadata[_JOB_KEY.encode()])
         require_known_format(job["format_version"])
-        settings = Settings.from_json(job["options"])
+        settings = Settings.from_json(job["options"], job.get("splits_files") is True)
         report = report_from_json(json.loads(metadata[_REPORT_KEY.encode()]))
     except NewerFormatError as error:
         raise NewerFormatError(f"{path}: {error}") from None

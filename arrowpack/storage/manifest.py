@@ -6,13 +6,13 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from arrowpack.columns.schema import FORMAT_VERSION, require_known_format
 from arrowpack.errors import Arg, FileError, InvalidValueError, NewerFormatError
-from arrowpack.formats.base import File
+from arrowpack.formats.base import File, reading
 from arrowpack.report import Report, report_from_json
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Source
@@ -30,6 +30,15 @@ class Input:
     path: str
     size: int
     modified_ns: int | None
+    sha256: str | None = None
+    """Only of a file that has no modification time."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value or name != "sha256"}
+
+    def matches(self, earlier: Input) -> bool:
+        """Release 0.1.0 stored no hash."""
+        return self == replace(earlier, sha256=earlier.sha256 or self.sha256)
 
 
 @dataclass(frozen=True)
@@ -49,20 +58,24 @@ class Manifest:
     parts: dict[str, PartRecord] = field(default_factory=dict)
     report: Report | None = None
     """Only a finished job has one."""
+    origins: dict[str, str] = field(default_factory=dict)
+    """While it is unfinished: for each part, a digest of the input that goes into it."""
+    failed: bool = False
+    """Whether bad input stopped it."""
 
-    def difference(self, earlier: Manifest) -> str | None:
-        """Describe how this job differs from the earlier one, if it does."""
+    def input_difference(self, earlier: Manifest) -> str | None:
+        """Describe how the inputs differ from the earlier job's, if they do."""
         before = {item.path: item for item in earlier.inputs}
         for item in self.inputs:
             if item.path not in before:
                 return f"{item.path} wasn't among its inputs"
-            if before.pop(item.path) != item:
+            if not item.matches(before.pop(item.path)):
                 return f"{item.path} has changed since"
         if before:
             return f"{next(iter(before))} was among its inputs"
-        if self.inputs != earlier.inputs:
+        if [one.path for one in self.inputs] != [one.path for one in earlier.inputs]:
             return "its inputs were in another order"
-        return self.settings.difference(earlier.settings)
+        return None
 
     def save(self, folder: Path) -> None:
         stored = {
@@ -70,10 +83,13 @@ class Manifest:
             "arrowpack_version": version(),
             "finished": self.report is not None,
             "options": self.settings.to_json(),
+            "splits_files": self.settings.splits_files,
             "report": self.report and asdict(self.report),
-            "inputs": [vars(item) for item in self.inputs],
+            "inputs": [item.to_json() for item in self.inputs],
             "parts": [vars(self.parts[name]) for name in sorted(self.parts)],
         }
+        if self.report is None:
+            stored |= {"failed": self.failed, "origins": self.origins}
         with writing(folder / MANIFEST), atomically(folder / MANIFEST, durable=True) as partial:
             partial.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
 
@@ -89,7 +105,7 @@ class Manifest:
             raise FileError(f"Can't read {path}: {error}") from None
         except NewerFormatError as error:
             raise NewerFormatError(f"{path}: {error}") from None
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise InvalidValueError(
                 f"{path} is damaged: {reason}. Pack again with ", Arg("overwrite", True), "."
@@ -99,7 +115,12 @@ class Manifest:
     def _from_json(cls, stored: Any) -> Manifest:
         require_known_format(_typed(int, _typed(dict, stored)["format_version"]))
         inputs = [
-            Input(_typed(str, item["path"]), _typed(int, item["size"]), item["modified_ns"])
+            Input(
+                _typed(str, item["path"]),
+                _typed(int, item["size"]),
+                item["modified_ns"],
+                item.get("sha256"),
+            )
             for item in _typed(list, stored["inputs"])
         ]
         parts = [
@@ -115,15 +136,30 @@ class Manifest:
             if not PART.fullmatch(part.name):
                 raise ValueError(f"{part.name!r} isn't the name of a part")
         return cls(
-            Settings.from_json(_typed(dict, stored["options"])),
+            Settings.from_json(_typed(dict, stored["options"]), stored.get("splits_files") is True),
             inputs,
             {part.name: part for part in parts},
             report_from_json(stored["report"]) if _typed(bool, stored["finished"]) else None,
+            _typed(dict, stored.get("origins", {})),
+            stored.get("failed") is True,
         )
 
 
 def inputs_of(files: Sequence[File]) -> list[Input]:
-    return [Input(file.name, file.size, file.modified_ns) for file in files]
+    return [
+        Input(
+            file.name,
+            file.size,
+            file.modified_ns,
+            None if file.modified_ns is not None else checksum_of(file),
+        )
+        for file in files
+    ]
+
+
+def checksum_of(file: File) -> str:
+    with reading(file), file.open() as stream:
+        return checksum(stream)
 
 
 def part_name(number: int, count: int) -> str:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import pyarrow.fs as pafs
 
 from arrowpack.errors import ArrowpackError, InvalidValueError, MissingFileError
-from arrowpack.formats.base import File, reading
+from arrowpack.formats.base import File
 from arrowpack.report import Report
 from arrowpack.storage.footer import read_footer
-from arrowpack.storage.manifest import MANIFEST, Manifest, PartRecord, checksum
+from arrowpack.storage.manifest import MANIFEST, PART, Manifest, PartRecord, checksum_of
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Location, Source
+from arrowpack.util.threads import map_in_order
 
 
 class UnfinishedError(InvalidValueError):
@@ -48,10 +49,13 @@ class PackedOutput:
     def find(cls, source: Source) -> PackedOutput | None:
         """None if no job wrote it. Other programs, such as Spark, can store packs too."""
         if source.file_type() != pafs.FileType.Directory:
+            _require_part_intact(source)
             footer = read_footer(source.path, source.filesystem)
             return footer and cls(source, footer.settings, footer.report, ())
         if (manifest := Manifest.load(source)) is None:
             return None
+        if manifest.report is not None and not manifest.parts:
+            raise InvalidValueError(f"{source}/{MANIFEST} is damaged: it lists no parts.")
         if manifest.report is None:
             raise UnfinishedError(
                 f"The job in {source} isn't finished. Run the same command again."
@@ -59,16 +63,49 @@ class PackedOutput:
         return cls(source, manifest.settings, manifest.report, list(manifest.parts.values()))
 
     def files(self) -> list[File]:
-        return self.source.files()
+        """The parts that the manifest lists, without any that are missing."""
+        if not self.parts:
+            return self.source.files()
+        sources = (self.source.child(part.name) for part in self.parts)
+        return [one.files()[0] for one in sources if one.file_type() != pafs.FileType.NotFound]
 
-    def damage(self, checksums: bool) -> Iterator[ArrowpackError]:
-        """An error for each part that is missing or, with `checksums`, changed."""
-        for part in self.parts:
+    def damage(self, names: Collection[str] | None = None) -> Iterator[ArrowpackError]:
+        """An error for each part that is missing or changed. `names` limits which are read."""
+
+        def check(part: PartRecord) -> ArrowpackError | None:
             source = self.source.child(part.name)
             if source.file_type() == pafs.FileType.NotFound:
-                yield MissingFileError(f"{source} is missing.")
-            elif checksums:
-                [file] = source.files()
-                with reading(file), file.open() as stream:
-                    if checksum(stream) != part.sha256:
-                        yield InvalidValueError(f"{source} has changed since it was written.")
+                return MissingFileError(f"{source} is missing.")
+            [file] = source.files()
+            is_read = names is None or part.name in names
+            if file.size != part.size or (is_read and checksum_of(file) != part.sha256):
+                return InvalidValueError(f"{source} has changed since it was written.")
+            return None
+
+        yield from filter(None, map_in_order(check, self.parts))
+        if self.parts and (packs := sum(part.packs for part in self.parts)) != self.report.packs:
+            yield InvalidValueError(
+                f"{self.source}/{MANIFEST} is damaged: its parts have {packs:,} packs, but its "
+                f"report has {self.report.packs:,}."
+            )
+
+    def require_intact(self, names: Collection[str] | None = None) -> None:
+        for error in self.damage(names):
+            raise type(error)(*error.parts, " Run the command that packed it again.")
+
+    def strays(self) -> list[str]:
+        """Parquet files in the folder that aren't parts. Other programs would read them too."""
+        if not self.parts:
+            return []
+        infos = self.source.filesystem.get_file_info(pafs.FileSelector(self.source.path))
+        names = {info.base_name for info in infos} - {part.name for part in self.parts}
+        return sorted(name for name in names if name.endswith(".parquet") and name[0] not in "._")
+
+
+def _require_part_intact(file: Source) -> None:
+    """A part that is named alone is still checked against the manifest beside it."""
+    folder, _, name = file.path.rpartition("/")
+    manifest = Manifest.load(replace(file, path=folder)) if PART.fullmatch(name) else None
+    part = manifest.parts.get(name) if manifest else None
+    if part is not None and checksum_of(file.files()[0]) != part.sha256:
+        raise InvalidValueError(f"{file} has changed since it was written. Pack it again.")

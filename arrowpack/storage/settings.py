@@ -31,10 +31,17 @@ class Settings:
     columns: tuple[str, ...] | None = None
     transform: dict[str, Any] | str | None = None
     """How text was tokenised. Release 0.1.0 stored a string, which can only be compared."""
+    splits_files: bool = True
+    """Release 0.1.0 never split a JSON or IPC file, and its jobs stay so. It isn't an option."""
 
     @property
     def text(self) -> dict[str, Any] | None:
         return self.transform if isinstance(self.transform, dict) else None
+
+    @property
+    def split_size(self) -> int | None:
+        """What `Corpus.open` takes as `shard_size`."""
+        return self.shard_size if self.splits_files else None
 
     def identity(self) -> dict[str, Any]:
         """`to_json` without the tokenizer's name: a job knows its tokenizer by content."""
@@ -58,11 +65,11 @@ class Settings:
     def _values(self) -> dict[str, Any]:
         options = replace(self.options, overflow=self.options.overflow or "truncate")
         values = {**options.to_json(), **vars(self), "window": self.window or "all"}
-        del values["options"]
+        del values["options"], values["splits_files"]
         return dict(json.loads(json.dumps(values)))
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Settings:
+    def from_json(cls, stored: Mapping[str, Any], splits_files: bool) -> Settings:
         _require_known(stored)
         values = dict(stored)
         window = parse_window("window", values.pop("window"))
@@ -70,7 +77,7 @@ class Settings:
         columns, transform = values.pop("columns"), values.pop("transform")
         options = Options.parse(values.pop("seq_length"), values.pop("strategy"), values)
         kept = None if columns is None else column_names("columns", columns)
-        return cls(options, window, shard_size, kept, transform)
+        return cls(options, window, shard_size, kept, transform, splits_files)
 
     def difference(self, earlier: Settings) -> str | None:
         now, before = (one._anonymous()._values() for one in (self, earlier))

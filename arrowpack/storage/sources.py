@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -21,12 +22,12 @@ from arrowpack.errors import (
     first_few,
     warn,
 )
-from arrowpack.formats import FORMATS, format_of
-from arrowpack.formats.base import File
+from arrowpack.formats import DOCUMENTS, TABLES, format_of
+from arrowpack.formats.base import CODECS, File, Format
+from arrowpack.storage.folders import refuse_caches, refuse_tables, warn_of_mixed_splits
 
 Location = str | os.PathLike[str]
 
-_KNOWN = ", ".join(suffix for one in FORMATS for suffix in one.suffixes)
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -43,10 +44,7 @@ class Source:
         text = os.fspath(location)
         if "://" not in text:
             return cls(pafs.LocalFileSystem(), Path(os.path.abspath(text)).as_posix())  # noqa: PTH100
-        try:
-            filesystem, path = pafs.FileSystem.from_uri(text)
-        except (pa.ArrowException, OSError) as error:
-            raise FileError(f"Can't open {text}: {error}") from None
+        filesystem, path = _open_uri(text)
         is_local = isinstance(filesystem, pafs.LocalFileSystem)
         return cls(filesystem, path.rstrip("/"), "" if is_local else text.split("://")[0] + "://")
 
@@ -62,15 +60,15 @@ class Source:
         except OSError as error:
             raise FileError(f"Can't read {self}: {error}") from None
 
-    def files(self) -> list[File]:
+    def files(self, formats: Sequence[Format] = TABLES) -> list[File]:
         try:
             info = self.filesystem.get_file_info(self.path)
             if info.type == pafs.FileType.File:
-                return [self._file(info)]
+                return [self._file(info, formats)]
             if info.type == pafs.FileType.Directory:
-                found = self._in_folder()
+                found = self._in_folder(formats)
             elif _WILDCARD.search(self.path):
-                found = self._matching()
+                found = self._matching(formats)
             else:
                 raise MissingFileError(f"There is no file or folder {self}.")
         except FileError:
@@ -78,7 +76,7 @@ class Source:
         except OSError as error:
             raise FileError(f"Can't list {self}: {error}") from None
         if not found:
-            raise MissingFileError(f"There is no data file in {self}. Data files end in: {_KNOWN}.")
+            raise MissingFileError(f"There is no data file in {self}. {_known(formats)}")
         return found
 
     def covers(self, path: Path) -> bool:
@@ -91,8 +89,9 @@ class Source:
         resolved = Path(base).resolve().as_posix()
         return _matches(pattern, path.resolve().as_posix(), resolved)
 
-    def _in_folder(self) -> list[File]:
-        listed = {info.path[len(self.path) + 1 :]: info for info in self._list(self.path, True)}
+    def _in_folder(self, formats: Sequence[Format]) -> list[File]:
+        everything = self._list(self.path, True)
+        listed = {info.path[len(self.path) + 1 :]: info for info in _visible(everything, self.path)}
         if "dataset_dict.json" in listed:
             splits = sorted({name.split("/")[0] for name in listed if "/" in name})
             raise InvalidValueError(
@@ -101,9 +100,18 @@ class Source:
             )
         if "state.json" in listed and "dataset_info.json" in listed:
             return self._saved_dataset(listed)
-        # Beside other data, a .json file is a description of it.
-        has_other = any(format_of(name) and not name.endswith(".json") for name in listed)
-        return self._data([*listed.values()], ignore=".json" if has_other else None)
+        # Beside other data, a .json or a text file is a description of it.
+        tables = [name for name in listed if format_of(name)]
+        has_other = any(not name.endswith(".json") for name in tables)
+        wanted = [name for name in tables if not (has_other and name.endswith(".json"))]
+        wanted = wanted or [name for name in listed if format_of(name, formats)]
+        return self._data(
+            self.path,
+            everything,
+            [*listed.values()],
+            {listed[name].path for name in wanted},
+            formats,
+        )
 
     def _saved_dataset(self, listed: dict[str, pafs.FileInfo]) -> list[File]:
         """Such a folder also collects cache files, so read only the files that it lists."""
@@ -118,10 +126,13 @@ class Source:
                 raise MissingFileError(f"{state} lists {name}, which is missing.")
         return [self._file(listed[name]) for name in names]
 
-    def _matching(self) -> list[File]:
+    def _matching(self, formats: Sequence[Format]) -> list[File]:
         base, pattern = self._glob()
-        listed = self._list(base, recursive="/" in pattern or "**" in pattern)
-        return self._data([info for info in listed if _matches(pattern, info.path, base)])
+        everything = self._list(base, recursive="/" in pattern or "**" in pattern)
+        infos = [info for info in _visible(everything, base) if _matches(pattern, info.path, base)]
+        wanted = {info.path for info in infos if format_of(info.path)}
+        wanted = wanted or {info.path for info in infos if format_of(info.path, formats)}
+        return self._data(base, everything, infos, wanted, formats)
 
     def _glob(self) -> tuple[str, str]:
         """The folder before the first wildcard, and the pattern below it."""
@@ -130,34 +141,80 @@ class Source:
 
     def _list(self, folder: str, recursive: bool) -> list[pafs.FileInfo]:
         selector = pafs.FileSelector(folder or "/", allow_not_found=True, recursive=recursive)
-        return sorted(
-            (
-                info
-                for info in self.filesystem.get_file_info(selector)
-                if info.type != pafs.FileType.Directory
-                and not re.search(r"/[._]|\.crc$", info.path[len(folder) :])
-            ),
-            key=lambda info: str(info.path),
-        )
+        return sorted(self.filesystem.get_file_info(selector), key=lambda info: str(info.path))
 
-    def _data(self, infos: list[pafs.FileInfo], ignore: str | None = None) -> list[File]:
-        data, others = [], []
-        for info in infos:
-            if format_of(info.path) and not (ignore and info.path.endswith(ignore)):
-                data.append(self._file(info))
-            elif not info.path.endswith(".md"):
-                others.append(info.base_name)
-        if data and others:
+    def _data(
+        self,
+        base: str,
+        everything: list[pafs.FileInfo],
+        infos: list[pafs.FileInfo],
+        wanted: set[str],
+        formats: Sequence[Format],
+    ) -> list[File]:
+        paths = sorted(wanted)
+        refuse_tables([*(info.path for info in everything), *self._table_markers(base)], paths)
+        refuse_caches(str(self), paths)
+        names = [path[len(base) + 1 :] for path in paths]
+        warn_of_mixed_splits(str(self), self.scheme + base, names)
+        others = [
+            info.base_name
+            for info in infos
+            if info.path not in wanted and not info.path.endswith(".md")
+        ]
+        if wanted and others:
             warn(f"Skipped non-data files in {self}: {first_few(others)}.")
-        return data
+        return [self._file(info, formats) for info in infos if info.path in wanted]
 
-    def _file(self, info: pafs.FileInfo) -> File:
-        name, file_format = self.scheme + info.path, format_of(info.path)
+    def _table_markers(self, folder: str) -> list[str]:
+        """A source may be a table's `data` folder, or one of its partitions."""
+        while re.fullmatch("data|.+=.*", folder.rpartition("/")[2]):
+            folder = folder.rpartition("/")[0]
+        try:
+            infos = self.filesystem.get_file_info([f"{folder}/_delta_log", f"{folder}/.hoodie"])
+            infos += self._list(f"{folder}/metadata", False)
+        except OSError:  # the user may have no right to look there
+            return []
+        return [info.path for info in infos if info.type != pafs.FileType.NotFound]
+
+    def _file(self, info: pafs.FileInfo, formats: Sequence[Format] = TABLES) -> File:
+        name, file_format = self.scheme + info.path, format_of(info.path, formats)
         if file_format is None:
-            raise InvalidValueError(f"The format of {name} is unknown. Names end in: {_KNOWN}.")
+            raise InvalidValueError(f"The format of {name} is unknown. {_known(formats)}")
         if info.type != pafs.FileType.File:
             raise MissingFileError(f"{name} is a broken link, or isn't a regular file.")
         return File(name, info.size, info.mtime_ns, file_format, info.path, self.filesystem)
+
+
+def _open_uri(uri: str) -> tuple[pafs.FileSystem, str]:
+    """A path may hold spaces and wildcards. Only `?name=` starts the file system's options."""
+    scheme, _, rest = uri.partition("://")
+    address, query = re.fullmatch(r"(.*?)(\?\w+=.*)?", rest, re.DOTALL).groups("")  # type: ignore[union-attr]
+    host, slash, path = address.partition("/")
+    try:
+        if scheme.startswith("fsspec+") or scheme == "hf":  # these take the path as it is
+            return pafs.FileSystem.from_uri(uri)  # type: ignore[no-any-return]
+        filesystem, found = pafs.FileSystem.from_uri(
+            f"{scheme}://{host}{slash}{quote(unquote(path), safe='/:=')}{query}"
+        )
+    except (pa.ArrowException, OSError, ImportError, ValueError) as error:
+        raise FileError(f"Can't open {uri}: {error}") from None
+    return filesystem, found
+
+
+def _visible(infos: list[pafs.FileInfo], folder: str) -> list[pafs.FileInfo]:
+    return [
+        info
+        for info in infos
+        if info.type != pafs.FileType.Directory
+        and not re.search(r"/[._]|\.crc$", info.path[len(folder) :])
+    ]
+
+
+def _known(formats: Sequence[Format]) -> str:
+    suffixes = ", ".join(suffix for one in formats for suffix in one.suffixes)
+    return (
+        f"Data files end in: {suffixes}. JSON and text may also be compressed: {', '.join(CODECS)}."
+    )
 
 
 def parse_sources(given: Location | Iterable[Location]) -> list[Source]:
@@ -168,11 +225,11 @@ def parse_sources(given: Location | Iterable[Location]) -> list[Source]:
     return [Source.parse(location) for location in locations]
 
 
-def find_files(sources: Sequence[Source]) -> list[File]:
-    """In the order of `sources`, and by name within each."""
+def find_files(sources: Sequence[Source], as_text: bool = False) -> list[File]:
+    """In the order of `sources`, and by name within each. `as_text` allows text files."""
     files: dict[str, File] = {}
     for source in sources:
-        for file in source.files():
+        for file in source.files([*TABLES, *DOCUMENTS] if as_text else TABLES):
             if files.setdefault(file.name, file) is not file:
                 raise InvalidValueError(f"The sources hold {file.name} twice. Name it once.")
     return list(files.values())

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from arrowpack.errors import Arg, InvalidValueError, import_extra
+from arrowpack.errors import Arg, InvalidValueError, UnusableOutputError, import_extra
 from arrowpack.text.tokenizer import HARD_STRINGS, Tokenizer
 from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.threads import allow_stop
 
 _CHARACTERS_PER_CALL = 1 << 19  # tokenizers takes about 170 bytes of memory per character
 _CONTEXT = 1000  # characters on each side of a place where a long text may be cut
@@ -56,6 +57,7 @@ class Engine:
         self._lock = threading.Lock()  # each call stores its settings in the tokenizer
 
     def call(self, texts: Sequence[str], as_text: bool, **more: bool) -> Any:
+        allow_stop()
         with self._lock:
             return self.tokenizer.auto(
                 list(texts),
@@ -143,7 +145,7 @@ class FastEngine(Engine):
 
     def _compare(self, text: str, ids: NDArray[np.int32], as_text: bool) -> None:
         if ids.tolist() != self.call([text], as_text)["input_ids"][0]:
-            raise InvalidValueError(
+            raise UnusableOutputError(
                 f"With the tokenizer {self.tokenizer.name}, fastokens gives other ids than "
                 f"transformers for {text!r:.80}. Pass ",
                 Arg("engine", "tokenizers"),

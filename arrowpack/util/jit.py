@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock as _lock
 
 unsigned = np.uint64
@@ -20,12 +22,28 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """A cache that is damaged or can't be written costs time, but never stops a call."""
+
+    def load_overload(self, *args: Any) -> Any:
+        try:
+            return super().load_overload(*args)
+        except Exception:  # unpickling can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *args: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(*args)
+
+
 def kernel(function: _F) -> _F:
     """Compile on first call, to run without the GIL. Kernels check no bounds: callers do."""
-    try:
-        return cast(_F, numba.njit(nogil=True, cache=True)(function))
-    except RuntimeError:  # numba found no folder to cache in, as on a read-only system
-        return cast(_F, numba.njit(nogil=True)(function))
+    compiled = numba.njit(nogil=True)(function)
+    with suppress(RuntimeError):  # numba found no folder to cache in, as on a read-only system
+        compiled._cache = _Cache(function)
+    return cast(_F, compiled)
 
 
 def inlined(function: _F) -> _F:

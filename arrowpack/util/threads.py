@@ -2,9 +2,11 @@
 
 import functools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import pyarrow as pa
@@ -36,6 +38,25 @@ def map_in_order(function: Callable[[_T], _R], items: Sequence[_T]) -> Iterator[
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
+
+
+_stopping = threading.local()
+
+
+@contextmanager
+def stopped_by(check: Callable[[], object]) -> Iterator[None]:
+    """In this block, `allow_stop` on this thread calls `check`, which raises to stop the work."""
+    _stopping.check = check
+    try:
+        yield
+    finally:
+        _stopping.check = None
+
+
+def allow_stop() -> None:
+    """For long computations. Ctrl-C interrupts only the main thread."""
+    if check := getattr(_stopping, "check", None):
+        check()
 
 
 def in_background(items: Iterator[_T], ahead: int) -> Iterator[_T]:

@@ -110,6 +110,29 @@ def test_the_command_runs_on_dask(cli, cluster, corpus, tmp_path, window):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
+def test_no_dask_task_outlives_a_job_that_failed(cluster, tmp_path):
+    from arrowpack.jobs.runner import Runner, Task
+
+    def slow(tick):
+        (tmp_path / "started").touch()
+        time.sleep(1)
+        (tmp_path / "ended").touch()
+
+    def bad(tick):
+        while not (tmp_path / "started").exists():
+            time.sleep(0.01)
+        raise ValueError("bad row")
+
+    with need("distributed").Client(cluster) as client:
+        runner = Runner(executor=client.get_executor(pure=False))
+        runner.scratch = tmp_path
+        with pytest.raises(ValueError, match="bad row"):
+            runner.run("", [Task(slow, 1), Task(bad, 1)])
+        assert (tmp_path / "ended").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
 def test_dask_workers_get_the_callers_tokenizer(cluster, tmp_path):
     tokenizer = need("transformers").AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokenizer.add_tokens(["qqzz"])  # which no worker could load by name

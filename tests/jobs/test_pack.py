@@ -19,6 +19,7 @@ from tests.helpers import (
     SMALL,
     assert_groups_are_whole,
     contents,
+    histogram,
     lists,
     python,
     read_packs,
@@ -95,7 +96,9 @@ def test_the_manifest_describes_the_job(corpus, tmp_path):
 @pytest.mark.parametrize("window", [700, "all"])
 @pytest.mark.parametrize("name", ["out", "out.parquet"])
 @pytest.mark.parametrize("fault", ["unequal", "long", "damaged"])
-def test_bad_input_is_named_and_leaves_nothing(corpus, tmp_path, window, name, fault):
+def test_bad_input_is_named_and_leaves_nothing_that_looks_complete(
+    corpus, tmp_path, window, name, fault
+):
     rows, path = table_of([2] * 150 + [99 if fault == "long" else 2]), corpus / "2.parquet"
     if fault == "unequal":
         rows = rows.set_column(2, "labels", table_of([2] * 150 + [3])["labels"])
@@ -105,7 +108,31 @@ def test_bad_input_is_named_and_leaves_nothing(corpus, tmp_path, window, name, f
     message = r"2\.parquet is damaged" if fault == "damaged" else r"2\.parquet: .* row 150\b"
     with pytest.raises(ap.ArrowpackError, match=message):
         ap.pack_files(corpus, tmp_path / name, 64, window=window, shard_size=900, overflow="error")
-    assert list(tmp_path.iterdir()) == [corpus]
+    if (window, name) == (700, "out"):
+        assert not json.loads((tmp_path / name / "_arrowpack.json").read_text())["finished"]
+    else:
+        assert list(tmp_path.iterdir()) == [corpus]
+
+
+@pytest.mark.parametrize("name", ["out", "out.parquet"])
+@pytest.mark.parametrize("group_by", [None, "id"])
+def test_what_windows_cost_is_said(tmp_path, name, group_by):
+    lengths = np.sort(histogram("squad_1_1_384")[:20_000])
+    pq.write_table(table_of(lengths), tmp_path / "in.parquet", row_group_size=1000)
+    with pytest.warns(ap.ArrowpackWarning, match="window='all'") as caught:
+        report = ap.pack_files(
+            tmp_path / "in.parquet", tmp_path / name, 384, window=100_000, group_by=group_by
+        )
+    fewest = len(ap.plan(lengths, 384))
+    assert f"{report.packs / fewest - 1:.1%} more than the {fewest:,}" in str(caught[0].message)
+
+
+def test_a_seed_that_leaves_sources_unmixed_is_warned_of(corpus, tmp_path):
+    sources = sorted(corpus.iterdir())
+    with pytest.warns(ap.ArrowpackWarning, match="3 sources still follow"):
+        ap.pack_files(sources, tmp_path / "a", 64, seed=0, **SMALL)
+    ap.pack_files(sources, tmp_path / "b", 64, seed=0, window="all")
+    ap.pack_files(sources, tmp_path / "c", 64, seed=0)  # one window holds all rows
 
 
 PEAK = """
@@ -146,3 +173,32 @@ class TestBoundedMemory:
         tokens, peak = peak_of_packing(tmp_path / "in.parquet", tmp_path / "out", 1 << 23)
         assert tokens == 129 << 24 > 1 << 31
         assert peak < 1 << 30
+
+
+PEAK_OF_COMMAND = """
+import atexit, pathlib, re
+from arrowpack.cli import main
+status = pathlib.Path("/proc/self/status")
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]))
+main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("sys.platform != 'linux'", reason="reads its peak memory from /proc")
+def test_wide_rows_take_bounded_memory_in_every_command(tmp_path):
+    """1.5 GiB in memory, and almost nothing on disk, so no size in the footer shows it."""
+    source, packed, rows = tmp_path / "in.parquet", tmp_path / "packed", table_of([20] * 15_000)
+    images = pa.chunked_array([pa.array([bytes(100_000)] * 100)] * 150)
+    pq.write_table(rows.append_column("image", images), source)
+    flags = ["--seq-length", 512, "--row-index", "row", "--workers", 1, "--overwrite"]
+    for command in (
+        ["pack", source, packed, *flags],
+        ["verify", source, packed],
+        ["pack", source, packed, *flags, "--window", "all"],
+        ["unpack", packed, tmp_path / "rows", "--row-index", "row"],
+        ["inspect", source],
+    ):
+        result = python("-c", PEAK_OF_COMMAND, *command)
+        assert result.returncode == 0, result.stderr
+        assert int(result.stdout.split()[-1]) < 1 << 20, command

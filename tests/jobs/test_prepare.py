@@ -133,7 +133,7 @@ def test_the_output_is_the_same_however_it_is_run_or_resumed(pairs, tmp_path):
 
 
 def test_a_row_is_rendered_as_written_whatever_came_before(sequences, tmp_path, monkeypatch):
-    monkeypatch.setattr("arrowpack.formats.json._BYTES_PER_BATCH", 200)
+    monkeypatch.setattr("arrowpack.formats.json.lines._BYTES_PER_BATCH", 200)
     late = [
         {
             "messages": [user("Q"), call("lamp", {"room": "hall"})],
@@ -207,15 +207,15 @@ def test_one_warning_counts_the_rows_with_special_tokens(tmp_path, window):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("null", "can't be read"),
-        ('{"messages": [', "can't be read"),
+        ("null", "Can't read"),
+        ('{"messages": [', "Can't read"),
         ('{"text": "another format"}', "no column 'messages'"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "'image'"),
         (json.dumps({"messages": [user("long " * 99)]}), "--overflow split"),
     ],
 )
 def test_a_bad_row_is_named_with_its_file(cli, tmp_path, monkeypatch, line, message, window):
-    monkeypatch.setattr("arrowpack.formats.json._BYTES_PER_BATCH", 200)
+    monkeypatch.setattr("arrowpack.formats.json.lines._BYTES_PER_BATCH", 200)
     good = write_rows(tmp_path / "0.jsonl", [CHAT] * 7).read_text()
     (tmp_path / "1.jsonl").write_text(f"{good}\n{line}\n{good}")
     flags = ["--tokenizer", SMOL, "--seq-length", 64, "--overflow", "error", "--window", window]

@@ -1,7 +1,12 @@
+import random
+
+import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from tests.helpers import CORPUS, SMALL, read_packs
+from arrowpack.jobs.runner import Runner
+from arrowpack.jobs.unpack import unpack_files
+from tests.helpers import CORPUS, SMALL, read_packs, table_of
 
 
 @pytest.fixture(params=[700, "all"])
@@ -36,3 +41,38 @@ def test_what_is_not_whole_or_not_packed_is_refused(cli, packed, corpus, tmp_pat
     assert "part-00001.parquet is missing" in cli("unpack", packed, tmp_path / "rows").err
     assert "0.parquet: The input has no column" in cli("unpack", corpus, tmp_path / "rows").err
     assert not (tmp_path / "rows").exists()
+
+
+def test_one_flipped_bit_in_a_part_is_always_an_error(packed, tmp_path):
+    path, rng = packed / "part-00001.parquet", random.Random(0)
+    data = path.read_bytes()
+    for _ in range(200):
+        changed = bytearray(data)
+        changed[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+        path.write_bytes(changed)
+        for source in (packed, path):
+            with pytest.raises(ap.ArrowpackError, match=r"part-00001\.parquet has changed"):
+                unpack_files(source, tmp_path / "rows", None, False, Runner())
+
+
+def test_a_single_file_has_page_checksums(cli, corpus, tmp_path):
+    ap.pack_files(corpus, path := tmp_path / "packed.parquet", 64)
+    chunk, data = pq.read_metadata(path).row_group(0).column(1), bytearray(path.read_bytes())
+    data[chunk.data_page_offset + chunk.total_compressed_size // 2] ^= 1
+    path.write_bytes(data)
+    assert "CRC checksum" in cli("unpack", path, tmp_path / "rows").err
+
+
+def test_a_stray_copy_of_a_part_is_skipped(cli, packed, tmp_path):
+    (packed / "part-00000 copy.parquet").write_bytes((packed / "part-00000.parquet").read_bytes())
+    assert "part-00000 copy" in cli("unpack", packed, tmp_path / "rows", "--row-index", "row").err
+    assert read_packs(tmp_path / "rows").equals(CORPUS)
+
+
+@pytest.mark.parametrize("lengths", [[1] * 50 + [3] * 50, [3] * 50 + [1] * 50, [1] * 100])
+@pytest.mark.filterwarnings("ignore:Planning a window at a time")
+def test_a_part_of_only_single_tokens(cli, tmp_path, lengths):
+    pq.write_table(table_of(lengths), tmp_path / "in.parquet", row_group_size=50)
+    ap.pack_files(tmp_path / "in.parquet", tmp_path / "out", 8, shard_size=1, row_index="row")
+    assert cli("unpack", tmp_path / "out", tmp_path / "rows", "--row-index", "row").code == 0
+    assert read_packs(tmp_path / "rows").equals(table_of(lengths))

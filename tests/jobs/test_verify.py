@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import numpy as np
@@ -20,14 +21,15 @@ def out(corpus, tmp_path, monkeypatch):
 
 
 def forge(out, change):
-    """Change a part, and take it off the manifest, so that only the data can tell."""
+    """Change a part and its checksum, so that only the data can tell."""
     path = out / "part-00003.parquet"
     table = pq.read_table(path)
     rows = table.to_pylist()
     change(rows)
     pq.write_table(pa.Table.from_pylist(rows, table.schema.remove_metadata()), path)
     manifest = json.loads((out / "_arrowpack.json").read_text())
-    del manifest["parts"][3]
+    data = path.read_bytes()
+    manifest["parts"][3].update(size=len(data), sha256=hashlib.sha256(data).hexdigest())
     (out / "_arrowpack.json").write_text(json.dumps(manifest))
 
 
@@ -131,3 +133,28 @@ def test_an_unfinished_job_is_told_at_once(cli, out):
     result = cli("verify", "a source that isn't even opened", out)
     assert result.code == 1
     assert result.err == f"The job in {out} isn't finished. Run the same command again.\n"
+
+
+@pytest.mark.parametrize("strategy", ["bfd", "sequential", "wrapped"])
+@pytest.mark.filterwarnings("ignore:Planning a window at a time")
+def test_split_pieces_in_another_order_are_found(cli, corpus, tmp_path, strategy):
+    ap.pack_files(corpus, tmp_path / "out", 8, strategy, overflow="split", row_index="row", **SMALL)
+    assert cli("verify", corpus, tmp_path / "out").code == 0
+    forge(tmp_path / "out", list.reverse)
+    assert "is stored out of order" in cli("verify", corpus, tmp_path / "out").err
+
+
+@pytest.mark.parametrize("name", sorted(vars(ap.Report(seq_length=1))))
+def test_each_false_count_is_found(cli, corpus, out, name):
+    manifest = json.loads((out / "_arrowpack.json").read_text())
+    manifest["report"][name] = (manifest["report"][name] or 10**6) + 1
+    (out / "_arrowpack.json").write_text(json.dumps(manifest))
+    result = cli("verify", corpus, out)
+    assert result.code == 1
+    assert f"The stored report has {name} " in result.err
+
+
+def test_a_stray_copy_of_a_part_is_named(cli, corpus, out):
+    (out / "part-00000 copy.parquet").write_bytes((out / "part-00000.parquet").read_bytes())
+    [problem] = json.loads(cli("verify", corpus, out, "--json").out)["problems"]
+    assert "part-00000 copy.parquet isn't a part" in problem

@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import filelock
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -213,3 +214,102 @@ def test_any_change_to_a_manifest_is_read_or_refused(finished, data):
         manifest.save(folder)
         outcome = all("/" not in name for name in Manifest.load(Source.parse(folder)).parts)
     assert outcome
+
+
+def test_a_destination_of_another_file_system_is_not_a_local_folder(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ap.ArrowpackError, match="isn't on a local"):
+        ap.pack_files(corpus, "fsspec+memory://x", 64)
+    assert list(tmp_path.iterdir()) == [corpus]
+
+
+@pytest.fixture
+def failed(tmp_path, out):
+    """A job on six files of JSON whose last line is bad. Gives its folder, and a way to run it."""
+    (folder := tmp_path / "rows").mkdir()
+    for number in range(6):
+        lines = map(json.dumps, CORPUS.slice(100 * number, 100).to_pylist())
+        (folder / f"{number}.jsonl").write_text("\n".join(lines) + "\n{oops" * (number == 5))
+
+    def run(to=out, **how):
+        return ap.pack_files(
+            folder, to, 64, **{"shard_size": 5000, "workers": 1, "row_index": "row"} | how
+        )
+
+    with pytest.raises(ap.ArrowpackError, match=r"5\.jsonl: Can't read row 100.*parts are kept"):
+        run()
+    assert not is_finished(out)
+    (folder / "5.jsonl").write_text((folder / "5.jsonl").read_text().removesuffix("{oops"))
+    return folder, run
+
+
+def stamps(folder):
+    return {
+        (path.name, path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("part-*")
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "least_kept"),
+    [
+        (lambda text: text, 5),
+        (lambda text: text.replace('"id": 350', '"id": 351'), 3),  # at equal size
+        (lambda text: text.partition("\n")[2], 2),  # which moves all later row numbers
+        (lambda text: text.replace('"id": 350', '"id": 0.5'), 0),  # and the column's type
+    ],
+)
+def test_after_a_fix_only_the_parts_that_it_affects_are_made(
+    failed, out, tmp_path, change, least_kept
+):
+    (folder, run), before = failed, stamps(out)
+    if (text := change((folder / "3.jsonl").read_text())) != (folder / "3.jsonl").read_text():
+        (folder / "3.jsonl").write_text(text)
+    assert run() == run(tmp_path / "fresh")
+    assert contents(out) == contents(tmp_path / "fresh")
+    assert len(stamps(out) & before) >= least_kept
+
+    (folder / "5.jsonl").write_text("")
+    with pytest.raises(FileExistsError, match="has changed"):
+        run()
+
+
+def test_the_fix_may_be_another_option(failed, out):
+    assert failed[1](columns=["input_ids"]).packs == len(read_packs(out))
+    assert "id" not in read_packs(out).column_names
+
+
+KILLED_WITH_WORKERS = """
+import multiprocessing, os, sys, time, arrowpack as ap
+from concurrent.futures import ProcessPoolExecutor
+
+class Killing(ProcessPoolExecutor):
+    def submit(self, *args):
+        print(super().submit(os.getpid).result(), flush=True)
+        os._exit(9)
+
+def quiet():
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+ap.pack_files(*sys.argv[1:], 64, executor=Killing(1, multiprocessing.get_context("fork"), quiet))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("sys.platform != 'linux'", reason="forks")
+def test_a_worker_that_outlives_its_job_does_not_hold_the_lock(corpus, out):
+    worker = int(python("-c", KILLED_WITH_WORKERS, corpus, out).stdout)
+    try:
+        assert ap.pack_files(corpus, out, 64).sequences == 600
+    finally:
+        os.kill(worker, signal.SIGKILL)
+
+
+def test_without_flock_the_error_names_the_file_to_delete(pack, out, monkeypatch):
+    monkeypatch.setattr("arrowpack.storage.destination.FileLock", filelock.SoftFileLock)
+    out.mkdir()
+    (out / ".arrowpack.lock").touch()
+    with pytest.raises(OSError, match=f"delete {out}/.arrowpack.lock"):
+        pack()
+    (out / ".arrowpack.lock").unlink()
+    assert pack().sequences == 600

@@ -82,3 +82,10 @@ def test_an_option_of_a_later_release_asks_for_an_upgrade(stopped, cli, tmp_path
     pq.write_table(table.replace_schema_metadata({"arrowpack.job": job}), path)
     for packed in (folder, path):
         assert "upgrade arrowpack" in cli("verify", STORED / "rows", packed).err
+
+
+def test_a_job_in_format_1_keeps_its_files_whole(stopped, tmp_path):
+    """With its shard size, a new job splits each file of JSON."""
+    resume(*stopped)
+    resume(tmp_path / "new", stopped[1])
+    assert len(identities(stopped[0])) == 2 < len(identities(tmp_path / "new"))

@@ -1,28 +1,19 @@
-import gzip
 import json
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset, DatasetDict
 
 import arrowpack as ap
-from tests.helpers import CORPUS, read_packs, shared, table_of
+from tests.helpers import CORPUS, table_of
 
 EXPECTED = ap.pack(CORPUS, 64).to_pylist()
 LINES = [json.dumps(row) for row in CORPUS.to_pylist()]
 
 
-@pytest.fixture
-def packed(tmp_path):
-    def pack(source, seq_length=64, **options):
-        ap.pack_files(source, tmp_path / "out.parquet", seq_length, overwrite=True, **options)
-        return read_packs(tmp_path / "out.parquet")
-
-    return pack
-
-
-def test_files_folders_globs_and_uris(packed, corpus):
+def test_files_folders_globs_and_uris(pack_source, corpus):
     for litter in ("_SUCCESS", ".0.parquet.crc", "1.parquet.crc", "README.md"):
         (corpus / litter).write_text("not data")
     for source in (
@@ -33,72 +24,24 @@ def test_files_folders_globs_and_uris(packed, corpus):
         corpus.as_uri(),
         f"{corpus.as_uri()}/*",
     ):
-        assert packed(source).to_pylist() == EXPECTED
+        assert pack_source(source).to_pylist() == EXPECTED
 
 
-def test_a_file_that_is_skipped_is_named(packed, corpus):
+def test_a_file_that_is_skipped_is_named(pack_source, corpus):
     (corpus / "more.csv").touch()
     with pytest.warns(ap.ArrowpackWarning, match="more.csv"):
-        packed(corpus)
+        pack_source(corpus)
 
 
-@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
-def test_arrow_ipc(packed, tmp_path, new):
-    with new(str(tmp_path / "in.arrow"), CORPUS.schema) as writer:
-        writer.write_table(CORPUS, 70)
-    assert packed(tmp_path / "in.arrow").to_pylist() == EXPECTED
-
-
-def test_a_saved_dataset_is_read_without_its_cache_files(packed, tmp_path):
+def test_a_saved_dataset_is_read_without_its_cache_files(pack_source, tmp_path):
     DatasetDict(train=Dataset(CORPUS)).save_to_disk(tmp_path / "in", num_shards={"train": 3})
     assert Dataset.load_from_disk(tmp_path / "in/train").map(dict).cache_files
-    assert packed(tmp_path / "in/train").to_pylist() == EXPECTED
+    assert pack_source(tmp_path / "in/train").to_pylist() == EXPECTED
     with pytest.raises(ap.ArrowpackError, match="holds the splits train"):
-        packed(tmp_path / "in")
+        pack_source(tmp_path / "in")
 
 
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("in.jsonl", "\n".join(LINES).encode()),
-        ("in.jsonl", "\r\n\r\n".join(["", *LINES, " "]).encode("utf-8-sig")),
-        ("in.json.gz", gzip.compress("\n".join(LINES).encode())),
-    ],
-    ids=["clean", "from windows", "gzip"],
-)
-def test_json_lines(packed, tmp_path, monkeypatch, name, data):
-    monkeypatch.setattr("arrowpack.formats.json._BYTES_PER_BATCH", 5000)
-    (tmp_path / name).write_bytes(data)
-    (tmp_path / "empty.jsonl").touch()
-    assert packed([tmp_path / "empty.jsonl", tmp_path / name]).to_pylist() == EXPECTED
-
-
-@pytest.mark.parametrize("ids", ["[1.0, 2]", '["1", "2"]'])
-def test_json_ids_are_integers_however_they_are_spelt(packed, tmp_path, ids):
-    (tmp_path / "in.jsonl").write_text(f'{{"input_ids": {ids}}}')
-    assert str(packed(tmp_path / "in.jsonl")["input_ids"].to_pylist()) == "[[1, 2]]"
-    (tmp_path / "in.jsonl").write_text(f'{{"input_ids": {ids.replace("2", "2.5")}}}')
-    with pytest.raises(ap.ArrowpackError, match=r"in\.jsonl: Column 'input_ids'.*2\.5"):
-        packed(tmp_path / "in.jsonl")
-
-
-def test_json_dates_stay_text(packed, tmp_path):
-    (tmp_path / "in.jsonl").write_text('{"input_ids": [1], "day": "2020-01-01"}')
-    assert packed(tmp_path / "in.jsonl")["day"].to_pylist() == [["2020-01-01"]]
-
-
-@pytest.mark.parametrize(
-    "line", ['{"input_ids": "1 2"}', '{"input_ids": [1],}', '{"input_ids": [1', "# note"]
-)
-@pytest.mark.parametrize("row", [3, 400])
-def test_a_bad_json_line_is_named(packed, tmp_path, monkeypatch, line, row):
-    monkeypatch.setattr("arrowpack.formats.json._BYTES_PER_BATCH", 5000)
-    (tmp_path / "in.jsonl").write_text("\n".join(["", *LINES[:row], line, *LINES[row:]]))
-    with pytest.raises(ap.ArrowpackError, match=rf"in\.jsonl: row {row} can't be read"):
-        packed(tmp_path / "in.jsonl")
-
-
-def test_columns_may_differ_in_order_and_integer_width(packed, corpus):
+def test_columns_may_differ_in_order_and_integer_width(pack_source, corpus):
     kinds = {
         "labels": pa.large_list(pa.int32()),
         "id": pa.uint8(),
@@ -107,7 +50,7 @@ def test_columns_may_differ_in_order_and_integer_width(packed, corpus):
     pq.write_table(CORPUS[:200].select(list(kinds)).cast(pa.schema(kinds)), corpus / "0.parquet")
     (corpus / "2.parquet").unlink()
     (corpus / "2.jsonl").write_text("\n".join(LINES[400:]))
-    assert packed(corpus).to_pylist() == EXPECTED
+    assert pack_source(corpus).to_pylist() == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -115,11 +58,13 @@ def test_columns_may_differ_in_order_and_integer_width(packed, corpus):
     [CORPUS[400:].drop_columns("id"), CORPUS[400:].set_column(0, "id", [[0.5] * 200])],
     ids=["missing", "float"],
 )
-def test_other_differences_name_both_files(packed, corpus, rows):
+def test_other_differences_name_both_files(pack_source, corpus, rows):
     pq.write_table(rows, corpus / "2.parquet")
     with pytest.raises(ap.ArrowpackError, match=r"(?=.*'id')(?=.*0\.parquet)(?=.*2\.parquet)"):
-        packed(corpus)
-    assert packed(corpus, columns=["input_ids"]).equals(ap.pack(CORPUS.select(["input_ids"]), 64))
+        pack_source(corpus)
+    assert pack_source(corpus, columns=["input_ids"]).equals(
+        ap.pack(CORPUS.select(["input_ids"]), 64)
+    )
 
 
 @pytest.mark.parametrize(
@@ -131,47 +76,67 @@ def test_other_differences_name_both_files(packed, corpus, rows):
         (["../notes.txt"], ValueError, "format of .* is unknown"),
     ],
 )
-def test_bad_sources(packed, corpus, source, kind, message):
+def test_bad_sources(pack_source, corpus, source, kind, message):
     (corpus.parent / "notes.txt").touch()
     with pytest.raises(kind, match=message):
-        packed([corpus / name for name in source])
+        pack_source([corpus / name for name in source])
 
 
-def test_a_file_of_no_rows(packed, tmp_path):
+def test_a_file_of_no_rows(pack_source, tmp_path):
     pq.write_table(table_of([]), tmp_path / "in.parquet")
-    assert packed(tmp_path / "in.parquet").equals(ap.pack(table_of([]), 64))
+    assert pack_source(tmp_path / "in.parquet").equals(ap.pack(table_of([]), 64))
+
+
+@pytest.mark.parametrize("pattern", ["?.parquet", "[012].parquet", "", "*"])
+def test_a_uri_means_the_same_as_its_path(pack_source, corpus, pattern):
+    folder = corpus.rename(corpus.with_name("my data #1"))
+    for uri in (f"file://{folder}", folder.as_uri()):
+        assert pack_source(f"{uri}/{pattern}").to_pylist() == EXPECTED
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("train", "test", "glob"),
     [
-        "datapage_v2.snappy",
-        "list_columns",
-        "map_no_value",
-        "nested_lists.snappy",
-        "nonnullable.impala",
-        "null_list",
-        "nullable.impala",
-        "old_list_structure",
-        "repeated_primitive_no_list",
+        ("data/train-00000.parquet", "data/test-00000.parquet", "data/train*"),
+        ("train/0.parquet", "test/0.parquet", "train/**"),
     ],
 )
-def test_lists_as_other_writers_store_them(packed, cli, tmp_path, name):
-    path = shared(f"parquet/{name}.parquet")
-    table = pq.read_table(path)
-    column, *carry = [field.name for field in table.schema if type(field.type) is pa.ListType]
-    options = {"carry": carry, "overflow": "split", "row_index": "row"}
-    rows = ap.unpack(packed(path, 2, **options), row_index="row")
-    assert rows.to_pylist() == [row for row in table.to_pylist() if row[column]]
-    assert cli("verify", path, tmp_path / "out.parquet").code == 0
+def test_a_mix_of_splits_is_warned_of_with_the_glob(pack_source, tmp_path, train, test, glob):
+    for name, rows in ((train, CORPUS), (test, CORPUS[:5])):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(rows, tmp_path / "in" / name)
+    with pytest.warns(ap.ArrowpackWarning, match="test and train") as caught:
+        pack_source(tmp_path / "in")
+    assert f"'{tmp_path}/in/{glob}'" in str(caught[0].message)
+    assert pack_source(f"{tmp_path}/in/{glob}").to_pylist() == EXPECTED
 
 
-def test_a_footer_that_miscounts_its_rows():
-    from arrowpack.jobs.corpus import Corpus
-    from arrowpack.jobs.reader import Reader
-    from arrowpack.storage.sources import find_files, parse_sources
+def test_a_cache_of_datasets_is_refused_once_it_holds_rows_twice(pack_source, corpus, tmp_path):
+    dataset = Dataset.from_parquet(f"{corpus}/*.parquet", cache_dir=tmp_path / "cache")
+    assert dataset.map(dict).cache_files != dataset.cache_files
+    for source in (tmp_path / "cache", f"{tmp_path}/cache/**/*.arrow"):
+        with pytest.raises(ap.ArrowpackError, match=r"cache files .* save_to_disk"):
+            pack_source(source)
 
-    # Its only list lies inside a struct, so it can be read, but not packed.
-    path = shared("parquet/repeated_no_annotation.parquet")
-    [shard] = Corpus.open(find_files(parse_sources(path))).shards(100)
-    assert sum(map(len, Reader(shard, None, lambda *_: None))) == 6
+
+@pytest.mark.parametrize(
+    ("marker", "name"),
+    [("_delta_log/00000.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg")],
+)
+@pytest.mark.parametrize("source", ["", "table", "table/data", "table/data/*.parquet"])
+def test_a_table_with_a_log_is_refused(pack_source, corpus, tmp_path, marker, name, source):
+    (tmp_path / "lake" / "table" / marker).parent.mkdir(parents=True)
+    (tmp_path / "lake" / "table" / marker).write_text("{}")
+    corpus.rename(tmp_path / "lake" / "table" / "data")
+    with pytest.raises(ap.ArrowpackError, match=f"table is an? {name} table.* write plain Parquet"):
+        pack_source(f"{tmp_path}/lake/{source}")
+
+
+@pytest.mark.parametrize("name", ["out", "out.parquet"])
+def test_a_change_is_noticed_in_a_file_without_a_modification_time(tmp_path, name):
+    memory, uri = fsspec.filesystem("memory"), f"fsspec+memory://{tmp_path.name}/in.jsonl"
+    memory.pipe(f"/{tmp_path.name}/in.jsonl", b'{"input_ids": [1]}')
+    assert ap.pack_files(uri, tmp_path / name, 8) == ap.pack_files(uri, tmp_path / name, 8)
+    memory.pipe(f"/{tmp_path.name}/in.jsonl", b'{"input_ids": [2]}')
+    with pytest.raises(FileExistsError, match="changed"):
+        ap.pack_files(uri, tmp_path / name, 8)

@@ -8,7 +8,7 @@ files, so that it is tokenised only once.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -33,10 +33,10 @@ from arrowpack.options import Options
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.planning.pieces import Pieces
 from arrowpack.report import OnReport, Report, summed
-from arrowpack.storage.manifest import digest
+from arrowpack.storage.manifest import Input, digest
 from arrowpack.storage.settings import Settings
 from arrowpack.table import cutting_report
-from arrowpack.util.arrays import Ints
+from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.windows import DEFAULT_WINDOW
 
 
@@ -50,18 +50,28 @@ class GlobalPlan:
             self._shards, self._special_rows = tokenise_to_disk(
                 self._shards, corpus.schema, options, scratch, runner
             )
-        self._lengths, groups, self._firsts = measure(corpus, self._shards, options, runner)
+        self._lengths, groups, self._firsts, wide = measure(
+            corpus, self._shards, options, runner, sizes=True
+        )
         self._plan = plan = plan_packs(self._lengths, options, groups)
 
         # A part is held in memory, so it is smaller than a shard, which is only streamed.
         limit = min(settings.shard_size, 2 * DEFAULT_WINDOW)
-        self._edges = bucket_edges(plan.fills(options), np.diff(plan.offsets), limit)
+        extra = np.zeros(len(plan), np.int64)
+        if wide is not None:
+            rows, _, lengths = plan.pieces.take(plan.order)
+            extra = np.diff(offsets_of(wide[0][rows] + wide[1][rows] * lengths)[plan.offsets])
+        self._edges = bucket_edges(plan.fills(options), np.diff(plan.offsets), extra, limit)
         sha256 = hashlib.sha256()
         for array in (plan.order, plan.offsets, self._edges):
             sha256.update(array.data)
         job = settings.identity(), sha256.hexdigest()
         self.keys = [digest(*job, number) for number in range(len(self._edges) - 1)]
         self._cutting = Report(seq_length=options.seq_length)
+
+    def origins(self, inputs: Mapping[str, Input]) -> list[str]:
+        """Any part may hold rows of any file."""
+        return [digest([one.to_json() for one in inputs.values()])] * len(self.keys)
 
     def parts(self, numbers: Sequence[int]) -> list[Part]:
         plan, options = self._plan, self._options
@@ -131,9 +141,10 @@ class _ShardSpill:
             own, positions = np.split(positions, [len(pieces.rows)])
             on_report(cutting_report(sequences, pieces))
             order = np.argsort(own)
-            pieces = pieces.take(order)
-            rows = sequences.extract(pieces).append_column("", as_arrow(pieces.rows + first_row))
-            yield rows, own[order]
+            for batch in sequences.in_batches(pieces.take(order)):
+                some = pieces.take(order[batch])
+                numbers = as_arrow(some.rows + first_row)
+                yield sequences.extract(some).append_column("", numbers), own[order[batch]]
         self._require_unchanged(not len(lengths))
 
     def _require_unchanged(self, unchanged: bool) -> None:

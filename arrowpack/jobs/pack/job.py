@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from arrowpack.errors import Arg, ExistsError, InvalidTypeError, InvalidValueError
+from arrowpack.errors import (
+    Arg,
+    ExistsError,
+    InvalidTypeError,
+    InvalidValueError,
+    UnusableOutputError,
+)
 from arrowpack.formats.base import File
-from arrowpack.formats.parquet import require_writable, write_parquet
+from arrowpack.formats.parquet import require_writable, stored_schema, write_parquet
 from arrowpack.jobs.corpus import Corpus
+from arrowpack.jobs.pack.advice import warn_of_windows
 from arrowpack.jobs.pack.global_plan import GlobalPlan
 from arrowpack.jobs.pack.parts import Part, Partitioning
 from arrowpack.jobs.pack.windowed import Windowed
@@ -31,7 +39,16 @@ from arrowpack.storage.destination import (
     resume_or_start,
 )
 from arrowpack.storage.footer import read_footer, report_entry, with_job
-from arrowpack.storage.manifest import Manifest, PartRecord, checksum, digest, inputs_of, part_name
+from arrowpack.storage.manifest import (
+    Input,
+    Manifest,
+    PartRecord,
+    checksum,
+    digest,
+    inputs_of,
+    part_name,
+)
+from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import find_files
 from arrowpack.util.threads import in_background
@@ -40,13 +57,15 @@ _BLOCKS_AHEAD = 6  # most of a window's, so that the next is read while this one
 
 
 def run_job(spec: JobSpec, files: list[File] | None = None, text: TextStep | None = None) -> Report:
-    corpus = Corpus.open(files or find_files(spec.sources), spec.columns, text)
+    settings, runner, path = spec.settings(text), spec.runner(), spec.destination
+    files = files or find_files(spec.sources)
+    inputs = inputs_of(files)  # before any is read, so that a later change shows
+    corpus = Corpus.open(files, spec.columns, text, runner, settings.split_size)
     require_writable(corpus.roles(spec.options).packed)
-    job, path = (
-        _Job(corpus, spec.settings(text), spec.runner(), spec.overwrite),
-        spec.destination,
-    )
+    job = _Job(corpus, inputs, settings, runner, spec.overwrite)
     report = job.to_file(path) if is_one_file(path) else job.to_folder(path)
+    shards = len(corpus.shards(settings.shard_size))
+    warn_of_windows(PackedOutput.open(path), len(spec.sources), shards)
     deliver_report(report, spec.options, None)
     return report
 
@@ -60,13 +79,14 @@ class _Finished(NamedTuple):
 @dataclass(frozen=True)
 class _Job:
     corpus: Corpus
+    inputs: list[Input]
     settings: Settings
     runner: Runner
     overwrite: bool
 
     def to_file(self, path: Path) -> Report:
         """The packs that a folder would hold, in the same order."""
-        inputs = digest([vars(item) for item in inputs_of(self.corpus.files)])
+        inputs = digest([item.to_json() for item in self.inputs])
         with locked(path, inside=False) as scratch:
             if path.exists() and (report := self._earlier_report(path, inputs)):
                 return report
@@ -97,26 +117,41 @@ class _Job:
 
     def to_folder(self, folder: Path) -> Report:
         with locked(folder, inside=True) as scratch:
-            job = Manifest(self.settings, inputs_of(self.corpus.files))
+            self.runner.scratch, job = scratch, Manifest(self.settings, self.inputs)
             manifest = resume_or_start(folder, job, self.overwrite)
             try:
-                return self._complete(folder, manifest, scratch)
-            except (InvalidValueError, InvalidTypeError):
-                # Any remedy changes the input or the options, so these parts can't be resumed.
-                discard(folder, manifest)
-                raise
+                return self._complete(
+                    folder, manifest, bool(job.input_difference(manifest)), scratch
+                )
+            except (InvalidValueError, InvalidTypeError) as error:
+                if isinstance(error, UnusableOutputError) or not any(folder.glob("part-*.parquet")):
+                    discard(folder, manifest)
+                    raise
+                replace(manifest, report=None, failed=True).save(folder)
+                kept = " The finished parts are kept: after the fix, run the same command again."
+                raise type(error)(*error.parts, kept) from None
 
-    def _complete(self, folder: Path, manifest: Manifest, scratch: Path) -> Report:
+    def _complete(
+        self, folder: Path, manifest: Manifest, inputs_changed: bool, scratch: Path
+    ) -> Report:
         found = self._intact_parts(folder, manifest)
         if manifest.report is not None and found.keys() == manifest.parts.keys():
             return manifest.report
         manifest.report = None
         partitioning = self._partition(scratch)
-        names = [
-            part_name(number, len(partitioning.keys)) for number in range(len(partitioning.keys))
-        ]
+        count = len(partitioning.keys)
+        names = [part_name(number, count) for number in range(count)]
         keys = dict(zip(names, partitioning.keys, strict=True))
-        done = {name: part for name, part in found.items() if keys.get(name) == part.key}
+        origins = partitioning.origins({one.path: one for one in self.inputs})
+        planned = dict(zip(names, origins, strict=True))
+        done = {
+            name: part
+            for name, part in found.items()
+            if keys.get(name) == part.key
+            and manifest.origins.get(name, None if inputs_changed else planned[name])
+            == planned[name]
+            and self._has_our_columns(folder / name)
+        }
         next_save = 0.0
 
         def save() -> None:
@@ -133,6 +168,7 @@ class _Job:
                 save()
 
         remove_parts(folder, manifest, keep=list(done))
+        manifest.inputs, manifest.origins, manifest.failed = self.inputs, planned, False
         save()
         missing = [number for number, name in enumerate(names) if name not in done]
         tasks, seq_length = [], self.settings.options.seq_length
@@ -146,6 +182,14 @@ class _Job:
         save()
         return report
 
+    @cached_property
+    def _stored_schema(self) -> pa.Schema:
+        return stored_schema(self._schema())
+
+    def _has_our_columns(self, path: Path) -> bool:
+        """A fix in one file can change a column's type in all parts."""
+        return bool(self._stored_schema.equals(pq.read_schema(path)))
+
     def _intact_parts(self, folder: Path, manifest: Manifest) -> dict[str, _Finished]:
         paths = sorted(folder.glob("part-*.parquet"))
         tasks = [Task(partial(_examine, path), path.stat().st_size) for path in paths]
@@ -158,7 +202,7 @@ class _Job:
     def _total(self, partitioning: Partitioning, reports: Sequence[Report]) -> Report:
         report = partitioning.total(reports)
         if self.settings.text is not None and not report.tokens_trained:
-            raise InvalidValueError(
+            raise UnusableOutputError(
                 f"None of the {report.sequences:,} sequences from {self.corpus.files[0].name} has "
                 "a trained token. Check that the rows have text or an assistant turn, and that ",
                 Arg("seq_length"),

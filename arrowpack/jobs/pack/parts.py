@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import pyarrow as pa
 
 from arrowpack.jobs.runner import Tick
 from arrowpack.report import OnReport, Report
+from arrowpack.storage.manifest import Input
 
 
 class Part(Protocol):
@@ -25,6 +26,9 @@ class Partitioning(Protocol):
 
     keys: list[str]
     """A digest of what each part holds. A file with the same key is reused."""
+
+    def origins(self, inputs: Mapping[str, Input]) -> list[str]:
+        """For each part, a digest that changes if its input does. Keys don't: files can move."""
 
     def parts(self, numbers: Sequence[int]) -> list[Part]:
         """Prepare these parts for writing."""

@@ -29,7 +29,7 @@ def tokenise_to_disk(
     ]
     special_rows = sum(runner.run("Tokenising", tasks))
     files = [file for path in paths for file in Source.parse(path).files()]
-    read_options = ReadOptions(schema, None, False)
+    read_options = ReadOptions(schema, pa.schema([]), False)
     return [
         Shard.of([Unit(file, file.size // 8 + 1)], read_options) for file in files
     ], special_rows

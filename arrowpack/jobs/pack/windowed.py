@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -14,9 +14,10 @@ from arrowpack.jobs.runner import Runner, Tick
 from arrowpack.jobs.shards import shards_of
 from arrowpack.options import Options
 from arrowpack.report import OnReport, Report, summed
-from arrowpack.storage.manifest import digest
+from arrowpack.storage.manifest import Input, digest
 from arrowpack.storage.settings import Settings
 from arrowpack.stream import pack_windows
+from arrowpack.util.threads import stopped_by
 
 
 class Windowed:
@@ -24,11 +25,22 @@ class Windowed:
         self._options = options = settings.options
         column = corpus.roles(options).column
         shards = shards_of(corpus, settings.shard_size, options, runner)
-        self._parts = [_ShardPart(shard, options, column, window) for shard in shards]
+        self._parts = [
+            _ShardPart(shard, options, column, window, len(shards) == 1) for shard in shards
+        ]
         job = settings.identity()
         self.keys = [
             digest(job, number, [(unit.file.size, unit.group) for unit in shard.units])
             for number, shard in enumerate(shards)
+        ]
+
+    def origins(self, inputs: Mapping[str, Input]) -> list[str]:
+        return [
+            digest(
+                [(inputs[unit.file.name].to_json(), unit.group) for unit in shard.units],
+                *(shard.first_row, shard.skip, shard.rows),
+            )
+            for shard in (part.shard for part in self._parts)
         ]
 
     def parts(self, numbers: Sequence[int]) -> list[Part]:
@@ -44,15 +56,18 @@ class _ShardPart:
     options: Options
     column: str
     window: int
+    is_only: bool
 
     @property
     def size(self) -> int:
         return self.shard.size
 
     def batches(self, tick: Tick, on_report: OnReport) -> Iterator[pa.RecordBatch]:
-        with Reader(self.shard, self.column, tick) as tables:
+        with Reader(self.shard, self.column, tick) as tables, stopped_by(lambda: tick(0, 0)):
             first_row = tables.first_row
-            for batch in pack_windows(tables, self.options, self.window, on_report, first_row):
+            for batch in pack_windows(
+                tables, self.options, self.window, on_report, first_row, self.is_only
+            ):
                 tick(0, 0)
                 yield batch
         seq_length, special = self.options.seq_length, tables.special_rows

@@ -7,32 +7,23 @@ must be equal. Only the options in the manifest are trusted; the rest of it is c
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pyarrow as pa
 
-from arrowpack.columns.digest import combined, digest_rows
-from arrowpack.columns.index import as_arrow
-from arrowpack.columns.keys import keys_of, starts_group
-from arrowpack.columns.packs import Packs
-from arrowpack.columns.sequences import Sequences
-from arrowpack.errors import InvalidValueError, counting_rows_from
+from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import File
-from arrowpack.jobs.corpus import Corpus, Shard
-from arrowpack.jobs.reader import Reader
-from arrowpack.jobs.runner import Runner, Tick
-from arrowpack.jobs.scan import scan
+from arrowpack.jobs.corpus import Corpus
+from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.shards import shards_of
 from arrowpack.jobs.text import TextStep
-from arrowpack.jobs.verify.matcher import OUTPUT, SOURCE, Matcher
-from arrowpack.jobs.verify.rules import broken_rules
-from arrowpack.planning.pieces import Pieces
+from arrowpack.jobs.verify.matcher import SOURCE, Matcher
+from arrowpack.jobs.verify.sides import Claim, OutputSide, SourceSide
+from arrowpack.report import Report
 from arrowpack.storage.packed import PackedOutput, UnfinishedError
-from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Location, find_files, parse_sources
-from arrowpack.util.arrays import Ints, ranges
+from arrowpack.util.arrays import Ints
 from arrowpack.util.threads import in_background
 
 _MAX_SHOWN = 5
@@ -58,147 +49,80 @@ def verify(
         packed = PackedOutput.open(destination)
     except UnfinishedError as error:
         return Verification([str(error)])
-    settings, stored = packed.settings, packed.report
-    result = Verification([str(error) for error in packed.damage(checksums=True)])
+    settings = packed.settings
+    problems = [str(error) for error in packed.damage()]
+    problems += [
+        f"{packed.source}/{name} isn't a part of this job, but other programs would read it as one."
+        for name in packed.strays()
+    ]
     if isinstance(settings.transform, str):
         raise InvalidValueError(
             f"{packed.source} was tokenised by release 0.1.0, which didn't record its tokenizer's "
             "content. To verify it, prepare it again."
         )
-    files = find_files(parse_sources(source))
+    files = find_files(parse_sources(source), settings.text is not None)
     text = TextStep.from_settings(settings, files, tokenizer, engine) if settings.text else None
-    corpus = Corpus.open(files, settings.columns, text)
-    output = Corpus.open(packed.files())
-    check = _Check(corpus, output, settings, result)
+    corpus = Corpus.open(files, settings.columns, text, runner, settings.split_size)
+    if not (parts := packed.files()):
+        return Verification(problems)
+    output = Corpus.open(parts)
+    expected, found = SourceSide(corpus, settings), OutputSide(output, corpus, settings.options)
 
     shards = shards_of(corpus, settings.shard_size, settings.options, runner)
+    matchers = {claim: Matcher() for claim in Claim}
     with runner.stage("Verifying", sum(unit.size for unit in corpus.units + output.units)) as tick:
         # Read both sides at the same pace. Most digests then match at once, and memory stays low.
-        sides = in_background(check.source(shards, tick), 2), in_background(check.output(tick), 2)
-        matchers = Matcher(), Matcher()
-        for _, which, entries in heapq.merge(*sides, key=lambda step: step[0]):
-            matchers[which].add(*entries)
-    missing, extra = matchers[_PIECES].cancel()
+        sides = in_background(expected.steps(shards, tick), 2), in_background(found.steps(tick), 2)
+        for step in heapq.merge(*sides, key=lambda step: step.pieces):
+            matchers[step.claim].add(*step.entries)
+    problems += [*found.problems, *_unmatched(matchers, corpus, output)]
 
-    if not len(missing):
-        for file, row, _ in _first(matchers[_NEIGHBOURS].cancel()[SOURCE]):
-            result.problems.append(
-                f"{corpus.files[file].name}: row {row} doesn't follow the row before it in its "
-                "group, in one pack."
-            )
+    report = replace(expected.report, packs=sum(found.packs.values()), tokens_out=found.tokens)
+    problems += _false_counts(packed, report, found.packs)
+    return Verification(problems, found.pieces, report.packs, report.tokens_in, report.tokens_out)
+
+
+def _unmatched(matchers: Mapping[Claim, Matcher], corpus: Corpus, output: Corpus) -> Iterator[str]:
+    missing, extra = matchers[Claim.PIECE].cancel()
     for file, row, piece in _first(extra):
-        result.problems.append(
+        yield (
             f"{output.files[file].name}: piece {piece} of row {row} isn't in the source, or is "
             "packed more often than it occurs there."
         )
     for file, row, start in _first(missing):
-        result.problems.append(
+        yield (
             f"{corpus.files[file].name}: the piece of row {row} that starts at token {start} isn't "
             "in the output."
         )
     if max(len(missing), len(extra)) > _MAX_SHOWN:
-        result.problems.append(
-            f"In all, {len(missing):,} pieces are missing and {len(extra):,} aren't in the source."
+        yield f"In all, {len(missing):,} pieces are missing and {len(extra):,} are extra."
+    if len(missing):
+        return  # a missing piece would show below too
+    for file, row, _ in _first(matchers[Claim.NEIGHBOUR].cancel()[SOURCE]):
+        yield (
+            f"{corpus.files[file].name}: row {row} doesn't follow the row before it in its group, "
+            "in one pack."
         )
-    for name in ("packs", "tokens_in", "tokens_out"):
-        if getattr(stored, name) != getattr(result, name):
-            result.problems.append(
-                f"The stored report has {name} {getattr(stored, name):,}, but the data has "
-                f"{getattr(result, name):,}."
-            )
-    return result
+    for file, row, start in _first(matchers[Claim.ORDER].cancel()[SOURCE]):
+        yield (
+            f"{corpus.files[file].name}: the piece of row {row} that starts at token {start} is "
+            "stored out of order."
+        )
+
+
+def _false_counts(packed: PackedOutput, report: Report, packs: Mapping[File, int]) -> Iterator[str]:
+    for name, stored in vars(packed.report).items():
+        if name == "lower_bound":
+            if stored is not None and stored > report.packs:
+                yield f"The stored report has lower_bound {stored:,}, but there are fewer packs."
+        elif stored not in (None, found := getattr(report, name)):
+            yield f"The stored report has {name} {stored:,}, but the data has {found:,}."
+    listed = {part.name: part.packs for part in packed.parts}
+    for file, found in packs.items():
+        if (stored := listed.get(file.path.rpartition("/")[2], found)) != found:
+            yield f"The manifest lists {stored:,} packs for {file.name}, but it has {found:,}."
 
 
 def _first(entries: Ints) -> list[list[int]]:
     indices = entries[:, 1:]
     return list(indices[np.lexsort(indices.T[::-1])[:_MAX_SHOWN]].tolist())
-
-
-# The number of pieces that a side has given so far, a matcher, and the arguments of its `add`.
-_Step = tuple[int, int, tuple[int, Ints, int, Ints, Ints]]
-_PIECES, _NEIGHBOURS = 0, 1  # the second has each piece that continues a group, with the one before
-
-
-def _pairs(digests: Ints) -> Ints:
-    return combined([np.roll(digests, 1), digests])
-
-
-class _Check:
-    def __init__(
-        self, corpus: Corpus, output: Corpus, settings: Settings, result: Verification
-    ) -> None:
-        self._corpus, self._output = corpus, output
-        self._settings, self._result = settings, result
-        self._roles = corpus.roles(settings.options)
-        if output.schema.names != self._roles.packed.names:
-            raise InvalidValueError(
-                f"{output.files[0].name} has the columns {output.schema.names}, but packing "
-                f"{corpus.files[0].name} gives {self._roles.packed.names}."
-            )
-
-    def source(self, shards: Sequence[Shard], tick: Tick) -> Iterator[_Step]:
-        options, result = self._settings.options, self._result
-        numbers = {file: number for number, file in enumerate(self._corpus.files)}
-        count = tokens_before = 0
-        for shard in shards:
-            if self._settings.window is not None:
-                tokens_before = 0  # each shard was a stream of its own
-            reader = Reader(shard, self._roles.column, tick)
-            for first, _, sequences, pieces in scan(reader, options, tokens_before=tokens_before):
-                for matcher, digests, some in self._expected(sequences, pieces, first):
-                    for file, which, rows in reader.origins(some.rows + first):
-                        entries = digests[which], numbers[file], rows, some.starts[which]
-                        yield count, matcher, (SOURCE, *entries)
-                count += len(pieces.rows)
-                tokens_before += int(options.aligned(sequences.lengths).sum())
-                result.tokens_in += int(sequences.lengths.sum())
-
-    def _expected(
-        self, sequences: Sequences, pieces: Pieces, first: int
-    ) -> Iterator[tuple[int, Ints, Pieces]]:
-        rows, row_index = sequences.extract(pieces), self._settings.options.row_index
-        if row_index is not None:
-            rows = rows.append_column(row_index, as_arrow(pieces.rows + first))
-        digests = digest_rows(rows)
-        yield _PIECES, digests, pieces
-        if sequences.groups is not None:
-            follows = np.flatnonzero(np.diff(sequences.groups.ids[pieces.rows], prepend=-1) == 0)
-            yield _NEIGHBOURS, _pairs(digests)[follows], pieces.take(follows)
-
-    def output(self, tick: Tick) -> Iterator[_Step]:
-        options, result = self._settings.options, self._result
-        for number, (file, shard) in enumerate(self._output.by_file()):
-            first, violations = 0, dict[str, str]()
-            with Reader(shard, None, tick) as reader:
-                for table in reader:
-                    packed = self._as_packed(table, file)
-                    with counting_rows_from(first):
-                        packs = Packs(packed)
-                    pieces = packs.pieces(packs.unpacked_schema())
-                    for rule, row in broken_rules(packed, packs, pieces, self._roles, options):
-                        violations.setdefault(rule, f"{file.name}: row {first + row} {rule}.")
-                    digests = digest_rows(pieces)
-                    rows = np.repeat(np.arange(first, first + len(table)), packs.counts)
-                    indices = ranges(np.zeros_like(packs.counts), packs.counts)
-                    first += len(table)
-                    result.packs += len(table)
-                    result.pieces += len(digests)
-                    result.tokens_out += int(packs.fills.sum())
-                    yield result.pieces, _PIECES, (OUTPUT, digests, number, rows, indices)
-                    if options.group_by is not None:
-                        follows = (indices > 0) & ~starts_group(keys_of(pieces, options.group_by))
-                        entries = _pairs(digests)[follows], number, rows[follows], indices[follows]
-                        yield result.pieces, _NEIGHBOURS, (OUTPUT, *entries)
-            result.problems += violations.values()
-
-    def _as_packed(self, table: pa.Table, file: File) -> pa.Table:
-        """Parquet stores some types as others, such as seconds as milliseconds."""
-        packed = self._roles.packed
-        try:
-            return (
-                table if table.schema == packed else table.cast(packed)
-            ).replace_schema_metadata(packed.metadata)
-        except (pa.ArrowException, ValueError) as error:
-            raise InvalidValueError(
-                f"{file.name} doesn't have the source's types: {error}"
-            ) from None

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import arrowpack as ap
 from arrowpack.planning.strategies.tight.fill import fill
+from arrowpack.util.threads import stopped_by
 from tests.helpers import histogram, shared
 
 
@@ -107,3 +108,10 @@ def test_the_largest_capacity():
 def test_no_lengths():
     plan = ap.plan([0], 8, "tight")
     assert (len(plan), plan.lower_bound) == (0, 0)
+
+
+def test_a_search_can_be_stopped_from_another_thread():
+    checks = iter(range(5))
+    lengths = np.random.default_rng(0).normal(700, 150, 3000).clip(1).astype(int)
+    with stopped_by(lambda: next(checks)), pytest.raises(StopIteration):
+        ap.plan(lengths, 2048, "tight")

@@ -16,6 +16,7 @@ from arrowpack.planning.bounds import ceil_div
 from arrowpack.planning.strategies.tight.patterns import NO_PATTERNS, Patterns
 from arrowpack.planning.strategies.tight.pricing import best_patterns, levels_for
 from arrowpack.util.arrays import Ints, offsets_of, ranges
+from arrowpack.util.threads import allow_stop
 
 _UNIT = 1 << 32  # the price of a whole pack
 _COLUMNS_PER_ROUND = 150
@@ -91,6 +92,7 @@ class Relaxation:
         return None if amounts is None else (amounts, bound)
 
     def _optimise(self) -> bool:
+        allow_stop()
         pivot = _STEPS_PER_PIVOT_PER_ROW * len(self._sizes)
         if self.work < pivot:
             return False

@@ -17,9 +17,11 @@ from arrowpack.planning.strategies.tight.fill import fill
 from arrowpack.planning.strategies.tight.patterns import NO_PATTERNS, Patterns, assign_items
 from arrowpack.planning.strategies.tight.relaxation import Relaxation, pricing_steps
 from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.threads import allow_stop
 
 _FILL_STEPS = 1 << 31
 _LP_STEPS = 1 << 33
+_QUICK_SHARE = 4  # a quarter of the steps usually finds over nine tenths of the packs saved
 _MAX_LP_ROWS = 2500
 _MIN_LP_ROUNDS = 100
 
@@ -37,7 +39,7 @@ def tight(items: Items) -> Assignment:
     even = items._replace(
         max_pieces=items.max_pieces // int(piece_counts.max()), piece_counts=ONE_PIECE_EACH
     )
-    search = _Search(by_size.sizes, by_size.counts, even.capacity, even.max_pieces)
+    search = _Search(by_size.sizes, by_size.counts, even.capacity, even.max_pieces, items.quick)
     search.run()
 
     order, counts, rest = assign_items(search.best, by_size)
@@ -53,14 +55,17 @@ def tight(items: Items) -> Assignment:
 class _Search:
     """`best`, plus best fit for the remaining items, makes `packs` packs. `bound` is a minimum."""
 
-    def __init__(self, sizes: Ints, counts: Ints, capacity: int, max_pieces: int) -> None:
+    def __init__(
+        self, sizes: Ints, counts: Ints, capacity: int, max_pieces: int, quick: bool
+    ) -> None:
         self._sizes, self._counts, self._capacity, self._max_pieces = (
             sizes,
             counts,
             capacity,
             max_pieces,
         )
-        self._fill_steps = _FILL_STEPS
+        share = _QUICK_SHARE if quick else 1
+        self._fill_steps, self._lp_steps = _FILL_STEPS // share, _LP_STEPS // share
         self.best, self.packs = NO_PATTERNS, int(counts.sum()) + 1
         self.bound = self._bound(counts)
 
@@ -102,6 +107,7 @@ class _Search:
 
     def _complete(self, fixed: Patterns, evenly: bool = False) -> Patterns:
         """Try `fixed` with exact fill for the rest, and give the patterns of that fill."""
+        allow_stop()
         left = fixed.remaining(self._counts)
         filled, steps = fill(
             self._sizes, left, self._capacity, self._max_pieces, self._fill_steps // 2, evenly
@@ -121,7 +127,7 @@ class _Search:
         lp = Relaxation(
             *shape,
             start._replace(size_indices=np.searchsorted(size_indices, start.size_indices)),
-            _LP_STEPS,
+            self._lp_steps,
         )
 
         is_first = True

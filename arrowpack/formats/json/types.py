@@ -1,0 +1,119 @@
+"""The Arrow type of JSON values. It depends on which values there are, never on their order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+INTEGER_COLUMNS = (
+    *("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
+    *("token_type_ids", "position_ids"),
+)
+"""In these, a list's `7.0` and `"7"` are the integer 7, if all its items spell integers."""
+
+_EXACT_IN_FLOAT = 1 << 53
+_NAMES = {
+    bool: "true or false",
+    int: "numbers",
+    float: "numbers",
+    str: "text",
+    list: "lists",
+    dict: "objects",
+}
+
+
+class ConflictError(Exception):
+    """The values have no common type. The arguments are a column's path and the reason."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What some values hold. `a | b` is what both hold."""
+
+    types: frozenset[type] = frozenset()
+    low: int = 0
+    high: int = 0
+    """Of the integers."""
+    spell_integers: bool = True
+    items: Seen | None = None
+    fields: dict[str, Seen] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, values: Sequence[Any], may_spell: bool = False) -> Seen:
+        types = frozenset(map(type, values)) - {type(None)}
+
+        def having(wanted: type) -> Sequence[Any]:
+            return [value for value in values if type(value) is wanted] if wanted in types else ()
+
+        integers, objects = having(int), having(dict)
+        spell = may_spell and all(map(spells_integer, chain(having(float), having(str))))
+        items = (
+            cls.of(list(chain.from_iterable(having(list))), may_spell) if list in types else None
+        )
+        names = dict.fromkeys(chain.from_iterable(objects))
+        fields = {name: cls.of([one[name] for one in objects if name in one]) for name in names}
+        return cls(types, min(integers, default=0), max(integers, default=0), spell, items, fields)
+
+    def __or__(self, other: Seen) -> Seen:
+        fields = {**self.fields, **other.fields}
+        fields |= {
+            name: self.fields[name] | other.fields[name]
+            for name in self.fields.keys() & other.fields.keys()
+        }
+        return Seen(
+            self.types | other.types,
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.spell_integers and other.spell_integers,
+            self.items | other.items if self.items and other.items else self.items or other.items,
+            fields,
+        )
+
+    def schema(self) -> pa.Schema:
+        """Of rows. Columns are in the order in which they first appear."""
+        return pa.schema([(name, seen._column_type(name)) for name, seen in self.fields.items()])
+
+    def _column_type(self, name: str) -> pa.DataType:
+        items = self.items
+        if (
+            name in INTEGER_COLUMNS
+            and self.types == {list}
+            and items
+            and items.types & {float, str}
+        ):
+            if items.types <= {int, float, str} and items.spell_integers:
+                return pa.list_(replace(items, types=frozenset([int]))._type(name))
+            if name == "input_ids":
+                raise ConflictError(name, "a token id that isn't an integer")
+        return self._type(name)
+
+    def _type(self, path: str) -> pa.DataType:
+        if len(held := sorted({_NAMES[one] for one in self.types})) > 1:
+            raise ConflictError(path, f"both {held[0]} and {held[1]}")
+        if self.items is not None:
+            return pa.list_(self.items._type(path))
+        if dict in self.types:
+            fields = sorted(self.fields.items())
+            return pa.struct([(name, seen._type(f"{path}.{name}")) for name, seen in fields])
+        if float in self.types:
+            if max(-self.low, self.high) > _EXACT_IN_FLOAT:
+                raise ConflictError(path, "both floats and an integer that a float would round")
+            return pa.float64()
+        if int in self.types:
+            if self.low >= -1 << 63 and self.high < 1 << 63:
+                return pa.int64()
+            if self.low >= 0 and self.high < 1 << 64:
+                return pa.uint64()
+            raise ConflictError(path, "integers that don't fit one 64-bit type")
+        return pa.string() if str in self.types else pa.bool_() if self.types else pa.null()
+
+
+def spells_integer(value: float | str) -> bool:
+    if isinstance(value, float):
+        return value.is_integer() and abs(value) <= _EXACT_IN_FLOAT
+    digits = value.removeprefix("-")
+    return digits.isascii() and digits.isdigit() and len(digits) <= 18

@@ -1,0 +1,84 @@
+"""Warnings about what planning a window at a time has cost a finished job."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from arrowpack.columns.keys import keys_of, starts_group
+from arrowpack.columns.packs import Packs
+from arrowpack.columns.schema import SEQ_LENGTHS
+from arrowpack.errors import Arg, warn
+from arrowpack.jobs.corpus import Corpus
+from arrowpack.jobs.reader import Reader
+from arrowpack.options import MAX_SEQ_LENGTH, Options
+from arrowpack.planning.items import Items
+from arrowpack.planning.plans import STRATEGIES
+from arrowpack.storage.packed import PackedOutput
+from arrowpack.util.arrays import offsets_of
+
+_ALLOWED = 0.005
+_MAX_ITEMS = 1 << 21  # a larger histogram is scaled down
+_BASE = MAX_SEQ_LENGTH + 1
+_ONE_PLAN = Arg("window", "all")
+
+
+def warn_of_windows(packed: PackedOutput, sources: int, shards: int) -> None:
+    settings, report, options = packed.settings, packed.report, packed.settings.options
+    if settings.window is None or report.lower_bound is not None:
+        return
+    if options.seed is not None and sources > 1:
+        warn(
+            Arg("seed"),
+            f" shuffles within each window, so the {sources} sources still follow one another. To "
+            "mix them, pass ",
+            _ONE_PLAN,
+            ".",
+        )
+    packs = report.packs
+    if options.keeps_order or not _is_excess(packs, shards, report.tokens_out / options.seq_length):
+        return
+    fewest = _packs_in_one_plan(_histogram(packed), options)
+    if _is_excess(packs, shards, fewest):
+        warn(
+            f"Planning a window at a time gave {packs:,} packs, {packs / fewest - 1:.1%} more than "
+            f"the {fewest:,} of one plan for all rows. To get those, pass ",
+            _ONE_PLAN,
+            ".",
+        )
+
+
+def _is_excess(packs: int, shards: int, fewest: float) -> bool:
+    # The last pack of each shard may be almost empty, whatever the window.
+    return packs - fewest > max(_ALLOWED * fewest, shards)
+
+
+def _histogram(packed: PackedOutput) -> Counter[int]:
+    """How many items have each `size * _BASE + pieces`. An item is a piece or a group."""
+    options, counts = packed.settings.options, Counter[int]()
+    key = options.group_by
+    corpus = Corpus.open(packed.files(), [key, SEQ_LENGTHS] if key else [SEQ_LENGTHS])
+    for _, shard in corpus.by_file():
+        for table in Reader(shard, None, lambda *_: None):
+            packs = Packs(table.select([SEQ_LENGTHS]))
+            starts = np.ones(len(packs.lengths), np.bool_)
+            if key is not None:
+                starts = starts_group(keys_of(pa.table({key: pc.list_flatten(table[key])}), key))
+                starts[packs.offsets[:-1]] = True
+            edges = np.append(np.flatnonzero(starts), len(starts))
+            sizes = np.diff(offsets_of(options.sizes(packs.lengths))[edges])
+            codes, times = np.unique(sizes * _BASE + np.diff(edges), return_counts=True)
+            counts.update(dict(zip(codes.tolist(), times.tolist(), strict=True)))
+    return counts
+
+
+def _packs_in_one_plan(histogram: Counter[int], options: Options) -> int:
+    codes, counts = np.array(sorted(histogram.items()), np.int64).T
+    scale = min(_MAX_ITEMS / counts.sum(), 1)
+    ends = np.round(offsets_of(counts) * scale).astype(np.int64)
+    sizes, pieces = np.divmod(np.repeat(codes, ends[1:] - ends[:-1]), _BASE)
+    items = Items(sizes, options.capacity_units, options.max_pieces, pieces, quick=True)
+    return round((len(STRATEGIES[options.strategy](items).offsets) - 1) / scale)

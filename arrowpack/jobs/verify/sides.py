@@ -1,0 +1,212 @@
+"""The two sides of `verify`. Each reads its files, and gives the digests that must match."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.digest import combined, digest_rows
+from arrowpack.columns.index import as_arrow
+from arrowpack.columns.keys import keys_of, starts_group
+from arrowpack.columns.packs import Packs
+from arrowpack.columns.sequences import Sequences
+from arrowpack.errors import InvalidValueError, counting_rows_from
+from arrowpack.formats.base import File
+from arrowpack.jobs.corpus import Corpus, Shard
+from arrowpack.jobs.reader import Reader
+from arrowpack.jobs.runner import Tick
+from arrowpack.jobs.scan import scan
+from arrowpack.jobs.verify.matcher import OUTPUT, SOURCE
+from arrowpack.jobs.verify.rules import broken_rules
+from arrowpack.options import Options
+from arrowpack.planning.pieces import Pieces
+from arrowpack.report import Report
+from arrowpack.storage.settings import Settings
+from arrowpack.table import cutting_report
+from arrowpack.util.arrays import Ints, ranges
+
+
+class Claim(Enum):
+    PIECE = auto()
+    """This piece is there."""
+    NEIGHBOUR = auto()
+    """It follows the piece before it in its group."""
+    ORDER = auto()
+    """It has this number among all pieces, or among the full-length pieces of its sequence."""
+
+
+class Step(NamedTuple):
+    pieces: int
+    """How many its side has read so far."""
+    claim: Claim
+    entries: tuple[int, Ints, int, Ints, Ints]
+    """The arguments of `Matcher.add`."""
+
+
+def _is_in_input_order(options: Options) -> bool:
+    return options.keeps_order and options.seed is None
+
+
+def _joins_pieces(options: Options) -> bool:
+    return options.overflow == "split" and options.row_index is not None
+
+
+def _pairs(digests: Ints) -> Ints:
+    return combined([np.roll(digests, 1), digests])
+
+
+class SourceSide:
+    def __init__(self, corpus: Corpus, settings: Settings) -> None:
+        self._corpus, self._settings = corpus, settings
+        self.report = Report(seq_length=settings.options.seq_length)
+        """What packing the source gives, but for the packs."""
+
+    def steps(self, shards: Sequence[Shard], tick: Tick) -> Iterator[Step]:
+        options = self._settings.options
+        numbers = {file: number for number, file in enumerate(self._corpus.files)}
+        count = tokens_before = 0
+        for shard in shards:
+            if self._settings.window is not None:
+                tokens_before = 0  # each shard was a stream of its own
+            shard = replace(shard, read_options=replace(shard.read_options, checked=True))
+            reader = Reader(shard, self._corpus.roles(options).column, tick)
+            for first, _, sequences, pieces in scan(reader, options, tokens_before=tokens_before):
+                for claim, digests, some in self._claims(sequences, pieces, first, count):
+                    for file, which, rows in reader.origins(some.rows + first):
+                        entries = SOURCE, digests[which], numbers[file], rows, some.starts[which]
+                        yield Step(count, claim, entries)
+                count += len(pieces.rows)
+                tokens_before += int(options.aligned(sequences.lengths).sum())
+                self.report += cutting_report(sequences, pieces)
+            special = reader.special_rows
+            self.report += Report(
+                seq_length=options.seq_length, sequences_with_special_tokens=special
+            )
+
+    def _claims(
+        self, sequences: Sequences, pieces: Pieces, first: int, count: int
+    ) -> Iterator[tuple[Claim, Ints, Pieces]]:
+        options, parts = self._settings.options, []
+        for batch in sequences.in_batches(pieces):
+            rows = sequences.extract(pieces.take(batch))
+            if options.row_index is not None:
+                rows = rows.append_column(options.row_index, as_arrow(pieces.rows[batch] + first))
+            parts.append(digest_rows(rows))
+        digests = np.concatenate(parts)
+        yield Claim.PIECE, digests, pieces
+        if sequences.groups is not None:
+            follows = np.flatnonzero(np.diff(sequences.groups.ids[pieces.rows], prepend=-1) == 0)
+            yield Claim.NEIGHBOUR, _pairs(digests)[follows], pieces.take(follows)
+        if _is_in_input_order(options):
+            yield Claim.ORDER, combined([digests, count + np.arange(len(digests))]), pieces
+        elif _joins_pieces(options):
+            full = np.flatnonzero(pieces.lengths == options.max_piece_length)
+            ranks = pieces.starts[full] // options.max_piece_length
+            yield Claim.ORDER, combined([digests[full], ranks]), pieces.take(full)
+
+
+class OutputSide:
+    def __init__(self, output: Corpus, source: Corpus, options: Options) -> None:
+        self._output, self._options, self._roles = output, options, source.roles(options)
+        if output.schema.names != self._roles.packed.names:
+            raise InvalidValueError(
+                f"{output.files[0].name} has the columns {output.schema.names}, but packing "
+                f"{source.files[0].name} gives {self._roles.packed.names}."
+            )
+        self.problems: list[str] = []
+        self.packs: dict[File, int] = {}
+        self.pieces = self.tokens = 0
+        self._order = _SplitOrder(options.max_piece_length)
+
+    def steps(self, tick: Tick) -> Iterator[Step]:
+        for number, (file, shard) in enumerate(self._output.by_file()):
+            first, violations = 0, dict[str, str]()
+            with Reader(shard, None, tick) as reader:
+                for table in reader:
+                    packed = self._as_packed(table, file)
+                    with counting_rows_from(first):
+                        packs = Packs(packed)
+                    pieces = packs.pieces(packs.unpacked_schema())
+                    for rule, row in broken_rules(
+                        packed, packs, pieces, self._roles, self._options
+                    ):
+                        violations.setdefault(rule, f"{file.name}: row {first + row} {rule}.")
+                    rows = np.repeat(np.arange(first, first + len(table)), packs.counts)
+                    indices = ranges(np.zeros_like(packs.counts), packs.counts)
+                    for claim, digests, which in self._claims(packs, pieces, indices):
+                        entries = OUTPUT, digests, number, rows[which], indices[which]
+                        yield Step(self.pieces + len(rows), claim, entries)
+                    first += len(table)
+                    self.pieces += len(rows)
+                    self.tokens += int(packs.fills.sum())
+            self.packs[file] = first
+            self.problems += violations.values()
+        if self._order.would_join_wrongly:
+            self.problems.append("The end of a split sequence is stored before its other pieces.")
+
+    def _claims(
+        self, packs: Packs, pieces: pa.Table, indices: Ints
+    ) -> Iterator[tuple[Claim, Ints, Ints]]:
+        options, digests, every = self._options, digest_rows(pieces), np.arange(len(pieces))
+        yield Claim.PIECE, digests, every
+        if options.group_by is not None:
+            follows = np.flatnonzero(
+                (indices > 0) & ~starts_group(keys_of(pieces, options.group_by))
+            )
+            yield Claim.NEIGHBOUR, _pairs(digests)[follows], follows
+        if _is_in_input_order(options):
+            yield Claim.ORDER, combined([digests, self.pieces + every]), every
+        elif _joins_pieces(options):
+            full, ranks = self._order.ranks(packs.integers(options.row_index or ""), packs.lengths)
+            yield Claim.ORDER, combined([digests[full], ranks]), full
+
+    def _as_packed(self, table: pa.Table, file: File) -> pa.Table:
+        """Parquet stores some types as others, such as seconds as milliseconds."""
+        packed = self._roles.packed
+        try:
+            return (
+                table if table.schema == packed else table.cast(packed)
+            ).replace_schema_metadata(packed.metadata)
+        except (pa.ArrowException, ValueError) as error:
+            raise InvalidValueError(
+                f"{file.name} doesn't have the source's types: {error}"
+            ) from None
+
+
+class _SplitOrder:
+    """Follows the rule by which `unpack` joins the pieces of a sequence."""
+
+    def __init__(self, full_length: int) -> None:
+        self._full_length = full_length
+        self._rows = self._counts = np.empty(0, np.int64)  # the rows that had a full piece, sorted
+        self._last = np.array([[-1], [full_length]])
+        self._is_ascending, self._ends_early = True, False
+
+    @property
+    def would_join_wrongly(self) -> bool:
+        """If row numbers never fall, `unpack` joins all pieces in their stored order."""
+        return self._is_ascending and self._ends_early
+
+    def ranks(self, rows: Ints, lengths: Ints) -> tuple[Ints, Ints]:
+        """The full-length pieces, and how many of its own sequence came before each."""
+        both = np.concatenate([self._last, [rows, lengths]], axis=1)
+        steps, self._last = np.diff(both[0]), both[:, -1:]
+        self._is_ascending &= bool((steps >= 0).all())
+        self._ends_early |= bool(((steps == 0) & (both[1, :-1] < self._full_length)).any())
+
+        full = np.flatnonzero(lengths == self._full_length)
+        found, inverse, counts = np.unique(rows[full], return_inverse=True, return_counts=True)
+        ranks = np.empty_like(full)
+        at = np.searchsorted(self._rows, found)
+        is_new = np.append(self._rows, -1)[at] != found
+        self._rows = np.insert(self._rows, at[is_new], found[is_new])
+        self._counts = np.insert(self._counts, at[is_new], 0)
+        at = np.searchsorted(self._rows, found)
+        ranks[np.argsort(inverse, kind="stable")] = ranges(self._counts[at], counts)
+        self._counts[at] += counts
+        return full, ranks

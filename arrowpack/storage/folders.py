@@ -1,0 +1,55 @@
+"""Folders in which listing the data files doesn't give the right rows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
+
+from arrowpack.errors import InvalidValueError, warn
+
+_TABLES = {
+    r"(.*?)/_delta_log(/|$)": "a Delta table",
+    r"(.*?)/metadata/[^/]*\.metadata\.json(\.gz)?$": "an Iceberg table",
+    r"(.*?)/\.hoodie(/|$)": "a Hudi table",
+}
+_CACHE_FILE = re.compile(r"cache-([0-9a-f]{16})[^/]*\.arrow$")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+
+
+def refuse_tables(paths: Iterable[str], data: Sequence[str]) -> None:
+    """`paths` are all that is in or beside the source, hidden names too."""
+    for pattern, name in _TABLES.items():
+        roots = {found[1] for path in paths if (found := re.match(pattern, path))}
+        for root in sorted(roots):
+            if any(path.startswith(f"{root}/") and path.endswith(".parquet") for path in data):
+                raise InvalidValueError(
+                    f"{root} is {name}. Its files also hold rows that were deleted or replaced. "
+                    "Read it with its own library, and write plain Parquet or pass its batches to "
+                    "arrowpack.pack_stream."
+                )
+
+
+def refuse_caches(source: str, data: Sequence[str]) -> None:
+    """Each `map` writes all rows again, under a new fingerprint."""
+    versions = {found and found[1] for found in map(_CACHE_FILE.search, data)}
+    if len(versions) > 1:
+        raise InvalidValueError(
+            f"{source} holds cache files of the datasets library, so its rows are there more than "
+            "once. Write the dataset with save_to_disk or to_parquet, or use pack_dataset."
+        )
+
+
+def warn_of_mixed_splits(source: str, base: str, names: Sequence[str]) -> None:
+    """`names` are the data files' paths below `base`."""
+    examples: dict[str, tuple[str, int]] = {}
+    for name in names:
+        if found := list(_SPLIT.finditer(name.lower())):
+            examples.setdefault(found[-1][1], (name, found[-1].end()))
+    if len(examples) > 1:
+        name, end = examples.get("train") or next(iter(examples.values()))
+        rest = "/**" if name[end : end + 1] == "/" else "*/**" if "/" in name[end:] else "*"
+        warn(
+            f"{source} has files of the splits {' and '.join(sorted(examples))}, and all are read. "
+            f"For one split, name a glob such as '{base}/{PurePosixPath(name[:end])}{rest}'."
+        )
