@@ -10,7 +10,10 @@ from pathlib import Path
 
 from benchmarks import measure
 
-SUITES = ["tables", "paths", "files", "text", "tight", "balance", "layouts", "training", "packers"]
+SUITES = [
+    *("tables", "paths", "files", "inputs", "text"),
+    *("tight", "balance", "layouts", "training", "packers"),
+]
 
 
 def main() -> None:
