@@ -11,9 +11,9 @@ def test_the_view_describes_a_folder_or_a_file_and_changes_nothing(corpus, tmp_p
 
     before, packed = contents(tmp_path / "out"), PackedOutput.open(tmp_path / "out")
     assert [file.size for file in packed.files()] == [part.size for part in packed.parts]
-    assert not list(packed.damage(checksums=True))
+    assert not list(packed.damage())
     assert contents(tmp_path / "out") == before
 
     (tmp_path / "out" / "part-00001.parquet").write_bytes(before["part-00002.parquet"])
-    [error] = packed.damage(checksums=True)
+    [error] = packed.damage()
     assert "part-00001.parquet has changed" in str(error)
