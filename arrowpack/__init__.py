@@ -5,11 +5,12 @@ The names in `__all__` are the public API. The modules they come from are privat
 
 from arrowpack.errors import ArrowpackError, ArrowpackWarning
 from arrowpack.hf.adapter import pack_dataset
-from arrowpack.jobs.api import pack_files, prepare
+from arrowpack.jobs.api import export, pack_files, prepare
 from arrowpack.layouts.marked import efficiency, pack_marked, sort_by_length, split_marked
 from arrowpack.layouts.padded import pad, unpad
 from arrowpack.layouts.time_steps import lengths_from_batch_sizes
 from arrowpack.layouts.vocabulary import Vocabulary
+from arrowpack.loading.dataset import PackedDataset
 from arrowpack.planning.plans import Plan, plan
 from arrowpack.report import Report
 from arrowpack.stream import pack_stream, packed_schema
@@ -22,10 +23,12 @@ __version__ = "0.1.0"
 __all__ = [
     "ArrowpackError",
     "ArrowpackWarning",
+    "PackedDataset",
     "Plan",
     "Report",
     "Vocabulary",
     "efficiency",
+    "export",
     "lengths_from_batch_sizes",
     "pack",
     "pack_dataset",

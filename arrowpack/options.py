@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, SupportsIndex, TypedDict, get_args
 
@@ -169,6 +169,11 @@ class Options:
 
     def aligned(self, lengths: Ints) -> Ints:
         return lengths if self.align == 1 else self.sizes(lengths) * self.align
+
+    def for_lengths(self, column: str, names: Sequence[str]) -> Options:
+        """For a table with only the columns `names`, which is planned but not packed."""
+        carry = tuple(name for name in self.carry if name in names)
+        return replace(self, column=column, carry=carry, pad_values=((column, 0),), row_index=None)
 
     def require_one_plan(self, window: int | None) -> None:
         """For streams and jobs, whose `window` is None if all rows are planned together."""

@@ -82,6 +82,7 @@ def tight(folder: Path, scale: float) -> None:
 
 def interrupted(args: list[object], after: float) -> float:
     """The seconds from the signal to the exit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     with subprocess.Popen([sys.executable, *map(str, args)], **QUIET) as process:
         time.sleep(after)
         process.send_signal(signal.SIGINT)

@@ -11,9 +11,10 @@ from hypothesis import HealthCheck, is_hypothesis_test, settings
 import arrowpack as ap
 from arrowpack import ArrowpackWarning
 from tests.bounds import check_every_run
-from tests.helpers import CORPUS, read_packs, shrink_blocks
+from tests.helpers import CORPUS, need, read_packs, shrink_blocks
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if os.environ.get("NUMBA_BOUNDSCHECK"):
     check_every_run()
 
@@ -93,3 +94,16 @@ def pack_source(tmp_path):
         return read_packs(tmp_path / "out.parquet")
 
     return pack
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "worker_dashboard_address": "127.0.0.1:0",
+    }
+    with need("distributed").LocalCluster(
+        n_workers=2, threads_per_worker=1, scheduler_kwargs={"dashboard": False}, **local
+    ) as running:
+        yield running

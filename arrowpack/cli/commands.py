@@ -1,4 +1,4 @@
-"""The commands: pack, unpack, inspect and verify."""
+"""The commands."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -12,10 +12,11 @@ import typer
 from typer import Argument, Option
 
 from arrowpack.cli import display
-from arrowpack.cli.flags import AsJson, Destination, Sources, with_flags
+from arrowpack.cli.flags import AsJson, Destination, Sources, split_names, with_flags
 from arrowpack.cli.plot import new_figure, save_plot
 from arrowpack.cli.show import show_pack
 from arrowpack.errors import FileError, import_extra
+from arrowpack.jobs.export import FORMATS, export_packs
 from arrowpack.jobs.inspect import inspect_files
 from arrowpack.jobs.pack.job import run_job
 from arrowpack.jobs.prepare import prepare_files
@@ -25,6 +26,11 @@ from arrowpack.jobs.spec import JOB, JOB_OPTIONS, JobSpec
 from arrowpack.jobs.unpack import unpack_files
 from arrowpack.jobs.verify.check import verify as verify_files
 from arrowpack.options import PLANNING, STRATEGIES, Options
+from arrowpack.report import Report
+from arrowpack.storage.packed import PackedOutput, has_splits
+from arrowpack.storage.settings import SPLITS
+from arrowpack.storage.sources import Source
+from arrowpack.storage.target import Target
 from arrowpack.text.options import TEXT, TEXT_OPTIONS, TextOptions
 from arrowpack.util.declare import checked
 from arrowpack.util.fingerprint import version
@@ -67,7 +73,7 @@ def pack(
     with _cluster(scheduler) as executor:
         options.update(executor=executor, progress=True)
         report = run_job(JobSpec.parse(source, destination, seq_length, strategy, options))
-    _print(report, display.show_report, as_json)
+    _print_job(report, destination, as_json)
 
 
 @app.command()
@@ -86,7 +92,14 @@ def prepare(
     with _cluster(scheduler) as executor:
         options.update(executor=executor, progress=True)
         report = prepare_files(source, destination, seq_length, strategy, tokenizer, options)
+    _print_job(report, destination, as_json)
+
+
+def _print_job(report: Report, destination: str, as_json: bool) -> None:
     _print(report, display.show_report, as_json)
+    if not as_json and has_splits(folder := Source.parse(destination)):
+        for name in SPLITS:
+            display.show_split(name, PackedOutput.open(folder.child(name)).report)
 
 
 def _print(result: Any, show: Callable[[Any], None], as_json: bool) -> None:
@@ -177,6 +190,7 @@ def show(
 
 
 @app.command()
+@with_flags(JobSpec, only=["scratch"])
 def unpack(
     source: Annotated[str, Argument(metavar="SOURCE", help="A packed file or folder.")],
     destination: Destination,
@@ -184,7 +198,36 @@ def unpack(
         str | None, Option(help="Restore the input's order, and join split pieces, by this column.")
     ] = None,
     keep_index: Annotated[bool, Option("--keep-index", help="Keep that column.")] = False,
+    **options: Any,
 ) -> None:
     """Turn packs back into rows."""
-    rows = unpack_files(source, destination, row_index, keep_index, Runner(progress=True))
-    display.say(f"Wrote {display.counted(rows, 'row')} to {destination}.")
+    target = Target.of(destination, options.get("scratch"))
+    rows = unpack_files(source, target, row_index, keep_index, Runner(progress=True))
+    display.say(f"Wrote {display.counted(rows, 'row')} to {target}.")
+
+
+@app.command()
+@with_flags(JobSpec, only=["scratch"])
+def export(
+    packed: Annotated[str, Argument(metavar="PACKED", help="A packed file or folder.")],
+    destination: Annotated[
+        str, Argument(metavar="DESTINATION", help="A folder; for Megatron, the path before .bin.")
+    ],
+    format: Annotated[str, Option(help=f"{', '.join(FORMATS)}.")],
+    eod: Annotated[
+        int | None,
+        Option(help="For Megatron: the id that ends a document.", show_default="the job's EOS"),
+    ] = None,
+    drop: Annotated[
+        list[str] | None,
+        Option(help="Leave out what the format can't hold: columns, boundaries, large_ids."),
+    ] = None,
+    tokens_as: Annotated[
+        str | None, Option(metavar="NAME", help="For MDS: rename the column of token ids.")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Write packs for Megatron, Megatron-Bridge or mosaicml-streaming."""
+    target, dropped = Target.of(destination, options.get("scratch")), split_names(drop or [])
+    usage = export_packs(packed, target, format, eod, dropped, tokens_as, Runner(progress=True))
+    display.say(f"Exported. Train with:\n{usage}")

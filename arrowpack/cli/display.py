@@ -53,6 +53,11 @@ def show_report(report: Report) -> None:
         say(_quality(report.packs, report.lower_bound))
 
 
+def show_split(name: str, report: Report) -> None:
+    sequences, packs = counted(report.sequences, "sequence"), counted(report.packs, "pack")
+    say(f"{name}: {sequences}, {counted(report.tokens_out, 'token')}, {packs}")
+
+
 def _quality(packs: int, lower_bound: int) -> str:
     gap = packs - lower_bound
     quality = f"at most {gap:,} above the optimum" if gap else "optimal"

@@ -77,11 +77,11 @@ def _text_form(hint: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     """The type of an option's flag, and what converts the flag's value, if anything must."""
     types = [get_origin(one) or one for one in (hint, *get_args(hint))]
     if tuple in types:
-        return list[str], _names
+        return list[str], split_names
     return next((one for one in (bool, int, float) if one in types), str), None
 
 
-def _names(given: list[str]) -> list[str]:
+def split_names(given: list[str]) -> list[str]:
     """Column names, from a flag that may be repeated or hold commas."""
     return [name for item in given for name in item.split(",")]
 

@@ -29,7 +29,7 @@ def combined(digests: Sequence[Ints]) -> Ints:
     if len(digests) == 1:
         return digests[0]
     values = np.stack(digests, axis=1)
-    return _folded(values.ravel(), np.arange(len(values) + 1) * len(digests))
+    return folded(values.ravel(), np.arange(len(values) + 1) * len(digests))
 
 
 def _digest(array: pa.Array) -> Ints:
@@ -48,7 +48,7 @@ def _digest(array: pa.Array) -> Ints:
         digests = combined(fields) if fields else np.zeros(len(array), np.int64)
     elif is_list(dtype):
         lengths = array.value_lengths().fill_null(0).to_numpy().astype(np.int64)
-        digests = _folded(_digest(array.flatten()), offsets_of(lengths))
+        digests = folded(_digest(array.flatten()), offsets_of(lengths))
     elif pa.types.is_boolean(dtype):
         digests = _digest(array.cast(pa.int8()))
     else:
@@ -61,7 +61,7 @@ def _of_bytes(array: pa.Array) -> Ints:
         array = array.cast(pa.large_binary())
         offsets = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
         data = np.frombuffer(array.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
-        return _folded(data.astype(np.int64), offsets - offsets[0])
+        return folded(data.astype(np.int64), offsets - offsets[0])
     width = array.type.byte_width
     words = -(-width // 8)
     data = np.frombuffer(
@@ -70,7 +70,7 @@ def _of_bytes(array: pa.Array) -> Ints:
     return data.astype(np.int64) if words == 1 else combined(list(data.reshape(-1, words).T))
 
 
-def _folded(values: Ints, offsets: Ints) -> Ints:
+def folded(values: Ints, offsets: Ints) -> Ints:
     digests = np.empty(len(offsets) - 1, np.int64)
     _fold(values, offsets, digests)
     return digests

@@ -39,11 +39,12 @@ class Packs:
         check_buffers(table)
         self._recorded = recorded_tokens(schema)
         self.columns: dict[str, Column] = {}
-        self._sizes: dict[str, Ints] = {}
+        self.sizes: dict[str, Ints] = {}
+        """For each column, the number of values in each pack."""
         for name in schema.names:
-            self.columns[name], self._sizes[name] = index_lists(name, table.column(name))
+            self.columns[name], self.sizes[name] = index_lists(name, table.column(name))
 
-        self.counts = self._sizes[SEQ_LENGTHS]
+        self.counts = self.sizes[SEQ_LENGTHS]
         self.offsets = offsets_of(self.counts)
         """Pack `p` holds the pieces from `offsets[p]` up to `offsets[p + 1]`."""
         self.lengths = self.integers(SEQ_LENGTHS)
@@ -59,10 +60,10 @@ class Packs:
         self.added = [name for name in after if name in (SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS)]
         self._widths = self.fills
         if SEGMENT_IDS in self.added:
-            self._widths, self.starts = self._sizes[SEGMENT_IDS], self._starts_between_padding()
+            self._widths, self.starts = self.sizes[SEGMENT_IDS], self._starts_between_padding()
         self.tokens = [
             name
-            for name, sizes in self._sizes.items()
+            for name, sizes in self.sizes.items()
             if name != SEQ_LENGTHS and self._holds_tokens(name, sizes)
         ]
 
@@ -86,12 +87,17 @@ class Packs:
 
     def values(self, name: str) -> pa.Array:
         """All values of a column, concatenated."""
-        (gatherer, locations), sizes = self.columns[name], self._sizes[name]
+        (gatherer, locations), sizes = self.columns[name], self.sizes[name]
         return gatherer.gather(Runs(locations, sizes, int(sizes.sum())))
+
+    def unpadded(self, name: str) -> pa.Array:
+        """The values of a token column in all pieces, concatenated."""
+        gatherer, locations = self._by_piece(name)
+        return gatherer.gather(Runs(locations, self.lengths, int(self.fills.sum())))
 
     def integers(self, name: str) -> Ints:
         """A column with one non-negative integer per piece."""
-        if not np.array_equal(self._sizes[name], self.counts):
+        if not np.array_equal(self.sizes[name], self.counts):
             raise InvalidValueError(f"Column {name!r} has a value per token, not one per piece.")
         values = self.values(name)
         if not len(values):
@@ -120,7 +126,7 @@ class Packs:
         return pa.schema(fields, features or None)
 
     def _starts_between_padding(self) -> Ints:
-        edges = offsets_of(self._sizes[SEGMENT_IDS])
+        edges = offsets_of(self.sizes[SEGMENT_IDS])
         sizes, is_padding = decode_segments(as_numpy(self.values(SEGMENT_IDS)), edges)
         starts, lengths = offsets_of(sizes)[:-1][~is_padding], sizes[~is_padding]
 

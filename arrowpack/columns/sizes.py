@@ -23,8 +23,8 @@ class Columns(NamedTuple):
 
 def is_wide(schema: pa.Schema, roles: Roles | Columns) -> bool:
     """Whether rows can have `extra_bytes`."""
-    per_token = [_fixed_size(schema.field(name).type.value_type) for name in roles.tokens]
-    per_row = [_fixed_size(schema.field(name).type) for name in roles.carried]
+    per_token = [fixed_size(schema.field(name).type.value_type) for name in roles.tokens]
+    per_row = [fixed_size(schema.field(name).type) for name in roles.carried]
     if None in per_token or None in per_row:
         return True
     return (
@@ -49,9 +49,9 @@ def _column_bytes(column: pa.ChunkedArray) -> Ints:
     return np.concatenate([np.empty(0, np.int64), *map(_bytes, column.chunks)])
 
 
-def _fixed_size(dtype: pa.DataType) -> int | None:
+def fixed_size(dtype: pa.DataType) -> int | None:
     if pa.types.is_fixed_size_list(dtype):
-        inner = _fixed_size(dtype.value_type)
+        inner = fixed_size(dtype.value_type)
         return None if inner is None else inner * int(dtype.list_size)
     if pa.types.is_null(dtype) or pa.types.is_dictionary(dtype):
         return 0
@@ -68,7 +68,7 @@ def _bytes(array: pa.Array) -> Ints:
     import pyarrow.compute as pc
 
     dtype = array.type
-    if (size := _fixed_size(dtype)) is not None or not len(array):
+    if (size := fixed_size(dtype)) is not None or not len(array):
         return np.full(len(array), size or 0)
     if isinstance(dtype, pa.BaseExtensionType):
         return _bytes(array.storage)
@@ -78,7 +78,7 @@ def _bytes(array: pa.Array) -> Ints:
         return _bytes(array.cast(pa.list_(dtype.field(0))))
     if is_list(dtype):
         lengths = np.asarray(array.value_lengths().fill_null(0), np.int64)
-        if (size := _fixed_size(dtype.value_type)) is not None:
+        if (size := fixed_size(dtype.value_type)) is not None:
             return lengths * size
         return np.diff(offsets_of(_bytes(array.flatten()))[offsets_of(lengths)])
     if dtype in (pa.string_view(), pa.binary_view()):

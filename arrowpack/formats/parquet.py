@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,13 +12,15 @@ import pyarrow.parquet as pq
 from arrowpack.columns.index import is_list
 from arrowpack.errors import Arg, InvalidTypeError
 from arrowpack.formats.base import Batch, Batches, Description, File, Format, Unit
-from arrowpack.util.atomic import atomically, writing
+from arrowpack.util.atomic import arrow_sink
 
 _VALUES_PER_BATCH = 1 << 20
 _MAX_ROWS_PER_BATCH = 1 << 14
 _MAX_ROWS_WITH_DICTIONARY = 1 << 10  # the first rows may be the small ones
 _BYTES_PER_VALUE = 16  # text and images count towards a unit's size at this rate
-_MIN_ROW_GROUP_BYTES = 8 << 20
+_MIN_BYTES_PER_WRITE = 8 << 20
+PACKS_ROW_GROUP_BYTES = 1 << 20
+"""A shuffled read holds many row groups at once, so those of packs are small."""
 
 
 class Parquet(Format):
@@ -87,19 +88,17 @@ def _open(stream: pa.NativeFile) -> pq.ParquetFile:
 
 
 def write_parquet(
-    path: Path,
+    file: BinaryIO,
     schema: pa.Schema,
     batches: Iterable[pa.RecordBatch],
     footer: Callable[[], Mapping[str, Any]] | None = None,
+    row_group_bytes: int | None = None,
 ) -> None:
-    """`path` appears complete or not at all. `footer` is called after the last batch."""
-    with (
-        writing(path),
-        atomically(path, durable=True) as partial,
-        pq.ParquetWriter(partial, schema, **_encoding(schema)) as writer,
-    ):
-        for table in _row_groups(batches):
-            writer.write_table(table, row_group_size=len(table))
+    """`footer` is called after the last batch."""
+    with arrow_sink(file) as sink, pq.ParquetWriter(sink, schema, **_encoding(schema)) as writer:
+        for table in _gathered(batches):
+            groups = -(-table.nbytes // row_group_bytes) if row_group_bytes else 1
+            writer.write_table(table, row_group_size=-(-len(table) // groups))
         if footer is not None:
             writer.add_key_value_metadata(
                 {key: json.dumps(value) for key, value in footer().items()}
@@ -143,12 +142,12 @@ def require_writable(schema: pa.Schema) -> None:
             ) from None
 
 
-def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     held, size = [], 0
     for batch in batches:
         held.append(batch)
         size += batch.nbytes
-        if size >= _MIN_ROW_GROUP_BYTES:
+        if size >= _MIN_BYTES_PER_WRITE:
             yield pa.Table.from_batches(held)
             held, size = [], 0
     if held:

@@ -1,4 +1,4 @@
-"""`pack_files` and `prepare`: files in, Parquet out, in bounded memory.
+"""`pack_files`, `prepare` and `export`: from files to files, in bounded memory.
 
 The jobs are imported when called, so that `import arrowpack` doesn't load Parquet and file systems.
 """
@@ -32,6 +32,8 @@ def pack_files(
     executor: Executor | None = None,
     overwrite: bool = False,
     progress: bool = False,
+    holdout: float | None = None,
+    scratch: Location | None = None,
     **options: Unpack[Keywords],
 ) -> Report:
     """Pack files of any size into Parquet. After a crash, the same call resumes the job.
@@ -49,6 +51,9 @@ def pack_files(
             source and the destination under the same names.
         overwrite: Replace what arrowpack wrote to the destination before.
         progress: Show a progress bar on stderr.
+        holdout: Put this share of the sequences in `destination/validation`, and the rest in
+            `destination/train`. The report covers both.
+        scratch: A folder or URI for temporary files. By default they are at the destination.
         **options: See docs/reference.md.
     """
     from arrowpack.jobs.pack.job import run_job
@@ -56,6 +61,7 @@ def pack_files(
 
     given = dict(options, window=window, shard_size=shard_size, columns=columns, workers=workers)
     given.update(executor=executor, overwrite=overwrite, progress=progress)
+    given.update(holdout=holdout, scratch=scratch)
     return run_job(JobSpec.parse(source, destination, seq_length, strategy, given))
 
 
@@ -84,3 +90,37 @@ def prepare(
     from arrowpack.jobs.prepare import prepare_files
 
     return prepare_files(source, destination, seq_length, strategy, tokenizer, options)
+
+
+def export(
+    packed: Location,
+    destination: Location,
+    format: Literal["megatron", "bridge", "mds"],
+    *,
+    eod: int | None = None,
+    drop: Sequence[str] = (),
+    tokens_as: str | None = None,
+    scratch: Location | None = None,
+) -> str:
+    """Write packs in another trainer's format. The output appears whole or not at all.
+
+    What the format can't hold is an error, unless `drop` names it. See docs/export.md.
+
+    Args:
+        packed: A packed folder or file.
+        destination: For Megatron, the path before `.bin` and `.idx`. Otherwise a new folder.
+        format: The trainer's format.
+        eod: For Megatron, the id that ends a document. By default, the job's tokenizer's EOS.
+        drop: Columns to leave out, `"boundaries"`, or `"large_ids"`.
+        tokens_as: For MDS, another name for the column of token ids.
+        scratch: A folder for temporary files.
+
+    Returns:
+        The flags or the call with which the trainer reads the output.
+    """
+    from arrowpack.jobs.export import export_packs
+    from arrowpack.jobs.runner import Runner
+    from arrowpack.storage.target import Target
+
+    target = Target.of(destination, scratch)
+    return export_packs(packed, target, format, eod, drop, tokens_as, Runner())

@@ -17,11 +17,15 @@ from arrowpack.columns.schema import (
 )
 from arrowpack.errors import InvalidValueError, naming
 from arrowpack.formats.base import Description, File, Unit, reading
+from arrowpack.jobs.holdout import Holdout
 from arrowpack.jobs.inference import infer
 from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.schemas import common_schema, storable
 from arrowpack.jobs.text import TextStep
 from arrowpack.options import Options
+from arrowpack.storage.manifest import digest
+from arrowpack.storage.settings import SPLITS, Settings
+from arrowpack.storage.target import Target
 from arrowpack.util.threads import map_in_order
 
 _UNITS_PER_SHARD, _MAX_UNIT_SIZE = 4, 1 << 23
@@ -41,6 +45,7 @@ class ReadOptions:
     text: TextStep | None = None
     checked: bool = False
     """Whether to use `Format.read_checked`."""
+    holdout: Holdout | None = None
 
     @property
     def sequences_per_row(self) -> int:
@@ -73,12 +78,15 @@ class Shard:
         stored, inferred = _selected(read_options.stored, names), read_options.inferred
         if len(inferred):
             inferred = _selected(inferred, names)
-        return replace(
-            self,
-            read_options=replace(
-                read_options, stored=stored, inferred=inferred, selects=True, text=None
-            ),
+        holdout = read_options.holdout and read_options.holdout.only(list(names))
+        read_options = replace(
+            read_options, stored=stored, inferred=inferred, selects=True, text=None, holdout=holdout
         )
+        return replace(self, read_options=read_options)
+
+    def name(self) -> str:
+        """It differs from that of any other shard of the corpus."""
+        return digest([(unit.file.name, unit.group) for unit in self.units], self.skip)
 
 
 @dataclass(frozen=True)
@@ -140,6 +148,15 @@ class Corpus:
                     f"No row of {file.name} has the column {roles.column!r}. Leave that file out."
                 )
         return roles
+
+    def split(self, settings: Settings, saved: Target | None = None) -> Corpus:
+        """The rows of the split that `settings` name, if they name one."""
+        if settings.holdout is None:
+            return self
+        options, is_validation = settings.options, settings.split == SPLITS[1]
+        column = self.roles(options).column
+        holdout = Holdout(settings.holdout, is_validation, options, column, saved)
+        return replace(self, read_options=replace(self.read_options, holdout=holdout))
 
     def by_file(self) -> list[tuple[File, Shard]]:
         units = {file: tuple(own) for file, own in groupby(self.units, lambda unit: unit.file)}

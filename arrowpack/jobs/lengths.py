@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,12 +36,7 @@ def measure(
     sizes = sizes and is_wide(corpus.schema, roles)
     if not sizes:
         shards = [shard.only([roles.column, key] if key else [roles.column]) for shard in shards]
-        read = shards[0].read_options.stored.names
-        carried = tuple(name for name in roles.carried if name in read)
-        pad_values = ((roles.column, 0),)
-        options = replace(
-            options, column=roles.column, carry=carried, pad_values=pad_values, row_index=None
-        )
+        options = options.for_lengths(roles.column, shards[0].read_options.stored.names)
     tasks = [
         Task(partial(_measure, shard, options, roles.column, sizes), shard.size) for shard in shards
     ]

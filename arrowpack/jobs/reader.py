@@ -1,4 +1,4 @@
-"""ReadOptions a shard, while keeping track of where each row came from."""
+"""Reading a shard, while keeping track of where each row came from."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import groupby
 from types import TracebackType
 
@@ -18,7 +19,29 @@ from arrowpack.formats.base import Batch, Batches, File, Unit, reading
 from arrowpack.jobs.corpus import ReadOptions, Shard
 from arrowpack.jobs.runner import Tick
 from arrowpack.jobs.schemas import cast
+from arrowpack.report import Report
 from arrowpack.util.arrays import Ints
+
+
+@dataclass
+class Tally:
+    """What only a reader knows of the rows."""
+
+    special_rows: int = 0
+    """Rows of text that held the string of a special token. The training split counts them all."""
+    other_rows: int = 0
+    """Rows of the other split, which later steps see as empty."""
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(self.special_rows + other.special_rows, self.other_rows + other.other_rows)
+
+    def applied_to(self, report: Report) -> Report:
+        return replace(
+            report,
+            sequences=report.sequences - self.other_rows,
+            sequences_empty=report.sequences_empty - self.other_rows,
+            sequences_with_special_tokens=self.special_rows,
+        )
 
 
 class Reader:
@@ -32,12 +55,19 @@ class Reader:
         self._shard, self._column, self._tick = shard, column, tick
         self._each = shard.read_options.sequences_per_row
         self.first_row = shard.first_row * self._each
-        self.special_rows = 0
-        """How many rows of text so far held the string of a special token."""
+        self.tally = Tally()
         self._firsts: list[int] = []
         self._origins: list[tuple[File, int]] = []
 
     def __iter__(self) -> Iterator[pa.Table]:
+        if (holdout := self._shard.read_options.holdout) is None:
+            yield from self._tables()
+            return
+        for table, other_rows in holdout.select(self._tables(), self.first_row, self._shard.name()):
+            self.tally.other_rows += other_rows
+            yield table
+
+    def _tables(self) -> Iterator[pa.Table]:
         shard = self._shard
         row = shard.first_row - shard.skip
         stop = sys.maxsize if shard.rows is None else shard.first_row + shard.rows
@@ -64,7 +94,8 @@ class Reader:
         table = _cast(batch.table, options.stored, file)[own]
         if options.text is not None:
             table, special_rows = options.text(batch.records[own], table, first_row)
-            self.special_rows += special_rows
+            if not (options.holdout and options.holdout.is_validation):
+                self.tally.special_rows += special_rows
         return table
 
     @contextmanager

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed, wait
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from arrowpack.errors import FileError
-from arrowpack.util.atomic import writing
+from arrowpack.storage.claim import Claim
 from arrowpack.util.threads import stopped_by
 
 Tick = Callable[[float, int], None]
@@ -34,8 +31,8 @@ class Runner:
     ) -> None:
         self.workers = workers or min(pa.cpu_count(), MAX_DEFAULT_WORKERS)
         self.executor, self._progress = executor, progress
-        self.scratch: Path | None = None
-        """A folder that all workers see. It must be set while tasks write."""
+        self.claim: Claim | None = None
+        """It must be set while tasks write."""
 
     @contextmanager
     def stage(self, label: str, size: int) -> Iterator[Tick]:
@@ -67,12 +64,14 @@ class Runner:
             executor = self.executor or stack.enter_context(ThreadPoolExecutor(self.workers))
             # Entered last, so that it stops the threads before their pool waits for them.
             tick = stack.enter_context(self.stage(label, sum(task.size for task in tasks)))
-            flag = self._raise_flag(stack)
+            claim = self.claim
             futures = []
             try:
                 for task in tasks:
                     futures.append(
-                        executor.submit(_run_task, task.work, None if self.executor else tick, flag)
+                        executor.submit(
+                            _run_task, task.work, None if self.executor else tick, claim
+                        )
                     )
                 for future in as_completed(futures):
                     result, share, tokens = future.result()
@@ -80,42 +79,33 @@ class Runner:
                     if on_result is not None:
                         on_result(result)
             except BaseException as error:
-                if flag is not None and isinstance(error, Exception):
+                if self.executor and claim and isinstance(error, Exception):
                     # Dask's futures don't say which tasks run, and cancelling one doesn't stop it.
-                    # Without the flag all end soon, so none writes after the caller cleans up.
-                    flag.unlink()
+                    # Without the marker all end soon, so none writes after the caller cleans up.
+                    with suppress(OSError):
+                        claim.marker.remove()
                     wait(futures)
                 for future in futures:
                     future.cancel()
                 raise
         return [future.result()[0] for future in futures]
 
-    def _raise_flag(self, stack: ExitStack) -> Path | None:
-        """A file that tasks in other processes look at. They stop when it is gone."""
-        if self.executor is None or self.scratch is None:
-            return None
-        flag = self.scratch / f"running-{secrets.token_hex(4)}"
-        with writing(flag):
-            flag.touch()
-        stack.callback(flag.unlink, missing_ok=True)
-        return flag
-
 
 def _run_task(
-    work: Callable[[Tick], Any], live: Tick | None, flag: Path | None
+    work: Callable[[Tick], Any], live: Tick | None, claim: Claim | None
 ) -> tuple[Any, float, int]:
     """A task in another process can't reach the bar, so its ticks come back with its result."""
     ticks: list[tuple[float, int]] = []
+    check = claim.watcher() if claim and (live is None or claim.marker.scheme) else None
 
-    def remote(share: float, tokens: int) -> None:
-        if flag is not None and not flag.exists():
-            raise FileError(
-                f"{flag} isn't there: the job has stopped, or this worker doesn't see its "
-                "destination."
-            )
-        ticks.append((share, tokens))
+    def tick(share: float, tokens: int) -> None:
+        if check is not None:
+            check()
+        if live is None:
+            ticks.append((share, tokens))
+        else:
+            live(share, tokens)
 
-    tick = live or remote
     tick(0, 0)
     with stopped_by(lambda: tick(0, 0)):
         result = work(tick)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, SupportsIndex
 
-from arrowpack.errors import InvalidValueError
+from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.jobs.runner import MAX_DEFAULT_WORKERS, Runner
 from arrowpack.jobs.text import TextStep
 from arrowpack.options import COLUMNS, OPTIONS, PLANNING, Options
-from arrowpack.storage.destination import is_one_file, local_path, require_apart, splits_files
+from arrowpack.storage.destination import require_usable, splits_files
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Location, Source, parse_sources
-from arrowpack.util.checks import column_names, integer
+from arrowpack.storage.target import Target
+from arrowpack.util.checks import column_names, integer, share
 from arrowpack.util.declare import checked, declarations, option, require_known
 from arrowpack.windows import DEFAULT_WINDOW, parse_window
 
@@ -27,7 +28,7 @@ JOB = "Job"
 @dataclass(frozen=True)
 class JobSpec:
     sources: list[Source]
-    destination: Path
+    destination: Target
     options: Options
     window: int | None = option(
         DEFAULT_WINDOW,
@@ -49,6 +50,21 @@ class JobSpec:
         JOB,
         shown_default=f"the cores, up to {MAX_DEFAULT_WORKERS}",
     )
+    holdout: float | None = option(
+        None,
+        share,
+        "Put this share of the sequences in DESTINATION/validation, and the rest in /train.",
+        JOB,
+        metavar="SHARE",
+    )
+    scratch: str | None = option(
+        None,
+        lambda _, value: os.fspath(value),
+        "A folder or URI for temporary files.",
+        JOB,
+        metavar="FOLDER",
+        shown_default="the destination",
+    )
     overwrite: bool = option(
         False, lambda _, value: bool(value), "Replace what arrowpack wrote before.", JOB
     )
@@ -69,14 +85,21 @@ class JobSpec:
         packing = {name: value for name, value in given.items() if name in OPTIONS}
         options = Options.parse(seq_length, strategy, packing)
         own = checked(JOB_OPTIONS, {name: given[name] for name in given if name in JOB_OPTIONS})
-        spec = cls(parse_sources(source), local_path(destination), options, **own)
+        spec = cls(
+            parse_sources(source), Target.of(destination, own.get("scratch")), options, **own
+        )
         options.require_one_plan(spec.window)
-        if spec.executor is not None and is_one_file(spec.destination):
+        if spec.executor is not None and spec.destination.is_one_file:
             raise InvalidValueError(
                 f"{spec.destination} is one file, which only one process can write. Give a cluster "
                 "or an executor a folder as its destination."
             )
-        require_apart(spec.sources, spec.destination)
+        if spec.holdout is not None and spec.destination.is_one_file:
+            raise InvalidValueError(
+                Arg("holdout"),
+                f" writes two folders, but {spec.destination} is one file. Name a folder.",
+            )
+        require_usable(spec.sources, spec.destination)
         return spec
 
     def settings(self, text: TextStep | None = None) -> Settings:

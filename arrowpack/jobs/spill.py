@@ -5,8 +5,8 @@ A spill file is a series of small IPC streams, so one file per shard serves any 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,10 @@ import pyarrow as pa
 from arrowpack.columns.index import as_arrow
 from arrowpack.columns.sizes import within_bytes
 from arrowpack.errors import FileError
+from arrowpack.storage.sources import Source
+from arrowpack.storage.target import Target
 from arrowpack.util.arrays import Ints
-from arrowpack.util.atomic import atomically, writing
+from arrowpack.util.atomic import arrow_sink
 
 _TOKENS_PER_PIECE = 8  # a piece's memory overhead, counted in tokens
 _MAX_EXTRA_BYTES = 96 << 20
@@ -24,7 +26,7 @@ _MAX_EXTRA_BYTES = 96 << 20
 
 class Segment(NamedTuple):
     bucket: int
-    path: str
+    path: Source
     start: int
     size: int
 
@@ -38,14 +40,14 @@ def bucket_edges(tokens: Ints, pieces: Ints, extra_bytes: Ints, limit: int) -> I
 
 
 def spill(
-    path: Path,
+    path: Target,
     tables: Iterable[tuple[pa.Table, Ints]],
     edges: Ints,
     wanted: Collection[int] | None = None,
 ) -> list[Segment]:
     """Each table comes with its rows' new positions, ascending. `edges` bound the buckets."""
     segments = []
-    with writing(path), atomically(path) as partial, pa.OSFile(str(partial), "wb") as file:
+    with path.create(durable=False) as created, arrow_sink(created) as file:
         for table, positions in tables:
             # Store positions in the last column; a name could clash.
             table = table.append_column("", as_arrow(positions))
@@ -55,8 +57,19 @@ def spill(
                     start = file.tell()
                     with pa.ipc.new_stream(file, table.schema) as stream:
                         stream.write_table(table[cuts[bucket] : cuts[bucket + 1]])
-                    segments.append(Segment(bucket, str(path), start, file.tell() - start))
+                    segments.append(Segment(bucket, path, start, file.tell() - start))
     return segments
+
+
+@contextmanager
+def table_writer(path: Target, schema: pa.Schema) -> Iterator[pa.ipc.RecordBatchStreamWriter]:
+    """For a temporary file that is read from start to end."""
+    with (
+        path.create(durable=False) as file,
+        arrow_sink(file) as sink,
+        pa.ipc.new_stream(sink, schema) as writer,
+    ):
+        yield writer
 
 
 def by_bucket(segments: Iterable[Segment], buckets: int) -> list[list[Segment]]:
@@ -71,13 +84,12 @@ def load(segments: Sequence[Segment]) -> tuple[pa.Table, Ints]:
     tables = []
     for segment in segments:
         try:
-            with pa.OSFile(segment.path) as file:
-                tables.append(
-                    pa.ipc.open_stream(file.get_stream(segment.start, segment.size)).read_all()
-                )
+            with segment.path.open() as file:
+                file.seek(segment.start)
+                tables.append(pa.ipc.open_stream(file.read_buffer(segment.size)).read_all())
         except OSError as error:
             raise FileError(
-                f"Can't read {segment.path}: {error}. All workers must see the same destination."
+                f"Can't read {segment.path}: {error}. All workers must see this folder."
             ) from None
     table = pa.concat_tables(tables)
     last = table.num_columns - 1

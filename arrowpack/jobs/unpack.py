@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,6 @@ from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
 from arrowpack.columns.sizes import Columns, extra_bytes, is_wide
 from arrowpack.errors import (
-    ExistsError,
     InvalidValueError,
     counting_rows_from,
     first_few,
@@ -28,25 +26,26 @@ from arrowpack.jobs.reader import Reader
 from arrowpack.jobs.runner import Runner, Tick
 from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.spill import bucket_edges, by_bucket, load, spill
-from arrowpack.storage.destination import is_one_file, local_path, locked, require_apart
+from arrowpack.storage.claim import claimed
+from arrowpack.storage.destination import require_usable
 from arrowpack.storage.manifest import part_name
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.sources import Location, find_files, parse_sources
+from arrowpack.storage.target import Target
 from arrowpack.unpacking import by_input_row, require_index_to_keep
 from arrowpack.util.arrays import Ints, offsets_of
-from arrowpack.util.atomic import writing
 from arrowpack.util.threads import in_background
 
 Part = Iterator[pa.RecordBatch]
 
 
 def unpack_files(
-    source: Location, destination: Location, row_index: str | None, keep_index: bool, runner: Runner
+    source: Location, path: Target, row_index: str | None, keep_index: bool, runner: Runner
 ) -> int:
     """Returns the number of rows. The destination appears complete or not at all."""
     require_index_to_keep(row_index, keep_index)
-    sources, path = parse_sources(source), local_path(destination)
-    require_apart(sources, path)
+    sources = parse_sources(source)
+    require_usable(sources, path)
     packed = PackedOutput.find(sources[0])
     if packed is not None:
         packed.require_intact()
@@ -61,21 +60,23 @@ def unpack_files(
             rows += len(batch)
             yield batch
 
-    with locked(path, inside=False) as scratch:
-        if path.exists() and (path.is_file() or any(path.iterdir())):
-            raise ExistsError(f"{path} exists. Move it, or choose another destination.")
+    def write(target: Target, batches: Part) -> None:
+        with target.create() as file:
+            write_parquet(file, unpacker.schema, counted(batches))
+
+    with claimed(path, inside=False) as claim:
+        path.require_unused()
         size = sum(unit.size for unit in corpus.units)
         with runner.stage("Unpacking", size * (1 if row_index is None else 3)) as tick:
-            parts = unpacker.in_order(scratch, tick) if row_index else unpacker.as_stored(tick)
-            if is_one_file(path):
-                write_parquet(path, unpacker.schema, counted(chain.from_iterable(parts)))
+            parts = (
+                unpacker.in_order(claim.scratch, tick) if row_index else unpacker.as_stored(tick)
+            )
+            if path.is_one_file:
+                write(path, chain.from_iterable(parts))
                 return rows
-            with writing(path):
-                (folder := scratch / "rows").mkdir()
+            with path.new_folder(claim.marker.parent.child("rows")) as folder:
                 for number, part in enumerate(parts):
-                    name = part_name(number, len(parts))
-                    write_parquet(folder / name, unpacker.schema, counted(part))
-                folder.replace(path)
+                    write(folder.child(part_name(number, len(parts))), part)
     return rows
 
 
@@ -123,7 +124,7 @@ class _Unpacker:
 
         return [part(shard) for shard in self._shards]
 
-    def in_order(self, scratch: Path, tick: Tick) -> list[Part]:
+    def in_order(self, scratch: Target, tick: Tick) -> list[Part]:
         """Sort the pieces by input row in temporary files, and join the pieces of each row."""
         order, offsets, lengths, extra = self._joins(tick)
         positions = np.empty_like(order)
@@ -144,7 +145,7 @@ class _Unpacker:
                 yield packs.pieces(self.schema, ascending), theirs[ascending]
                 first += len(theirs)
 
-        segments = spill(scratch / "pieces.arrows", sorted_pieces(), offsets[edges])
+        segments = spill(scratch.child("pieces.arrows"), sorted_pieces(), offsets[edges])
         buckets = by_bucket(segments, len(edges) - 1)
         share = sum(shard.size for shard in self._shards) / len(buckets)
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
-import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
 from arrowpack.columns.schema import FORMAT_VERSION, require_known_format
-from arrowpack.errors import NewerFormatError
+from arrowpack.errors import FileError, NewerFormatError
 from arrowpack.report import Report, report_from_json
 from arrowpack.storage.settings import Settings
+from arrowpack.storage.sources import Source
 
 _JOB_KEY, _REPORT_KEY = "arrowpack.job", "arrowpack.report"
 
@@ -26,6 +26,7 @@ class Footer(NamedTuple):
     """A digest of the inputs, if the file is a job's whole output."""
     part: str | None
     """The part's key, if the file is a part."""
+    schema: pa.Schema
 
 
 def with_job(schema: pa.Schema, settings: Settings, **identity: str) -> pa.Schema:
@@ -39,10 +40,30 @@ def report_entry(report: Report) -> dict[str, Any]:
     return {_REPORT_KEY: asdict(report)}
 
 
-def read_footer(path: Path | str, filesystem: pafs.FileSystem | None = None) -> Footer | None:
-    """None if the file is damaged, or arrowpack didn't write it."""
+def footer_bytes(file: BinaryIO) -> bytes:
+    """The end of a Parquet file: its metadata, the metadata's size, and `PAR1`."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - 8, 0))
+    tail = file.read()
+    length = int.from_bytes(tail[:4], "little") + 8
+    if not tail.endswith(b"PAR1") or length > size:
+        return b""
+    file.seek(size - length)
+    return file.read()
+
+
+def read_footer(path: Source) -> Footer | None:
+    """None if the file is missing or damaged, or arrowpack didn't write it."""
     try:
-        metadata = pq.read_metadata(path, filesystem=filesystem).metadata
+        with path.open() as file:
+            stored = footer_bytes(file)
+    except FileNotFoundError:
+        return None
+    except OSError as error:  # which must not make a finished part look damaged
+        raise FileError(f"Can't read {path}: {error}") from None
+    try:
+        parquet = pq.ParquetFile(pa.BufferReader(stored))
+        schema, metadata = parquet.schema_arrow, parquet.metadata.metadata
         job = json.loads(metadata[_JOB_KEY.encode()])
         require_known_format(job["format_version"])
         settings = Settings.from_json(job["options"], job.get("splits_files") is True)
@@ -51,4 +72,4 @@ def read_footer(path: Path | str, filesystem: pafs.FileSystem | None = None) -> 
         raise NewerFormatError(f"{path}: {error}") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException):
         return None
-    return Footer(settings, report, job.get("inputs"), job.get("part"))
+    return Footer(settings, report, job.get("inputs"), job.get("part"), schema)

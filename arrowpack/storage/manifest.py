@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from arrowpack.columns.schema import FORMAT_VERSION, require_known_format
 from arrowpack.errors import Arg, FileError, InvalidValueError, NewerFormatError
 from arrowpack.formats.base import File, reading
 from arrowpack.report import Report, report_from_json
+from arrowpack.storage.footer import footer_bytes
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Source
-from arrowpack.util.atomic import atomically, writing
+from arrowpack.storage.target import Target
 from arrowpack.util.fingerprint import version
 
 MANIFEST = "_arrowpack.json"
@@ -49,6 +51,14 @@ class PartRecord:
     size: int
     sha256: str
     packs: int
+    footer_crc32: int | None = field(default=None, compare=False)
+    """For readers that don't read the whole part. Release 0.1.0 stored none."""
+
+    @classmethod
+    def of(cls, name: str, file: BinaryIO, packs: int) -> PartRecord:
+        crc32, size = zlib.crc32(footer_bytes(file)), file.seek(0, os.SEEK_END)
+        file.seek(0)
+        return cls(name, size, checksum(file), packs, crc32)
 
 
 @dataclass
@@ -77,7 +87,7 @@ class Manifest:
             return "its inputs were in another order"
         return None
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Target) -> None:
         stored = {
             "format_version": FORMAT_VERSION,
             "arrowpack_version": version(),
@@ -90,14 +100,14 @@ class Manifest:
         }
         if self.report is None:
             stored |= {"failed": self.failed, "origins": self.origins}
-        with writing(folder / MANIFEST), atomically(folder / MANIFEST, durable=True) as partial:
-            partial.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+        with folder.child(MANIFEST).create() as file:
+            file.write(json.dumps(stored, indent=1).encode() + b"\n")
 
     @classmethod
     def load(cls, folder: Source) -> Manifest | None:
         path = f"{folder}/{MANIFEST}"
         try:
-            with folder.filesystem.open_input_file(f"{folder.path}/{MANIFEST}") as file:
+            with folder.child(MANIFEST).open() as file:
                 return cls._from_json(json.loads(file.read()))
         except FileNotFoundError:
             return None
@@ -129,6 +139,7 @@ class Manifest:
                 _typed(int, item["size"]),
                 _typed(str, item["sha256"]),
                 _typed(int, item["packs"]),
+                item.get("footer_crc32"),
             )
             for item in _typed(list, stored["parts"])
         ]

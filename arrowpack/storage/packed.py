@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow.fs as pafs
 
@@ -12,7 +12,7 @@ from arrowpack.formats.base import File
 from arrowpack.report import Report
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import MANIFEST, PART, Manifest, PartRecord, checksum_of
-from arrowpack.storage.settings import Settings
+from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.sources import Location, Source
 from arrowpack.util.threads import map_in_order
 
@@ -32,8 +32,8 @@ class PackedOutput:
     """Empty for a single file."""
 
     @classmethod
-    def open(cls, location: Location) -> PackedOutput:
-        source = Source.parse(location)
+    def open(cls, location: Location | Source) -> PackedOutput:
+        source = location if isinstance(location, Source) else Source.parse(location)
         if (found := cls.find(source)) is not None:
             return found
         match source.file_type():
@@ -50,9 +50,13 @@ class PackedOutput:
         """None if no job wrote it. Other programs, such as Spark, can store packs too."""
         if source.file_type() != pafs.FileType.Directory:
             _require_part_intact(source)
-            footer = read_footer(source.path, source.filesystem)
+            footer = read_footer(source)
             return footer and cls(source, footer.settings, footer.report, ())
         if (manifest := Manifest.load(source)) is None:
+            if has_splits(source):
+                raise InvalidValueError(
+                    f"{source} holds the splits {' and '.join(SPLITS)}. Name the folder of one."
+                )
             return None
         if manifest.report is not None and not manifest.parts:
             raise InvalidValueError(f"{source}/{MANIFEST} is damaged: it lists no parts.")
@@ -67,14 +71,14 @@ class PackedOutput:
         if not self.parts:
             return self.source.files()
         sources = (self.source.child(part.name) for part in self.parts)
-        return [one.files()[0] for one in sources if one.file_type() != pafs.FileType.NotFound]
+        return [one.files()[0] for one in sources if one.exists()]
 
     def damage(self, names: Collection[str] | None = None) -> Iterator[ArrowpackError]:
         """An error for each part that is missing or changed. `names` limits which are read."""
 
         def check(part: PartRecord) -> ArrowpackError | None:
             source = self.source.child(part.name)
-            if source.file_type() == pafs.FileType.NotFound:
+            if not source.exists():
                 return MissingFileError(f"{source} is missing.")
             [file] = source.files()
             is_read = names is None or part.name in names
@@ -97,15 +101,19 @@ class PackedOutput:
         """Parquet files in the folder that aren't parts. Other programs would read them too."""
         if not self.parts:
             return []
-        infos = self.source.filesystem.get_file_info(pafs.FileSelector(self.source.path))
-        names = {info.base_name for info in infos} - {part.name for part in self.parts}
+        names = self.source.sizes().keys() - {part.name for part in self.parts}
         return sorted(name for name in names if name.endswith(".parquet") and name[0] not in "._")
+
+
+def has_splits(source: Source) -> bool:
+    """Whether a job with a holdout wrote this folder."""
+    is_folder = source.file_type() == pafs.FileType.Directory
+    return is_folder and any(source.child(name).child(MANIFEST).exists() for name in SPLITS)
 
 
 def _require_part_intact(file: Source) -> None:
     """A part that is named alone is still checked against the manifest beside it."""
-    folder, _, name = file.path.rpartition("/")
-    manifest = Manifest.load(replace(file, path=folder)) if PART.fullmatch(name) else None
-    part = manifest.parts.get(name) if manifest else None
+    manifest = Manifest.load(file.parent) if PART.fullmatch(file.name) else None
+    part = manifest.parts.get(file.name) if manifest else None
     if part is not None and checksum_of(file.files()[0]) != part.sha256:
         raise InvalidValueError(f"{file} has changed since it was written. Pack it again.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from arrowpack.errors import NewerFormatError
 from arrowpack.options import OVERFLOWS, STRATEGIES, Options
-from arrowpack.util.checks import column_names, integer
+from arrowpack.util.checks import column_names, integer, one_of, share
 from arrowpack.windows import parse_window
 
 _FORMAT_1_OPTIONS = (
@@ -18,6 +18,7 @@ _FORMAT_1_OPTIONS = (
     *("pad_values", "seed", "window", "shard_size", "columns", "transform"),
 )
 """These are always stored, in this order. Never change it: part keys depend on it."""
+SPLITS = ("train", "validation")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Settings:
     """How text was tokenised. Release 0.1.0 stored a string, which can only be compared."""
     splits_files: bool = True
     """Release 0.1.0 never split a JSON or IPC file, and its jobs stay so. It isn't an option."""
+    holdout: float | None = None
+    split: str | None = None
+    """With a holdout, which of `SPLITS` this output is."""
 
     @property
     def text(self) -> dict[str, Any] | None:
@@ -75,9 +79,13 @@ class Settings:
         window = parse_window("window", values.pop("window"))
         shard_size = integer("shard_size", values.pop("shard_size"), 1)
         columns, transform = values.pop("columns"), values.pop("transform")
+        holdout = split = None
+        if "holdout" in values:
+            holdout = share("holdout", values.pop("holdout"))
+            split = one_of("split", values.pop("split"), SPLITS)
         options = Options.parse(values.pop("seq_length"), values.pop("strategy"), values)
         kept = None if columns is None else column_names("columns", columns)
-        return cls(options, window, shard_size, kept, transform, splits_files)
+        return cls(options, window, shard_size, kept, transform, splits_files, holdout, split)
 
     def difference(self, earlier: Settings) -> str | None:
         now, before = (one._anonymous()._values() for one in (self, earlier))

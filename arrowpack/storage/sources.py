@@ -6,10 +6,9 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, cast
-from urllib.parse import quote, unquote
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -25,6 +24,10 @@ from arrowpack.errors import (
 from arrowpack.formats import DOCUMENTS, TABLES, format_of
 from arrowpack.formats.base import CODECS, File, Format
 from arrowpack.storage.folders import refuse_caches, refuse_tables, warn_of_mixed_splits
+from arrowpack.storage.uris import open_uri, without_credentials
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 Location = str | os.PathLike[str]
 
@@ -40,19 +43,44 @@ class Source:
     scheme: str = ""
 
     @classmethod
-    def parse(cls, location: Location) -> Source:
+    def parse(cls, location: Location) -> Self:
         text = os.fspath(location)
         if "://" not in text:
             return cls(pafs.LocalFileSystem(), Path(os.path.abspath(text)).as_posix())  # noqa: PTH100
-        filesystem, path = _open_uri(text)
+        filesystem, path = open_uri(text)
         is_local = isinstance(filesystem, pafs.LocalFileSystem)
         return cls(filesystem, path.rstrip("/"), "" if is_local else text.split("://")[0] + "://")
 
     def __str__(self) -> str:
-        return self.scheme + self.path
+        return self._shown(self.path)
 
-    def child(self, name: str) -> Source:
-        return Source(self.filesystem, f"{self.path}/{name}", self.scheme)
+    def _shown(self, path: str) -> str:
+        # Some of fsspec's file systems keep the whole URL as the path.
+        return self.scheme + without_credentials(path)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=self.path.rpartition("/")[0])
+
+    def child(self, name: str) -> Self:
+        return replace(self, path=f"{self.path}/{name}")
+
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
+    def exists(self) -> bool:
+        return bool(self.file_type() != pafs.FileType.NotFound)
+
+    def sizes(self) -> dict[str, int]:
+        """The names in this folder, sorted, each with its size."""
+        try:
+            return {info.base_name: info.size or 0 for info in self._list(self.path, False)}
+        except OSError as error:
+            raise FileError(f"Can't list {self}: {error}") from None
 
     def file_type(self) -> pafs.FileType:
         try:
@@ -79,15 +107,21 @@ class Source:
             raise MissingFileError(f"There is no data file in {self}. {_known(formats)}")
         return found
 
-    def covers(self, path: Path) -> bool:
-        """Whether a file at this local path would be read as part of the source."""
-        if self.scheme:
+    def covers(self, other: Source) -> bool:
+        """Whether a file at `other` would be read as part of this source."""
+        if self.scheme != other.scheme:
             return False
-        if Path(self.path).exists():
-            return path.resolve().is_relative_to(Path(self.path).resolve())
+        if self.file_type() != pafs.FileType.NotFound:
+            return other.is_inside(self)
         base, pattern = self._glob()
-        resolved = Path(base).resolve().as_posix()
-        return _matches(pattern, path.resolve().as_posix(), resolved)
+        return _matches(pattern, other._resolved(), replace(self, path=base)._resolved())
+
+    def is_inside(self, folder: Source) -> bool:
+        inside = PurePosixPath(self._resolved()).is_relative_to(folder._resolved())
+        return inside and self.scheme == folder.scheme
+
+    def _resolved(self) -> str:
+        return self.path if self.scheme else Path(self.path).resolve().as_posix()
 
     def _in_folder(self, formats: Sequence[Format]) -> list[File]:
         everything = self._list(self.path, True)
@@ -155,7 +189,7 @@ class Source:
         refuse_tables([*(info.path for info in everything), *self._table_markers(base)], paths)
         refuse_caches(str(self), paths)
         names = [path[len(base) + 1 :] for path in paths]
-        warn_of_mixed_splits(str(self), self.scheme + base, names)
+        warn_of_mixed_splits(str(self), self._shown(base), names)
         others = [
             info.base_name
             for info in infos
@@ -177,28 +211,12 @@ class Source:
         return [info.path for info in infos if info.type != pafs.FileType.NotFound]
 
     def _file(self, info: pafs.FileInfo, formats: Sequence[Format] = TABLES) -> File:
-        name, file_format = self.scheme + info.path, format_of(info.path, formats)
+        name, file_format = self._shown(info.path), format_of(info.path, formats)
         if file_format is None:
             raise InvalidValueError(f"The format of {name} is unknown. {_known(formats)}")
         if info.type != pafs.FileType.File:
             raise MissingFileError(f"{name} is a broken link, or isn't a regular file.")
         return File(name, info.size, info.mtime_ns, file_format, info.path, self.filesystem)
-
-
-def _open_uri(uri: str) -> tuple[pafs.FileSystem, str]:
-    """A path may hold spaces and wildcards. Only `?name=` starts the file system's options."""
-    scheme, _, rest = uri.partition("://")
-    address, query = re.fullmatch(r"(.*?)(\?\w+=.*)?", rest, re.DOTALL).groups("")  # type: ignore[union-attr]
-    host, slash, path = address.partition("/")
-    try:
-        if scheme.startswith("fsspec+") or scheme == "hf":  # these take the path as it is
-            return pafs.FileSystem.from_uri(uri)  # type: ignore[no-any-return]
-        filesystem, found = pafs.FileSystem.from_uri(
-            f"{scheme}://{host}{slash}{quote(unquote(path), safe='/:=')}{query}"
-        )
-    except (pa.ArrowException, OSError, ImportError, ValueError) as error:
-        raise FileError(f"Can't open {uri}: {error}") from None
-    return filesystem, found
 
 
 def _visible(infos: list[pafs.FileInfo], folder: str) -> list[pafs.FileInfo]:
@@ -221,7 +239,8 @@ def parse_sources(given: Location | Iterable[Location]) -> list[Source]:
     is_one = isinstance(given, str) or not isinstance(given, Iterable)
     locations: list[Any] = [given] if is_one else list(cast(Iterable[Any], given))
     if not locations or not all(isinstance(item, str | os.PathLike) for item in locations):
-        raise InvalidTypeError(f"A source is a path or URI, or a list of them, not {given!r:.80}.")
+        shown = without_credentials(repr(given))[:80]
+        raise InvalidTypeError(f"A source is a path or URI, or a list of them, not {shown}.")
     return [Source.parse(location) for location in locations]
 
 

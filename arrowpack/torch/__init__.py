@@ -6,6 +6,7 @@ import_extra("torch", "torch")
 
 from arrowpack.torch.collator import Collator  # noqa: E402
 from arrowpack.torch.isolation import check_isolation  # noqa: E402
+from arrowpack.torch.loader import PackedLoader  # noqa: E402
 from arrowpack.torch.packed_sequence import from_packed_sequence, to_packed_sequence  # noqa: E402
 from arrowpack.torch.results import sequence_logprobs, split_sequences  # noqa: E402
 from arrowpack.torch.sampler import BalancedSampler  # noqa: E402
@@ -13,6 +14,7 @@ from arrowpack.torch.sampler import BalancedSampler  # noqa: E402
 __all__ = [
     "BalancedSampler",
     "Collator",
+    "PackedLoader",
     "check_isolation",
     "from_packed_sequence",
     "sequence_logprobs",

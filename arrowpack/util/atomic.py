@@ -4,8 +4,11 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
 
 from arrowpack.errors import ArrowpackError, FileError
 
@@ -28,7 +31,7 @@ def atomically(path: Path, durable: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: object) -> Iterator[None]:
     """Turn a failed write into an error that names the path."""
     try:
         yield
@@ -39,6 +42,19 @@ def writing(path: Path) -> Iterator[None]:
         raise FileError(
             f"Can't write {path}: {reason}. Fix that, and run the same job again."
         ) from None
+
+
+@contextmanager
+def arrow_sink(file: BinaryIO) -> Iterator[pa.NativeFile]:
+    """For Arrow's writers. Each write to a Python file waits for the GIL, so these are few."""
+    sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 4 << 20)
+    try:
+        yield sink
+        sink.detach()
+    except BaseException:
+        with suppress(OSError):
+            sink.close()
+        raise
 
 
 def partial_files(folder: Path) -> Iterator[tuple[Path, str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -62,3 +63,11 @@ def column_names(name: str, value: Any) -> tuple[str, ...]:
     """One column name or several, without repeats."""
     several = isinstance(value, Iterable) and not isinstance(value, str)
     return tuple(dict.fromkeys(column_name(name, item) for item in (value if several else [value])))
+
+
+def share(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise InvalidValueError(
+            Arg(name), f" must be a share between 0 and 1, such as 0.01, not {value!r}."
+        )
+    return float(value)

@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
+from arrowpack.storage.claim import claimed
+from arrowpack.storage.target import Target
 from tests.helpers import (
     CORPUS,
     SMALL,
@@ -84,19 +86,6 @@ def test_the_documented_spark_recipe(spark, corpus, tmp_path, monkeypatch):
     assert rows.to_pylist() == CORPUS.to_pylist()
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    local = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "worker_dashboard_address": "127.0.0.1:0",
-    }
-    with need("distributed").LocalCluster(
-        n_workers=2, threads_per_worker=1, scheduler_kwargs={"dashboard": False}, **local
-    ) as running:
-        yield running
-
-
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # so does Dask
 @pytest.mark.parametrize("window", [700, "all"])
@@ -123,9 +112,12 @@ def test_no_dask_task_outlives_a_job_that_failed(cluster, tmp_path):
             time.sleep(0.01)
         raise ValueError("bad row")
 
-    with need("distributed").Client(cluster) as client:
+    with (
+        need("distributed").Client(cluster) as client,
+        claimed(Target.parse(tmp_path), True) as claim,
+    ):
         runner = Runner(executor=client.get_executor(pure=False))
-        runner.scratch = tmp_path
+        runner.claim = claim
         with pytest.raises(ValueError, match="bad row"):
             runner.run("", [Task(slow, 1), Task(bad, 1)])
         assert (tmp_path / "ended").exists()

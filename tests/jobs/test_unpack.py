@@ -6,6 +6,7 @@ import pytest
 import arrowpack as ap
 from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.unpack import unpack_files
+from arrowpack.storage.target import Target
 from tests.helpers import CORPUS, SMALL, read_packs, table_of
 
 
@@ -52,7 +53,7 @@ def test_one_flipped_bit_in_a_part_is_always_an_error(packed, tmp_path):
         path.write_bytes(changed)
         for source in (packed, path):
             with pytest.raises(ap.ArrowpackError, match=r"part-00001\.parquet has changed"):
-                unpack_files(source, tmp_path / "rows", None, False, Runner())
+                unpack_files(source, Target.parse(tmp_path / "rows"), None, False, Runner())
 
 
 def test_a_single_file_has_page_checksums(cli, corpus, tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import filelock
 import pyarrow.parquet as pq
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 import arrowpack as ap
 from arrowpack.storage.manifest import Manifest
 from arrowpack.storage.sources import Source
+from arrowpack.storage.target import Target
 from tests.helpers import CORPUS, SMALL, contents, python, random_table, read_packs
 
 
@@ -46,7 +48,10 @@ def interrupted(tmp_path, out):
     def run(number, window):
         flags = ["--seq-length", "64", "--window", window, "--shard-size", "2000"]
         command = ["pack", str(tmp_path / "in.parquet"), str(out), *flags]
-        with subprocess.Popen([sys.executable, "-m", "arrowpack", *command]) as process:
+        # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
+        restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        arguments = [sys.executable, "-m", "arrowpack", *command]
+        with subprocess.Popen(arguments, preexec_fn=restore) as process:
             while len(inodes(out)) < 2 and process.poll() is None:
                 time.sleep(0.001)
             process.send_signal(number)
@@ -211,15 +216,15 @@ def test_any_change_to_a_manifest_is_read_or_refused(finished, data):
     except ap.ArrowpackError as error:
         outcome = "_arrowpack.json" in str(error)
     else:
-        manifest.save(folder)
+        manifest.save(Target.parse(folder))
         outcome = all("/" not in name for name in Manifest.load(Source.parse(folder)).parts)
     assert outcome
 
 
 def test_a_destination_of_another_file_system_is_not_a_local_folder(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ap.ArrowpackError, match="isn't on a local"):
-        ap.pack_files(corpus, "fsspec+memory://x", 64)
+    report = ap.pack_files(corpus, "fsspec+memory://x", 64)
+    assert len(ap.PackedDataset("fsspec+memory://x")) == report.packs
     assert list(tmp_path.iterdir()) == [corpus]
 
 
@@ -306,7 +311,7 @@ def test_a_worker_that_outlives_its_job_does_not_hold_the_lock(corpus, out):
 
 
 def test_without_flock_the_error_names_the_file_to_delete(pack, out, monkeypatch):
-    monkeypatch.setattr("arrowpack.storage.destination.FileLock", filelock.SoftFileLock)
+    monkeypatch.setattr("arrowpack.storage.claim.FileLock", filelock.SoftFileLock)
     out.mkdir()
     (out / ".arrowpack.lock").touch()
     with pytest.raises(OSError, match=f"delete {out}/.arrowpack.lock"):

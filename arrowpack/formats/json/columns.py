@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -33,7 +34,7 @@ _MAX_DIGITS = 18  # which always fit in 64 bits
 def parse_line(line: bytes, row: int) -> dict[str, Any]:
     """With Python's own parser, which also reads the NaN and Infinity that Python writes."""
     try:
-        value = json.loads(line.decode("utf-8-sig"))
+        value = json.loads(line.decode("utf-8-sig").removesuffix("\n"))
         if not isinstance(value, dict):
             raise ValueError(f"it is {json.dumps(value):.40}")
     except (ValueError, RecursionError) as error:
@@ -51,18 +52,22 @@ class Block:
 
     def __init__(self, lines: Sequence[bytes], skip_bad: bool = False) -> None:
         self.error: RowError | None = None
-        self._rows: list[Mapping[str, Any]] = []
-        for row, line in enumerate(lines):
-            try:
-                self._rows.append(_ROW.decode(line))
-            except (ValueError, RecursionError):
-                try:
-                    values = parse_line(line, row)
-                except RowError as error:
-                    if not skip_bad:
-                        raise
-                    self.error, values = self.error or error, {}
-                self._rows.append({name: json.dumps(values[name]).encode() for name in values})
+        self._rows: list[Mapping[str, Any]]
+        try:
+            self._rows = list(map(_ROW.decode, lines))
+        except (ValueError, RecursionError):
+            self._rows = [self._split(line, row, skip_bad) for row, line in enumerate(lines)]
+
+    def _split(self, line: bytes, row: int, skip_bad: bool) -> Mapping[str, Any]:
+        with suppress(ValueError, RecursionError):
+            return _ROW.decode(line)
+        try:
+            values = parse_line(line, row)
+        except RowError as error:
+            if not skip_bad:
+                raise
+            self.error, values = self.error or error, {}
+        return {name: json.dumps(values[name]).encode() for name in values}
 
     def seen(self, columns: Sequence[str] | None) -> Seen:
         names = dict.fromkeys(chain.from_iterable(self._rows))

@@ -45,9 +45,9 @@ def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
             if not block.endswith(b"\n"):
                 block += stream.readline(MAX_ROW_BYTES)
             left -= len(block)
-            lines = block.splitlines() if b"\r" in block else block.split(b"\n")
-            lines = [line for line in lines if line and not _is_blank(line)]
-            if lines and len(lines[-1]) > MAX_ROW_BYTES:
+            lines = block.splitlines() if b"\r" in block else io.BytesIO(block).readlines()
+            lines = [one for one in lines if one and (one[0] == _OPEN_OBJECT or not _is_blank(one))]
+            if lines and len(lines[-1].removesuffix(b"\n")) > MAX_ROW_BYTES:
                 after = f": it has over {MAX_ROW_BYTES:,} bytes, the limit. Split that row."
                 raise RowError("Can't read", len(lines) - 1, after)
             share, done = (
@@ -59,7 +59,7 @@ def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
 
 
 def _is_blank(line: bytes) -> bool:
-    return line[0] != _OPEN_OBJECT and not line.removeprefix(BOM_UTF8).strip()
+    return not line.removeprefix(BOM_UTF8).strip()
 
 
 class _ArrayAsLines(io.RawIOBase):

@@ -11,7 +11,6 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +23,7 @@ from arrowpack.jobs.corpus import Corpus, Shard
 from arrowpack.jobs.lengths import measure
 from arrowpack.jobs.pack.parts import Part
 from arrowpack.jobs.pack.tokenised import tokenise_to_disk
-from arrowpack.jobs.reader import Reader
+from arrowpack.jobs.reader import Reader, Tally
 from arrowpack.jobs.runner import Runner, Task, Tick
 from arrowpack.jobs.scan import scan
 from arrowpack.jobs.shards import shards_of
@@ -35,19 +34,20 @@ from arrowpack.planning.pieces import Pieces
 from arrowpack.report import OnReport, Report, summed
 from arrowpack.storage.manifest import Input, digest
 from arrowpack.storage.settings import Settings
+from arrowpack.storage.target import Target
 from arrowpack.table import cutting_report
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.windows import DEFAULT_WINDOW
 
 
 class GlobalPlan:
-    def __init__(self, corpus: Corpus, settings: Settings, scratch: Path, runner: Runner) -> None:
+    def __init__(self, corpus: Corpus, settings: Settings, scratch: Target, runner: Runner) -> None:
         self._options = options = settings.options
         self._column, self._scratch, self._runner = corpus.roles(options).column, scratch, runner
         self._shards = shards_of(corpus, settings.shard_size, options, runner)
-        self._special_rows = 0
+        self._tally = Tally()
         if corpus.read_options.text is not None:
-            self._shards, self._special_rows = tokenise_to_disk(
+            self._shards, self._tally = tokenise_to_disk(
                 self._shards, corpus.schema, options, scratch, runner
             )
         self._lengths, groups, self._firsts, wide = measure(
@@ -87,7 +87,7 @@ class GlobalPlan:
             shard = replace(shard, first_row=first)
             work = _ShardSpill(shard, options, self._column, lengths, own, tokens_before)
             tokens_before += int(options.aligned(lengths).sum())
-            path = self._scratch / f"{number}.arrows"
+            path = self._scratch.child(f"{number}.arrows")
             tasks.append(Task(partial(work.run, path, edges, wanted), shard.size))
         results = self._runner.run("Sorting", tasks)
 
@@ -102,12 +102,8 @@ class GlobalPlan:
 
     def total(self, reports: Sequence[Report]) -> Report:
         bound, packs = self._plan.lower_bound, sum(report.packs for report in reports)
-        return replace(
-            self._cutting,
-            packs=packs,
-            sequences_with_special_tokens=self._special_rows,
-            lower_bound=bound() if bound else None,
-        )
+        report = self._tally.applied_to(self._cutting)
+        return replace(report, packs=packs, lower_bound=bound() if bound else None)
 
 
 @dataclass(frozen=True)
@@ -124,14 +120,16 @@ class _ShardSpill:
     tokens_before: int
 
     def run(
-        self, path: Path, edges: Ints, wanted: frozenset[int], tick: Tick
+        self, path: Target, edges: Ints, wanted: frozenset[int], tick: Tick
     ) -> tuple[list[Segment], Report]:
         reports: list[Report] = []
-        segments = spill(path, self._sorted_pieces(tick, reports.append), edges, wanted)
-        return segments, summed(reports, self.options.seq_length)
-
-    def _sorted_pieces(self, tick: Tick, on_report: OnReport) -> Iterator[tuple[pa.Table, Ints]]:
         reader = Reader(self.shard, self.column, tick)
+        segments = spill(path, self._sorted_pieces(reader, reports.append), edges, wanted)
+        return segments, reader.tally.applied_to(summed(reports, self.options.seq_length))
+
+    def _sorted_pieces(
+        self, reader: Reader, on_report: OnReport
+    ) -> Iterator[tuple[pa.Table, Ints]]:
         lengths, positions = self.lengths, self.positions  # of what is not yet read
         for first_row, _, sequences, pieces in scan(
             reader, self.options, DEFAULT_WINDOW, self.tokens_before

@@ -63,12 +63,12 @@ class _ShardPart:
         return self.shard.size
 
     def batches(self, tick: Tick, on_report: OnReport) -> Iterator[pa.RecordBatch]:
+        reports: list[Report] = []
         with Reader(self.shard, self.column, tick) as tables, stopped_by(lambda: tick(0, 0)):
             first_row = tables.first_row
             for batch in pack_windows(
-                tables, self.options, self.window, on_report, first_row, self.is_only
+                tables, self.options, self.window, reports.append, first_row, self.is_only
             ):
                 tick(0, 0)
                 yield batch
-        seq_length, special = self.options.seq_length, tables.special_rows
-        on_report(Report(seq_length=seq_length, sequences_with_special_tokens=special))
+        on_report(tables.tally.applied_to(summed(reports, self.options.seq_length)))

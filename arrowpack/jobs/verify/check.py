@@ -21,8 +21,10 @@ from arrowpack.jobs.text import TextStep
 from arrowpack.jobs.verify.matcher import SOURCE, Matcher
 from arrowpack.jobs.verify.sides import Claim, OutputSide, SourceSide
 from arrowpack.report import Report
-from arrowpack.storage.packed import PackedOutput, UnfinishedError
-from arrowpack.storage.sources import Location, find_files, parse_sources
+from arrowpack.storage.manifest import MANIFEST
+from arrowpack.storage.packed import PackedOutput, UnfinishedError, has_splits
+from arrowpack.storage.settings import SPLITS
+from arrowpack.storage.sources import Location, Source, find_files, parse_sources
 from arrowpack.util.arrays import Ints
 from arrowpack.util.threads import in_background
 
@@ -45,10 +47,32 @@ def verify(
     tokenizer: str | None = None,
     engine: str = "auto",
 ) -> Verification:
+    folder = Source.parse(destination)
+    folders = [folder.child(name) for name in SPLITS] if has_splits(folder) else [folder]
+    if len(folders) > 1 and not all(one.child(MANIFEST).exists() for one in folders):
+        return Verification([f"The job in {folder} isn't finished. Run the same command again."])
     try:
-        packed = PackedOutput.open(destination)
+        outputs = list(map(PackedOutput.open, folders))
     except UnfinishedError as error:
         return Verification([str(error)])
+    total = Verification()
+    if len(outputs) > 1:
+        for name, one in zip(SPLITS, outputs, strict=True):
+            if difference := one.settings.difference(replace(outputs[0].settings, split=name)):
+                total.problems.append(f"{one.source} is from another job: {difference}.")
+    for one in outputs:
+        for name, value in vars(_verify(source, one, runner, tokenizer, engine)).items():
+            setattr(total, name, getattr(total, name) + value)
+    return total
+
+
+def _verify(
+    source: Sequence[Location],
+    packed: PackedOutput,
+    runner: Runner,
+    tokenizer: str | None,
+    engine: str,
+) -> Verification:
     settings = packed.settings
     problems = [str(error) for error in packed.damage()]
     problems += [
@@ -62,7 +86,7 @@ def verify(
         )
     files = find_files(parse_sources(source), settings.text is not None)
     text = TextStep.from_settings(settings, files, tokenizer, engine) if settings.text else None
-    corpus = Corpus.open(files, settings.columns, text, runner, settings.split_size)
+    corpus = Corpus.open(files, settings.columns, text, runner, settings.split_size).split(settings)
     if not (parts := packed.files()):
         return Verification(problems)
     output = Corpus.open(parts)

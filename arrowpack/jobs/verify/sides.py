@@ -18,7 +18,7 @@ from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import InvalidValueError, counting_rows_from
 from arrowpack.formats.base import File
 from arrowpack.jobs.corpus import Corpus, Shard
-from arrowpack.jobs.reader import Reader
+from arrowpack.jobs.reader import Reader, Tally
 from arrowpack.jobs.runner import Tick
 from arrowpack.jobs.scan import scan
 from arrowpack.jobs.verify.matcher import OUTPUT, SOURCE
@@ -69,7 +69,7 @@ class SourceSide:
     def steps(self, shards: Sequence[Shard], tick: Tick) -> Iterator[Step]:
         options = self._settings.options
         numbers = {file: number for number, file in enumerate(self._corpus.files)}
-        count = tokens_before = 0
+        tally, count, tokens_before = Tally(), 0, 0
         for shard in shards:
             if self._settings.window is not None:
                 tokens_before = 0  # each shard was a stream of its own
@@ -83,10 +83,8 @@ class SourceSide:
                 count += len(pieces.rows)
                 tokens_before += int(options.aligned(sequences.lengths).sum())
                 self.report += cutting_report(sequences, pieces)
-            special = reader.special_rows
-            self.report += Report(
-                seq_length=options.seq_length, sequences_with_special_tokens=special
-            )
+            tally += reader.tally
+        self.report = tally.applied_to(self.report)
 
     def _claims(
         self, sequences: Sequences, pieces: Pieces, first: int, count: int

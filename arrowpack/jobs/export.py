@@ -1,0 +1,157 @@
+"""The `export` job: packs in another trainer's format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.index import as_numpy
+from arrowpack.columns.packs import Packs
+from arrowpack.columns.schema import (
+    POSITION_IDS,
+    SEGMENT_IDS,
+    SEQ_LENGTHS,
+    recorded_tokens,
+    require_column,
+)
+from arrowpack.errors import Arg, InvalidValueError, RowError, first_few, warn
+from arrowpack.formats.bridge import Bridge
+from arrowpack.formats.export import BOUNDARIES, LARGE_IDS, Export, Read, is_large
+from arrowpack.formats.mds import Mds
+from arrowpack.formats.megatron import Megatron
+from arrowpack.jobs.corpus import Corpus, Shard
+from arrowpack.jobs.reader import Reader
+from arrowpack.jobs.runner import Runner, Tick
+from arrowpack.jobs.text import stored_tokenizer
+from arrowpack.options import INT32_MAX
+from arrowpack.storage.claim import claimed
+from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.sources import Location
+from arrowpack.storage.target import Target
+from arrowpack.util.arrays import offsets_of
+from arrowpack.util.checks import column_name, column_names, integer, one_of
+from arrowpack.util.threads import map_in_order
+
+FORMATS: dict[str, type[Export]] = {"megatron": Megatron, "bridge": Bridge, "mds": Mds}
+_TOKENS_PER_TASK = 1 << 20
+
+
+def export_packs(
+    source: Location,
+    destination: Target,
+    format_name: str,
+    eod: int | None,
+    drop: Sequence[str],
+    tokens_as: str | None,
+    runner: Runner,
+) -> str:
+    """Returns the settings for the trainer."""
+    format_type = FORMATS[one_of("format", format_name, list(FORMATS))]
+    drop = column_names("drop", drop)
+    for name, value, owner in (("eod", eod, "megatron"), ("tokens_as", tokens_as, "mds")):
+        if value is not None and format_name != owner:
+            raise InvalidValueError(Arg(name), " applies only to ", Arg("format", owner), ".")
+    packed = PackedOutput.open(source)
+    if destination.is_inside(packed.source):
+        raise InvalidValueError(f"{destination} is inside {packed.source}. Choose another place.")
+    if not packed.report.packs:
+        raise InvalidValueError(f"{packed.source} has no packs.")
+    packed.require_intact(names=())
+    files, options = packed.files(), packed.settings.options
+    schema = Corpus.open(files[:1]).schema
+    tokens = recorded_tokens(schema) or []
+    export = format_type(
+        options.seq_length,
+        options.column or ("input_ids" if "input_ids" in tokens else tokens[0]),
+        _eod(eod, packed) if format_type is Megatron else None,
+        BOUNDARIES not in drop,
+        None if tokens_as is None else column_name("tokens_as", tokens_as),
+    )
+    columns, drops_ids = _columns(export, schema, tokens, drop), LARGE_IDS in drop
+    names = export.files(destination.name)
+    targets = {name: destination.parent.child(real) for name, real in names.items()}
+    with claimed(destination, inside=False) as claim:
+        for target in targets.values() or [destination]:
+            target.require_unused()
+        packed.require_intact()
+        corpus = Corpus.open(files, columns)
+        with runner.stage("Exporting", sum(unit.size for unit in corpus.units)) as tick:
+            read = partial(_encoded, corpus, export, drops_ids, tick)
+            if targets:
+                _write_files(export, read, targets)
+            else:
+                with destination.new_folder(claim.marker.parent.child("export")) as folder:
+                    export.write(read, lambda name: folder.child(name).create())
+    return export.usage(str(destination))
+
+
+def _eod(given: int | None, packed: PackedOutput) -> int:
+    if given is None and packed.settings.text is not None:
+        given = stored_tokenizer(packed.settings).auto.eos_token_id
+    if given is None:
+        raise InvalidValueError(
+            "Megatron needs the id of the token that ends a document. Pass ", Arg("eod", ...), "."
+        )
+    return integer("eod", given, 0, INT32_MAX)
+
+
+def _columns(
+    export: Export, schema: pa.Schema, tokens: Sequence[str], drop: Sequence[str]
+) -> list[str]:
+    """Those to read."""
+    needed = [export.column, SEQ_LENGTHS, *{SEGMENT_IDS} - set(tokens)]
+    for name in drop:
+        optional = [one for one in schema.names if one not in needed]
+        require_column([*optional, BOUNDARIES, LARGE_IDS], name, "drop")
+    kept = [name for name in schema.names if name not in drop]
+    if export.holds_any_column:
+        return kept
+    if lost := [name for name in kept if name not in (*tokens, *needed, POSITION_IDS)]:
+        warn(
+            f"{export.name} holds no values per sequence, so the export lacks {first_few(lost)}. "
+            "To accept that, pass ",
+            Arg("drop", lost),
+            ".",
+        )
+    return [name for name in kept if name in (*tokens, *needed)]
+
+
+def _write_files(export: Export, read: Read, targets: dict[str, Target]) -> None:
+    try:
+        export.write(read, lambda name: targets[name].create())
+    except BaseException:
+        for target in targets.values():
+            with suppress(OSError):
+                target.remove()
+        raise
+
+
+def _encoded(corpus: Corpus, export: Export, drops_ids: bool, tick: Tick) -> Iterator[Any]:
+    def encode(shard: Shard) -> tuple[list[Any], int]:
+        batches, first, left_out = [], 0, 0
+        with Reader(shard, export.column, tick) as tables:
+            for table in tables:
+                rows = np.arange(len(table))
+                try:
+                    packs = Packs(table)
+                    if drops_ids:
+                        large = is_large(as_numpy(packs.unpadded(export.column)))
+                        rows = rows[~np.logical_or.reduceat(large, offsets_of(packs.fills)[:-1])]
+                        packs = Packs(table.take(rows))
+                    batches += [export.encode(packs)] if len(rows) else []
+                except RowError as error:
+                    raise error.at(first + rows[error.row]) from None
+                first, left_out = first + len(table), left_out + len(table) - len(rows)
+        return batches, left_out
+
+    total = 0
+    for batches, left_out in map_in_order(encode, corpus.shards(_TOKENS_PER_TASK)):
+        yield from batches
+        total += left_out
+    if total:
+        warn(f"Packs left out for an id that {export.name} can't hold: {total:,}.")

@@ -1,0 +1,149 @@
+"""Writing a folder of parts, and resuming from the parts that are finished."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from arrowpack.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    UnusableOutputError,
+)
+from arrowpack.formats.base import reading
+from arrowpack.formats.parquet import (
+    stored_schema,
+)
+from arrowpack.jobs.pack.parts import Part
+from arrowpack.jobs.pack.work import Work, write_packs
+from arrowpack.jobs.runner import Runner, Task, Tick
+from arrowpack.report import Report, summed
+from arrowpack.storage.claim import Claim, claimed
+from arrowpack.storage.destination import (
+    discard,
+    find_earlier,
+    remove_parts,
+    resume_or_start,
+)
+from arrowpack.storage.footer import read_footer
+from arrowpack.storage.manifest import (
+    PART,
+    Manifest,
+    PartRecord,
+    part_name,
+)
+from arrowpack.storage.target import Target
+
+
+class _Finished(NamedTuple):
+    file: PartRecord
+    key: str
+    report: Report
+    schema: pa.Schema | None = None
+    """Of a part that an earlier run wrote."""
+
+
+def write_folder(work: Work, folder: Target) -> Report:
+    job = Manifest(work.settings, work.inputs)
+    if folder.scheme:  # a job that will be refused must not stop the one that is running
+        find_earlier(folder, job, work.overwrite)
+    with claimed(folder, inside=True) as claim:
+        work.runner.claim = claim
+        manifest = resume_or_start(folder, job, work.overwrite)
+        try:
+            return _complete(work, folder, manifest, bool(job.input_difference(manifest)), claim)
+        except (InvalidValueError, InvalidTypeError) as error:
+            has_parts = any(map(PART.fullmatch, folder.sizes()))
+            if isinstance(error, UnusableOutputError) or not has_parts:
+                discard(folder, manifest)
+                raise
+            replace(manifest, report=None, failed=True).save(folder)
+            kept = " The finished parts are kept: after the fix, run the same command again."
+            raise type(error)(*error.parts, kept) from None
+
+
+def _complete(
+    work: Work, folder: Target, manifest: Manifest, inputs_changed: bool, claim: Claim
+) -> Report:
+    found = _intact_parts(folder, manifest, work.runner)
+    if manifest.report is not None and found.keys() == manifest.parts.keys():
+        return manifest.report
+    manifest.report = None
+    partitioning = work.partition(claim.scratch)
+    count = len(partitioning.keys)
+    names = [part_name(number, count) for number in range(count)]
+    keys = dict(zip(names, partitioning.keys, strict=True))
+    origins = partitioning.origins({one.path: one for one in work.inputs})
+    planned, schema = dict(zip(names, origins, strict=True)), stored_schema(work.schema())
+    done = {
+        name: part
+        for name, part in found.items()
+        if keys.get(name) == part.key
+        and manifest.origins.get(name, None if inputs_changed else planned[name]) == planned[name]
+        and schema.equals(part.schema)  # a fix in one file can change a column's type in all parts
+    }
+    next_save = 0.0
+
+    def save() -> None:
+        nonlocal next_save
+        started = time.monotonic()
+        claim.require_held()
+        manifest.parts = {name: part.file for name, part in done.items()}
+        manifest.save(folder)
+        # A long manifest is saved less often. Parts that it misses are found by their footers.
+        next_save = started + 20 * (time.monotonic() - started)
+
+    def record(part: _Finished) -> None:
+        done[part.file.name] = part
+        if time.monotonic() >= next_save:
+            save()
+
+    remove_parts(folder, manifest, keep=list(done))
+    manifest.inputs, manifest.origins, manifest.failed = work.inputs, planned, False
+    save()
+    missing = [number for number, name in enumerate(names) if name not in done]
+    tasks, seq_length = [], work.settings.options.seq_length
+    for number, part in zip(missing, partitioning.parts(missing), strict=True):
+        key, path = partitioning.keys[number], folder.child(names[number])
+        write = partial(_write_part, part, path, work.schema(part=key), key, seq_length)
+        tasks.append(Task(write, part.size))
+    work.runner.run("Packing", tasks, record)
+
+    manifest.report = report = work.total(partitioning, [done[name].report for name in names])
+    save()
+    return report
+
+
+def _write_part(
+    part: Part, path: Target, schema: pa.Schema, key: str, seq_length: int, tick: Tick
+) -> _Finished:
+    with path.create() as file:
+        report = write_packs(file, schema, [part], partial(summed, seq_length=seq_length), tick)
+        return _Finished(PartRecord.of(path.name, file, report.packs), key, report)
+
+
+def _intact_parts(folder: Target, manifest: Manifest, runner: Runner) -> dict[str, _Finished]:
+    tasks = [
+        Task(partial(_examine, folder.child(name), size), size)
+        for name, size in folder.sizes().items()
+        if PART.fullmatch(name)
+    ]
+    return {
+        part.file.name: part
+        for part in runner.run("Checking", tasks)
+        if part is not None and manifest.parts.get(part.file.name, part.file) == part.file
+    }
+
+
+def _examine(path: Target, size: int, tick: Tick) -> _Finished | None:
+    tick(size, 0)
+    footer = read_footer(path)
+    if footer is None or footer.part is None:
+        return None
+    with reading(file := path.files()[0]), file.open() as stream:
+        record = PartRecord.of(path.name, stream, footer.report.packs)
+    return _Finished(record, footer.part, footer.report, footer.schema)

@@ -1,0 +1,80 @@
+"""What a job packs and how, whether it writes one file or a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from arrowpack.errors import (
+    Arg,
+    UnusableOutputError,
+)
+from arrowpack.formats.parquet import (
+    PACKS_ROW_GROUP_BYTES,
+    write_parquet,
+)
+from arrowpack.jobs.corpus import Corpus
+from arrowpack.jobs.pack.global_plan import GlobalPlan
+from arrowpack.jobs.pack.parts import Part, Partitioning
+from arrowpack.jobs.pack.windowed import Windowed
+from arrowpack.jobs.runner import Runner, Tick
+from arrowpack.report import Report
+from arrowpack.storage.footer import report_entry, with_job
+from arrowpack.storage.manifest import (
+    Input,
+)
+from arrowpack.storage.settings import SPLITS, Settings
+from arrowpack.storage.target import Target
+from arrowpack.util.threads import in_background
+
+_BLOCKS_AHEAD = 6  # most of a window's, so that the next is read while this one is encoded
+
+
+@dataclass(frozen=True)
+class Work:
+    corpus: Corpus
+    inputs: list[Input]
+    settings: Settings
+    runner: Runner
+    overwrite: bool
+
+    def partition(self, scratch: Target) -> Partitioning:
+        if self.settings.window is None:
+            return GlobalPlan(self.corpus, self.settings, scratch, self.runner)
+        return Windowed(self.corpus, self.settings, self.settings.window, self.runner)
+
+    def schema(self, **identity: str) -> pa.Schema:
+        return with_job(self.corpus.roles(self.settings.options).packed, self.settings, **identity)
+
+    def total(self, partitioning: Partitioning, reports: Sequence[Report]) -> Report:
+        report, settings = partitioning.total(reports), self.settings
+        if settings.text is not None and settings.split != SPLITS[1] and not report.tokens_trained:
+            raise UnusableOutputError(
+                f"None of the {report.sequences:,} sequences from {self.corpus.files[0].name} has "
+                "a trained token. Check that the rows have text or an assistant turn, and that ",
+                Arg("seq_length"),
+                " leaves room for it.",
+            )
+        return report
+
+
+def write_packs(
+    file: BinaryIO,
+    schema: pa.Schema,
+    parts: Sequence[Part],
+    total: Callable[[Sequence[Report]], Report],
+    tick: Tick,
+) -> Report:
+    reports: list[Report] = []
+    batches = (batch for part in parts for batch in part.batches(tick, reports.append))
+    write_parquet(
+        file,
+        schema,
+        in_background(batches, _BLOCKS_AHEAD),
+        lambda: report_entry(total(reports)),
+        PACKS_ROW_GROUP_BYTES,
+    )
+    return total(reports)

@@ -1,0 +1,1 @@
+"""Reading packed folders for training: order, mixing and a cache of row groups. No torch."""

@@ -1,0 +1,142 @@
+"""`PackedDataset`: packed folders as a map-style dataset."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+from arrowpack.errors import InvalidTypeError, InvalidValueError
+from arrowpack.loading.groups import Pack, RowGroups
+from arrowpack.loading.mixing import quotas_of
+from arrowpack.loading.order import lane_count
+from arrowpack.loading.reader import EpochReader
+from arrowpack.storage.manifest import digest
+from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.sources import Location
+from arrowpack.storage.uris import without_credentials
+from arrowpack.util.checks import integer
+
+_MAX_TOKENS = 1 << 48
+
+
+class PackedDataset:
+    """The packs of one or more jobs. `dataset[i]` is a dict of NumPy arrays.
+
+    It depends only on the packs, the seed, the epoch and `i`. The order is already shuffled, so
+    read it in rising order: a random index decodes a whole row group.
+
+    Args:
+        source: A packed folder or file, local or remote. To mix several, a dict from each one to
+            its share of the tokens.
+        seed: Shuffles the packs, differently in each epoch. None keeps the stored order.
+        tokens: The size of an epoch. A source that runs out starts again in a new order. By
+            default, the epoch ends when the first source runs out.
+    """
+
+    def __init__(
+        self,
+        source: Location | Mapping[Any, float],
+        *,
+        seed: int | None = None,
+        tokens: int | None = None,
+    ) -> None:
+        shares = _shares(source)
+        self._seed = None if seed is None else integer("seed", seed, 0, (1 << 64) - 1)
+        tokens = None if tokens is None else integer("tokens", tokens, 1, _MAX_TOKENS)
+        self._names = list(shares)
+        self._sources = [RowGroups(PackedOutput.open(name)) for name in shares]
+        _require_mixable(self._sources)
+        reports = [one.packed.report for one in self._sources]
+        self._quotas = quotas_of(reports, list(shares.values()), tokens)
+        bytes_per_lane = sum(one.mean_bytes for one in self._sources)
+        self._lanes = 1 if seed is None else lane_count(bytes_per_lane)
+        self._epoch, self._length = 0, sum(self._quotas)
+        self._reader: EpochReader | None = None
+
+    @property
+    def passes(self) -> dict[Any, float]:
+        """How many times each source is read in an epoch."""
+        found = zip(self._names, self._quotas, self._sources, strict=True)
+        return {name: quota / one.packed.report.packs for name, quota, one in found}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of that epoch."""
+        self._epoch = integer("epoch", epoch, 0)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Pack:
+        try:
+            number = operator.index(index)
+        except TypeError:
+            raise InvalidTypeError(f"An index must be an integer, not {index!r}.") from None
+        if not -self._length <= number < self._length:
+            raise IndexError(f"There is no pack {number:,} among {self._length:,}.")
+        return self._pack(self._epoch, number % self._length)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reader": None}
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Of all that decides the order. It stays the same if a folder is moved."""
+        contents = [
+            (
+                [part.sha256 for part in one.packed.parts],
+                one.rows.tolist(),
+                one.packed.report.tokens_out,
+            )
+            for one in self._sources
+        ]
+        return digest(contents, self._quotas, self._seed, self._lanes)
+
+    def _pack(self, epoch: int, index: int) -> Pack:
+        reader = self._reader
+        if reader is None or reader.epoch != epoch:
+            reader = EpochReader(self._sources, self._quotas, self._lanes, self._seed, epoch)
+            self._reader = reader
+        return reader.pack(index)
+
+
+def _shares(source: Location | Mapping[Any, float]) -> dict[Any, float]:
+    pairs = list(source.items()) if isinstance(source, Mapping) else [(source, 1)]
+    if not pairs or not all(isinstance(name, str | os.PathLike) for name, _ in pairs):
+        raise InvalidTypeError(
+            "Expected a packed folder, or a dict from packed folders to their shares of the "
+            f"tokens, not {without_credentials(repr(source)):.80}."
+        )
+    for name, share in pairs:
+        if not isinstance(share, Real) or not 0 < float(share) < math.inf:
+            shown = without_credentials(os.fspath(name))
+            raise InvalidValueError(
+                f"The share of {shown} must be a number above 0, not {share!r}."
+            )
+    return {name: float(share) for name, share in pairs}
+
+
+def _require_mixable(sources: Sequence[RowGroups]) -> None:
+    first: dict[str, tuple[Any, PackedOutput]] = {}
+    for one in sources:
+        packed, settings = one.packed, one.packed.settings
+        if not packed.report.packs:
+            raise InvalidValueError(f"{packed.source} has no packs.")
+        properties = {
+            "seq_length": settings.options.seq_length,
+            "position_start": settings.options.position_start,
+            "the columns": sorted(one.schema.names),
+        }
+        if settings.text is not None:  # packs that were made from token ids name no tokenizer
+            properties["the tokenizer's sha256"] = settings.text["tokenizer_sha256"]
+        for name, value in properties.items():
+            expected, other = first.setdefault(name, (value, packed))
+            if value != expected:
+                raise InvalidValueError(
+                    f"Can't mix {other.source} and {packed.source}: they differ in {name}, "
+                    f"{expected} and {value}. Pack both with the same options."
+                )

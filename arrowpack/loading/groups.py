@@ -1,0 +1,150 @@
+"""The row groups of one packed output, read one at a time and checked."""
+
+from __future__ import annotations
+
+import zlib
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from arrowpack.columns.index import as_numpy, is_list
+from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, recorded_tokens
+from arrowpack.columns.sizes import fixed_size
+from arrowpack.errors import InvalidValueError
+from arrowpack.formats.base import File, reading
+from arrowpack.storage.footer import footer_bytes
+from arrowpack.storage.manifest import checksum_of
+from arrowpack.storage.packed import PackedOutput
+from arrowpack.util.threads import map_in_order
+
+Pack = dict[str, NDArray[Any]]
+
+_FOOTERS_KEPT = 256
+
+
+class RowGroup:
+    def __init__(self, table: pa.Table) -> None:
+        self._columns = {}
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            [lists] = column.chunks
+            self._columns[name] = as_numpy(lists.offsets).tolist(), _values(lists.values)
+
+    def __getitem__(self, row: int) -> Pack:
+        return {
+            name: values[offsets[row] : offsets[row + 1]].copy()
+            for name, (offsets, values) in self._columns.items()
+        }
+
+
+def _values(values: pa.Array) -> NDArray[Any]:
+    if pa.types.is_primitive(values.type) and not values.null_count:
+        return as_numpy(values)
+    return np.fromiter(values.to_pylist(), object, len(values))
+
+
+class RowGroups:
+    """Holds no open file, so it can be forked and pickled."""
+
+    def __init__(self, packed: PackedOutput) -> None:
+        packed.require_intact(names=())
+        self.packed, self._files = packed, packed.files()
+        # Jobs of release 0.1.0 wrote no page checksums.
+        self._unchecked = set(range(0 if packed.settings.splits_files else len(packed.parts)))
+        self._footers: OrderedDict[int, pq.FileMetaData] = OrderedDict()
+        described = map_in_order(self._describe, range(len(self._files)))
+        schemas, rows, sizes = zip(*described, strict=True)
+        self.schema: pa.Schema = schemas[0]
+        expected = [part.packs for part in packed.parts] or [packed.report.packs]
+        for file, schema, found, packs in zip(self._files, schemas, rows, expected, strict=True):
+            if sum(found) != packs or not schema.equals(self.schema):
+                raise _changed(file)
+        self.rows = np.array([count for counts in rows for count in counts], np.int64)
+        self.mean_bytes = max(sum(sizes), _token_bytes(self.schema, packed)) / max(
+            len(self.rows), 1
+        )
+        self._firsts = np.cumsum([0, *map(len, rows)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_footers": OrderedDict()}
+
+    def read(self, group: int) -> RowGroup:
+        part = int(np.searchsorted(self._firsts, group, "right")) - 1
+        if part in self._unchecked:
+            self._require_unchanged(part)
+            self._unchecked.discard(part)
+        file = self._files[part]
+        with reading(file), file.open() as stream:
+            if stream.size() != file.size:
+                raise InvalidValueError(f"{file.name} changed after the dataset was opened.")
+            metadata = self._footers.pop(part, None) or self._footer(part, stream).metadata
+            parquet = pq.ParquetFile(stream, metadata=metadata, page_checksum_verification=True)
+            self._footers[part] = parquet.metadata
+            if len(self._footers) > _FOOTERS_KEPT:
+                self._footers.popitem(last=False)
+            number = group - self._firsts[part]
+            table = parquet.read_row_group(number, use_threads=False).combine_chunks()
+            _require_all_values(table, parquet.metadata.row_group(number))
+        return RowGroup(table)
+
+    def _require_unchanged(self, part: int) -> None:
+        file, parts = self._files[part], self.packed.parts
+        if parts and checksum_of(file) != parts[part].sha256:
+            raise _changed(file)
+
+    def _footer(self, part: int, stream: pa.NativeFile) -> pq.ParquetFile:
+        stored, parts = footer_bytes(stream), self.packed.parts
+        if parts and parts[part].footer_crc32 not in (None, zlib.crc32(stored)):
+            raise _changed(self._files[part])
+        return pq.ParquetFile(pa.BufferReader(stored))
+
+    def _describe(self, part: int) -> tuple[pa.Schema, list[int], int]:
+        """The schema, the rows of each row group, and their bytes before compression.
+
+        It doesn't look at columns: pyarrow aborts the process if a column's metadata is damaged.
+        """
+        with reading(file := self._files[part]), file.open() as stream:
+            parquet = self._footer(part, stream)
+            groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+            size = sum(group.total_byte_size for group in groups)
+            return parquet.schema_arrow, [group.num_rows for group in groups], size
+
+
+def _changed(file: File) -> InvalidValueError:
+    return InvalidValueError(
+        f"{file.name} has changed since it was written. Run the command that packed it again."
+    )
+
+
+def _require_all_values(table: pa.Table, stored: pq.RowGroupMetaData) -> None:
+    """Checksums don't cover a page's header, and a wrong count there cuts the last row short."""
+    found = [count for column in table.columns for count in _leaf_counts(column.chunk(0))]
+    expected = [stored.column(leaf).num_values for leaf in range(stored.num_columns)]
+    if len(table) != stored.num_rows or found != expected:
+        raise pa.ArrowInvalid("a row group has lost values")
+
+
+def _leaf_counts(array: pa.Array) -> list[int]:
+    """As Parquet counts values: a null and an empty list are one each."""
+    if isinstance(array, pa.ExtensionArray):
+        return _leaf_counts(array.storage)
+    if pa.types.is_struct(array.type):
+        return [count for field in array.flatten() for count in _leaf_counts(field)]
+    if pa.types.is_map(array.type):
+        array = array.cast(pa.list_(array.type.field(0)))
+    if not is_list(array.type):
+        return [len(array)]
+    empty = len(array) - np.count_nonzero(as_numpy(array.value_lengths().fill_null(0)))
+    return [count + int(empty) for count in _leaf_counts(array.flatten())]
+
+
+def _token_bytes(schema: pa.Schema, packed: PackedOutput) -> int:
+    """The size of the token columns in memory. Encoding can make them much smaller in a file."""
+    options, report = packed.settings.options, packed.report
+    names = {*(recorded_tokens(schema) or ()), POSITION_IDS, SEGMENT_IDS}
+    widths = [fixed_size(field.type.value_type) for field in schema if field.name in names]
+    tokens = report.packs * options.seq_length if options.pad else report.tokens_out
+    return tokens * sum(filter(None, widths))

@@ -1,0 +1,70 @@
+"""The order of one folder's packs in one pass: shuffled, but cheap to read from start to end.
+
+The row groups are shuffled, joined, and cut into equally long lanes. Index `i` is the next pack of
+lane `i % lanes`, and each row group is shuffled within itself:
+
+    lane 0   [ group 7 ][ group 2 ][ gro      indices 0, 3, 6, ...
+    lane 1   up 5 ][ group 0 ][ group 8       indices 1, 4, 7, ...
+    lane 2    ][ group 3 ][ group 1 ]         indices 2, 5, 8, ...
+
+So a reader holds one row group per lane. A rank that takes every nth index needs only every nth
+lane, if n divides the number of lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from arrowpack.util.arrays import Ints, offsets_of
+
+_LANES = (192, 96, 48, 24, 8)
+_BYTES_IN_LANES = 208 << 20
+
+
+def lane_count(bytes_per_lane: float) -> int:
+    return next((one for one in _LANES if one * bytes_per_lane <= _BYTES_IN_LANES), _LANES[-1])
+
+
+@cache
+def lane_places(lanes: int) -> Ints:
+    """The place of each lane in the joined row groups.
+
+    Lanes are sorted by their reversed bits. The lanes of one rank are then adjacent, and share the
+    row groups at their ends. Adjacent indices are far apart, even if there are few row groups.
+    """
+    ordered = sorted(range(lanes), key=lambda lane: f"{lane:08b}"[::-1])
+    return np.argsort(ordered)
+
+
+class Order:
+    def __init__(self, group_rows: Ints, lanes: int, seed: Sequence[int] | None) -> None:
+        """Without a seed, the order is the stored one, and `lanes` must be 1."""
+        self._rows, self._lanes, self._seed = group_rows, lanes, seed
+        self._groups = np.arange(len(group_rows))
+        if seed is not None:
+            self._groups = _permutation(len(group_rows), *seed, 0)
+        self._group_starts = offsets_of(group_rows[self._groups])
+        places, sizes = lane_places(lanes), np.empty(lanes, np.int64)
+        sizes[places] = (self._group_starts[-1] - np.arange(lanes) + lanes - 1) // lanes
+        self._lane_starts = offsets_of(sizes)[places]
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        """The row group of each index, and its turn in that group."""
+        joined = self._lane_starts[indices % self._lanes] + indices // self._lanes
+        places = np.searchsorted(self._group_starts, joined, "right") - 1
+        return self._groups[places], joined - self._group_starts[places]
+
+    def rows(self, group: int) -> Ints:
+        """The row that has each turn in this group."""
+        count = int(self._rows[group])
+        return (
+            np.arange(count) if self._seed is None else _permutation(count, *self._seed, group + 1)
+        )
+
+
+def _permutation(count: int, *seed: int) -> Ints:
+    # NumPy keeps the raw stream the same in every version, but not `Generator.permutation`.
+    return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")

@@ -1,0 +1,117 @@
+"""A place on a disk or in an object store, where a file appears whole or not at all."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow.fs as pafs
+
+from arrowpack.errors import ExistsError
+from arrowpack.storage.sources import Location, Source
+from arrowpack.util.atomic import atomically, writing
+
+_UPLOAD_BYTES = 32 << 20
+_UNFINISHED = "UNFINISHED.parquet"
+
+
+@dataclass(frozen=True)
+class Target(Source):
+    scratch: Target | None = None
+    """The user's folder for temporary files."""
+
+    @classmethod
+    def of(cls, destination: Location, scratch: Location | None) -> Target:
+        return replace(
+            cls.parse(destination), scratch=None if scratch is None else cls.parse(scratch)
+        )
+
+    @property
+    def is_one_file(self) -> bool:
+        return self.name.lower().endswith(".parquet")
+
+    @contextmanager
+    def create(self, durable: bool = True) -> Iterator[BinaryIO]:
+        """A local file, which can be read too. It takes this name if the block ends without error.
+
+        pyarrow can't abandon an upload, so one starts only when its file is complete.
+        """
+        if not self.scheme:
+            with (
+                writing(self),
+                atomically(Path(self.path), durable) as partial,
+                partial.open("w+b") as file,
+            ):
+                yield file
+            return
+        scratch = self.scratch
+        folder = scratch.path if scratch and not scratch.scheme else tempfile.gettempdir()
+        with writing(f"a copy of {self} in {folder}"), tempfile.TemporaryFile(dir=folder) as file:
+            yield file
+            stopped = threading.Event()
+            # On another thread, because Ctrl-C on this one would publish half of the file.
+            with writing(self), ThreadPoolExecutor(1) as thread:
+                try:
+                    thread.submit(self._upload, file, stopped).result()
+                finally:
+                    stopped.set()
+
+    def _upload(self, file: BinaryIO, stopped: threading.Event) -> None:
+        file.seek(0)
+        try:
+            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
+                stream.write(file.read(_UPLOAD_BYTES))
+                while block := file.read(_UPLOAD_BYTES):
+                    stream.flush()  # or pyarrow would queue the whole file in memory
+                    if stopped.is_set():
+                        raise CancelledError
+                    stream.write(block)
+        except CancelledError:
+            self.remove()
+
+    def make_folder(self) -> None:
+        with writing(self):
+            self.filesystem.create_dir(self.path)
+
+    def remove(self) -> None:
+        """A file, or a folder with all that it holds."""
+        with writing(self), suppress(FileNotFoundError):
+            match self.file_type():
+                case pafs.FileType.Directory:
+                    self.filesystem.delete_dir(self.path)
+                case pafs.FileType.File:
+                    self.filesystem.delete_file(self.path)
+
+    def require_unused(self) -> None:
+        """An empty folder is unused, and so is one that `new_folder` didn't finish."""
+        if self.file_type() == pafs.FileType.File or (
+            (names := self.sizes()) and _UNFINISHED not in names
+        ):
+            raise ExistsError(f"{self} exists. Move it, or choose another destination.")
+
+    @contextmanager
+    def new_folder(self, beside: Target) -> Iterator[Target]:
+        """Yields a folder to fill. `beside` is an unused name on the same disk.
+
+        An object store can't rename a folder. There, a file that no reader can open is written
+        first, and removed last.
+        """
+        if not self.scheme:
+            beside.make_folder()
+            yield beside
+            with writing(self):
+                Path(beside.path).replace(self.path)
+            return
+        self.make_folder()
+        with self.child(_UNFINISHED).create() as file:
+            file.write(b"arrowpack hasn't finished this folder. Run the same command again.\n")
+        for name in self.sizes().keys() - {_UNFINISHED}:
+            self.child(name).remove()
+        yield self
+        self.child(_UNFINISHED).remove()

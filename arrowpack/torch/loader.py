@@ -1,0 +1,152 @@
+"""`PackedLoader`: the batches of one rank, resumable on any number of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.utils.data import DataLoader, Dataset
+
+from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
+from arrowpack.loading.dataset import PackedDataset
+from arrowpack.loading.groups import Pack
+from arrowpack.util.checks import boolean, integer
+
+_Key = tuple[int, int]
+"""An epoch and an index. Persistent workers would not see a call of `set_epoch`."""
+
+
+class PackedLoader:
+    """Step `s` has the `global_batch_size` packs of `dataset` from `s * global_batch_size` on.
+
+    A rank gets those whose index leaves the remainder `rank` when divided by `world_size`. This
+    wraps a `DataLoader` instead of being one, so that `accelerator.prepare` doesn't shard it again.
+
+    Args:
+        global_batch_size: The packs of one step, on all ranks together.
+        rank: By default that of `torch.distributed`, or 0.
+        world_size: By default that of `torch.distributed`, or 1.
+        collate_fn: By default, a batch is the list of its rows.
+        drop_last: Leave out a last, smaller step. `packs_dropped` counts its packs.
+        **options: For `DataLoader`, such as `num_workers` and `pin_memory`.
+    """
+
+    def __init__(
+        self,
+        dataset: PackedDataset,
+        global_batch_size: int,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        collate_fn: Callable[[list[Pack]], Any] | None = None,
+        drop_last: bool = True,
+        **options: Any,
+    ) -> None:
+        if not isinstance(dataset, PackedDataset):
+            raise InvalidTypeError(
+                f"Expected an arrowpack.PackedDataset, not a {type(dataset).__name__}."
+            )
+        if options.get("in_order") is False:
+            raise InvalidValueError("With in_order=False, a resumed run would lose packs.")
+        self.dataset = dataset
+        self._rank, self._ranks = _rank_and_world_size(rank, world_size)
+        self._size = integer("global_batch_size", global_batch_size, self._ranks)
+        self._drop_last = boolean("drop_last", drop_last)
+        self._epoch, self._start, self._received = dataset._epoch, 0, 0
+        self._require_steps()
+        self._loader = DataLoader(
+            _ByKey(dataset),
+            batch_sampler=_Batches(self),
+            collate_fn=collate_fn or list,
+            # Without one, starting to iterate would advance the generator that dropout uses.
+            **{"generator": torch.Generator(), **options},
+        )
+
+    @property
+    def packs_dropped(self) -> int:
+        """In this epoch. With a seed, they are other packs in each."""
+        return (len(self.dataset) - self._start) % self._size if self._drop_last else 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order. A loaded state is kept if it is of this epoch."""
+        if integer("epoch", epoch, 0) != self._epoch:
+            self._epoch, self._start, self._received = int(epoch), 0, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch, and the packs in the steps that the loop has received. All ranks agree."""
+        return {"epoch": self._epoch, "packs": self._received, "dataset": self.dataset._fingerprint}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Iterating continues from there, with any ranks, workers and `global_batch_size`."""
+        if state.get("dataset") != self.dataset._fingerprint:
+            raise InvalidValueError(
+                "The state is of a dataset with other packs, shares, tokens or seed, so packs "
+                "would be lost and repeated. Open the same dataset, or start a new epoch."
+            )
+        self._epoch = integer("epoch", state["epoch"], 0)
+        self._start = self._received = integer("packs", state["packs"], 0, len(self.dataset))
+        self._require_steps()
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch."""
+        return len(self._steps(0))
+
+    def __iter__(self) -> Iterator[Any]:
+        self._require_steps()
+        self._received = self._start
+        for batch in self._loader:
+            self._received = min(self._received + self._size, len(self.dataset))
+            yield batch
+        self._start = 0
+
+    def _steps(self, start: int) -> range:
+        """The first index of each."""
+        smallest = self._size if self._drop_last else 1
+        return range(start, len(self.dataset) - smallest + 1, self._size)
+
+    def _require_steps(self) -> None:
+        packs, last = len(self.dataset), (len(self.dataset) - self._start) % self._size
+        if not len(self):
+            raise InvalidValueError(
+                f"The dataset has {packs:,} packs, too few for one step of {self._size:,}. Lower ",
+                Arg("global_batch_size"),
+                ".",
+            )
+        if not self._drop_last and 0 < last < self._ranks:
+            raise InvalidValueError(
+                f"The last step has {last} packs, too few for {self._ranks} ranks. Pass ",
+                Arg("drop_last", True),
+                ", or change the batch size.",
+            )
+
+
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    is_running = distributed.is_available() and distributed.is_initialized()
+    if world_size is None:
+        world_size = distributed.get_world_size() if is_running else 1
+    world_size = integer("world_size", world_size, 1)
+    if rank is None and (is_running or world_size == 1):
+        rank = distributed.get_rank() if world_size > 1 else 0
+    return integer("rank", rank, 0, world_size - 1), world_size
+
+
+class _ByKey(Dataset[Pack]):
+    def __init__(self, dataset: PackedDataset) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, key: _Key) -> Pack:
+        return self._dataset._pack(*key)
+
+
+class _Batches:
+    def __init__(self, loader: PackedLoader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[list[_Key]]:
+        loader = self._loader
+        epoch, rank, ranks = loader._epoch, loader._rank, loader._ranks
+        for first in loader._steps(loader._start):
+            stop = min(first + loader._size, len(loader.dataset))
+            yield [(epoch, index) for index in range(first + (rank - first) % ranks, stop, ranks)]

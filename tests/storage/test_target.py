@@ -1,0 +1,193 @@
+"""Object stores as destinations, against a real S3 server."""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import arrowpack as ap
+from arrowpack.storage.target import Target
+from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, contents, random_table
+from tests.storage.s3 import KEY, SECRET, WEED, Server
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not WEED, reason="needs SeaweedFS's weed")]
+FLAGS = ["--seq-length", 64, *SMALL_FLAGS]
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("s3"))
+    server.start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def name(tmp_path):
+    return tmp_path.name
+
+
+@pytest.fixture
+def large(tmp_path):
+    pq.write_table(random_table(6000, 40), tmp_path / "in.parquet", row_group_size=100)
+    return tmp_path / "in.parquet"
+
+
+def parts(s3, name):
+    return {one: info.mtime_ns for one, info in s3.list(name).items() if one.startswith("part-")}
+
+
+class Interfering(ThreadPoolExecutor):
+    """Calls `action` when three tasks are done."""
+
+    def __init__(self, action):
+        super().__init__(1)
+        self._action, self._count = action, 0
+
+    def submit(self, *args):
+        self._count += 1
+        if self._count == 4:
+            super().submit(lambda: (time.sleep(1), self._action()))
+        return super().submit(*args)
+
+
+@pytest.mark.parametrize("window", [700, "all"])
+def test_every_command_gives_the_bytes_of_a_disk(cli, s3, corpus, tmp_path, name, window):
+    for at in (lambda path: tmp_path / "here" / path, lambda path: s3.uri(f"{name}/{path}")):
+        flags = [*FLAGS, "--window", window, "--row-index", "row"]
+        for command in [
+            ("pack", corpus, at("packed"), *flags),
+            ("pack", corpus, at("packed"), *flags),
+            ("pack", corpus, at("one.parquet"), *flags, "--scratch", tmp_path / "scratch"),
+            ("pack", corpus, at("split"), *flags, "--holdout", 0.2),
+            ("verify", corpus, at("packed")),
+            ("verify", corpus, at("split")),
+            ("unpack", at("packed"), at("rows"), "--row-index", "row"),
+            ("export", at("packed"), at("mds"), "--format", "mds"),
+            ("export", at("one.parquet"), at("bridge"), "--format", "bridge", "--drop", "labels"),
+            (
+                "export",
+                at("packed"),
+                at("m"),
+                "--format=megatron",
+                "--eod=0",
+                "--drop=labels,boundaries",
+            ),
+        ]:
+            result = cli(*command)
+            assert result.code == 0, result.err
+            assert not any(secret in result.out + result.err for secret in (KEY, SECRET))
+    here = tmp_path / "here"
+    files = {
+        str(one.relative_to(here)): one.read_bytes() for one in here.rglob("*") if one.is_file()
+    }
+    assert s3.contents(name) == files
+    assert not contents(tmp_path / "scratch")
+    loaded = [ap.PackedDataset(one, seed=0) for one in (s3.uri(f"{name}/packed"), here / "packed")]
+    assert [list(pack["row"]) for pack in loaded[0]] == [list(pack["row"]) for pack in loaded[1]]
+
+
+def test_a_killed_job_resumes(cli, s3, large, tmp_path, name):
+    command = ["pack", large, s3.uri(name), *FLAGS]
+    with subprocess.Popen([sys.executable, "-m", "arrowpack", *map(str, command)]) as process:
+        while len(parts(s3, name)) < 3 and process.poll() is None:
+            time.sleep(0.005)
+        process.kill()
+    assert "isn't finished" in cli("verify", large, s3.uri(name)).err
+    before = parts(s3, name)
+    time.sleep(1)  # times are in whole seconds
+    assert cli(*command).code == cli("pack", large, tmp_path / "fresh", *FLAGS).code == 0
+    assert parts(s3, name).items() > before.items()
+    assert s3.contents(name) == contents(tmp_path / "fresh")
+
+
+def test_an_outage_loses_no_finished_part(s3, large, tmp_path, name):
+    small = {"window": 700, "shard_size": 20_000}
+    with Interfering(s3.kill) as executor, pytest.raises(OSError, match="s3://bucket/") as caught:
+        ap.pack_files(large, s3.uri(name), 64, executor=executor, **small)
+    s3.start()
+    assert isinstance(caught.value, ap.ArrowpackError)
+    before = parts(s3, name)
+    assert len(before) == 3
+    assert ap.pack_files(large, s3.uri(name), 64, **small) == ap.pack_files(
+        large, tmp_path / "fresh", 64, **small
+    )
+    assert parts(s3, name).items() > before.items()
+    assert s3.contents(name) == contents(tmp_path / "fresh")
+
+
+def test_a_second_job_takes_over_unless_it_is_refused(s3, corpus, tmp_path, name):
+    refused = []
+
+    def rival():
+        with pytest.raises(FileExistsError) as caught:
+            ap.pack_files(corpus, s3.uri(name), 128, **SMALL)
+        refused.append(caught)
+
+    with Interfering(rival) as executor:
+        ap.pack_files(corpus, s3.uri(name), 64, executor=executor, **SMALL)
+    assert refused
+
+    def replacing():
+        ap.pack_files(corpus, s3.uri(f"{name}2"), 128, overwrite=True, **SMALL)
+
+    with Interfering(replacing) as executor, pytest.raises(OSError, match="taken over"):
+        ap.pack_files(corpus, s3.uri(f"{name}2"), 64, executor=executor, **SMALL)
+    ap.pack_files(corpus, tmp_path / "fresh", 128, **SMALL)
+    assert s3.contents(f"{name}2") == contents(tmp_path / "fresh")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("window", [700, "all"])
+def test_dask_workers_need_only_the_store(cli, s3, cluster, name, window):
+    s3.client.create_dir(f"bucket/{name}/in")
+    pq.write_table(CORPUS, f"bucket/{name}/in/0.parquet", row_group_size=45, filesystem=s3.client)
+    source, packed = s3.uri(f"{name}/in"), s3.uri(f"{name}/out")
+    flags = [*FLAGS, "--window", window, "--scheduler", cluster.scheduler_address]
+    assert cli("pack", source, packed, *flags).code == cli("verify", source, packed).code == 0
+    manifest = s3.read(f"{name}/out/_arrowpack.json").decode()
+    assert json.loads(manifest)["inputs"][0]["path"] == f"s3://bucket/{name}/in/0.parquet"
+    assert KEY not in manifest
+    assert "inside the source" in cli("pack", source, s3.uri(f"{name}/in/out"), *FLAGS).err
+
+
+def test_errors_hold_no_credentials(cli, s3, corpus, name):
+    for uri in (
+        s3.uri(name, "12/wrong"),
+        s3.uri(name) + "&nonsense=1",
+        s3.uri(name).replace("s3:", "s4:"),
+    ):
+        for command in (("pack", corpus, uri, *FLAGS), ("pack", uri, corpus / "x", *FLAGS)):
+            result = cli(*command)
+            assert result.code == 1
+            assert f"://bucket/{name}" in result.err
+            assert not any(secret in result.err for secret in (KEY, "wrong", "secret"))
+
+
+def test_a_file_or_folder_that_failed_does_not_look_whole(s3, name, monkeypatch):
+    monkeypatch.setattr("arrowpack.storage.target._UPLOAD_BYTES", 1 << 20)
+    target = Target.parse(s3.uri(name))
+
+    def fill(fails):
+        with target.new_folder(target) as folder:
+            with folder.child("part-00000.parquet").create() as file:
+                pq.write_table(CORPUS, file)
+            with folder.child("_large").create() as file:
+                file.write(b"x" * 12_000_000)
+                if fails:
+                    raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fill(True)
+    assert "_large" not in s3.list(name)
+    with pytest.raises(pa.ArrowInvalid):
+        pq.read_table(f"bucket/{name}", filesystem=s3.client)
+    target.require_unused()
+    fill(False)
+    assert pq.read_table(f"bucket/{name}", filesystem=s3.client) == CORPUS
+    assert s3.read(f"{name}/_large") == b"x" * 12_000_000
