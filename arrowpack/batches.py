@@ -83,7 +83,7 @@ def _through_dict(
             if name not in carry and _holds_rows(values):
                 raise
             # Objects that Arrow can't hold, such as decoded images, are replaced by row numbers.
-            columns[name] = pa.array(np.arange(len(values)))
+            columns[name] = _row_numbers(values)
             opaque.add(name)
     result = transform(_table(columns))
 
@@ -97,6 +97,15 @@ def _through_dict(
         name: _pick(batch[name], result[name].to_pylist()) if name in opaque else restore(column)
         for name, column in zip(result.column_names, result.columns, strict=True)
     }
+
+
+def _row_numbers(values: Any) -> pa.Array:
+    """A list keeps its length, which a budget may count. No budget counts a float."""
+    if not isinstance(_first(values), list | tuple):
+        return pa.array(np.arange(len(values), dtype=np.float64))
+    return pa.array(
+        [None if row is None else [number] * len(row) for number, row in enumerate(values)]
+    )
 
 
 def require_columns(batch: Mapping[str, Any]) -> None:
@@ -197,4 +206,9 @@ def rows_as_arrays(column: pa.ChunkedArray) -> Any:
 
 
 def _pick(objects: Any, numbers: list[Any]) -> list[Any]:
-    return [[objects[number] for number in pack] for pack in numbers]
+    def pick(number: Any) -> Any:
+        if isinstance(number, float):
+            return objects[int(number)]
+        return number and objects[number[0]]
+
+    return [list(map(pick, pack)) for pack in numbers]

@@ -23,9 +23,11 @@ Overflow = Literal["truncate", "truncate_left", "split", "drop", "error"]
 STRATEGIES: tuple[str, ...] = get_args(Strategy)
 OVERFLOWS: tuple[str, ...] = get_args(Overflow)
 MAX_SEQ_LENGTH = 1 << 24
+MAX_BUDGETS = 8  # with `seq_length`
 INT32_MAX = (1 << 31) - 1
 NO_LIMIT = 1 << 62
 """A count that no input reaches. Adding a real count to it doesn't overflow 64 bits."""
+IGNORE_INDEX = -100
 PLANNING, COLUMNS = "Planning", "Columns"
 
 
@@ -46,6 +48,7 @@ class Keywords(TypedDict, total=False):
     pad_values: Mapping[str, Any] | None
     seed: int | None
     multiple_of: int
+    budgets: Mapping[str, int] | None
 
 
 def _pad_values(name: str, given: Any) -> tuple[tuple[str, Any], ...]:
@@ -60,6 +63,24 @@ def _pad_values(name: str, given: Any) -> tuple[tuple[str, Any], ...]:
             f"{{'input_ids': 0}}, not {given!r}.",
         ) from None
     return tuple(sorted(plain.items()))
+
+
+def _budgets(name: str, given: Any) -> tuple[tuple[str, int], ...]:
+    if given is not None and not isinstance(given, Mapping):
+        raise InvalidTypeError(
+            Arg(name), f" must map columns to capacities, as in {{'labels': 448}}, not {given!r}."
+        )
+    if given and len(given) >= MAX_BUDGETS:
+        raise InvalidValueError(
+            *(Arg(name), f" has {len(given)} columns, but the limit is {MAX_BUDGETS - 1}, beside "),
+            *(Arg("seq_length"), "."),
+        )
+    return tuple(
+        sorted(
+            (column_name(name, column), integer(name, capacity, 1, MAX_SEQ_LENGTH))
+            for column, capacity in (given or {}).items()
+        )
+    )
 
 
 @dataclass(frozen=True)
@@ -113,6 +134,9 @@ class Options:
     multiple_of: int = option(
         1, partial(integer, low=1), "For balanced: the number of packs is a multiple.", PLANNING
     )
+    budgets: tuple[tuple[str, int], ...] = option(
+        (), _budgets, "Another limit on each pack: labels=448.", PLANNING, metavar="COLUMN=SIZE"
+    )
 
     @classmethod
     def parse(cls, seq_length: SupportsIndex, strategy: str, given: Mapping[str, Any]) -> Options:
@@ -120,7 +144,7 @@ class Options:
         length = integer("seq_length", seq_length, 1, MAX_SEQ_LENGTH)
         one_of("strategy", strategy, STRATEGIES)
         values = checked(OPTIONS, given)
-        if values.get("max_sequences"):
+        if values.get("max_sequences") and not values.get("budgets"):
             values["max_sequences"] = min(values["max_sequences"], length)
         if strategy in ("wrapped", "bfd_split"):
             if values.get("overflow") not in (None, "split"):
@@ -134,7 +158,7 @@ class Options:
 
     def to_json(self) -> dict[str, Any]:
         """What `parse` takes to give these options again."""
-        return {**vars(self), "pad_values": dict(self.pad_values)}
+        return {**vars(self), "pad_values": dict(self.pad_values), "budgets": dict(self.budgets)}
 
     @property
     def truncates(self) -> bool:
@@ -161,7 +185,7 @@ class Options:
     @property
     def max_pieces(self) -> int:
         """The most pieces in a pack."""
-        return self.max_sequences or self.seq_length
+        return self.max_sequences or (NO_LIMIT if self.budgets else self.seq_length)
 
     def sizes(self, lengths: Ints) -> Ints:
         """Lengths in units of `align` tokens, rounded up."""
@@ -173,7 +197,23 @@ class Options:
     def for_lengths(self, column: str, names: Sequence[str]) -> Options:
         """For a table with only the columns `names`, which is planned but not packed."""
         carry = tuple(name for name in self.carry if name in names)
-        return replace(self, column=column, carry=carry, pad_values=((column, 0),), row_index=None)
+        padded = [column, *(name for name, _ in self.budgets if name not in carry)]
+        pad_values = tuple((name, 0) for name in padded)
+        return replace(self, column=column, carry=carry, pad_values=pad_values, row_index=None)
+
+    def for_stream(self, name: str) -> Options:
+        """For a second token stream, which is copied like a table of its own."""
+        return Options(
+            dict(self.budgets)[name],
+            column=name,
+            overflow=self.overflow,
+            keep_last=self.keep_last,
+            position_ids=self.position_ids,
+            position_start=self.position_start,
+            align=self.align,
+            pad=self.pad,
+            pad_values=((name, dict(self.pad_values).get(name, IGNORE_INDEX)),),
+        )
 
     def require_one_plan(self, window: int | None) -> None:
         """For streams and jobs, whose `window` is None if all rows are planned together."""
@@ -188,7 +228,8 @@ class Options:
     def _refuse_conflicts(self) -> None:
         integer("align", self.align, 1, self.seq_length)
         integer("keep_last", self.keep_last, 0, self.seq_length)
-        integer("position_start", self.position_start, 0, INT32_MAX - self.seq_length)
+        longest = max([self.seq_length, *dict(self.budgets).values()])
+        integer("position_start", self.position_start, 0, INT32_MAX - longest)
         if self.keep_last > self.max_piece_length:
             raise InvalidValueError(
                 Arg("keep_last", self.keep_last),
@@ -200,6 +241,11 @@ class Options:
             raise InvalidValueError(Arg("multiple_of"), " needs ", Arg("strategy", "balanced"), ".")
         wrapped, split = Arg("strategy", "wrapped"), Arg("overflow", "split")
         is_wrapped = self.strategy == "wrapped"
+        if self.budgets and self.overflow == "split":
+            first = wrapped if is_wrapped else split
+            raise _conflict(first, "cuts a sequence by one column alone", Arg("budgets"))
+        if self.budgets and self.strategy == "balanced":
+            raise _conflict(Arg("strategy", "balanced"), "has one capacity", Arg("budgets"))
         if is_wrapped and self.max_sequences is not None:
             remedy = "Use ", Arg("strategy", "sequential"), " with ", split, "."
             raise _conflict(

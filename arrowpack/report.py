@@ -3,12 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from arrowpack.errors import Arg, InvalidValueError, warn
 from arrowpack.options import NO_LIMIT, Options
 from arrowpack.util.checks import integer
+
+
+@dataclass(frozen=True)
+class BudgetUse:
+    """The use of one of `budgets`, in its own unit: tokens, or what the column counts."""
+
+    capacity: int
+    total_in: int = 0
+    total_out: int = 0
+    sequences_truncated: int = 0
+    efficiency: float = 1.0
+    """The share of `packs * capacity` that is used."""
+
+    @property
+    def total_dropped(self) -> int:
+        return self.total_in - self.total_out
+
+    def __add__(self, other: BudgetUse) -> BudgetUse:
+        if other.capacity != self.capacity:
+            raise InvalidValueError(
+                f"Reports for budgets of {self.capacity} and {other.capacity} don't add up."
+            )
+        return replace(self, **{name: vars(self)[name] + vars(other)[name] for name in _USES})
+
+
+_USES = ("total_in", "total_out", "sequences_truncated")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +64,18 @@ class Report:
     """Rows of text in which the string of a special token became that token."""
     lower_bound: int | None = None
     """No packing of these pieces has fewer packs. Only input planned as a whole has one."""
+    budgets: dict[str, BudgetUse] = field(default_factory=dict, hash=False)
+    """By column. The counts of tokens above are those of the first stream."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens_dropped", self.tokens_in - self.tokens_out)
         filled = fill_ratio(self.tokens_out, self.packs, self.seq_length)
         object.__setattr__(self, "efficiency", filled)
+        budgets = {
+            name: replace(use, efficiency=fill_ratio(use.total_out, self.packs, use.capacity))
+            for name, use in self.budgets.items()
+        }
+        object.__setattr__(self, "budgets", budgets)
 
     def __add__(self, other: Report) -> Report:
         if other.seq_length != self.seq_length:
@@ -56,7 +89,10 @@ class Report:
         # Two parts might share packs, so their bounds don't add up.
         bounds = [report.lower_bound for report in (self, other) if report.sequences]
         bound = bounds[0] if len(bounds) == 1 else None
-        return Report(seq_length=self.seq_length, lower_bound=bound, **sums)
+        budgets = self.budgets | other.budgets
+        for name in self.budgets.keys() & other.budgets.keys():
+            budgets[name] += self.budgets[name]
+        return Report(seq_length=self.seq_length, lower_bound=bound, budgets=budgets, **sums)
 
 
 _LATER_COUNTS = [f.name for f in fields(Report) if not f.compare]
@@ -64,7 +100,7 @@ _LATER_COUNTS = [f.name for f in fields(Report) if not f.compare]
 _COUNTS = [
     f.name
     for f in fields(Report)
-    if f.init and f.name not in ("seq_length", "lower_bound", *_LATER_COUNTS)
+    if f.init and f.name not in ("seq_length", "lower_bound", "budgets", *_LATER_COUNTS)
 ]
 
 OnReport = Callable[[Report], object]
@@ -75,8 +111,9 @@ def fill_ratio(tokens: int, packs: int, seq_length: int) -> float:
     return tokens / (packs * seq_length) if packs else 1.0
 
 
-def summed(reports: Iterable[Report], seq_length: int) -> Report:
-    return sum(reports, Report(seq_length=seq_length))
+def summed(reports: Iterable[Report], options: Options) -> Report:
+    budgets = {name: BudgetUse(capacity) for name, capacity in options.budgets}
+    return sum(reports, Report(seq_length=options.seq_length, budgets=budgets))
 
 
 def report_from_json(stored: Mapping[str, Any]) -> Report:
@@ -86,6 +123,12 @@ def report_from_json(stored: Mapping[str, Any]) -> Report:
     counts: dict[str, Any] = {name: integer(name, stored[name], 0, NO_LIMIT) for name in _COUNTS}
     for name, value in optional.items():
         counts[name] = None if value is None else integer(name, value, 0, NO_LIMIT)
+    counts["budgets"] = {
+        name: BudgetUse(
+            integer("capacity", use["capacity"], 1), *(integer(one, use[one], 0) for one in _USES)
+        )
+        for name, use in dict(stored.get("budgets", {})).items()
+    }
     report = Report(seq_length=integer("seq_length", stored["seq_length"], 1), **counts)
     # These two follow from the others. They are taken as stored, so that `verify` can check them.
     object.__setattr__(
@@ -105,18 +148,32 @@ def deliver_report(report: Report, options: Options, on_report: OnReport | None)
             Arg("group_by"),
             " groups are packed without them. To keep only complete groups, remove those first.",
         )
-    if options.overflow is None and report.tokens_dropped:
-        other = Arg("overflow", "split"), " to keep them"
-        if options.group_by is not None:
-            other = Arg("overflow", "drop"), " to leave out such groups"
-        untrained = (
-            f" Sequences left with no trained token: {report.sequences_untrained:,}."
-            if report.sequences_untrained
-            else ""
-        )
-        warn(
-            f"Truncating {report.sequences_truncated:,} of {report.sequences:,} sequences to fit ",
+    if options.overflow is not None:
+        return
+    losses = [
+        (
             Arg("seq_length", report.seq_length),
-            f" dropped {report.tokens_dropped:,} of {report.tokens_in:,} tokens.{untrained} Pass ",
-            *(*other, ", or ", Arg("overflow", "truncate"), " to accept the loss."),
+            report.sequences_truncated,
+            report.tokens_dropped,
+            report.tokens_in,
         )
+    ]
+    for name, use in report.budgets.items():
+        limit = Arg("budgets", {name: use.capacity})
+        losses.append((limit, use.sequences_truncated, use.total_dropped, use.total_in))
+    other = Arg("overflow", "split"), " to keep them"
+    if options.group_by is not None or options.budgets:
+        what = "sequences" if options.group_by is None else "groups"
+        other = Arg("overflow", "drop"), f" to leave out such {what}"
+    untrained = (
+        f" Sequences left with no trained token: {report.sequences_untrained:,}."
+        if report.sequences_untrained
+        else ""
+    )
+    for limit, truncated, dropped, tokens in losses:
+        if dropped:
+            warn(
+                *(f"Truncating {truncated:,} of {report.sequences:,} sequences to fit ", limit),
+                f" dropped {dropped:,} of {tokens:,} tokens.{untrained} Pass ",
+                *(*other, ", or ", Arg("overflow", "truncate"), " to accept the loss."),
+            )

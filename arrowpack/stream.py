@@ -15,10 +15,10 @@ from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import InvalidTypeError, InvalidValueError, counting_rows_from
 from arrowpack.options import NO_LIMIT, Keywords, Options, Strategy
 from arrowpack.planning.pack_plan import PackPlan, assign, shuffled
-from arrowpack.planning.pieces import Pieces, cut
-from arrowpack.report import OnReport, Report, deliver_report
+from arrowpack.planning.pieces import cut
+from arrowpack.report import OnReport, Report, deliver_report, summed
 from arrowpack.table import cutting_report, full_report
-from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.arrays import Ints
 from arrowpack.windows import DEFAULT_WINDOW, byte_limit, parse_window, row_limit, windows
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def pack_windows(
             groups = sequences.groups
             if groups is not None:  # leftover groups that are now adjacent may have equal keys
                 groups = groups._replace(ids=np.append(group_ids, groups.ids[old:] + old))
-            pieces = cut(sequences.lengths, options, groups)
+            pieces = cut(sequences.lengths, options, groups, sequences.budgets)
             plan = assign(pieces, options, groups, quick=not (is_only and is_last))
         numbers = np.concatenate([numbers, np.arange(first_row, first_row + len(rows))])
         first_row += len(rows)
@@ -127,15 +127,21 @@ def _packs_to_plan_again(sequences: Sequences, plan: PackPlan, window: int) -> I
     """The packs that the next window may fill better: the emptiest, up to a budget of tokens."""
     options = sequences.options
     fills = plan.fills(options)
-    unfilled = np.flatnonzero(fills < options.max_piece_length)
+    shares, budgets = fills / options.max_piece_length, plan.pieces.budgets
+    if budgets is not None:
+        sizes, capacities = budgets.in_units(plan.pieces.lengths, options)
+        # A pack that is full in one budget may still take a sequence that is empty in it.
+        shares = (plan.totals(sizes) / capacities).mean(axis=1)
+        fills = fills + plan.totals(budgets.tokens())
+    unfilled = np.flatnonzero(shares < 1)
     if options.keeps_order:
         return unfilled[np.flatnonzero(unfilled == len(plan) - 1)]
-    unfilled = unfilled[np.argsort(fills[unfilled], kind="stable")]
+    unfilled = unfilled[np.argsort(shares[unfilled], kind="stable")]
     # Small windows need a large leftover to pack well. For large ones it only costs memory.
     budget = max(window // 4, min(window, 1 << 21), options.seq_length)
     # The number of leftover pieces has the same limit as a window's rows.
     pieces = np.cumsum(np.diff(plan.offsets)[unfilled])
-    extra = np.diff(offsets_of(sequences.extra_bytes(plan.pieces)[plan.order])[plan.offsets])
+    extra = plan.totals(sequences.extra_bytes(plan.pieces))
     fits = (np.cumsum(fills[unfilled]) <= budget) & (pieces <= row_limit(window))
     return unfilled[fits & (np.cumsum(extra[unfilled]) <= byte_limit(window) // 2)]
 
@@ -145,17 +151,18 @@ def _with_plain_lists(table: pa.Table, options: Options) -> pa.Table:
     if table.schema == roles_of(table.schema, options).pieces:
         return table
     sequences = Sequences(table, options)
-    return sequences.extract(Pieces.whole(sequences.lengths))
+    return sequences.extract(sequences.whole())
 
 
 def _pack_and_report(
     tables: Iterable[pa.Table], options: Options, window: int, on_report: OnReport | None
 ) -> Iterator[pa.RecordBatch]:
-    total, warned = Report(seq_length=options.seq_length), (0, 0)
+    total, warned = summed([], options), (0, 0)
 
     def warn_of_new_losses() -> None:
         nonlocal warned
-        losses = total.tokens_dropped, total.sequences_empty * (options.group_by is not None)
+        dropped = total.tokens_dropped + sum(use.total_dropped for use in total.budgets.values())
+        losses = dropped, total.sequences_empty * (options.group_by is not None)
         if losses != warned:
             deliver_report(total, options, None)
             warned = losses

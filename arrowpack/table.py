@@ -65,7 +65,7 @@ def pack_table(
 ) -> pa.Table:
     with counting_rows_from(first_row):
         sequences = Sequences(table, options)
-        plan = plan_packs(sequences.lengths, options, sequences.groups)
+        plan = plan_packs(sequences.lengths, options, sequences.groups, sequences.budgets)
     assembly = Assembly(sequences, plan, first_row)
     report_if_needed(assembly, on_report)
     return assembly.table()
@@ -75,7 +75,8 @@ def report_if_needed(assembly: Assembly, on_report: OnReport | None) -> None:
     """A report reads the loss masks, so make one only for a callback or a warning."""
     sequences, plan, options = assembly.sequences, assembly.plan, assembly.sequences.options
     truncated = options.overflow is None and plan.pieces.lengths.sum() < sequences.lengths.sum()
-    if on_report or truncated or (options.group_by is not None and not sequences.lengths.all()):
+    has_empty = options.group_by is not None and not sequences.lengths.all()
+    if on_report or truncated or has_empty or options.budgets:
         deliver_report(full_report(sequences, plan, bool(on_report)), options, on_report)
 
 
@@ -90,12 +91,12 @@ def cutting_report(
     sequences: Sequences, pieces: Pieces, from_row: int = 0, exact: bool = True
 ) -> Report:
     """What cutting did to the sequences from `from_row` on."""
-    own = pieces
+    own, budgets = pieces, sequences.budgets and sequences.budgets.take(slice(from_row, None))
     if from_row:
         pieces = pieces.take(np.flatnonzero(pieces.rows >= from_row))
         own = pieces._replace(rows=pieces.rows - from_row)
     return replace(
-        count_cuts(sequences.lengths[from_row:], own, sequences.options),
+        count_cuts(sequences.lengths[from_row:], own, sequences.options, budgets),
         sequences_untrained=count_untrained(sequences, pieces),
         tokens_trained=count_trained(sequences, pieces) if exact else None,
     )

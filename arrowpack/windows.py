@@ -60,7 +60,8 @@ def windows(
         check_buffers(table)
         roles = roles_of(table.schema, options)
         lengths = lengths_of(roles.column, table.column(roles.column))
-        ends, byte_ends = offsets_of(lengths), np.zeros(len(table) + 1, np.int64)
+        in_streams = sum(lengths_of(name, table.column(name)) for name in roles.streams)
+        ends, byte_ends = offsets_of(lengths + in_streams), np.zeros(len(table) + 1, np.int64)
         if tokens < NO_LIMIT and is_wide(table.schema, roles):
             check_buffers(table, full=True)
             per_row, per_token = extra_bytes(table, roles, lengths)

@@ -12,7 +12,7 @@ from benchmarks import measure
 
 SUITES = [
     *("tables", "paths", "files", "inputs", "text"),
-    *("tight", "balance", "layouts", "loading", "export", "training", "packers"),
+    *("tight", "budgets", "balance", "layouts", "loading", "export", "training", "packers"),
 ]
 
 

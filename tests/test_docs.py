@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     [
         "README.md",
         "docs/guide.md",
+        "docs/budgets.md",
         "docs/layouts.md",
         "docs/trl.md",
         pytest.param("docs/text.md", marks=pytest.mark.slow),

@@ -129,7 +129,8 @@ def _cluster(address: str | None) -> Iterator[Executor | None]:
 @app.command()
 @with_flags(
     *(TextOptions, Options, JobSpec),
-    only={"column", "max_sequences", "group_by", "align", "workers", *TEXT_OPTIONS} - {"keep"},
+    only={"column", "carry", "budgets", "max_sequences", "group_by", "align", "workers"}
+    | TEXT_OPTIONS.keys() - {"keep"},
 )
 def inspect(
     source: Sources,

@@ -48,6 +48,12 @@ def show_report(report: Report) -> None:
     if report.tokens_trained not in (None, report.tokens_out):
         table.add_row("Tokens trained", f"{report.tokens_trained:,}")
     table.add_row("Efficiency", _percent(report.efficiency))
+    for name, use in report.budgets.items():
+        cut = f", {counted(use.sequences_truncated, 'sequence')} truncated" * bool(
+            use.sequences_truncated
+        )
+        notes = f"of {use.capacity:,} used; {use.total_out:,} kept, {use.total_dropped:,} dropped"
+        table.add_row(f"Budget {name}", _percent(use.efficiency), notes + cut)
     say(table)
     if report.lower_bound is not None:
         say(_quality(report.packs, report.lower_bound))
@@ -92,6 +98,9 @@ def show_inspection(inspection: Inspection) -> None:
             f"At {size:,}", "Packs", "Lower bound", "Filled", "Padding", "Tokens lost", "Rows cut"
         )
         tried = list(outcomes)
+        for name in tried[0].budgets:
+            table.add_column(f"{name} filled", justify="right", overflow="fold")
+            table.add_column(f"{name} lost", justify="right", overflow="fold")
         for one in tried:
             counts = (
                 f"{count:,}" for count in (one.padding, one.tokens_dropped, one.sequences_cut)
@@ -102,6 +111,11 @@ def show_inspection(inspection: Inspection) -> None:
                 f"{one.lower_bound:,}",
                 _percent(one.efficiency),
                 *counts,
+                *(
+                    cell
+                    for use in one.budgets.values()
+                    for cell in (_percent(use.efficiency), f"{use.total_dropped:,}")
+                ),
             )
         say(table)
         if best := next((one for one in tried if one.strategy == "tight"), None):

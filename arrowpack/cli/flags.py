@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
@@ -27,6 +28,7 @@ Destination = Annotated[
 AsJson = Annotated[bool, Option("--json", help="Print only the result, as JSON.")]
 
 Command = Callable[..., None]
+_FLAGS = {"budgets": "--budget"}
 
 
 def with_flags(*owners: type, only: Collection[str] | None = None) -> Callable[[Command], Command]:
@@ -59,7 +61,7 @@ def with_flags(*owners: type, only: Collection[str] | None = None) -> Callable[[
 def _flag(name: str, flag_type: Any, declared: Declaration) -> inspect.Parameter:
     is_switch = declared.default is False  # other booleans also get a --no- form
     option = Option(
-        *[spell(Arg(name))] * is_switch,
+        *[spell(Arg(name))] * (is_switch or name in _FLAGS),
         help=declared.help,
         metavar=declared.metavar,
         show_default=declared.shown_default or True,
@@ -86,13 +88,13 @@ def split_names(given: list[str]) -> list[str]:
     return [name for item in given for name in item.split(",")]
 
 
-def _assignments(given: list[str]) -> dict[str, Any]:
+def _assignments(flag: str, example: str, given: list[str]) -> dict[str, Any]:
     """From `NAME=VALUE`, repeated or with commas between. A value is JSON, or else text."""
     values = {}
     for item in (one for some in given for one in re.split(r",(?=[^,=\]]+=)", some)):
         name, equals, text = item.partition("=")
         if not equals:
-            raise InvalidValueError(f"--pad-values takes COLUMN=VALUE, as in input_ids={item}.")
+            raise InvalidValueError(f"{flag} takes COLUMN=VALUE, as in {example}={item}.")
         try:
             values[name] = json.loads(text)
         except ValueError:
@@ -112,7 +114,8 @@ def _number_or_word(text: str) -> int | str:
 
 
 _TEXT_FORMS: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
-    "pad_values": (list[str], _assignments),
+    "pad_values": (list[str], partial(_assignments, "--pad-values", "input_ids")),
+    "budgets": (list[str], partial(_assignments, "--budget", "labels")),
     "window": (str, _number_or_word),
     "chat_template": (Path, read_template),
 }
@@ -120,7 +123,7 @@ _TEXT_FORMS: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
 
 def spell(arg: Arg) -> str:
     """The option as it is typed on the command line: `carry=['tags']` is `--carry tags`."""
-    flag = "--" + arg.name.replace("_", "-")
+    flag = _FLAGS.get(arg.name) or "--" + arg.name.replace("_", "-")
     match arg.value:
         case dict():
             return f"{flag} " + ",".join(f"{name}={value}" for name, value in arg.value.items())

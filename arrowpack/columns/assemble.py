@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from arrowpack.columns.copying.blocks import block_count, block_ranges, build_blocks
 from arrowpack.columns.copying.gather import Runs, gatherer_for
@@ -15,7 +16,7 @@ from arrowpack.columns.copying.kernels import INDEX_BITS
 from arrowpack.columns.copying.scatter import Scatter
 from arrowpack.columns.index import as_arrow, list_array
 from arrowpack.columns.padding import interleaved, pads_after
-from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
+from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS, added_name
 from arrowpack.columns.sequences import Sequences
 from arrowpack.planning.pack_plan import PackPlan
 from arrowpack.util.arrays import Ints, offsets_of, ranges
@@ -31,6 +32,13 @@ class Assembly:
     plan: PackPlan
     numbers: Ints | int = 0
     """For `row_index`: the number of each row, or of the first if the others follow it."""
+
+    def __post_init__(self) -> None:
+        plan = self.plan
+        self._streams = [
+            Assembly(sequences, PackPlan(pieces, plan.order, plan.offsets))
+            for sequences, pieces in self.sequences.stream_pieces(plan.pieces)
+        ]
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """In bounded memory."""
@@ -67,11 +75,17 @@ class Assembly:
         """The packs of each block. A block also ends at each of `edges`."""
         plan, options = self.plan, self.sequences.options
         most = len(plan) * options.seq_length if options.pads else plan.tokens
-        if not edges and block_count(most * per_token + len(plan.order) * per_piece) == 1:
+        size = most * per_token + len(plan.order) * per_piece
+        if not (edges or self._streams) and block_count(size) == 1:
             return [(0, len(plan))]
-        return block_ranges(
-            plan.widths(options) * per_token + np.diff(plan.offsets) * per_piece, edges
-        )
+        sizes = self._pack_bytes(per_token, per_piece)
+        for stream in self._streams:
+            sizes += stream._pack_bytes(*stream._byte_costs(()))
+        return block_ranges(sizes, edges)
+
+    def _pack_bytes(self, per_token: float, per_piece: float) -> NDArray[np.float64]:
+        widths = self.plan.widths(self.sequences.options).astype(np.float64)
+        return widths * per_token + np.diff(self.plan.offsets) * per_piece
 
     def _block(self, scatter: Scatter | None, start: int, stop: int) -> pa.RecordBatch:
         sequences, plan = self.sequences, self.plan
@@ -103,13 +117,15 @@ class Assembly:
         if pads is not None:
             per_token[SEGMENT_IDS] = _segments(lengths, pads, piece_offsets)
 
-        arrays = [
-            list_array(dtype, token_offsets, per_token[name])
-            if name in per_token
-            else list_array(dtype, piece_offsets, per_piece[name])
-            for name, dtype in roles.packed_types
-        ]
-        return pa.RecordBatch.from_arrays(arrays, schema=roles.packed)
+        types, arrays = roles.packed_types, {}
+        for offsets, columns in ((token_offsets, per_token), (piece_offsets, per_piece)):
+            for name, values in columns.items():
+                arrays[name] = list_array(types[name], offsets, values)
+        for stream in self._streams:
+            block, own = stream._block(None, start, stop), stream.sequences.roles.column
+            for name in block.column_names:
+                arrays[name if name == own else added_name(own, name)] = block[name]
+        return pa.RecordBatch.from_arrays([arrays[name] for name in types], schema=roles.packed)
 
     def _numbers(self, rows: Ints) -> Ints:
         return rows + self.numbers if isinstance(self.numbers, int) else self.numbers[rows]

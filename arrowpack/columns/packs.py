@@ -14,15 +14,19 @@ from arrowpack.columns.schema import (
     POSITION_IDS,
     SEGMENT_IDS,
     SEQ_LENGTHS,
+    added_name,
     features_metadata,
     recorded_tokens,
     require_unique,
+    streams_in,
+    tokens_metadata,
 )
 from arrowpack.columns.segments import decode_segments
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError, warn
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 
+_ADDED = (SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS)
 _USUALLY_TOKENS = ("input_ids", "labels", "token_type_ids", POSITION_IDS, "_mask", "_masks")
 
 
@@ -57,20 +61,44 @@ class Packs:
         """Where each piece starts in its pack."""
 
         after = schema.names[schema.get_field_index(SEQ_LENGTHS) :]
-        self.added = [name for name in after if name in (SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS)]
+        self.added = [name for name in after if name in _ADDED]
+        self.streams = {name: self._stream(table, name, after) for name in streams_in(schema)}
+        """The second token streams, each as packs of its own."""
         self._widths = self.fills
         if SEGMENT_IDS in self.added:
             self._widths, self.starts = self.sizes[SEGMENT_IDS], self._starts_between_padding()
+        others = {*self.streams, *self.added} - set(_ADDED)
         self.tokens = [
             name
             for name, sizes in self.sizes.items()
-            if name != SEQ_LENGTHS and self._holds_tokens(name, sizes)
+            if name != SEQ_LENGTHS and name not in others and self._holds_tokens(name, sizes)
         ]
+
+    def _stream(self, table: pa.Table, name: str, after: list[str]) -> Packs:
+        names = {added_name(name, one): one for one in _ADDED if added_name(name, one) in after}
+        self.added += names
+        lengths = self.integers(added_name(name, SEQ_LENGTHS))
+        own = table.select([name, *names]).rename_columns([name, *names.values()])
+        try:
+            stream = Packs(own.replace_schema_metadata(tokens_metadata([name], None)))
+        except RowError as error:
+            after_row = ". One of these columns was changed after packing."
+            raise RowError(
+                f"Column {name!r} doesn't match {', '.join(names)} in", error.row, after_row
+            ) from None
+        if name not in stream.tokens and len(lengths):
+            raise InvalidValueError(f"Column {name!r} doesn't match {next(iter(names))!r}.")
+        return stream
 
     def rows(self, schema: pa.Schema, order: Ints, offsets: Ints) -> Iterator[pa.RecordBatch]:
         """Row `r` joins the pieces `order[offsets[r]:offsets[r + 1]]`."""
         columns = {name: self._by_piece(name) for name in schema.names}
-        return build_rows(schema, columns, self.tokens, self.lengths, order, offsets)
+        return build_rows(schema, columns, self.piece_lengths(), order, offsets)
+
+    def piece_lengths(self) -> dict[str, Ints]:
+        """For each column that has a value per token, in any stream."""
+        streams = {name: stream.lengths for name, stream in self.streams.items()}
+        return dict.fromkeys(self.tokens, self.lengths) | streams
 
     def pieces(self, schema: pa.Schema, order: Ints | None = None) -> pa.Table:
         """One row per piece, in `order` or as they are stored."""
@@ -80,6 +108,8 @@ class Packs:
 
     def _by_piece(self, name: str) -> Column:
         """A column, with the location of each piece in it."""
+        if name in self.streams:
+            return self.streams[name]._by_piece(name)
         gatherer, locations = self.columns[name]
         if name in self.tokens:
             return Column(gatherer, np.repeat(locations, self.counts) + self.starts)
@@ -113,7 +143,7 @@ class Packs:
 
     def unpacked_schema(self, without: str | None = None) -> pa.Schema:
         kept = [field for field in self._schema if field.name not in (*self.added, without)]
-        carried = [field.name for field in kept if field.name not in self.tokens]
+        carried = [field.name for field in kept if field.name not in self.piece_lengths()]
         fields = [
             field.with_type(
                 field.type.value_type if field.name in carried else plain_list(field.type)
@@ -130,15 +160,18 @@ class Packs:
         sizes, is_padding = decode_segments(as_numpy(self.values(SEGMENT_IDS)), edges)
         starts, lengths = offsets_of(sizes)[:-1][~is_padding], sizes[~is_padding]
 
-        wrong = np.flatnonzero(np.searchsorted(starts, edges[1:]) != self.offsets[1:])
+        marked = np.flatnonzero(self.lengths)  # under budgets, a piece may be empty in a stream
+        wrong = np.flatnonzero(
+            np.searchsorted(starts, edges[1:]) != np.searchsorted(marked, self.offsets[1:])
+        )
         if not len(wrong):
-            wrong = (
-                np.searchsorted(self.offsets, np.flatnonzero(lengths != self.lengths), "right") - 1
-            )
+            pieces = marked[lengths != self.lengths[marked]]
+            wrong = np.searchsorted(self.offsets, pieces, "right") - 1
         if len(wrong):
             after = f", compared with {SEQ_LENGTHS!r}. One of the two was changed after packing."
             raise RowError(f"Column {SEGMENT_IDS!r} marks other pieces in", wrong[0], after)
-        within: Ints = starts - np.repeat(edges[:-1], self.counts)
+        within = np.zeros_like(self.lengths)
+        within[marked] = starts - np.repeat(edges[:-1], self.counts)[marked]
         return within
 
     def _holds_tokens(self, name: str, sizes: Ints) -> bool:
@@ -157,7 +190,10 @@ class Packs:
         # Every piece is one token long, so the column could be either.
         if self._recorded is not None:
             return name in self._recorded
-        if name.endswith(_USUALLY_TOKENS) or len(self.columns) - len(self.added) == 1:
+        if (
+            name.endswith(_USUALLY_TOKENS)
+            or len(self.columns) - len(self.added) - len(self.streams) == 1
+        ):
             return True
         if len(self.lengths):
             warn(

@@ -13,31 +13,30 @@ import pyarrow as pa
 
 from arrowpack.columns.index import is_number
 from arrowpack.errors import Arg, InvalidValueError, Placeholder, suggest
-from arrowpack.options import Options
+from arrowpack.options import IGNORE_INDEX, Options
 from arrowpack.util.arrays import Ints, offsets_of
-
-IGNORE_INDEX = -100
 
 
 def pad_values(
-    schema: pa.Schema, tokens: Sequence[str], column: str, options: Options
+    schema: pa.Schema, tokens: Sequence[str], planned: Sequence[str], options: Options
 ) -> dict[str, pa.Array]:
     """The pad value of each token column, as an array of one. Empty if nothing is padded."""
     given = dict(options.pad_values)
     for name in given:
-        if name not in tokens:
+        if name not in tokens and name not in dict(options.budgets):
             raise InvalidValueError(
                 Arg("pad_values"),
                 f" names {name!r}, which isn't a token column. {suggest(name, tokens)}",
             )
     if not options.pads:
         return {}
-    if column not in given:
-        raise InvalidValueError(
-            "Padding needs the id of the pad token. Pass ",
-            Arg("pad_values", {column: Placeholder("ID")}),
-            ".",
-        )
+    for column in planned:
+        if column not in given and (column != "labels" or column == planned[0]):
+            raise InvalidValueError(
+                "Padding needs the id of the pad token. Pass ",
+                Arg("pad_values", {column: Placeholder("ID")}),
+                ".",
+            )
     values = {}
     for name in tokens:
         field = schema.field(name).type.value_field

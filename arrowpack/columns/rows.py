@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -16,33 +16,33 @@ from arrowpack.util.arrays import Ints, offsets_of
 def build_rows(
     schema: pa.Schema,
     columns: Mapping[str, Column],
-    tokens: Collection[str],
-    lengths: Ints,
+    lengths: Mapping[str, Ints],
     order: Ints,
     offsets: Ints,
 ) -> Iterator[pa.RecordBatch]:
     """Row `r` joins the fragments `order[offsets[r]:offsets[r + 1]]`.
 
-    `columns` and `lengths` have one entry per fragment. A column that isn't among `tokens` takes
-    its value from the row's first fragment.
+    `columns`, and `lengths` for the token columns, have one entry per fragment. Any other column
+    takes its value from the row's first fragment.
     """
-    output_offsets = offsets_of(lengths[order])
+    distinct = {id(one): one for one in lengths.values()}
+    row_offsets = {key: offsets_of(one[order])[offsets] for key, one in distinct.items()}
 
     def block(start: int, stop: int) -> pa.RecordBatch:
         fragments, firsts = order[offsets[start] : offsets[stop]], order[offsets[start:stop]]
-        ends = output_offsets[offsets[start : stop + 1]] - output_offsets[offsets[start]]
         arrays = []
         for field in schema:
             gatherer, locations = columns[field.name]
-            if field.name in tokens:
-                runs = Runs(locations[fragments], lengths[fragments], int(ends[-1]))
+            if (own := lengths.get(field.name)) is not None:
+                ends = row_offsets[id(own)][start : stop + 1] - row_offsets[id(own)][start]
+                runs = Runs(locations[fragments], own[fragments], int(ends[-1]))
                 arrays.append(list_array(field.type, ends, gatherer.gather(runs)))
             else:
                 arrays.append(columns[field.name].at(firsts))
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
-    sizes = np.diff(output_offsets[offsets])
-    row_bytes = np.full(len(sizes), 64.0)
+    row_bytes = np.full(len(offsets) - 1, 64.0)
     for name in schema.names:
-        row_bytes += columns[name].gatherer.value_bytes * (sizes if name in tokens else 1)
+        values = np.diff(row_offsets[id(lengths[name])]) if name in lengths else 1
+        row_bytes += columns[name].gatherer.value_bytes * values
     return build_blocks(block, block_ranges(row_bytes))

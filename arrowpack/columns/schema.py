@@ -7,19 +7,21 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import pyarrow as pa
 
+from arrowpack.columns.budgets import streams_of
 from arrowpack.columns.index import is_list, plain_list
 from arrowpack.columns.padding import pad_values
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, NewerFormatError, suggest
-from arrowpack.options import Options
+from arrowpack.options import MAX_BUDGETS, Options
 
 SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS = "seq_lengths", "position_ids", "segment_ids"
 INT32_LIST, INT64_LIST = pa.list_(pa.int32()), pa.list_(pa.int64())
 METADATA_KEY = b"arrowpack"
-FORMAT_VERSION = 1
+NEWEST_FORMAT = 2
 _FEATURES_KEY = b"huggingface"
 
 
@@ -30,6 +32,9 @@ class Roles:
     column: str
     """The token column whose lengths are planned."""
     tokens: tuple[str, ...]
+    """Those that are as long as `column`, with `column`."""
+    streams: tuple[str, ...]
+    """Token columns with lengths and budgets of their own."""
     carried: tuple[str, ...]
     adds_positions: bool
     pad_values: Mapping[str, pa.Array]
@@ -38,20 +43,20 @@ class Roles:
     """The schema of pieces copied from the input: the input's, with plain list types."""
 
     @cached_property
-    def packed_types(self) -> list[tuple[str, pa.DataType]]:
-        return [(field.name, field.type) for field in self.packed]
+    def packed_types(self) -> dict[str, pa.DataType]:
+        return {field.name: field.type for field in self.packed}
 
 
 _recent: list[tuple[pa.Schema, Options, Roles]] = []
 
 
 def roles_of(schema: pa.Schema, options: Options) -> Roles:
-    """Decide the roles. `map` asks the same for every small batch, so the last answer is kept."""
+    """Decide the roles. `map` asks the same for every small batch, so recent answers are kept."""
     for known_schema, known_options, roles in _recent:
         if options == known_options and schema.equals(known_schema, check_metadata=True):
             return roles
     roles = _decide(schema, options)
-    _recent[:] = [(schema, options, roles)]
+    _recent[:] = [(schema, options, roles), *_recent[:MAX_BUDGETS]]
     return roles
 
 
@@ -65,12 +70,16 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
         )
     for name in options.carry:
         require_column(names, name, "carry")
-    tokens = tuple(f.name for f in schema if is_list(f.type) and f.name not in options.carry)
-    carried = tuple(name for name in names if name not in tokens)
+    for name, _ in options.budgets:
+        require_column(names, name, "budgets")
+    streams = streams_of(schema, options)
+    lists = [f.name for f in schema if is_list(f.type) and f.name not in options.carry]
+    tokens = tuple(name for name in lists if name not in streams)
+    carried = tuple(name for name in names if name not in lists)
     column = _planned_column(schema, tokens, options)
     if options.group_by is not None:
         require_column(names, options.group_by, "group_by")
-        if options.group_by in tokens:
+        if options.group_by in lists:
             raise InvalidValueError(
                 Arg("group_by"),
                 f" needs one value for each sequence, but {options.group_by!r} is a token "
@@ -79,8 +88,8 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
                 ".",
             )
 
-    plain = [f.with_type(plain_list(f.type)) if f.name in tokens else f for f in schema]
-    fields = [f if f.name in tokens else f.with_type(pa.list_(f.type)) for f in plain]
+    plain = [f.with_type(plain_list(f.type)) if f.name in lists else f for f in schema]
+    fields = [f if f.name in lists else f.with_type(pa.list_(f.type)) for f in plain]
     # Added columns come after seq_lengths, so unpack can find them without metadata.
     fields.append(pa.field(SEQ_LENGTHS, INT32_LIST))
     adds_positions = options.position_ids and POSITION_IDS not in names
@@ -92,6 +101,14 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
                 f"pad and align add a column {SEGMENT_IDS!r}, but the input has one. Rename it."
             )
         fields.append(pa.field(SEGMENT_IDS, INT32_LIST))
+    own = [SEQ_LENGTHS, *[POSITION_IDS] * options.position_ids, *[SEGMENT_IDS] * options.pads]
+    for stream, added in product(streams, own):
+        if (name := added_name(stream, added)) in names or name == SEQ_LENGTHS:
+            raise InvalidValueError(
+                Arg("budgets"),
+                f" adds a column {name!r} for {stream!r}, but that name is taken. Rename one.",
+            )
+        fields.append(pa.field(name, INT32_LIST))
     if options.row_index is not None:
         if any(field.name == options.row_index for field in fields):
             raise InvalidValueError(
@@ -102,12 +119,12 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
         fields.append(pa.field(options.row_index, INT64_LIST))
 
     metadata = {
-        **tokens_metadata(tokens),
+        **tokens_metadata(tokens, streams if options.budgets else None),
         **features_metadata(schema, carried, lambda item: {"feature": item, "_type": "List"}),
     }
     packed, pieces = pa.schema(fields, metadata), pa.schema(plain, schema.metadata)
-    pads = pad_values(schema, tokens, column, options)
-    return Roles(column, tokens, carried, adds_positions, pads, packed, pieces)
+    pads = pad_values(schema, lists, [column, *streams], options)
+    return Roles(column, tokens, streams, carried, adds_positions, pads, packed, pieces)
 
 
 def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) -> str:
@@ -158,23 +175,44 @@ def require_column(names: Sequence[str], name: str, option: str) -> None:
 
 
 def require_known_format(version: int) -> None:
-    if version > FORMAT_VERSION:
+    if version > NEWEST_FORMAT:
         raise NewerFormatError(
             f"The data has format version {version}, and this arrowpack reads up to "
-            f"{FORMAT_VERSION}. Upgrade arrowpack."
+            f"{NEWEST_FORMAT}. Upgrade arrowpack."
         )
 
 
-def tokens_metadata(tokens: Sequence[str]) -> dict[bytes, str]:
-    return {METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, "tokens": tokens})}
+def format_version(options: Options) -> int:
+    """The oldest that holds this output."""
+    return 2 if options.budgets else 1
 
 
-def recorded_tokens(schema: pa.Schema) -> list[str] | None:
+def added_name(stream: str, added: str) -> str:
+    """What a second stream's `seq_lengths`, `position_ids` or `segment_ids` is called."""
+    return f"{stream}_{added.removeprefix('seq_')}"
+
+
+def tokens_metadata(tokens: Sequence[str], streams: Sequence[str] | None) -> dict[bytes, str]:
+    """`streams` is None without budgets."""
+    recorded: dict[str, Any] = {"format_version": 1, "tokens": tokens}
+    if streams is not None:
+        recorded |= {"format_version": 2, "streams": streams}
+    return {METADATA_KEY: json.dumps(recorded)}
+
+
+def streams_in(schema: pa.Schema) -> list[str]:
+    """The second token streams of a packed table."""
+    at, recorded = schema.get_field_index(SEQ_LENGTHS), recorded_tokens(schema, "streams")
+    names = [name for name in schema.names[:at] if recorded is None or name in recorded]
+    return [name for name in names if added_name(name, SEQ_LENGTHS) in schema.names[at + 1 :]]
+
+
+def recorded_tokens(schema: pa.Schema, key: str = "tokens") -> list[str] | None:
     """The token columns of a packed table, or None if it has no metadata."""
     try:
         recorded = json.loads(schema.metadata[METADATA_KEY])
         require_known_format(recorded["format_version"])
-        return list(recorded["tokens"])
+        return list({"streams": (), **recorded}[key])
     except (KeyError, TypeError, json.JSONDecodeError, UnicodeError):
         return None
 

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from arrowpack.columns.budgets import measure_budgets
 from arrowpack.columns.copying.gather import Runs
 from arrowpack.columns.copying.kernels import INDEX_BITS
 from arrowpack.columns.index import Column, index_lists, index_values
@@ -17,10 +18,10 @@ from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import roles_of
 from arrowpack.columns.sizes import extra_bytes, is_wide, within_bytes
 from arrowpack.columns.validity import check_buffers
-from arrowpack.errors import Arg, RowError
+from arrowpack.errors import Arg, Placeholder, RowError
 from arrowpack.options import Options
 from arrowpack.planning.groups import Groups
-from arrowpack.planning.pieces import Pieces
+from arrowpack.planning.pieces import Pieces, cut
 from arrowpack.util.arrays import Ints
 from arrowpack.util.threads import map_in_order
 
@@ -49,6 +50,33 @@ class Sequences:
             self.columns[name] = self._selected(index_values(table.column(name)))
         self.groups = None if options.group_by is None else self._groups(table, options.group_by)
 
+        budgets = measure_budgets(table, roles.streams, options)
+        self.budgets = budgets and budgets.take(self._selection)
+        self.streams = {
+            name: Sequences(table.select([name]), options.for_stream(name), selection)
+            for name in roles.streams
+        }
+
+    def whole(self) -> Pieces:
+        """Each row as it is, even if it is empty or too long."""
+        return Pieces.whole(self.lengths, self.budgets)
+
+    def cut(self, tokens_before: int = 0) -> Pieces:
+        return cut(self.lengths, self.options, self.groups, self.budgets, tokens_before)
+
+    def stream_pieces(self, pieces: Pieces) -> list[tuple[Sequences, Pieces]]:
+        """Each second token stream, with its side of these pieces."""
+        if pieces.budgets is None:
+            return []
+        rows, kept = (
+            pieces.rows,
+            dict(zip(dict(self.options.budgets), pieces.budgets.sizes.T, strict=True)),
+        )
+        return [
+            (one, Pieces.shortened(rows, one.lengths[rows], kept[name].copy(), self.options))
+            for name, one in self.streams.items()
+        ]
+
     def _groups(self, table: pa.Table, name: str) -> Groups:
         starts, column = starts_group(keys_of(table, name)[self._selection]), self.columns[name]
         return Groups(starts.cumsum(), lambda row: column.at(np.array([row]))[0].as_py())
@@ -72,6 +100,8 @@ class Sequences:
                 f", but {self.roles.column!r} has {self.lengths[row]}. Token columns must be "
                 f"equally long. If {name!r} describes the whole sequence, pass ",
                 Arg("carry", [name]),
+                ". If it is a second stream of tokens, pass ",
+                Arg("budgets", {name: Placeholder("SIZE")}),
                 ".",
             )
 
@@ -86,9 +116,9 @@ class Sequences:
             return pieces
         full = self.lengths[pieces.rows]
         tails = np.where(pieces.lengths < full, np.minimum(pieces.lengths, keep), 0)
-        heads = pieces._replace(lengths=pieces.lengths - tails)
-        ends = Pieces(pieces.rows, full - tails, tails)
-        return Pieces(*(np.stack(pair, axis=1).ravel() for pair in zip(heads, ends, strict=True)))
+        starts = np.column_stack([pieces.starts, full - tails]).ravel()
+        lengths = np.column_stack([pieces.lengths - tails, tails]).ravel()
+        return Pieces(np.repeat(pieces.rows, 2), starts, lengths)
 
     def tokens(
         self, name: str, fragments: Pieces, total: int, pads: Ints | None = None
@@ -123,14 +153,16 @@ class Sequences:
 
     def extract(self, pieces: Pieces) -> pa.Table:
         """A copy of each piece, as a row of its own."""
-        roles, fragments = self.roles, self.fragments(pieces)
-        columns = {
-            name: Column(
-                gatherer, locations[fragments.rows] + fragments.starts * (name in roles.tokens)
-            )
-            for name, (gatherer, locations) in self.columns.items()
-        }
+        roles, lengths = self.roles, dict[str, Ints]()
+        columns: dict[str, Column] = {}
+        for sequences, own in [*self.stream_pieces(pieces), (self, pieces)]:
+            fragments = sequences.fragments(own)
+            lengths |= dict.fromkeys(sequences.roles.tokens, fragments.lengths)
+            for name, (gatherer, locations) in sequences.columns.items():
+                starts = locations[fragments.rows] + fragments.starts * (name in lengths)
+                columns[name] = Column(gatherer, starts)
         count, each = len(fragments.rows), len(fragments.rows) // max(len(pieces.rows), 1)
         joins = np.arange(count), np.arange(len(pieces.rows) + 1) * each
-        batches = build_rows(roles.pieces, columns, roles.tokens, fragments.lengths, *joins)
-        return pa.Table.from_batches(batches, roles.pieces)
+        return pa.Table.from_batches(
+            build_rows(roles.pieces, columns, lengths, *joins), roles.pieces
+        )

@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from arrowpack.columns.index import as_numpy, is_number
 from arrowpack.columns.packs import Packs
-from arrowpack.columns.padding import IGNORE_INDEX
 from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import Arg, RowError
-from arrowpack.options import INT32_MAX
+from arrowpack.options import IGNORE_INDEX, INT32_MAX
 from arrowpack.util.arrays import offsets_of
 
 BOUNDARIES, LARGE_IDS = "boundaries", "large_ids"
@@ -56,6 +55,9 @@ class Export(ABC):
 
     def ids(self, packs: Packs) -> NDArray[Any]:
         """Of all pieces, without padding."""
+        if not packs.lengths.all():
+            row = np.searchsorted(packs.offsets, packs.lengths.argmin(), "right") - 1
+            raise RowError("A sequence has no tokens in", row, f", which {self.name} can't hold.")
         values = packs.unpadded(self.column)
         ids = as_numpy(values)
         if values.null_count or not pa.types.is_integer(values.type):

@@ -74,7 +74,9 @@ def _plan(dataset: Dataset, options: Options, how: MapOptions) -> Assembly:
 
     count, groups = len(sequences.lengths), sequences.groups
     if how.batch_size is None or how.batch_size >= count:
-        return Assembly(sequences, plan_packs(sequences.lengths, options, groups))
+        return Assembly(
+            sequences, plan_packs(sequences.lengths, options, groups, sequences.budgets)
+        )
     plans, start = [], 0
     while start < count:
         stop = min(start + how.batch_size, count)
@@ -88,8 +90,9 @@ def _plan(dataset: Dataset, options: Options, how: MapOptions) -> Assembly:
 def _plan_batch(sequences: Sequences, start: int, stop: int) -> PackPlan:
     whole = sequences.groups
     groups = whole and Groups(whole.ids[start:stop], lambda row: whole.label(start + row))
+    budgets = sequences.budgets and sequences.budgets.take(slice(start, stop))
     with counting_rows_from(start):
-        plan = plan_packs(sequences.lengths[start:stop], sequences.options, groups)
+        plan = plan_packs(sequences.lengths[start:stop], sequences.options, groups, budgets)
     return replace(plan, pieces=plan.pieces._replace(rows=plan.pieces.rows + start))
 
 

@@ -18,6 +18,7 @@ from arrowpack.columns.schema import (
     SEQ_LENGTHS,
     recorded_tokens,
     require_column,
+    streams_in,
 )
 from arrowpack.errors import Arg, InvalidValueError, RowError, first_few, warn
 from arrowpack.formats.bridge import Bridge
@@ -111,6 +112,10 @@ def _columns(
     kept = [name for name in schema.names if name not in drop]
     if export.holds_any_column:
         return kept
+    if streams := streams_in(schema):
+        raise InvalidValueError(
+            f"{export.name} holds one stream of tokens, but the packs have {streams[0]!r} too."
+        )
     if lost := [name for name in kept if name not in (*tokens, *needed, POSITION_IDS)]:
         warn(
             f"{export.name} holds no values per sequence, so the export lacks {first_few(lost)}. "

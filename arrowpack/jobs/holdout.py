@@ -15,14 +15,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.columns.digest import combined, digest_rows, folded
-from arrowpack.columns.index import lengths_of
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import counting_rows_from
 from arrowpack.formats.base import reading
 from arrowpack.jobs.spill import table_writer
 from arrowpack.options import Options
-from arrowpack.planning.pieces import Pieces, cut
+from arrowpack.planning.pieces import Pieces
 from arrowpack.storage.target import Target
+from arrowpack.util.arrays import Ints
 from arrowpack.windows import SMALL_WINDOW, windows
 
 
@@ -40,7 +40,7 @@ class Holdout:
     ) -> Iterator[tuple[pa.Table, int]]:
         """Each table, and how many of its rows belong to the other split. `name` is the shard's.
 
-        Rows without tokens belong to the training split.
+        Empty rows belong to the training split.
         """
         saved = self.saved and self.saved.child(f"held-out-{name}.arrows")
         if not self.is_validation:
@@ -51,7 +51,7 @@ class Holdout:
         else:
             tables = (_only(*window) for window in self._windows(tables, first_row))
         for table in tables:
-            yield table, int(np.count_nonzero(lengths_of(self.column, table[self.column]) == 0))
+            yield table, int(np.count_nonzero(~_is_packed(Sequences(table, self.options))))
 
     def _training(
         self, tables: Iterable[pa.Table], first_row: int, saved: Target | None
@@ -63,7 +63,7 @@ class Holdout:
                     schema = sequences.roles.pieces
                     writer = writer or stack.enter_context(table_writer(saved, schema))
                     writer.write_table(_only(sequences, held))
-                yield _only(sequences, ~held), int(np.count_nonzero(sequences.lengths[held]))
+                yield _only(sequences, ~held), int(np.count_nonzero(_is_packed(sequences) & held))
 
     def _windows(
         self, tables: Iterable[pa.Table], first_row: int
@@ -72,14 +72,14 @@ class Holdout:
         for table, _ in windows(tables, self.options, SMALL_WINDOW):
             with counting_rows_from(first_row):
                 sequences = Sequences(table, self.options)
-                cut(sequences.lengths, self.options, sequences.groups)
+                sequences.cut()
             first_row += len(table)
             groups = None if sequences.groups is None else sequences.groups.ids
             yield sequences, is_held_out(table[self.column], groups, self.share)
 
     def only(self, names: list[str]) -> Holdout | None:
         """For reading only these columns. Without the tokens, rows can only be counted."""
-        if self.column not in names:
+        if not {self.column, *dict(self.options.budgets)} <= set(names):
             return None
         return replace(self, options=self.options.for_lengths(self.column, names))
 
@@ -99,9 +99,20 @@ def is_held_out(
     return np.repeat(uniform < share, np.diff(edges))
 
 
+def _is_packed(sequences: Sequences) -> NDArray[np.bool_]:
+    lengths, budgets = sequences.lengths, sequences.budgets
+    sizes: Ints = lengths if budgets is None else budgets.beside(lengths).sum(axis=1)
+    return sizes > 0
+
+
 def _only(sequences: Sequences, kept: NDArray[np.bool_]) -> pa.Table:
-    rows = np.arange(len(kept))
-    return sequences.extract(Pieces(rows, np.zeros_like(rows), sequences.lengths * kept))
+    budgets = sequences.budgets
+    budgets = budgets and budgets._replace(sizes=budgets.sizes * kept[:, None])
+    table = sequences.extract(Pieces.whole(sequences.lengths * kept, budgets))
+    for name in dict(sequences.options.budgets).keys() - sequences.streams.keys():
+        counts = table[name].take(pa.array(np.arange(len(kept)), mask=~kept))
+        table = table.set_column(table.schema.get_field_index(name), table.field(name), counts)
+    return table
 
 
 def _read(saved: Target) -> Iterator[pa.Table]:

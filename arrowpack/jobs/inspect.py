@@ -18,9 +18,11 @@ from arrowpack.jobs.shards import shards_of
 from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.text import TextStep, detect_encoder
 from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
+from arrowpack.planning.budgets import Budgets
 from arrowpack.planning.groups import Groups
 from arrowpack.planning.pack_plan import plan_packs
 from arrowpack.planning.pieces import count_cuts
+from arrowpack.report import BudgetUse
 from arrowpack.storage.sources import Location, find_files, parse_sources
 from arrowpack.text.options import TextOptions
 from arrowpack.util.arrays import Ints
@@ -41,6 +43,7 @@ class Outcome:
     padding: int
     tokens_dropped: int
     sequences_cut: int
+    budgets: dict[str, BudgetUse]
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,12 @@ def inspect_files(
         step, group_by = TextStep(encoder), for_text(options, encoder).group_by
         given, options = {**given, "group_by": group_by}, replace(options, group_by=group_by)
     named = [name for name in (options.column, options.group_by) if name is not None]
+    named = list(dict.fromkeys([*named, *dict(options.budgets), *options.carry]))
     corpus = Corpus.open(files, named if options.column else None, step, runner, DEFAULT_SHARD_SIZE)
     shards = shards_of(corpus, DEFAULT_SHARD_SIZE, options, runner)
-    lengths, groups, *_ = measure(corpus, shards, options, runner)
+    # Sequences that don't fit are an outcome here, not an error.
+    measuring = replace(options, overflow="drop") if options.budgets else options
+    lengths, groups, budgets, *_ = measure(corpus, shards, measuring, runner)
 
     non_empty = lengths[lengths > 0]
     percentiles = {}
@@ -98,7 +104,7 @@ def inspect_files(
         return parsed if step is None else for_text(parsed, step.encoder)
 
     outcomes = [
-        _outcome(lengths, groups, name, parse(size, name))
+        _outcome(lengths, groups, budgets, name, parse(size, name))
         for size in dict.fromkeys(seq_lengths or _likely_sizes(percentiles, given.get("align", 1)))
         for name in dict.fromkeys(strategies)
     ]
@@ -131,9 +137,13 @@ def _applies(strategy: str, given: dict[str, Any]) -> bool:
     return True
 
 
-def _outcome(lengths: Ints, groups: Groups | None, strategy: str, options: Options) -> Outcome:
-    plan = plan_packs(lengths, options, groups)
-    report = replace(count_cuts(lengths, plan.pieces, options), packs=len(plan))
+def _outcome(
+    lengths: Ints, groups: Groups | None, budgets: Budgets | None, strategy: str, options: Options
+) -> Outcome:
+    if budgets is not None and any(budgets.are_counts):
+        options = replace(options, overflow="drop")  # since they can't be truncated
+    plan = plan_packs(lengths, options, groups, budgets)
+    report = replace(count_cuts(lengths, plan.pieces, options, budgets), packs=len(plan))
     return Outcome(
         options.seq_length,
         strategy,
@@ -143,6 +153,7 @@ def _outcome(lengths: Ints, groups: Groups | None, strategy: str, options: Optio
         report.packs * options.seq_length - report.tokens_out,
         report.tokens_dropped,
         report.sequences_truncated + report.sequences_split + report.sequences_dropped,
+        report.budgets,
     )
 
 

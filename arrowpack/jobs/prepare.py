@@ -41,8 +41,8 @@ def prepare_files(
 
 
 def keeping_named_columns(encoder: Encoder, options: Options) -> Encoder:
-    """`carry` and `group_by` may name a column of the source."""
-    named = [*encoder.options.keep, *options.carry]
+    """`carry`, `budgets` and `group_by` may name a column of the source."""
+    named = [*encoder.options.keep, *options.carry, *dict(options.budgets)]
     if options.group_by and not (options.group_by == PAIR and encoder.row_format.name == "pairs"):
         named.append(options.group_by)
     return replace(encoder, options=replace(encoder.options, keep=tuple(dict.fromkeys(named))))
@@ -53,6 +53,10 @@ def for_text(options: Options, encoder: Encoder, split_text: bool = True) -> Opt
     values = {**options.to_json(), "carry": encoder.options.keep}
     if encoder.row_format.name == "pairs":
         values["group_by"] = options.group_by or PAIR
-    if split_text and encoder.row_format.name == "text" and options.group_by is None:
+    if (
+        split_text
+        and encoder.row_format.name == "text"
+        and not (options.group_by or options.budgets)
+    ):
         values["overflow"] = options.overflow or "split"
     return Options.parse(values.pop("seq_length"), values.pop("strategy"), values)

@@ -11,7 +11,7 @@ from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import counting_rows_from
 from arrowpack.jobs.reader import Reader
 from arrowpack.options import Options
-from arrowpack.planning.pieces import Pieces, cut
+from arrowpack.planning.pieces import Pieces
 from arrowpack.windows import SMALL_WINDOW, windows
 
 
@@ -32,7 +32,7 @@ def scan(
         for table, _ in windows(reader, options, window):
             with counting_rows_from(first_row):
                 sequences = Sequences(table, options)
-                pieces = cut(sequences.lengths, options, sequences.groups, tokens_before)
+                pieces = sequences.cut(tokens_before)
             yield Window(first_row, table, sequences, pieces)
             first_row += len(table)
             tokens_before += int(options.aligned(sequences.lengths).sum())

@@ -14,7 +14,6 @@ from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import Arg, InvalidValueError, NewerFormatError, RowError, naming
 from arrowpack.formats.base import File, reading
 from arrowpack.options import Options
-from arrowpack.planning.pieces import cut
 from arrowpack.storage.settings import Settings
 from arrowpack.text.encoder import PAIR, Encoder, Row, Tokenised
 from arrowpack.text.options import TEXT_OPTIONS, TextOptions
@@ -121,7 +120,7 @@ def _without_unreached_ends(table: pa.Table, mask: str, options: Options) -> pa.
             "loss mask. Leave one of the two out.",
         )
     sequences = Sequences(table, options)
-    pieces = cut(sequences.lengths, options, sequences.groups)
+    pieces = sequences.cut()
     truncated = pieces.take(np.flatnonzero(pieces.lengths < sequences.lengths[pieces.rows]))
     offsets, tails = offsets_of(sequences.lengths), np.minimum(truncated.lengths, options.keep_last)
     values = as_numpy(table[mask].combine_chunks().flatten()).copy()

@@ -98,7 +98,7 @@ class _Unpacker:
             packs = Packs(first)
             if row_index is not None:
                 require_column(corpus.schema.names, row_index, "row_index")
-        self._tokens = packs.tokens
+        self._tokens, self._streams = packs.tokens, list(packs.streams)
         self.schema = packs.unpacked_schema(without=None if keep_index else row_index)
 
     def _packs(self, shard: Shard, tick: Tick) -> Iterator[Packs]:
@@ -106,7 +106,8 @@ class _Unpacker:
         with Reader(shard, None, tick) as tables:
             for table in tables:
                 with counting_rows_from(first):
-                    packs = Packs(table.replace_schema_metadata(tokens_metadata(self._tokens)))
+                    metadata = tokens_metadata(self._tokens, self._streams)
+                    packs = Packs(table.replace_schema_metadata(metadata))
                 if packs.tokens != [name for name in self._tokens if name in table.column_names]:
                     file, row = tables.origin(first)
                     raise InvalidValueError(
@@ -161,6 +162,7 @@ class _Unpacker:
         """What `by_input_row` gives, and the length and the extra bytes of each piece."""
         name, found = self._row_index or "", [(np.empty(0, np.int64),) * 4]
         tokens = [one for one in self.schema.names if one in self._tokens]
+        # A second stream's bytes count like those of a carried list.
         roles = Columns(tokens, [one for one in self.schema.names if one not in tokens])
         wide = is_wide(self.schema, roles)
         for shard in self._shards:
@@ -177,10 +179,10 @@ class _Unpacker:
         return *by_input_row(rows, lengths, offsets_of(counts), name), lengths, extra
 
     def _joined(self, pieces: pa.Table, order: Ints, offsets: Ints) -> Part:
-        columns, lengths = {}, np.zeros(len(pieces), np.int64)
+        columns, lengths = {}, {}
         for name in self.schema.names:
-            if name in self._tokens:
-                columns[name], lengths = index_lists(name, pieces.column(name))
+            if name in (*self._tokens, *self._streams):
+                columns[name], lengths[name] = index_lists(name, pieces.column(name))
             else:
                 columns[name] = index_values(pieces.column(name))
-        return build_rows(self.schema, columns, self._tokens, lengths, order, offsets)
+        return build_rows(self.schema, columns, lengths, order, offsets)

@@ -128,6 +128,7 @@ def _require_mixable(sources: Sequence[RowGroups]) -> None:
             raise InvalidValueError(f"{packed.source} has no packs.")
         properties = {
             "seq_length": settings.options.seq_length,
+            "budgets": dict(settings.options.budgets),
             "position_start": settings.options.position_start,
             "the columns": sorted(one.schema.names),
         }

@@ -12,7 +12,13 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from arrowpack.columns.index import as_numpy, is_list
-from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, recorded_tokens
+from arrowpack.columns.schema import (
+    POSITION_IDS,
+    SEGMENT_IDS,
+    added_name,
+    recorded_tokens,
+    streams_in,
+)
 from arrowpack.columns.sizes import fixed_size
 from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import File, reading
@@ -145,6 +151,15 @@ def _token_bytes(schema: pa.Schema, packed: PackedOutput) -> int:
     """The size of the token columns in memory. Encoding can make them much smaller in a file."""
     options, report = packed.settings.options, packed.report
     names = {*(recorded_tokens(schema) or ()), POSITION_IDS, SEGMENT_IDS}
-    widths = [fixed_size(field.type.value_type) for field in schema if field.name in names]
-    tokens = report.packs * options.seq_length if options.pad else report.tokens_out
-    return tokens * sum(filter(None, widths))
+    totals = dict.fromkeys(
+        names, report.packs * options.seq_length if options.pad else report.tokens_out
+    )
+    for name in streams_in(schema):
+        use = report.budgets[name]
+        own = name, added_name(name, POSITION_IDS), added_name(name, SEGMENT_IDS)
+        totals |= dict.fromkeys(own, report.packs * use.capacity if options.pad else use.total_out)
+    return sum(
+        totals[field.name] * (fixed_size(field.type.value_type) or 0)
+        for field in schema
+        if field.name in totals
+    )

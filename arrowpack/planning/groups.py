@@ -50,11 +50,11 @@ def fit_groups(rows: Ints, lengths: Ints, groups: Groups, options: Options) -> I
             ".",
         )
     return np.minimum(
-        lengths, _shorten_longest(sizes, offsets, options.capacity_units) * options.align
+        lengths, shorten_longest(sizes, offsets, options.capacity_units) * options.align
     )
 
 
-def _shorten_longest(sizes: Ints, offsets: Ints, capacity: int) -> Ints:
+def shorten_longest(sizes: Ints, offsets: Ints, capacity: int) -> Ints:
     """Shorten the longest members of each group, all to the same length, until the group fits."""
     members, firsts = np.diff(offsets), offsets[:-1]
     level = np.zeros_like(members)

@@ -9,10 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from arrowpack.options import Options
+from arrowpack.planning.budgets import Budgets
 from arrowpack.planning.groups import Groups, run_offsets
-from arrowpack.planning.items import Items
+from arrowpack.planning.items import ONE_PIECE_EACH, Items
 from arrowpack.planning.pieces import Pieces, cut
-from arrowpack.planning.plans import STRATEGIES, LazyBound, lazy_bound
+from arrowpack.planning.plans import LazyBound, place
+from arrowpack.planning.strategies.vectors.items import Vectors
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 from arrowpack.util.intrinsics import prefetch
 from arrowpack.util.jit import kernel, unsigned
@@ -65,6 +67,12 @@ class PackPlan:
             return np.diff(self.output_offsets[self.offsets])
         return np.diff(offsets_of(options.aligned(np.diff(self.output_offsets)))[self.offsets])
 
+    def totals(self, per_piece: Ints) -> Ints:
+        """The sum in each pack."""
+        if not len(self):
+            return per_piece[:0]
+        return np.add.reduceat(per_piece[self.order], self.offsets[:-1])
+
     def widths(self, options: Options) -> Ints:
         """The length of each output row."""
         return np.full(len(self), options.seq_length) if options.pad else self.fills(options)
@@ -72,7 +80,7 @@ class PackPlan:
     @classmethod
     def join(cls, plans: Sequence[PackPlan]) -> PackPlan:
         """Concatenate plans. Their pieces must use the same row numbers."""
-        pieces = Pieces(*map(np.concatenate, zip(*(one.pieces for one in plans), strict=True)))
+        pieces = Pieces.join([one.pieces for one in plans])
         firsts = offsets_of(np.array([len(one.pieces.rows) for one in plans]))
         orders = [one.order + first for one, first in zip(plans, firsts, strict=False)]
         counts = np.concatenate([np.diff(one.offsets) for one in plans])
@@ -92,41 +100,51 @@ def _sum_in_order(order: Ints, lengths: Ints, offsets: Ints, overwrite: bool) ->
         offsets[i + 1] = total
 
 
-def plan_packs(lengths: Ints, options: Options, groups: Groups | None = None) -> PackPlan:
+def plan_packs(
+    lengths: Ints, options: Options, groups: Groups | None = None, budgets: Budgets | None = None
+) -> PackPlan:
     """The whole plan for sequences of these lengths."""
-    return shuffled(assign(cut(lengths, options, groups), options, groups), options)
+    return shuffled(assign(cut(lengths, options, groups, budgets), options, groups), options)
 
 
 def assign(
     pieces: Pieces, options: Options, groups: Groups | None = None, quick: bool = False
 ) -> PackPlan:
     """Assign pieces to packs."""
-    items = Items(
-        options.sizes(pieces.lengths),
-        options.capacity_units,
-        options.max_pieces,
-        multiple_of=options.multiple_of,
-        quick=quick,
-    )
-    if groups is not None:
-        runs = run_offsets(groups.ids[pieces.rows])
-        items = items._replace(
-            sizes=np.diff(offsets_of(items.sizes)[runs]), piece_counts=np.diff(runs)
-        )
-
-    mixed = None
+    runs = None if groups is None else run_offsets(groups.ids[pieces.rows])
+    items, mixed = _items(pieces, runs, options, quick), None
     if options.seed is not None and not options.keeps_order:
         mixed = _random(options.seed, items.sizes).permutation(len(items.sizes))
         items = items.take(mixed)
-    assignment = STRATEGIES[options.strategy](items)
+    assignment, bound = place(items, options.strategy)
     order, offsets = assignment.order, assignment.offsets
     if mixed is not None:
         order = mixed[order]
 
-    if groups is not None:
+    if runs is not None:
         members = np.diff(runs)[order]
         order, offsets = ranges(runs[order], members), offsets_of(members)[offsets]
-    return PackPlan(pieces, order, offsets, lazy_bound(items, assignment))
+    return PackPlan(pieces, order, offsets, bound)
+
+
+def _items(pieces: Pieces, runs: Ints | None, options: Options, quick: bool) -> Items | Vectors:
+    """An item is a piece, or the pieces between two of `runs`."""
+
+    def summed(sizes: Ints) -> Ints:
+        return sizes if runs is None or not len(sizes) else np.add.reduceat(sizes, runs[:-1])
+
+    if pieces.budgets is not None:
+        sizes, capacities = pieces.budgets.in_units(pieces.lengths, options)
+        members = 1 if runs is None else np.diff(runs)
+        return Vectors.of(summed(sizes), capacities, members, options.max_sequences, quick)
+    return Items(
+        summed(options.sizes(pieces.lengths)),
+        options.capacity_units,
+        options.max_pieces,
+        ONE_PIECE_EACH if runs is None else np.diff(runs),
+        options.multiple_of,
+        quick=quick,
+    )
 
 
 def shuffled(plan: PackPlan, options: Options) -> PackPlan:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
-from arrowpack.options import Options, Strategy
+from arrowpack.options import MAX_BUDGETS, MAX_SEQ_LENGTH, Options, Strategy
 from arrowpack.planning.bounds import lower_bound
 from arrowpack.planning.items import Assignment, Items
 from arrowpack.planning.strategies.balanced import balanced
@@ -19,9 +19,11 @@ from arrowpack.planning.strategies.best_fit import best_fit
 from arrowpack.planning.strategies.first_fit import first_fit_decreasing
 from arrowpack.planning.strategies.sequential import sequential
 from arrowpack.planning.strategies.tight.search import tight
+from arrowpack.planning.strategies.vectors import greedy, search
+from arrowpack.planning.strategies.vectors.items import Vectors
 from arrowpack.report import fill_ratio
 from arrowpack.util.arrays import Ints
-from arrowpack.util.checks import integers
+from arrowpack.util.checks import integer, integers, one_of
 
 LazyBound = Callable[[], int]
 """Computes a lower bound on request. For few items, that takes as long as the plan itself."""
@@ -34,6 +36,12 @@ STRATEGIES: dict[str, Callable[[Items], Assignment]] = {
     "sequential": sequential,
     "wrapped": sequential,  # of pieces that were cut to end where packs do
 }
+_VECTOR_STRATEGIES: dict[str, Callable[[Vectors], Assignment]] = {
+    "bfd": greedy.best_fit,
+    "ffd": greedy.first_fit,
+    "tight": search.tight,
+    "sequential": greedy.sequential,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +51,7 @@ class Plan:
     order: Ints
     offsets: Ints
     efficiency: float
-    """The share of the packs' capacity that is used, from 0 to 1."""
+    """The share of the packs' capacity that is used, from 0 to 1. Of several, the fullest."""
     _bound: LazyBound = field(repr=False)
 
     @cached_property
@@ -57,7 +65,7 @@ class Plan:
 
 def plan(
     lengths: ArrayLike,
-    seq_length: SupportsIndex,
+    seq_length: SupportsIndex | Sequence[SupportsIndex],
     strategy: Strategy = "bfd",
     *,
     max_sequences: int | None = None,
@@ -72,9 +80,20 @@ def plan(
 
     `strategy="balanced"` makes the number of packs a multiple of `multiple_of`, and the largest sum
     of `costs` in a pack as small as it can. The costs default to the lengths.
+
+    With several capacities, `lengths` has a row of as many sizes for each item.
+
+    >>> plan([[3, 1], [1, 3], [3, 0], [0, 0]], (4, 4)).order
+    array([1, 0, 2])
     """
+    if isinstance(seq_length, list | tuple) or np.ndim(cast(Any, seq_length)):
+        if costs is not None or multiple_of != 1:
+            raise InvalidValueError("costs and multiple_of need one capacity, not several.")
+        return _plan_vectors(lengths, seq_length, strategy, max_sequences)
     options = Options.parse(
-        seq_length, strategy, {"max_sequences": max_sequences, "multiple_of": multiple_of}
+        cast(SupportsIndex, seq_length),
+        strategy,
+        {"max_sequences": max_sequences, "multiple_of": multiple_of},
     )
     if options.strategy == "wrapped":
         raise InvalidValueError(
@@ -89,16 +108,50 @@ def plan(
             raise InvalidValueError(f"costs needs strategy='balanced', not {strategy!r}.")
         values = _costs(costs, len(np.asarray(lengths)))
         items = items._replace(costs=values if kept is None else values[kept])
-    assignment = STRATEGIES[options.strategy](items)
+    assignment, bound = place(items, options.strategy)
     return Plan(
         assignment.order if kept is None else kept[assignment.order],
         assignment.offsets,
         fill_ratio(int(sizes.sum()), len(assignment.offsets) - 1, capacity),
-        lazy_bound(items, assignment),
+        bound,
     )
 
 
-def lazy_bound(items: Items, assignment: Assignment) -> LazyBound:
+def _plan_vectors(given: ArrayLike, limits: Any, strategy: str, max_sequences: int | None) -> Plan:
+    one_of("strategy", strategy, list(_VECTOR_STRATEGIES))
+    if not 1 <= len(limits) <= MAX_BUDGETS:
+        raise InvalidValueError(f"Expected 1 to {MAX_BUDGETS} capacities, not {len(limits)}.")
+    capacities = np.array([integer("seq_length", one, 1, MAX_SEQ_LENGTH) for one in limits])
+    if max_sequences is not None:
+        max_sequences = min(integer("max_sequences", max_sequences, 1), MAX_SEQ_LENGTH)
+    try:
+        table = np.asarray(given)
+    except ValueError:  # rows of different lengths
+        table = np.empty(1)
+    if table.size and table.shape[1:] != capacities.shape:
+        raise InvalidValueError(
+            f"Expected a row of {len(capacities)} sizes for each item, one for each capacity."
+        )
+    sizes = integers("lengths", table.ravel()).reshape(-1, len(capacities))
+    for column, capacity in zip(sizes.T, capacities.tolist(), strict=True):
+        _sizes(column, capacity)  # which checks them
+    kept = np.flatnonzero(sizes.any(axis=1))
+    items = Vectors.of(sizes[kept].astype(np.int64), capacities, 1, max_sequences)
+    assignment, bound = place(items, strategy)
+    pairs, packs = zip(sizes.sum(axis=0), capacities, strict=True), len(assignment.offsets) - 1
+    filled = max(fill_ratio(int(total), packs, int(capacity)) for total, capacity in pairs)
+    return Plan(kept[assignment.order], assignment.offsets, filled, bound)
+
+
+def place(items: Items | Vectors, strategy: str) -> tuple[Assignment, LazyBound]:
+    if isinstance(items, Items):
+        assignment = STRATEGIES[strategy](items)
+        return assignment, _lazy_bound(items, assignment)
+    run = _VECTOR_STRATEGIES[strategy] if len(items.sizes) else greedy.sequential
+    return run(items), items.lower_bound
+
+
+def _lazy_bound(items: Items, assignment: Assignment) -> LazyBound:
     if assignment.by_size is None:
         counts = np.bincount(items.sizes)
         sizes = np.flatnonzero(counts)[::-1]

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from arrowpack.columns.schema import FORMAT_VERSION, require_known_format
+from arrowpack.columns.schema import format_version, require_known_format
 from arrowpack.errors import FileError, NewerFormatError
 from arrowpack.report import Report, report_from_json
 from arrowpack.storage.settings import Settings
@@ -31,7 +31,8 @@ class Footer(NamedTuple):
 
 def with_job(schema: pa.Schema, settings: Settings, **identity: str) -> pa.Schema:
     """`identity` is `inputs` or `part`."""
-    job = {"format_version": FORMAT_VERSION, "options": settings.to_json(), **identity}
+    version = format_version(settings.options)
+    job = {"format_version": version, "options": settings.to_json(), **identity}
     job["splits_files"] = settings.splits_files
     return schema.with_metadata({**schema.metadata, _JOB_KEY: json.dumps(job)})
 

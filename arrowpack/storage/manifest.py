@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, BinaryIO, TypeVar
 
-from arrowpack.columns.schema import FORMAT_VERSION, require_known_format
+from arrowpack.columns.schema import format_version, require_known_format
 from arrowpack.errors import Arg, FileError, InvalidValueError, NewerFormatError
 from arrowpack.formats.base import File, reading
 from arrowpack.report import Report, report_from_json
@@ -89,7 +89,7 @@ class Manifest:
 
     def save(self, folder: Target) -> None:
         stored = {
-            "format_version": FORMAT_VERSION,
+            "format_version": format_version(self.settings.options),
             "arrowpack_version": version(),
             "finished": self.report is not None,
             "options": self.settings.to_json(),

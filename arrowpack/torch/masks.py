@@ -41,9 +41,13 @@ def attention_mask(
     layers: tuple[LayerType, ...],
     form: MaskForm,
     dtype: torch.dtype,
+    keys: torch.Tensor | None = None,
 ) -> torch.Tensor | dict[str, torch.Tensor]:
-    """transformers uses a given mask unchanged in every layer, or a dict by the layer's type."""
-    same = segments[:, :, None] == segments[:, None, :]
+    """transformers uses a given mask unchanged in every layer, or a dict by the layer's type.
+
+    A cell sees the cells of its segment: those in `keys`, if that is given.
+    """
+    same = segments[:, :, None] == (segments if keys is None else keys)[:, None, :]
     same = same.tril() if causal else same
 
     def mask(layer: LayerType) -> torch.Tensor:

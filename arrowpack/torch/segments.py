@@ -39,6 +39,8 @@ def integers_of(row: Row, name: str, count: int | None = None) -> Ints:
 def segments_of(row: Row, width: int) -> Segments:
     """Padding is found from lengths and segment ids, never from token values."""
     pieces = integers_of(row, SEQ_LENGTHS) if SEQ_LENGTHS in row else None
+    if pieces is not None:
+        pieces = pieces[pieces != 0]  # such a piece has tokens only in another stream
     if pieces is not None and pieces.sum() == width and pieces.min(initial=1) > 0:
         return Segments(pieces, np.zeros(len(pieces), np.bool_))
 

@@ -1,7 +1,9 @@
-"""What a release wrote opens in every later one. The files in `format-1/` are never made again."""
+"""What a release wrote opens in every later one. The files in `format-*/` are never made again."""
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import make_dataclass
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 import arrowpack as ap
 from arrowpack.options import Options
 from arrowpack.storage.settings import Settings
-from tests.helpers import read_packs
+from tests.helpers import ROOT, SMALL, read_packs
 
 STORED = Path(__file__).parent / "format-1"
 ROWS = [
@@ -89,3 +91,46 @@ def test_a_job_in_format_1_keeps_its_files_whole(stopped, tmp_path):
     resume(*stopped)
     resume(tmp_path / "new", stopped[1])
     assert len(identities(stopped[0])) == 2 < len(identities(tmp_path / "new"))
+
+
+@pytest.mark.parametrize("name", ["folder", "file.parquet"])
+def test_format_2_unpacks_loads_and_verifies(cli, tmp_path, name):
+    stored = STORED.with_name("format-2")
+    lines = (stored / "rows.jsonl").read_text(encoding="utf-8").splitlines()
+    rows = [row for row in map(json.loads, lines) if row["input_ids"] or row["labels"]]
+    assert ap.unpack(read_packs(stored / name), row_index="row").to_pylist() == rows
+    assert cli("unpack", stored / name, tmp_path / "rows", "--row-index", "row").code == 0
+    assert read_packs(tmp_path / "rows").to_pylist() == rows
+    assert sum(len(pack["labels_lengths"]) for pack in ap.PackedDataset(stored / name)) == len(rows)
+    assert cli("verify", stored / "rows.jsonl", stored / name).code == 0
+
+
+def test_resuming_a_job_in_format_2_rewrites_no_finished_part(tmp_path):
+    stored = STORED.with_name("format-2")
+    folder, source = shutil.copytree(stored / "folder", tmp_path / "folder"), stored / "rows.jsonl"
+    manifest = json.loads((folder / "_arrowpack.json").read_text(encoding="utf-8"))
+    manifest["inputs"][0].update(path=source.as_posix(), modified_ns=source.stat().st_mtime_ns)
+    (folder / "_arrowpack.json").write_text(json.dumps({**manifest, "finished": False}))
+    (folder / "part-00001.parquet").unlink()
+    finished, options = identities(folder), manifest["options"]
+    del options["transform"]
+    ap.pack_files(source, folder, **options)
+    assert identities(folder) > finished > set()
+    assert read_packs(folder).equals(read_packs(stored / "folder"))
+
+
+@pytest.mark.slow
+def test_the_first_release_reads_new_output_unless_it_has_budgets(corpus, tmp_path):
+    archive = tmp_path / "release.tar"
+    if subprocess.run(["git", "archive", "-o", archive, "21a2537"], cwd=ROOT).returncode:
+        pytest.skip("this clone has no history")
+    subprocess.run(["tar", "xf", archive], cwd=tmp_path, check=True)
+
+    def verified_by_release(name, **options):
+        ap.pack_files(corpus, tmp_path / name, 64, **SMALL, **options)
+        command = [sys.executable, "-m", "arrowpack", "verify", corpus, name]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    for name in ("folder", "file.parquet"):
+        assert verified_by_release(name).stdout.startswith("Verified")
+        assert "Upgrade" in verified_by_release(f"2-{name}", budgets={"labels": 64}).stderr

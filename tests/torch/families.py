@@ -4,10 +4,12 @@
 """
 
 import copy
+import re
 import sys
 import warnings
 from collections import defaultdict
 from contextlib import suppress
+from inspect import signature
 
 import numpy as np
 import torch
@@ -23,11 +25,18 @@ ENCODERS = [
     *["albert", "bert", "camembert", "deberta", "deberta-v2", "distilbert", "electra", "eurobert"],
     *["modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta"],
 ]
-MULTIMODAL = ["llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl"]
+SEQ2SEQ, VISION = "Encoder-decoder", "Vision-language"
 GROUPS = {
     "Causal": (transformers.AutoModelForCausalLM, CAUSAL),
     "Encoders": (transformers.AutoModelForMaskedLM, ENCODERS),
-    "Vision-language, on text": (transformers.AutoModelForImageTextToText, MULTIMODAL),
+    SEQ2SEQ: (
+        transformers.AutoModelForSeq2SeqLM,
+        ["bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5", "t5gemma", "umt5"],
+    ),
+    VISION: (
+        transformers.AutoModelForImageTextToText,
+        ["llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl"],
+    ),
 }
 SEQUENCES = [np.random.default_rng(n).integers(5, 90, n).tolist() for n in (7, 2, 26, 1, 13, 19, 6)]
 LAYERS = 4
@@ -40,14 +49,14 @@ _SIZES = {
     "input_embedding_size output_embedding_size",
     48: "intermediate_size ffn_dim n_inner d_inner dff hidden_dim ffn_hidden_size "
     "decoder_ffn_dim encoder_ffn_dim moe_intermediate_size shared_expert_intermediate_size "
-    "dim_ff intermediate_size_mlp shared_intermediate_size dense_intermediate_size "
+    "d_ff dim_ff intermediate_size_mlp shared_intermediate_size dense_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size "
     "prefix_dense_intermediate_size feed_forward_size",
     32: "index_n_heads",
     16: "head_dim d_head dim_head v_head_dim kv_channels kv_lora_rank q_lora_rank o_lora_rank "
     "global_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim "
     "index_head_dim attention_head_dim mamba_d_head mamba_head_dim "
-    "hidden_size_per_layer_input qk_head_dim swa_head_dim",
+    "d_kv hidden_size_per_layer_input qk_head_dim swa_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state state_size ssm_state_size "
     "mamba_n_heads mamba_num_heads laurel_rank local_attention mamba_chunk_size chunk_size",
     5: "sliding_window sliding_window_size attention_chunk_size window_size "
@@ -72,6 +81,10 @@ UNSET = [
     "n_shared_experts",
 ]
 SPECIAL = {
+    "clip_vision_model": {"image_size": 8, "patch_size": 4},
+    "qwen2_vl_vision": {"patch_size": 2},
+    "qwen2_5_vl_vision": {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [1]},
+    "qwen3_vl_vision": {"patch_size": 2, "deepstack_visual_indexes": [0]},
     "zaya": {"num_experts_per_tok": 1},
     "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
     "dbrx": {
@@ -120,11 +133,13 @@ def tiny_settings(config):
             distinct = [one for at, one in enumerate(value) if one not in value[:at]]
             settings[name] = [TINY.get(name, one) for one in (distinct * LAYERS)[:LAYERS]]
         elif (
-            name.endswith("token_id")
+            name.endswith(("token_id", "token_index"))
             and value is not None
             and not (type(value) is int and value < 5)
         ):
-            settings[name] = 3 if name[:3] in ("pad", "bos", "eos") else 100 + len(name)
+            settings[name] = (
+                3 if name[:3] in ("pad", "bos", "eos") else 100 + sum(name.encode()) % 28
+            )
         elif name in ("initializer_range", "init_std") and value:
             settings[name] = 0.1  # large enough that attending to another sequence shows
     if "qk_rope_head_dim" in settings and settings.get("head_dim"):
@@ -136,6 +151,8 @@ def tiny_settings(config):
 def tiny_model(family, group="Causal", attention=None, **changes):
     default, auto = transformers.AutoConfig.for_model(family), GROUPS[group][0]
     settings = tiny_settings(default) | changes
+    if group == SEQ2SEQ and settings.get("decoder_start_token_id") is None:
+        settings["decoder_start_token_id"] = 2
     if group == "Causal" and "is_decoder" in settings:
         settings["is_decoder"] = True
     config = type(default).from_dict(settings)
@@ -147,23 +164,30 @@ def tiny_model(family, group="Causal", attention=None, **changes):
     return auto.from_config(config, attn_implementation=attention, dtype=torch.float32).eval()
 
 
+def is_seq2seq(model):
+    return "decoder_input_ids" in signature(model.forward).parameters
+
+
 def alone(model):
     """The logits of each sequence, and the mean loss over all targets."""
     logits, total, targets = [], 0, 0
     for sequence in SEQUENCES:
-        ids = torch.tensor([sequence])
-        output = model(input_ids=ids, labels=ids.where(torch.arange(len(sequence)) > 0, -100))
+        ids, first = torch.tensor([sequence]), int(not is_seq2seq(model))
+        output = model(input_ids=ids, labels=ids.where(torch.arange(len(sequence)) >= first, -100))
         logits.append(output.logits[0])
-        if len(sequence) > 1:
-            total, targets = total + output.loss * (len(sequence) - 1), targets + len(sequence) - 1
+        if count := len(sequence) - first:
+            total, targets = total + output.loss * count, targets + count
     return logits, total / targets
 
 
 def largest_gap(model, collator, **options):
     """In the loss or in any logit. The collator needs `sequence_ids=True`."""
-    batch = collator(ap.pack({"input_ids": SEQUENCES}, 44, "sequential", **options))
+    rows = {"input_ids": SEQUENCES}
+    if is_seq2seq(model):
+        rows["labels"], options["budgets"] = SEQUENCES, {"labels": 44}
+    batch = collator(ap.pack(rows, 44, "sequential", **options))
     with torch.no_grad():
-        output = model(**{name: batch[name] for name in batch if name != "sequence_ids"})
+        output = model(**{name: batch[name] for name in batch if "sequence_ids" not in name})
         logits, loss = alone(model)
     found = torch.cat(split_sequences(output.logits, batch))
     gaps = [(found - torch.cat(logits)).abs().nan_to_num().max(), (output.loss - loss).abs()]
@@ -174,6 +198,22 @@ def form_of(collator):
     if not collator.packed:
         return "One padded row per sequence"
     return "A mask" if collator.mask else "Boundaries" if collator.flash_attention else "Positions"
+
+
+def listed_form(family, group):
+    """According to the table in docs/models.md."""
+    table = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
+    return re.search(rf"\| {group} \| ([^|]+) \|.* {family}[, ]", table)[1]
+
+
+def gradients(model, loss):
+    weights = {name: one for name, one in model.named_parameters() if one.requires_grad}
+    found = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+    return dict(zip(weights, found, strict=True))
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def outcome(family, group):

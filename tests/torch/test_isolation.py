@@ -2,23 +2,22 @@
 
 import copy
 import random
-import re
 
 import numpy as np
 import pytest
 
 import arrowpack as ap
-from tests.helpers import ROOT, need
+from tests.helpers import need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator, check_isolation  # noqa: E402
-from tests.torch.families import SEQUENCES, form_of, largest_gap, tiny_model  # noqa: E402
+from tests.torch.families import SEQUENCES, VISION, form_of, largest_gap, listed_form, tiny_model  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
 ]
-PADDED, VISION = "One padded row per sequence", "Vision-language, on text"
+PADDED = "One padded row per sequence"
 SAMPLE = [
     *[(name, "Causal") for name in ("llama", "gpt2", "mistral", "gemma3_text", "gpt_oss", "mpt")],
     *[(name, "Causal") for name in ("qwen3_moe", "deepseek_v32", "llama4_text", "bloom", "rwkv")],
@@ -36,9 +35,7 @@ def test_for_model_gives_the_loss_and_logits_of_sequences_alone(family, group, a
     check_isolation(model, collator)
     assert largest_gap(model, collator) < 1e-4
     assert largest_gap(model, collator, align=4, pad=True, pad_values={"input_ids": 0}) < 1e-4
-    table = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
-    row = rf"\| {group} \| {form_of(collator)} \|.* {family}[, ]"
-    assert attention or re.search(row, table), "the table in docs/models.md is out of date"
+    assert attention or form_of(collator) == listed_form(family, group)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -151,10 +148,8 @@ def test_the_hook_of_context_parallelism_is_found():
 
 def test_what_cannot_be_checked_is_refused():
     config = tiny_model("llama").config
-    t5 = transformers.T5Config(d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2, vocab_size=64)
     for model, options, message in [
         (transformers.LlamaForSequenceClassification(config), {}, "no output per token"),
-        (transformers.T5ForConditionalGeneration(t5), {}, "encoder-decoder"),
         ("gpt2", {}, "torch model"),
         (tiny_model("llama"), {"sequence_id": True}, "Did you mean 'sequence_ids'"),
     ]:

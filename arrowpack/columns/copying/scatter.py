@@ -57,7 +57,8 @@ class Scatter:
 
     def values(self, start: int, count: int) -> dict[str, pa.Array]:
         """Of each column, a range of the packed tokens that is within one slab."""
-        slab = bisect_right(self._starts, start) - 1
+        # Under budgets, the last packs may have no token in this stream.
+        slab = bisect_right(self._starts, start, hi=len(self._starts) - 1) - 1
         start -= self._starts[slab]
         arrays = {}
         for name, gatherer in self.gatherers.items():

@@ -39,7 +39,8 @@ def warn_of_windows(packed: PackedOutput, sources: int, shards: int) -> None:
             ".",
         )
     packs = report.packs
-    if options.keeps_order or not _is_excess(packs, shards, report.tokens_out / options.seq_length):
+    floor = report.tokens_out / options.seq_length
+    if options.keeps_order or options.budgets or not _is_excess(packs, shards, floor):
         return
     fewest = _packs_in_one_plan(_histogram(packed), options)
     if _is_excess(packs, shards, fewest):

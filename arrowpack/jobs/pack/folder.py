@@ -21,6 +21,7 @@ from arrowpack.formats.parquet import (
 from arrowpack.jobs.pack.parts import Part
 from arrowpack.jobs.pack.work import Work, write_packs
 from arrowpack.jobs.runner import Runner, Task, Tick
+from arrowpack.options import Options
 from arrowpack.report import Report, summed
 from arrowpack.storage.claim import Claim, claimed
 from arrowpack.storage.destination import (
@@ -106,10 +107,10 @@ def _complete(
     manifest.inputs, manifest.origins, manifest.failed = work.inputs, planned, False
     save()
     missing = [number for number, name in enumerate(names) if name not in done]
-    tasks, seq_length = [], work.settings.options.seq_length
+    tasks, options = [], work.settings.options
     for number, part in zip(missing, partitioning.parts(missing), strict=True):
         key, path = partitioning.keys[number], folder.child(names[number])
-        write = partial(_write_part, part, path, work.schema(part=key), key, seq_length)
+        write = partial(_write_part, part, path, work.schema(part=key), key, options)
         tasks.append(Task(write, part.size))
     work.runner.run("Packing", tasks, record)
 
@@ -119,10 +120,10 @@ def _complete(
 
 
 def _write_part(
-    part: Part, path: Target, schema: pa.Schema, key: str, seq_length: int, tick: Tick
+    part: Part, path: Target, schema: pa.Schema, key: str, options: Options, tick: Tick
 ) -> _Finished:
     with path.create() as file:
-        report = write_packs(file, schema, [part], partial(summed, seq_length=seq_length), tick)
+        report = write_packs(file, schema, [part], partial(summed, options=options), tick)
         return _Finished(PartRecord.of(path.name, file, report.packs), key, report)
 
 

@@ -29,14 +29,15 @@ from arrowpack.jobs.scan import scan
 from arrowpack.jobs.shards import shards_of
 from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill
 from arrowpack.options import Options
+from arrowpack.planning.budgets import Budgets
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
-from arrowpack.planning.pieces import Pieces
+from arrowpack.planning.pieces import count_cuts
 from arrowpack.report import OnReport, Report, summed
 from arrowpack.storage.manifest import Input, digest
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.target import Target
 from arrowpack.table import cutting_report
-from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.arrays import Ints
 from arrowpack.windows import DEFAULT_WINDOW
 
 
@@ -50,24 +51,27 @@ class GlobalPlan:
             self._shards, self._tally = tokenise_to_disk(
                 self._shards, corpus.schema, options, scratch, runner
             )
-        self._lengths, groups, self._firsts, wide = measure(
+        self._lengths, groups, self._budgets, self._firsts, wide = measure(
             corpus, self._shards, options, runner, sizes=True
         )
-        self._plan = plan = plan_packs(self._lengths, options, groups)
+        self._plan = plan = plan_packs(self._lengths, options, groups, self._budgets)
 
         # A part is held in memory, so it is smaller than a shard, which is only streamed.
         limit = min(settings.shard_size, 2 * DEFAULT_WINDOW)
         extra = np.zeros(len(plan), np.int64)
         if wide is not None:
-            rows, _, lengths = plan.pieces.take(plan.order)
-            extra = np.diff(offsets_of(wide[0][rows] + wide[1][rows] * lengths)[plan.offsets])
-        self._edges = bucket_edges(plan.fills(options), np.diff(plan.offsets), extra, limit)
+            rows, lengths = plan.pieces.rows, plan.pieces.lengths
+            extra = plan.totals(wide[0][rows] + wide[1][rows] * lengths)
+        tokens = plan.fills(options)
+        if plan.pieces.budgets is not None:
+            tokens = tokens + plan.totals(plan.pieces.budgets.tokens())
+        self._edges = bucket_edges(tokens, np.diff(plan.offsets), extra, limit)
         sha256 = hashlib.sha256()
         for array in (plan.order, plan.offsets, self._edges):
             sha256.update(array.data)
         job = settings.identity(), sha256.hexdigest()
         self.keys = [digest(*job, number) for number in range(len(self._edges) - 1)]
-        self._cutting = Report(seq_length=options.seq_length)
+        self._cutting = summed([], options)
 
     def origins(self, inputs: Mapping[str, Input]) -> list[str]:
         """Any part may hold rows of any file."""
@@ -85,13 +89,14 @@ class GlobalPlan:
             first, stop = self._firsts[number : number + 2].tolist()
             lengths, own = self._lengths[first:stop], positions[bounds[number] : bounds[number + 1]]
             shard = replace(shard, first_row=first)
-            work = _ShardSpill(shard, options, self._column, lengths, own, tokens_before)
+            sizes = _sizes(lengths, self._budgets and self._budgets.take(slice(first, stop)))
+            work = _ShardSpill(shard, options, self._column, sizes, own, tokens_before)
             tokens_before += int(options.aligned(lengths).sum())
             path = self._scratch.child(f"{number}.arrows")
             tasks.append(Task(partial(work.run, path, edges, wanted), shard.size))
         results = self._runner.run("Sorting", tasks)
 
-        self._cutting = summed((report for _, report in results), options.seq_length)
+        self._cutting = summed((report for _, report in results), options)
         segments = by_bucket((one for some, _ in results for one in some), len(self.keys))
         parts: list[Part] = []
         for number in numbers:
@@ -106,6 +111,10 @@ class GlobalPlan:
         return replace(report, packs=packs, lower_bound=bound() if bound else None)
 
 
+def _sizes(lengths: Ints, budgets: Budgets | None) -> Ints:
+    return lengths if budgets is None else budgets.beside(lengths)
+
+
 @dataclass(frozen=True)
 class _ShardSpill:
     """One shard's share of the plan."""
@@ -113,7 +122,7 @@ class _ShardSpill:
     shard: Shard
     options: Options
     column: str
-    lengths: Ints
+    sizes: Ints
     """Of its rows, as they were planned."""
     positions: Ints
     """Of its pieces, among all pieces of the output."""
@@ -125,17 +134,18 @@ class _ShardSpill:
         reports: list[Report] = []
         reader = Reader(self.shard, self.column, tick)
         segments = spill(path, self._sorted_pieces(reader, reports.append), edges, wanted)
-        return segments, reader.tally.applied_to(summed(reports, self.options.seq_length))
+        return segments, reader.tally.applied_to(summed(reports, self.options))
 
     def _sorted_pieces(
         self, reader: Reader, on_report: OnReport
     ) -> Iterator[tuple[pa.Table, Ints]]:
-        lengths, positions = self.lengths, self.positions  # of what is not yet read
+        sizes, positions = self.sizes, self.positions  # of what is not yet read
         for first_row, _, sequences, pieces in scan(
             reader, self.options, DEFAULT_WINDOW, self.tokens_before
         ):
-            planned, lengths = np.split(lengths, [len(sequences.lengths)])
-            self._require_unchanged(np.array_equal(planned, sequences.lengths))
+            planned, sizes = np.split(sizes, [len(sequences.lengths)])
+            found = _sizes(sequences.lengths, sequences.budgets)
+            self._require_unchanged(np.array_equal(planned, found))
             own, positions = np.split(positions, [len(pieces.rows)])
             on_report(cutting_report(sequences, pieces))
             order = np.argsort(own)
@@ -143,7 +153,7 @@ class _ShardSpill:
                 some = pieces.take(order[batch])
                 numbers = as_arrow(some.rows + first_row)
                 yield sequences.extract(some).append_column("", numbers), own[order[batch]]
-        self._require_unchanged(not len(lengths))
+        self._require_unchanged(not len(sizes))
 
     def _require_unchanged(self, unchanged: bool) -> None:
         if not unchanged:
@@ -167,12 +177,10 @@ class _SpilledPart:
         last = table.num_columns - 1
         numbers = table.column(last).to_numpy().astype(np.int64)
         sequences = Sequences(table.remove_column(last), self.options)
-        plan = PackPlan(Pieces.whole(sequences.lengths), order, self.offsets)
+        plan = PackPlan(sequences.whole(), order, self.offsets)
         for batch in Assembly(sequences, plan, numbers).batches():
             share = self.size * len(batch) / len(plan)
             tick(share, round(share))
             yield batch
-        seq_length, tokens = self.options.seq_length, self.size
-        on_report(
-            Report(seq_length=seq_length, packs=len(plan), tokens_in=tokens, tokens_out=tokens)
-        )
+        kept = count_cuts(sequences.lengths, plan.pieces, self.options, sequences.budgets)
+        on_report(replace(kept, sequences=0, packs=len(plan)))  # its rows are pieces

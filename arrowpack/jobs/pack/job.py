@@ -63,7 +63,7 @@ def _write_splits(work: Work, folder: Target, share: float) -> Report:
             corpus = work.corpus.split(settings, claim.scratch if settings.text else None)
             split = replace(work, corpus=corpus, settings=settings)
             reports.append(write_folder(split, folder.child(name)))
-    total = summed(reports, work.settings.options.seq_length)
+    total = summed(reports, work.settings.options)
     for name, report in zip(SPLITS, reports, strict=True):
         if total.packs and not report.packs:
             warn(

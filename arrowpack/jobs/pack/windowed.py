@@ -47,7 +47,7 @@ class Windowed:
         return [self._parts[number] for number in numbers]
 
     def total(self, reports: Sequence[Report]) -> Report:
-        return summed(reports, self._options.seq_length)
+        return summed(reports, self._options)
 
 
 @dataclass(frozen=True)
@@ -71,4 +71,4 @@ class _ShardPart:
             ):
                 tick(0, 0)
                 yield batch
-        on_report(tables.tally.applied_to(summed(reports, self.options.seq_length)))
+        on_report(tables.tally.applied_to(summed(reports, self.options)))

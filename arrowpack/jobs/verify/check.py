@@ -139,6 +139,10 @@ def _false_counts(packed: PackedOutput, report: Report, packs: Mapping[File, int
         if name == "lower_bound":
             if stored is not None and stored > report.packs:
                 yield f"The stored report has lower_bound {stored:,}, but there are fewer packs."
+        elif name == "budgets":
+            for column in stored | report.budgets:
+                if (one := stored.get(column)) != (other := report.budgets.get(column)):
+                    yield f"The stored report has {one} for {column!r}, but the data has {other}."
         elif stored not in (None, found := getattr(report, name)):
             yield f"The stored report has {name} {stored:,}, but the data has {found:,}."
     listed = {part.name: part.packs for part in packed.parts}

@@ -14,7 +14,6 @@ from arrowpack.columns.schema import SEQ_LENGTHS, Roles
 from arrowpack.columns.sequences import Sequences
 from arrowpack.options import Options
 from arrowpack.planning.pack_plan import PackPlan
-from arrowpack.planning.pieces import Pieces
 from arrowpack.util.arrays import offsets_of
 
 
@@ -22,11 +21,21 @@ def broken_rules(
     table: pa.Table, packs: Packs, pieces: pa.Table, roles: Roles, options: Options
 ) -> Iterator[tuple[str, int]]:
     """Each broken rule, in words that follow "row 3", with the first pack that breaks it."""
-    plan = PackPlan(Pieces.whole(packs.lengths), np.arange(len(pieces)), packs.offsets)
-    filled = np.diff(offsets_of(np.minimum(packs.lengths, 1))[packs.offsets])
+    sequences = Sequences(pieces.select(roles.pieces.names), options)
+    plan = PackPlan(sequences.whole(), np.arange(len(pieces)), packs.offsets)
+    sizes, capacities = options.sizes(packs.lengths)[:, None], [options.capacity_units]
+    if sequences.budgets is not None:
+        sizes, in_units = sequences.budgets.in_units(packs.lengths, options)
+        capacities = in_units.tolist()
+    filled, *totals = (
+        np.diff(offsets_of(one)[packs.offsets])
+        for one in (np.minimum(sizes.sum(axis=1), 1), *sizes.T)
+    )
+    rules = [f"is longer than {options.seq_length:,} tokens"]
+    rules += [f"is over the budget of {size:,} for {name!r}" for name, size in options.budgets]
     limits = {
         "is empty, or has an empty piece": (filled == 0) | (filled < packs.counts),
-        f"is longer than {options.seq_length:,} tokens": plan.fills(options) > options.seq_length,
+        **{rule: total > most for rule, total, most in zip(rules, totals, capacities, strict=True)},
         f"has more than {options.max_pieces:,} pieces": packs.counts > options.max_pieces,
     }
     broken = [(rule, int(where.argmax())) for rule, where in limits.items() if where.any()]
@@ -35,9 +44,8 @@ def broken_rules(
         return
 
     # Padding and the added columns follow from the pieces, so build them again and compare.
-    sequences = Sequences(pieces.select(roles.pieces.names), options)
     expected = Assembly(sequences, plan).table()
-    for name in [*packs.added, *(roles.tokens if options.pads else ())]:
+    for name in [*packs.added, *((*roles.tokens, *roles.streams) if options.pads else ())]:
         if name != SEQ_LENGTHS and not table[name].equals(expected[name]):
             # Unlike `equals`, digests treat NaN as equal to NaN.
             differs = digest_rows(table.select([name])) != digest_rows(expected.select([name]))

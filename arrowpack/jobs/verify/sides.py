@@ -25,7 +25,7 @@ from arrowpack.jobs.verify.matcher import OUTPUT, SOURCE
 from arrowpack.jobs.verify.rules import broken_rules
 from arrowpack.options import Options
 from arrowpack.planning.pieces import Pieces
-from arrowpack.report import Report
+from arrowpack.report import summed
 from arrowpack.storage.settings import Settings
 from arrowpack.table import cutting_report
 from arrowpack.util.arrays import Ints, ranges
@@ -63,7 +63,7 @@ def _pairs(digests: Ints) -> Ints:
 class SourceSide:
     def __init__(self, corpus: Corpus, settings: Settings) -> None:
         self._corpus, self._settings = corpus, settings
-        self.report = Report(seq_length=settings.options.seq_length)
+        self.report = summed([], settings.options)
         """What packing the source gives, but for the packs."""
 
     def steps(self, shards: Sequence[Shard], tick: Tick) -> Iterator[Step]:

@@ -1,0 +1,1 @@
+"""Strategies for items that have a size in each of several budgets."""

@@ -1,0 +1,198 @@
+"""A few sequences and their outputs alone, to compare collators with."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
+from arrowpack.errors import ArrowpackError, ArrowpackWarning, InvalidValueError
+from arrowpack.torch.collator import Collator
+from arrowpack.torch.media import Array
+from arrowpack.torch.probe import Probe, errors
+from arrowpack.torch.samples import Sample
+from arrowpack.torch.vision import TOKEN_TYPES
+
+Collate = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
+Inputs = Mapping[str, Array]
+"""What the model takes for one sequence."""
+
+_PACKS = ((5, 17, 3), (4, 9))
+"""The lengths in each probe pack. Some pass the shortened windows, and none starts on a chunk."""
+_TARGETS = ((8, 11, 4), (3, 13))
+_WATCHED = (1, 4)
+_TOKEN_COLUMNS = ("input_ids", "labels", "token_type_ids", TOKEN_TYPES)
+
+
+class IsolationError(InvalidValueError):
+    """A packed sequence doesn't get the output that it gets alone."""
+
+
+class Trial:
+    """Packs of sequences, each of which must get the output that it gets alone."""
+
+    def __init__(self, probe: Probe, packs: Sequence[Sequence[Inputs]]) -> None:
+        self.probe, self._packs = probe, packs
+        self.sequences = list(chain(*packs))
+        self.columns = {name for inputs in self.sequences for name in inputs}
+        self.alone = [probe.run(inputs)[0] for inputs in self.sequences]
+
+    def problem(self, collator: Collate) -> str | None:
+        """What is wrong with the collator, in words."""
+        name, collate = self.probe.name, self._for_probe(collator)
+        batch = collate([_row(pack, self.columns) for pack in self._packs])
+        places = self._places(batch, self.probe.output_column)
+        try:
+            output, fault = self.probe.run(batch), self._fault(collate, batch)
+        except (torch.OutOfMemoryError, IsolationError):
+            raise
+        except Exception as error:
+            return f"{name} fails: {type(error).__name__}: {str(error).rstrip('.'):.300}"
+        gap = max(
+            float(errors(output[at], alone).mean())
+            for at, alone in zip(places, self.alone, strict=True)
+        )
+        if not fault and gap > self.probe.tolerance:
+            return (
+                f"the output of {name} for a sequence differs by {100 * gap:.2g}% from the same "
+                "sequence alone. Its positions, window, padding or direction of attention is wrong"
+            )
+        return fault
+
+    def _fault(self, collate: Collate, batch: Mapping[str, Any]) -> str | None:
+        """What is wrong even if rounding would hide it."""
+        return self._leak(batch, "input_ids", "input_ids")
+
+    def _leak(self, batch: Mapping[str, Any], column: str, cells_of: str) -> str | None:
+        """Whether the watched sequences depend on what the others have in a column."""
+        outputs, inputs = (self._places(batch, one) for one in (self.probe.output_column, cells_of))
+        others = [number for number in range(len(inputs)) if number not in _WATCHED]
+        if self.probe.depends(batch, outputs[[*_WATCHED]].any(0), inputs[others].any(0), column):
+            name = self.probe.name
+            return f"a sequence sees the others in its batch, so {name} leaks tokens between them"
+        return None
+
+    def _places(self, batch: Mapping[str, Any], column: str) -> torch.Tensor:
+        """For each sequence, a mask of where it is in the batch."""
+        return torch.stack([_find(inputs[column][0], batch, column) for inputs in self.sequences])
+
+    def _for_probe(self, collator: Collate) -> Collate:
+        """Without what the probe rows lack. Its real windows are replaced by the short ones."""
+        if not isinstance(collator, Collator):
+            return collator
+        probe, decoder = self.probe, collator._decoder
+        return replace(
+            collator,
+            keep=[name for name in collator.keep if name in self.columns],
+            seq_length=None,
+            _layers=probe.shortened(collator._layers, collator.causal),
+            _decoder=decoder and replace(decoder, layers=probe.shortened(decoder.layers, True)),
+            _model_inputs=collator._model_inputs or frozenset(["use_cache"]),
+        )
+
+
+class Seq2SeqTrial(Trial):
+    def _fault(self, collate: Collate, batch: Mapping[str, Any]) -> str | None:
+        fault = super()._fault(collate, batch)
+        if "decoder_input_ids" in batch:
+            fault = fault or self._leak(batch, "decoder_input_ids", "labels")
+        return fault or self._fixed_positions(collate)
+
+    def _fixed_positions(self, collate: Collate) -> str | None:
+        """Copies of a one-token sequence have equal outputs, unless their cells matter.
+
+        Attention to one token rounds nothing, so this finds BART's positions in any precision.
+        """
+        inputs = {name: values[:, :1] for name, values in self.sequences[0].items()}
+        batch = collate([_row([inputs] * 6, self.columns)])
+        outputs = self.probe.run(batch)[batch["labels"] >= 0]
+        if errors(outputs[1:], outputs[:-1]).min() > 1e-4:
+            return f"the positions of {self.probe.name} don't restart for each sequence"
+        return None
+
+
+class MediaTrial(Trial):
+    """It takes no gradients, which would need much memory. The trial on text has found any leak."""
+
+    def __init__(self, probe: Probe, sample: Sample) -> None:
+        # Two images touch at a boundary, and a text lies between those of the two packs.
+        first, second, third = (sample.sequence(probe, *text) for text in ((3, 0), (0, 5), (2, 4)))
+        text = {name: np.zeros((1, 7), np.int64) for name in first if name in _TOKEN_COLUMNS}
+        text["input_ids"][0] = probe.tokens(7)
+        super().__init__(probe, [[first, second], [text, third]])
+        self._name = sample.modality.name
+
+    def problem(self, collator: Collate) -> str | None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ArrowpackWarning)  # about padded rows
+                problem = super().problem(collator)
+        except ArrowpackError as error:
+            problem = f"it fails: {str(error).rstrip('.')}"
+        return problem and f"on {self._name}s, {problem}"
+
+    def _fault(self, collate: Collate, batch: Mapping[str, Any]) -> str | None:
+        dropped = sorted(self.columns - {*batch, *_TOKEN_COLUMNS})
+        return f"the batch lacks {dropped[0]!r}" if dropped else None
+
+
+@contextmanager
+def text_trial(probe: Probe, longest: int | None) -> Iterator[Trial]:
+    """The model is ready for trials while this is open."""
+    with probe.running(), probe.with_short_windows(longest):
+        streams = {"input_ids": _PACKS} | ({"labels": _TARGETS} if probe.is_seq2seq else {})
+        packs = _random_packs(probe, streams)
+        try:
+            trial = (Seq2SeqTrial if probe.is_seq2seq else Trial)(probe, packs)
+        except ArrowpackError:
+            raise
+        except Exception as error:
+            raise InvalidValueError(
+                f"{probe.name} fails on {' and '.join(streams)} alone, so it can't be checked: "
+                f"{error}"
+            ) from error
+        yield trial
+
+
+def _random_packs(
+    probe: Probe, streams: Mapping[str, Sequence[Sequence[int]]]
+) -> list[list[Inputs]]:
+    packs: list[list[Any]] = [[{} for _ in pack] for pack in _PACKS]
+    for name, lengths in streams.items():
+        tokens = iter(probe.tokens(sum(chain(*lengths))))
+        for inputs, length in zip(chain(*packs), chain(*lengths), strict=True):
+            inputs[name] = np.fromiter(tokens, np.int64, length)[None]
+    return packs
+
+
+def _row(pack: Sequence[Inputs], columns: set[str]) -> dict[str, Any]:
+    """As `arrowpack.pack` makes it."""
+    row: dict[str, Any] = {}
+    for name in sorted(columns):
+        if name not in _TOKEN_COLUMNS:
+            row[name] = [inputs.get(name) for inputs in pack]
+            continue
+        parts = [inputs[name][0].tolist() for inputs in pack]
+        row[name] = list(chain(*parts))
+        if name in ("input_ids", "labels"):
+            positions = [position for part in parts for position in range(len(part))]
+            for added, values in {SEQ_LENGTHS: [*map(len, parts)], POSITION_IDS: positions}.items():
+                row[added if name == "input_ids" else added_name(name, added)] = values
+    return row
+
+
+def _find(ids: Array, batch: Mapping[str, Any], column: str) -> torch.Tensor:
+    cells = batch.get(column, torch.empty(0, 0))
+    if cells.shape[1] >= len(ids):
+        for row, start in (cells.unfold(1, len(ids), 1) == torch.tensor(ids)).all(-1).nonzero():
+            place = torch.zeros_like(cells, dtype=torch.bool)
+            place[row, start : start + len(ids)] = True
+            return place
+    raise IsolationError(f"The collator changes or drops {column!r}, so it can't be checked.")
