@@ -1,47 +1,25 @@
 """Pack tokenised sequences into full training rows, natively on Arrow.
 
-The names in `__all__` are the public API. The modules they come from are private.
+The names in `__all__` are the public API. The modules they come from are private. They are imported
+on first use, so that the command can show its help without loading numba and pyarrow.
 """
 
-from arrowpack.errors import ArrowpackError, ArrowpackWarning
-from arrowpack.hf.adapter import pack_dataset
-from arrowpack.jobs.api import export, pack_files, prepare
-from arrowpack.layouts.marked import efficiency, pack_marked, sort_by_length, split_marked
-from arrowpack.layouts.padded import pad, unpad
-from arrowpack.layouts.time_steps import lengths_from_batch_sizes
-from arrowpack.layouts.vocabulary import Vocabulary
-from arrowpack.loading.dataset import PackedDataset
-from arrowpack.planning.plans import Plan, plan
-from arrowpack.report import Report
-from arrowpack.stream import pack_stream, packed_schema
-from arrowpack.table import pack
-from arrowpack.text.api import tokenize
-from arrowpack.unpacking import unpack
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
-__all__ = [
-    "ArrowpackError",
-    "ArrowpackWarning",
-    "PackedDataset",
-    "Plan",
-    "Report",
-    "Vocabulary",
-    "efficiency",
-    "export",
-    "lengths_from_batch_sizes",
-    "pack",
-    "pack_dataset",
-    "pack_files",
-    "pack_marked",
-    "pack_stream",
-    "packed_schema",
-    "pad",
-    "plan",
-    "prepare",
-    "sort_by_length",
-    "split_marked",
-    "tokenize",
-    "unpack",
-    "unpad",
-]
+if TYPE_CHECKING:
+    from arrowpack.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "__all__" or name[0] != "_":
+            api = import_module("arrowpack.api")
+            globals().update({one: vars(api)[one] for one in ["__all__", *api.__all__]})
+        if name not in globals():
+            raise AttributeError(f"module 'arrowpack' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), "__version__"]

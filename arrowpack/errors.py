@@ -5,10 +5,13 @@ from __future__ import annotations
 import difflib
 import importlib
 import inspect
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, SupportsInt
+
+_SENTENCES = re.compile(r"(?<=\.)(?= (?:[A-Z]|$))")
 
 
 class Arg(NamedTuple):
@@ -41,8 +44,15 @@ class _Message(Exception):
         self.parts = parts
         super().__init__(self.spelled(str))
 
-    def spelled(self, spell: Callable[[Arg], str]) -> str:
-        return "".join(spell(part) if isinstance(part, Arg) else str(part) for part in self.parts)
+    def spelled(self, spell: Callable[[Arg], str], known: Container[str] | None = None) -> str:
+        """The text. Advice, which follows the first sentence, may name only `known` options."""
+        sentences, unusable = [""], set()
+        for part in self.parts:
+            if isinstance(part, Arg) and known is not None and part.name not in known:
+                unusable.add(len(sentences) - 1)
+            rest, *more = [spell(part)] if isinstance(part, Arg) else _SENTENCES.split(str(part))
+            sentences[-1:] = sentences[-1] + rest, *more
+        return "".join(one for at, one in enumerate(sentences) if at not in unusable - {0})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.parts

@@ -2,6 +2,7 @@
 
 To add one: declare it in `Options`, repeat its type in `Keywords`, and describe it in
 docs/reference.md. Its flag and its entry in manifests follow from the declaration.
+`--help` loads this module, so it imports nothing slow.
 """
 
 from __future__ import annotations
@@ -10,12 +11,14 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, SupportsIndex, TypedDict, get_args
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, get_args
 
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
-from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import boolean, column_name, column_names, integer, one_of
 from arrowpack.util.declare import checked, declarations, option
+
+if TYPE_CHECKING:
+    from arrowpack.util.arrays import Ints
 
 Strategy = Literal["bfd", "ffd", "tight", "sequential", "wrapped", "bfd_split", "balanced"]
 Overflow = Literal["truncate", "truncate_left", "split", "drop", "error"]
@@ -28,7 +31,8 @@ INT32_MAX = (1 << 31) - 1
 NO_LIMIT = 1 << 62
 """A count that no input reaches. Adding a real count to it doesn't overflow 64 bits."""
 IGNORE_INDEX = -100
-PLANNING, COLUMNS = "Planning", "Columns"
+DEFAULT_WINDOW = 1 << 23
+PLANNING, PADDING, COLUMNS = "Planning", "Padding", "Columns"
 
 
 class Keywords(TypedDict, total=False):
@@ -49,6 +53,15 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     multiple_of: int
     budgets: Mapping[str, int] | None
+
+
+def parse_window(name: str, window: Any) -> int | None:
+    """A number of tokens, or None for `"all"`."""
+    if not isinstance(window, str):
+        return integer(name, window, 1, 1 << 60)
+    if window != "all":
+        raise InvalidValueError(Arg(name), f" must be a number of tokens or 'all', not {window!r}.")
+    return None
 
 
 def _pad_values(name: str, given: Any) -> tuple[tuple[str, Any], ...]:
@@ -122,11 +135,11 @@ class Options:
         None, column_name, "Keep adjacent rows that are equal in this column in one pack.", PLANNING
     )
     align: int = option(
-        1, partial(integer, low=1), "Pad each piece to a multiple of this.", PLANNING
+        1, partial(integer, low=1), "Pad each piece to a multiple of this.", PADDING
     )
-    pad: bool = option(False, boolean, "Pad each pack to its full length.", PLANNING)
+    pad: bool = option(False, boolean, "Pad each pack to its full length.", PADDING)
     pad_values: tuple[tuple[str, Any], ...] = option(
-        (), _pad_values, "What to pad with.", PLANNING, metavar="COLUMN=VALUE"
+        (), _pad_values, "What to pad with.", PADDING, metavar="COLUMN=VALUE"
     )
     seed: int | None = option(
         None, partial(integer, low=0), "Shuffle the packs. Default order: longest first.", PLANNING

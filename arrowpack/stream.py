@@ -13,13 +13,13 @@ from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.schema import roles_of
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import InvalidTypeError, InvalidValueError, counting_rows_from
-from arrowpack.options import NO_LIMIT, Keywords, Options, Strategy
+from arrowpack.options import DEFAULT_WINDOW, NO_LIMIT, Keywords, Options, Strategy, parse_window
 from arrowpack.planning.pack_plan import PackPlan, assign, shuffled
 from arrowpack.planning.pieces import cut
 from arrowpack.report import OnReport, Report, deliver_report, summed
 from arrowpack.table import cutting_report, full_report
 from arrowpack.util.arrays import Ints
-from arrowpack.windows import DEFAULT_WINDOW, byte_limit, parse_window, row_limit, windows
+from arrowpack.windows import byte_limit, row_limit, windows
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,20 +16,9 @@ from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.options import NO_LIMIT, Options
 from arrowpack.util.arrays import offsets_of
-from arrowpack.util.checks import integer
 
-DEFAULT_WINDOW = 1 << 23
 SMALL_WINDOW = 1 << 20  # for work that doesn't need a large window
 _MAX_OVERRUN = 1 << 26
-
-
-def parse_window(name: str, window: Any) -> int | None:
-    """A number of tokens, or None for `"all"`."""
-    if not isinstance(window, str):
-        return integer(name, window, 1, 1 << 60)
-    if window != "all":
-        raise InvalidValueError(Arg(name), f" must be a number of tokens or 'all', not {window!r}.")
-    return None
 
 
 def row_limit(tokens: int) -> int:

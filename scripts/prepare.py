@@ -9,9 +9,9 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from arrowpack.cli import plain_messages
 from arrowpack.cli.display import show_report
 from arrowpack.cli.flags import read_template
+from arrowpack.cli.messages import plain_messages
 from arrowpack.jobs.prepare import prepare_files
 from arrowpack.jobs.text import column_names
 from arrowpack.options import OVERFLOWS, STRATEGIES
@@ -51,7 +51,7 @@ def main() -> None:
     add("--json", action="store_true", help="print only the report, as JSON")
     args = parser.parse_args()
 
-    with plain_messages():
+    with plain_messages({*vars(args), *(f"{name}_column" for name in vars(args))}):
         names = "overflow", "keep", "workers", "seed", "overwrite"
         options = {name: vars(args)[name] for name in names} | column_options(args)
         options |= {"chat_template": args.chat_template and read_template(args.chat_template)}

@@ -12,7 +12,7 @@ from tests.helpers import ROOT
 PARTS = [
     *["errors", "util", "options", "report", "planning", "columns", "batches", "layouts"],
     *["unpacking", "table", "windows", "stream", "formats", "storage", "loading", "text"],
-    *["hf", "torch", "testing", "jobs", "cli", "__main__", "__init__"],
+    *["hf", "torch", "testing", "jobs", "api", "cli", "__main__", "__init__"],
 ]
 MODULES = sorted((ROOT / "arrowpack").rglob("*.py"))
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import arrowpack as ap
-from arrowpack.jobs.spec import JOB_OPTIONS
+from arrowpack.jobs.options import JOB_OPTIONS
 from arrowpack.options import OPTIONS, Keywords
 from arrowpack.text.options import TEXT_OPTIONS
 from tests.helpers import ROOT

@@ -1,15 +1,23 @@
 """Printing results in a terminal."""
 
+from __future__ import annotations
+
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.bar import Bar
 from rich.console import Console, RenderableType
 from rich.table import Table
 
-from arrowpack.jobs.inspect import Inspection
-from arrowpack.jobs.verify.check import Verification
 from arrowpack.report import Report
+from arrowpack.storage.packed import PackedOutput, has_splits
+from arrowpack.storage.settings import SPLITS
+from arrowpack.storage.sources import Source
+
+if TYPE_CHECKING:
+    from arrowpack.jobs.inspect import Inspection
+    from arrowpack.jobs.verify.check import Verification
 
 
 def say(what: RenderableType = "", *, stderr: bool = False) -> None:
@@ -59,9 +67,13 @@ def show_report(report: Report) -> None:
         say(_quality(report.packs, report.lower_bound))
 
 
-def show_split(name: str, report: Report) -> None:
-    sequences, packs = counted(report.sequences, "sequence"), counted(report.packs, "pack")
-    say(f"{name}: {sequences}, {counted(report.tokens_out, 'token')}, {packs}")
+def show_job(report: Report, destination: str) -> None:
+    show_report(report)
+    folder = Source.parse(destination)
+    for name in SPLITS if has_splits(folder) else ():
+        own = PackedOutput.open(folder.child(name)).report
+        sequences, packs = counted(own.sequences, "sequence"), counted(own.packs, "pack")
+        say(f"{name}: {sequences}, {counted(own.tokens_out, 'token')}, {packs}")
 
 
 def _quality(packs: int, lower_bound: int) -> str:

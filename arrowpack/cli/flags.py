@@ -25,20 +25,23 @@ Destination = Annotated[
         show_default=False,
     ),
 ]
+Packed = Annotated[str, Argument(metavar="PACKED", help="A packed file or folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print only the result, as JSON.")]
 
 Command = Callable[..., None]
 _FLAGS = {"budgets": "--budget"}
+_METAVARS = {int: "N", str: "NAME", list[str]: "NAMES"}
 
 
 def with_flags(*owners: type, only: Collection[str] | None = None) -> Callable[[Command], Command]:
     """Add a flag for each option of these dataclasses. The command gets them as `**options`."""
-    flags, parsers = [], {}
+    flags, parsers, checks = [], {}, {}
     for owner in owners:
         hints = get_type_hints(owner)
         for name, declared in declarations(owner).items():
             if declared.help is not None and (only is None or name in only):
                 flag_type, parsers[name] = _TEXT_FORMS.get(name) or _text_form(hints[name])
+                checks[name] = declared.check
                 flags.append(_flag(name, flag_type, declared))
 
     def decorate(command: Command) -> Command:
@@ -46,8 +49,10 @@ def with_flags(*owners: type, only: Collection[str] | None = None) -> Callable[[
             for name, parse in parsers.items():
                 if values[name] is None:
                     del values[name]
-                elif parse is not None:
+                    continue
+                if parse is not None:
                     values[name] = parse(values[name])
+                checks[name](name, values[name])  # before the job is imported
             command(**values)
 
         *own, _ = inspect.signature(command).parameters.values()
@@ -63,8 +68,8 @@ def _flag(name: str, flag_type: Any, declared: Declaration) -> inspect.Parameter
     option = Option(
         *[spell(Arg(name))] * (is_switch or name in _FLAGS),
         help=declared.help,
-        metavar=declared.metavar,
-        show_default=declared.shown_default or True,
+        metavar=declared.metavar or _METAVARS.get(flag_type),
+        show_default=declared.shown_default or not is_switch,
         rich_help_panel=declared.group,
     )
     return inspect.Parameter(

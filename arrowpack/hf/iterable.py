@@ -19,10 +19,10 @@ from datasets.table import table_cast
 from arrowpack.columns.schema import roles_of
 from arrowpack.hf.internals import Step, last_step, with_step
 from arrowpack.hf.map_options import MapOptions
-from arrowpack.options import NO_LIMIT, Options
+from arrowpack.options import DEFAULT_WINDOW, NO_LIMIT, Options
 from arrowpack.report import OnReport
 from arrowpack.table import pack_table
-from arrowpack.windows import DEFAULT_WINDOW, windows
+from arrowpack.windows import windows
 
 _ROWS_PER_CHECKPOINT = 1000
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
-from arrowpack.options import Keywords, Strategy
+from arrowpack.jobs.options import ExportFormat
+from arrowpack.options import DEFAULT_WINDOW, Keywords, Strategy
 from arrowpack.report import Report
-from arrowpack.windows import DEFAULT_WINDOW
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -95,7 +95,7 @@ def prepare(
 def export(
     packed: Location,
     destination: Location,
-    format: Literal["megatron", "bridge", "mds"],
+    format: ExportFormat,
     *,
     eod: int | None = None,
     drop: Sequence[str] = (),

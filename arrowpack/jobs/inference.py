@@ -85,7 +85,7 @@ def _raise_conflict(unit: Unit, columns: Sequence[str] | None, before: Seen) -> 
             path, reason = (_conflict(with_rows(lines[: at + 1])) or ConflictError()).args
             raise InvalidValueError(
                 f"{unit.file.name}: Column {path!r} has {reason}, from row {row + at} on. Fix that "
-                "row, or leave the column out with ",
+                "row. Or leave the column out with ",
                 Arg("columns", ...),
                 ".",
             )

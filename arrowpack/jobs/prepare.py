@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
+from arrowpack.jobs.options import JOB_OPTIONS
 from arrowpack.jobs.pack.job import run_job
-from arrowpack.jobs.spec import JOB_OPTIONS, JobSpec
+from arrowpack.jobs.spec import JobSpec
 from arrowpack.jobs.text import TextStep, detect_encoder
 from arrowpack.options import OPTIONS, Options
 from arrowpack.report import Report

@@ -156,7 +156,7 @@ def _cast(table: pa.Table, schema: pa.Schema, file: File) -> pa.Table:
         except pa.ArrowException as error:
             raise InvalidValueError(
                 f"{file.name}: Column {field.name!r} doesn't fit {field.type}, its type in this "
-                f"job: {error}. Cast it, or leave it out with ",
+                f"job: {error}. Cast it. Or leave it out with ",
                 Arg("columns", ...),
                 ".",
             ) from None

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from arrowpack.jobs.options import MAX_DEFAULT_WORKERS
 from arrowpack.storage.claim import Claim
 from arrowpack.util.threads import stopped_by
 
 Tick = Callable[[float, int], None]
 """Reports progress, in units of `Task.size` and in tokens. It raises if the job must stop."""
-
-MAX_DEFAULT_WORKERS = 8  # each worker holds a window in memory
 
 
 class Task(NamedTuple):

@@ -22,8 +22,8 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
         for name in sorted(set(schema.names) ^ set(merged.names)):
             has, lacks = (file, first) if name in schema.names else (first, file)
             raise InvalidValueError(
-                f"{has} has a column {name!r}, but {lacks} doesn't. Name the columns that all "
-                "files have with ",
+                f"{has} has a column {name!r}, but {lacks} doesn't. Give all files the same "
+                "columns. Or name those to keep with ",
                 Arg("columns", ...),
                 ".",
             )
@@ -33,7 +33,7 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             if (wider := _merged_field(field, other)) is None:
                 raise InvalidValueError(
                     f"Column {field.name!r} is {field.type} in {origin[field.name]}, but "
-                    f"{other.type} in {file}. Cast one of them, or leave it out with ",
+                    f"{other.type} in {file}. Cast one of them. Or leave it out with ",
                     Arg("columns", ...),
                     ".",
                 )

@@ -2,74 +2,29 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, SupportsIndex
 
 from arrowpack.errors import Arg, InvalidValueError
-from arrowpack.jobs.runner import MAX_DEFAULT_WORKERS, Runner
+from arrowpack.jobs.options import JOB_OPTIONS, JobOptions
+from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.text import TextStep
-from arrowpack.options import COLUMNS, OPTIONS, PLANNING, Options
+from arrowpack.options import OPTIONS, Options
 from arrowpack.storage.destination import require_usable, splits_files
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Location, Source, parse_sources
 from arrowpack.storage.target import Target
-from arrowpack.util.checks import column_names, integer, share
-from arrowpack.util.declare import checked, declarations, option, require_known
-from arrowpack.windows import DEFAULT_WINDOW, parse_window
+from arrowpack.util.declare import checked, require_known
 
 DEFAULT_SHARD_SIZE = 1 << 25
-JOB = "Job"
 
 
 @dataclass(frozen=True)
-class JobSpec:
+class JobSpec(JobOptions):
     sources: list[Source]
     destination: Target
     options: Options
-    window: int | None = option(
-        DEFAULT_WINDOW,
-        parse_window,
-        "How many tokens are planned at a time, or 'all'.",
-        PLANNING,
-        metavar="TOKENS",
-    )
-    columns: tuple[str, ...] | None = option(
-        None, column_names, "The columns to keep: a,b.", COLUMNS, shown_default="all"
-    )
-    shard_size: int | None = option(
-        None, partial(integer, low=1), "About how many tokens a part holds.", JOB
-    )
-    workers: int | None = option(
-        None,
-        partial(integer, low=1),
-        "How many shards are processed at a time.",
-        JOB,
-        shown_default=f"the cores, up to {MAX_DEFAULT_WORKERS}",
-    )
-    holdout: float | None = option(
-        None,
-        share,
-        "Put this share of the sequences in DESTINATION/validation, and the rest in /train.",
-        JOB,
-        metavar="SHARE",
-    )
-    scratch: str | None = option(
-        None,
-        lambda _, value: os.fspath(value),
-        "A folder or URI for temporary files.",
-        JOB,
-        metavar="FOLDER",
-        shown_default="the destination",
-    )
-    overwrite: bool = option(
-        False, lambda _, value: bool(value), "Replace what arrowpack wrote before.", JOB
-    )
-    executor: Executor | None = option(None, lambda _, value: value)
-    progress: bool = option(False, lambda _, value: bool(value))
 
     @classmethod
     def parse(
@@ -115,6 +70,3 @@ class JobSpec:
 
     def runner(self) -> Runner:
         return Runner(self.workers, self.executor, self.progress)
-
-
-JOB_OPTIONS = declarations(JobSpec)

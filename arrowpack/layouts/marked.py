@@ -15,8 +15,8 @@ from arrowpack.layouts.ragged import Ragged, as_lists, copy_runs
 from arrowpack.options import MAX_SEQ_LENGTH
 from arrowpack.planning.items import Items, SortedItems
 from arrowpack.planning.strategies.first_fit import first_fit
-from arrowpack.util.arrays import Ints, offsets_of
-from arrowpack.util.checks import integer, integers
+from arrowpack.util.arrays import Ints, integers, offsets_of
+from arrowpack.util.checks import integer
 
 
 def split_marked(tokens: ArrayLike, start: int | None, end: int) -> pa.Array:

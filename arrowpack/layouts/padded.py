@@ -13,8 +13,8 @@ from arrowpack.columns.padding import interleaved
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.layouts.ragged import Ragged, copy_runs
 from arrowpack.options import MAX_SEQ_LENGTH
-from arrowpack.util.arrays import Ints, offsets_of
-from arrowpack.util.checks import integer, integers
+from arrowpack.util.arrays import Ints, integers, offsets_of
+from arrowpack.util.checks import integer
 
 
 def pad(

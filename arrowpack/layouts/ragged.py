@@ -17,8 +17,8 @@ from arrowpack.columns.index import as_numpy, is_list, lengths_of, list_array
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.options import INT32_MAX
-from arrowpack.util.arrays import Ints, offsets_of
-from arrowpack.util.checks import integer, integers
+from arrowpack.util.arrays import Ints, integers, offsets_of
+from arrowpack.util.checks import integer
 from arrowpack.util.threads import map_in_order
 
 _FORMS = "an Arrow list array, a list of lists or arrays, or a (values, offsets) tuple"

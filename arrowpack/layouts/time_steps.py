@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.util.arrays import Ints, offsets_of
-from arrowpack.util.checks import integers
+from arrowpack.util.arrays import Ints, integers, offsets_of
 from arrowpack.util.intrinsics import memcpy
 from arrowpack.util.jit import kernel, unsigned
 

@@ -92,6 +92,6 @@ def _too_large(
     return RowError(
         "The sequence in" if options.group_by is None else "The group that starts in",
         row,
-        *(f" has a size of {size:,}, which doesn't fit ", limit, f".{reason} Raise that limit, "),
-        *("or pass ", Arg("overflow", "drop"), "."),
+        *(f" has a size of {size:,}, which doesn't fit ", limit, f".{reason} Raise that limit. "),
+        *("Or pass ", Arg("overflow", "drop"), "."),
     )

@@ -45,7 +45,7 @@ def fit_groups(rows: Ints, lengths: Ints, groups: Groups, options: Options) -> I
         raise RowError(
             f"The group with {options.group_by!r} = {groups.label(first)!r:.80} that starts in",
             first,
-            f" has {needs}, but a pack holds at most {most}. Raise that limit, or pass ",
+            f" has {needs}, but a pack holds at most {most}. Raise that limit. Or pass ",
             Arg("overflow", "drop"),
             ".",
         )

@@ -22,8 +22,8 @@ from arrowpack.planning.strategies.tight.search import tight
 from arrowpack.planning.strategies.vectors import greedy, search
 from arrowpack.planning.strategies.vectors.items import Vectors
 from arrowpack.report import fill_ratio
-from arrowpack.util.arrays import Ints
-from arrowpack.util.checks import integer, integers, one_of
+from arrowpack.util.arrays import Ints, integers
+from arrowpack.util.checks import integer, one_of
 
 LazyBound = Callable[[], int]
 """Computes a lower bound on request. For few items, that takes as long as the plan itself."""

@@ -118,7 +118,8 @@ class Manifest:
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise InvalidValueError(
-                f"{path} is damaged: {reason}. Pack again with ", Arg("overwrite", True), "."
+                *(f"{path} is damaged: {reason}. Pack again. Pass ", Arg("overwrite", True)),
+                " to replace the folder.",
             ) from None
 
     @classmethod

@@ -8,9 +8,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from arrowpack.errors import NewerFormatError
-from arrowpack.options import OVERFLOWS, STRATEGIES, Options
+from arrowpack.options import OVERFLOWS, STRATEGIES, Options, parse_window
 from arrowpack.util.checks import column_names, integer, one_of, share
-from arrowpack.windows import parse_window
 
 _FORMAT_1_OPTIONS = (
     *("seq_length", "strategy", "column", "overflow", "keep_last", "position_ids"),

@@ -1,7 +1,11 @@
-"""Offsets and ranges over arrays of integers."""
+"""Arrays of integers: offsets, ranges, and a check of what callers pass."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from arrowpack.errors import InvalidTypeError
 
 Ints = NDArray[np.int64]
 """Kernels take only contiguous, writable int64 arrays, so that each is compiled once."""
@@ -19,3 +23,17 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     """`range(start, start + length)` for each pair, concatenated."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def integers(name: str, values: Any) -> NDArray[np.integer[Any]]:
+    """A flat array of integers, in their own type."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InvalidTypeError(f"Expected {name} to be flat, but found nested lists.") from None
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise InvalidTypeError(
+            f"Expected {name} to be a flat array of integers without nulls, but found "
+            f"{array.dtype} of shape {array.shape}."
+        )
+    return np.ascontiguousarray(array if array.dtype.kind in "iu" else array.astype(np.int64))

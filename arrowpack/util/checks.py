@@ -7,9 +7,6 @@ from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, suggest
 
 
@@ -25,20 +22,6 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
         bounds = f"at least {low:,}" if high is None else f"from {low:,} to {high:,}"
         raise InvalidValueError(Arg(name), f" must be {bounds}, not {number:,}.")
     return number
-
-
-def integers(name: str, values: Any) -> NDArray[np.integer[Any]]:
-    """A flat array of integers, in their own type."""
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        raise InvalidTypeError(f"Expected {name} to be flat, but found nested lists.") from None
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise InvalidTypeError(
-            f"Expected {name} to be a flat array of integers without nulls, but found "
-            f"{array.dtype} of shape {array.shape}."
-        )
-    return np.ascontiguousarray(array if array.dtype.kind in "iu" else array.astype(np.int64))
 
 
 def boolean(name: str, value: Any) -> bool:

@@ -28,7 +28,7 @@ from arrowpack.jobs.runner import Runner, Task, Tick
 from arrowpack.jobs.scan import scan
 from arrowpack.jobs.shards import shards_of
 from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill
-from arrowpack.options import Options
+from arrowpack.options import DEFAULT_WINDOW, Options
 from arrowpack.planning.budgets import Budgets
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.planning.pieces import count_cuts
@@ -38,7 +38,6 @@ from arrowpack.storage.settings import Settings
 from arrowpack.storage.target import Target
 from arrowpack.table import cutting_report
 from arrowpack.util.arrays import Ints
-from arrowpack.windows import DEFAULT_WINDOW
 
 
 class GlobalPlan:

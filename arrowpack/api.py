@@ -1,0 +1,42 @@
+"""The public names, which `arrowpack` exports."""
+
+from arrowpack.errors import ArrowpackError, ArrowpackWarning
+from arrowpack.hf.adapter import pack_dataset
+from arrowpack.jobs.api import export, pack_files, prepare
+from arrowpack.layouts.marked import efficiency, pack_marked, sort_by_length, split_marked
+from arrowpack.layouts.padded import pad, unpad
+from arrowpack.layouts.time_steps import lengths_from_batch_sizes
+from arrowpack.layouts.vocabulary import Vocabulary
+from arrowpack.loading.dataset import PackedDataset
+from arrowpack.planning.plans import Plan, plan
+from arrowpack.report import Report
+from arrowpack.stream import pack_stream, packed_schema
+from arrowpack.table import pack
+from arrowpack.text.api import tokenize
+from arrowpack.unpacking import unpack
+
+__all__ = [
+    "ArrowpackError",
+    "ArrowpackWarning",
+    "PackedDataset",
+    "Plan",
+    "Report",
+    "Vocabulary",
+    "efficiency",
+    "export",
+    "lengths_from_batch_sizes",
+    "pack",
+    "pack_dataset",
+    "pack_files",
+    "pack_marked",
+    "pack_stream",
+    "packed_schema",
+    "pad",
+    "plan",
+    "prepare",
+    "sort_by_length",
+    "split_marked",
+    "tokenize",
+    "unpack",
+    "unpad",
+]
