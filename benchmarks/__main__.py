@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import measure
 
 SUITES = [
-    *("tables", "paths", "files", "inputs", "text"),
+    *("tables", "paths", "files", "real_ids", "inputs", "text"),
     *("tight", "budgets", "balance", "layouts", "loading", "export", "training", "packers"),
 ]
 

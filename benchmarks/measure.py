@@ -26,6 +26,7 @@ def best(
     runs: int = 7,
     budget: float = 20,
     before: Callable[[], Any] | None = None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> float:
     """The least seconds of several runs, each after an untimed `before`.
 
@@ -36,16 +37,16 @@ def best(
     while len(times) < runs and (len(times) < 2 or sum(times) < budget):
         if before is not None:
             before()
-        started = time.perf_counter()
+        started = clock()
         result = work()
-        times.append(time.perf_counter() - started)
+        times.append(clock() - started)
         del result
     return min(times)
 
 
-def best_in_turns(*works: Callable[[], Any], turns: int = 5) -> list[float]:
+def best_in_turns(*works: Callable[[], Any], turns: int = 5, **how: Any) -> list[float]:
     """`best` of each, taking turns, so that a slow period of the machine affects them all."""
-    rounds = [[best(work, runs=3) for work in works] for _ in range(turns)]
+    rounds = [[best(work, runs=3, **how) for work in works] for _ in range(turns)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
 

@@ -1,6 +1,7 @@
 """The other ways into `pack`, and the plain operations that no packer can beat."""
 
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -33,11 +34,12 @@ def run(scale: float) -> None:
 def batch_by_batch(shape: Shape, batches: list[pa.Table]) -> None:
     """The function that each side gives to `map`, without the work of `datasets` around it."""
     theirs = partial(_pack_bfd, seq_length=shape.seq_length)
-    ours = partial(ap.pack, seq_length=shape.seq_length, **LIKE_TRL)
-    require(theirs(batches[0]).equals(ours(batches[0])), f"batch by batch, {shape.name}")
-    with on_cores(1):
+    ours = partial(ap.pack, seq_length=shape.seq_length, position_ids=False)
+    with on_cores(1), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ap.ArrowpackWarning)  # each is still made
+        require(theirs(batches[0]).equals(ours(batches[0])), f"batch by batch, {shape.name}")
         slow, fast = (best(lambda one=one: list(map(one, batches))) for one in (theirs, ours))
-    target(f"batch by batch, {shape.name}", slow >= 20 * fast, slow >= 40 * fast)
+    target(f"batch by batch, {shape.name}", slow >= 25 * fast, slow >= 40 * fast)
     row(shape.name, ms(slow), ms(fast), f"{slow / fast:.1f}×")
 
 

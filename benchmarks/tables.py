@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +33,7 @@ from benchmarks.measure import (
 from benchmarks.shapes import LIKE_TRL, SHAPES, Shape, batches_of
 
 BUFFER_BYTES = 256 << 20  # Arrow's allocator reuses the pages of a buffer of this size
+COPY_TARGETS = {"short": (2.6, 1.5), "chat": (1.5, 1.2), "long": (1.3, 1.1)}
 
 
 def run(scale: float) -> None:
@@ -86,9 +89,7 @@ def against_a_copy(shape: Shape, table: pa.Table) -> None:
         if cores == 1:
             headline["A plain copy", shape.name] = plain
             headline["ap.pack", shape.name] = ours
-            target(
-                f"copy, {shape.name}", ratio <= (3.5 if shape.name == "short" else 2), ratio <= 1.2
-            )
+            target(f"copy, {shape.name}", *(ratio <= most for most in COPY_TARGETS[shape.name]))
         ratios = (f"{one:.1f}×" for one in (ratio, full / plain, fresh))
         row(shape.name, cores, ms(plain), ms(ours), *ratios)
 
@@ -187,12 +188,12 @@ def memory_and_scaling(shape: Shape, scale: float) -> None:
 FIRST_CALL = """
 import time
 started = time.perf_counter()
-import arrowpack as ap
+from arrowpack import pack
 imported = time.perf_counter()
 import pyarrow as pa
 table = pa.table({"input_ids": [[1, 2], [3]], "mask": [[True, False], [True]], "id": ["a", "b"]})
 ready = time.perf_counter()
-ap.pack(table, 4)
+pack(table, 4)
 print(imported - started, time.perf_counter() - ready)
 """
 
@@ -202,7 +203,18 @@ def start_up() -> None:
         env = {**os.environ, "NUMBA_CACHE_DIR": cache}
         runs = [tuple(map(float, in_new_process(FIRST_CALL, env=env).split())) for _ in range(4)]
     cold = runs[0][1]
-    heading("Start-up", "`import arrowpack`", "First call, warm cache", "Cold cache")
     warm = (ms(min(times)) for times in zip(*runs[1:], strict=True))
-    target("cold start", cold < 10)
-    row(*warm, ms(cold))
+    answers = [best(partial(command, *args)) for args in (["--help"], ["--seq-length", "0"])]
+    heading(
+        "Start-up",
+        *("Importing `pack`", "First call, warm cache", "Cold cache", "`--help`", "A bad flag"),
+    )
+    target("cold start", cold <= 4, cold <= 2)
+    target("help, and a bad flag", max(answers) <= 0.4, max(answers) <= 0.2)
+    row(*warm, ms(cold), *map(ms, answers))
+
+
+def command(*args: str) -> None:
+    whole = [sys.executable, "-m", "arrowpack", "pack", "in", "out", *args]
+    result = subprocess.run(whole, capture_output=True, text=True, check=False)
+    require("--seq-length" in result.stdout + result.stderr, f"the answer to {args}")

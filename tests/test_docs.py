@@ -3,7 +3,8 @@ import re
 import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import CORPUS, ROOT, examples, python
+from tests.helpers import CORPUS, ROOT, examples, need, python
+from tests.text.chats import answer, user, write_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,9 +22,20 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     ],
 )
 def test_the_examples_run(page):
-    code = "\n".join(examples(page))
+    code = "\n".join(examples(page)[page == "README.md" :])
     assert "assert " in code
     exec(code, {})
+
+
+@pytest.mark.slow
+def test_the_readme_leads_from_chats_to_training(tmp_path):
+    need("accelerate")
+    write_rows(tmp_path / "chats.jsonl", [{"messages": [user("2 + 2?"), answer("4")]}] * 2)
+    command = re.search("^arrowpack prepare .*", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
+    for args in (["-m", *command[0].split()], ["-c", examples("README.md")[0]]):
+        result = python(*args, cwd=tmp_path, env={"HF_DATASETS_CACHE": "cache"})
+        assert result.returncode == 0, result.stderr
+    assert "train_loss" in result.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

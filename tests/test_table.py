@@ -180,7 +180,7 @@ def test_bad_input_is_refused_with_a_remedy(rows, options, kind, message):
 
 def test_importing_loads_nothing_heavy():
     heavy = "{'datasets', 'torch', 'highspy', 'typer', 'pandas'}"
-    result = python("-c", f"import arrowpack, sys; print({heavy} & set(sys.modules))")
+    result = python("-c", f"from arrowpack import *; import sys; print({heavy} & set(sys.modules))")
     assert result.stdout == "set()\n", result.stderr
 
 

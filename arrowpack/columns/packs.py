@@ -38,7 +38,8 @@ class Packs:
     """
 
     def __init__(self, table: pa.Table) -> None:
-        self._schema = schema = table.schema
+        self._table, self._schema = table, table.schema
+        schema = table.schema
         require_packed(schema)
         check_buffers(table)
         self._recorded = recorded_tokens(schema)
@@ -117,11 +118,16 @@ class Packs:
 
     def values(self, name: str) -> pa.Array:
         """All values of a column, concatenated."""
+        lists = self._table.column(name)
+        if lists.num_chunks == 1 and not lists.null_count:
+            return lists.chunk(0).flatten()  # without a copy
         (gatherer, locations), sizes = self.columns[name], self.sizes[name]
         return gatherer.gather(Runs(locations, sizes, int(sizes.sum())))
 
     def unpadded(self, name: str) -> pa.Array:
         """The values of a token column in all pieces, concatenated."""
+        if name in self.tokens and SEGMENT_IDS not in self.added:
+            return self.values(name)
         gatherer, locations = self._by_piece(name)
         return gatherer.gather(Runs(locations, self.lengths, int(self.fills.sum())))
 

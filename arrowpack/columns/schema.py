@@ -166,10 +166,11 @@ def _holds_messages(lists: pa.DataType) -> bool:
     return pa.types.is_struct(dtype) and "role" in dtype.names
 
 
-def require_column(names: Sequence[str], name: str, option: str) -> None:
+def require_column(names: Sequence[str], name: str, option: str | None) -> None:
+    """`option` is the one that names the column, if that is known."""
     if name not in names:
         raise InvalidValueError(
-            Arg(option),
+            Arg(option) if option else "An option",
             f" names the column {name!r}, which the input lacks. {suggest(name, names)}",
         )
 

@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from arrowpack.columns.index import as_numpy, is_number
+from arrowpack.columns.copying.gather import Runs, gatherer_for
+from arrowpack.columns.copying.kernels import INDEX_BITS
+from arrowpack.columns.index import as_arrow, as_numpy, is_number
 from arrowpack.columns.packs import Packs
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, RowError
 from arrowpack.formats.export import Create, Export, Read
 from arrowpack.util.arrays import Ints, offsets_of
-from arrowpack.util.jit import kernel
 
 _SIZE_LIMIT = 1 << 26
 _HEADER_BYTES = 1 << 12  # room for a shard's config
@@ -114,27 +115,13 @@ def _column(name: str, values: pa.Array, counts: Ints) -> tuple[str, list[_Bytes
 
 def _joined(runs: list[_Bytes]) -> _Bytes:
     """For each sample, its runs in order."""
-    sizes = np.sum([one.sizes for one in runs], axis=0)
-    starts = offsets_of(sizes)
-    joined = np.empty(starts[-1], np.uint8)
-    for one in runs:
-        data = one.data.view()
-        data.flags.writeable = False  # so that the kernel is compiled once
-        assert len(data) == one.sizes.sum()
-        _place(data, one.sizes, starts, joined)
-    return _Bytes(joined, sizes)
-
-
-@kernel
-def _place(data: NDArray[np.uint8], sizes: Ints, starts: Ints, out: NDArray[np.uint8]) -> None:
-    """Copy run `i` to `starts[i]`, and move that start past it."""
-    at = 0
-    for sample, size in enumerate(sizes):
-        source, target = data[at : at + size], out[starts[sample] : starts[sample] + size]
-        for byte in range(len(source)):
-            target[byte] = source[byte]
-        starts[sample] += size
-        at += size
+    chunks = [as_arrow(one.data.view(np.int8)) for one in runs]
+    assert all(len(one.data) == one.sizes.sum() for one in runs)
+    starts = [number << INDEX_BITS | offsets_of(one.sizes)[:-1] for number, one in enumerate(runs)]
+    sizes = np.column_stack([one.sizes for one in runs])
+    interleaved = Runs(np.column_stack(starts).ravel(), sizes.ravel(), int(sizes.sum()))
+    joined = gatherer_for(chunks, pa.int8()).gather(interleaved)
+    return _Bytes(as_numpy(joined).view(np.uint8), sizes.sum(axis=1))
 
 
 def _shards(batches: Iterable[_Samples]) -> Iterator[list[_Samples]]:

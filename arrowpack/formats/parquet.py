@@ -115,10 +115,9 @@ def _encoding(schema: pa.Schema) -> dict[str, Any]:
     return {
         "compression": "zstd",
         "compression_level": 1,
-        "use_dictionary": False,
+        "use_dictionary": wide,
         "write_statistics": False,
         "write_page_checksum": True,
-        "column_encoding": dict.fromkeys(wide, "DELTA_BINARY_PACKED"),
     }
 
 

@@ -127,7 +127,8 @@ class Corpus:
             if schema is not None or file in has_rows:
                 with naming(file.name):
                     schema = found.schema if schema is None else schema
-                    schema = _selected(schema, columns, "keep" if text else "columns")
+                    _require_columns(file, schema, columns or (), None if text else "columns")
+                    schema = _selected(schema, columns)
                 # In a job on text, other metadata describes the text columns.
                 schemas[file.name] = with_features_only(schema) if text else schema
         if not schemas:
@@ -180,12 +181,17 @@ def _describe(file: File, columns: Sequence[str] | None, unit_size: int | None) 
         return file.format.describe(file, columns, unit_size)
 
 
-def _selected(
-    schema: pa.Schema, columns: Sequence[str] | None, option: str = "columns"
-) -> pa.Schema:
+def _require_columns(
+    file: File, schema: pa.Schema, columns: Sequence[str], option: str | None
+) -> None:
+    for name in (name for name in columns if name not in schema.names):
+        with reading(file):  # an inferred schema has only the selected columns
+            present = dict.fromkeys([*schema.names, *(file.format.column_names(file) or ())])
+        require_column([one for one in present if one != name], name, option)
+
+
+def _selected(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
     require_unique([name for name in schema.names if columns is None or name in columns])
     if columns is None:
         return schema
-    for name in columns:
-        require_column(schema.names, name, option)
     return pa.schema([schema.field(name) for name in columns], schema.metadata)

@@ -116,12 +116,13 @@ def _decoder(trial: Trial, pad: int) -> Decoder:
     probe, [labels] = trial.probe, trial.sequences[_LONGEST]["labels"]
     if isinstance(own := getattr(probe.root_config, "pad_token_id", None), int):
         pad = own
-    starts = [
+    given = [
         getattr(config, name, None)
         for name in ("decoder_start_token_id", "bos_token_id")
         for config in (probe.root_config, probe.config)
     ]
-    for start in ("last", *dict.fromkeys(one for one in starts if isinstance(one, int))):
+    starts: list[Any] = ["last", *dict.fromkeys(one for one in given if isinstance(one, int))]
+    for start in starts:
         decoder = Decoder(start, pad, probe.real_layers[True])
         inputs = decoder.shifted(labels, np.array([len(labels)]))[None]
         with suppress(IndexError):  # the id is not in the vocabulary

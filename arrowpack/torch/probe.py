@@ -33,7 +33,8 @@ class Probe:
             raise InvalidTypeError(f"Expected a torch model, not {type(model).__name__}.")
         self.model = model
         # PEFT, DDP and torch.compile wrap the transformers model.
-        self.inner: Any = next((one for one in model.modules() if _is_pretrained(one)), model)
+        inner: Any = next((one for one in model.modules() if _is_pretrained(one)), model)
+        self.inner = inner
         self.name = type(self.inner).__name__
         self.root_config: Any = getattr(self.inner, "config", None)
         self.inputs = frozenset(inspect.signature(self.inner.forward).parameters)
@@ -49,8 +50,8 @@ class Probe:
         )
         if self.is_seq2seq:
             self._encoder_config = _text_config(getattr(self.root_config, "encoder", self.config))
-            self.embedding = _input_embedding(self.inner.get_encoder())
-            self._decoder_embedding = _input_embedding(self.inner.get_decoder())
+            self.embedding = _input_embedding(inner.get_encoder())
+            self._decoder_embedding = _input_embedding(inner.get_decoder())
             self.vocabulary_size = min(
                 getattr(one, "num_embeddings", self.vocabulary_size)
                 for one in (self.embedding, self._decoder_embedding)

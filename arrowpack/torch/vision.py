@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -62,7 +62,7 @@ class MultiAxisPositions:
 
     def __init__(self, owner: torch.nn.Module) -> None:
         cls = next(base for base in type(owner).__mro__ if "get_rope_index" in vars(base))
-        self._model: Any = object.__new__(cls)
+        self._model = cast(Any, object.__new__(cls))
         torch.nn.Module.__init__(self._model)
         self._model.config = deepcopy(owner.config)
         self._names = frozenset(inspect.signature(self._model.get_rope_index).parameters)

@@ -43,7 +43,7 @@ def test_help_lists_each_flag_in_a_group_and_its_example_parses(cli, name):
     ],
 )
 def test_help_and_a_bad_flag_load_no_slow_library(args):
-    result = python("-c", WITH_MODULES, *args.split(), check=False)
+    result = python("-c", WITH_MODULES, *args.split())
     assert result.stdout.endswith("set()\n")
     assert ("Error" in result.stderr) == ("--help" not in args)
 

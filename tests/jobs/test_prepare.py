@@ -292,3 +292,11 @@ def test_show_needs_a_tokenizer_for_packs_of_tokens(cli, tmp_path):
     ap.pack_files(shared("tokens/gsm8k_gpt2.parquet"), tmp_path / "out", 512)
     assert "Pass --tokenizer" in cli("show", tmp_path / "out").err
     assert "⟧" in cli("show", tmp_path / "out", "--tokenizer", GPT2, "--pack", 2000).out
+
+
+def test_a_missing_column_is_answered_with_those_that_the_rows_have(cli, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "Q", "completion": "A"}])
+    flags = "--tokenizer", SMOL, "--seq-length", 64, "--budget", "labels=8"
+    message = cli("prepare", source, tmp_path / "out", *flags).err
+    assert "'labels', which the input lacks. Choose from 'prompt', 'completion'." in message
+    assert "--keep" not in message

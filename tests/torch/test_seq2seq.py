@@ -14,7 +14,7 @@ from arrowpack.torch import (  # noqa: E402
     sequence_logprobs,
     split_sequences,
 )
-from tests.torch.families import SEQ2SEQ, assert_same, form_of, gradients, listed_form, tiny_model  # noqa: E402  # noqa: E402
+from tests.torch.families import SEQ2SEQ, assert_same, form_of, gradients, listed_form, tiny_model  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,

@@ -18,7 +18,7 @@ from arrowpack.util.intrinsics import (
     prefetch,
     stream_line,
 )
-from arrowpack.util.jit import inlined, kernel
+from arrowpack.util.jit import inlined, kernel, unsigned
 
 INDEX_BITS = 40
 INDEX_MASK = (1 << INDEX_BITS) - 1
@@ -27,7 +27,6 @@ MAX_CHUNKS = 1 << 63 - INDEX_BITS
 CONTIGUOUS: Ints = np.empty(0, np.int64)
 
 _CACHE_LINE = 64
-_MIN_STREAMED = 2 * _CACHE_LINE  # a run of this size covers a whole line, wherever it starts
 _RUNS_AHEAD = 16
 _BYTES_AHEAD = 512  # from here on the processor's own prefetcher follows the run
 
@@ -45,7 +44,7 @@ def _load_bit(address: int, index: int) -> int:
 
 @inlined
 def _address(addresses: Ints, location: int, width: int) -> int:
-    chunk: int = addresses[location >> INDEX_BITS]
+    chunk: int = addresses[unsigned(location >> INDEX_BITS)]
     return chunk + (location & INDEX_MASK) * width
 
 
@@ -83,23 +82,26 @@ def copy_bytes(
 
     If the destinations are `CONTIGUOUS`, the runs follow one another in the first target.
     """
-    to = targets[0]
+    to, last = targets[0], len(lengths) - 1
     for run in range(len(lengths)):
-        # Runs are far apart. Without this, a short one spends most of its time waiting for memory.
-        ahead = min(run + _RUNS_AHEAD, len(lengths) - 1)
-        source, size = _address(addresses, locations[ahead], width), lengths[ahead] * width
-        for line in range(source & -_CACHE_LINE, source + min(size, _BYTES_AHEAD), _CACHE_LINE):
-            prefetch(line)
+        ahead = run + _RUNS_AHEAD if run + _RUNS_AHEAD < last else last
+        location, size = locations[unsigned(ahead)], lengths[unsigned(ahead)] * width
+        # The processor foresees a run that follows the last one. Any other would wait for memory.
+        if location != locations[ahead - 1] + lengths[ahead - 1]:
+            source = _address(addresses, location, width)
+            stop = source + (size if size < _BYTES_AHEAD else _BYTES_AHEAD)
+            for line in range(source & -_CACHE_LINE, stop, _CACHE_LINE):
+                prefetch(line)
         if len(destinations):  # only the two lines that it shares with its neighbours are read
-            to = _address(targets, destinations[ahead], width)
+            to = _address(targets, destinations[unsigned(ahead)], width)
             prefetch(to)
             prefetch(to + size - 1)
-            to = _address(targets, destinations[run], width)
+            to = _address(targets, destinations[unsigned(run)], width)
 
-        source, size = _address(addresses, locations[run], width), lengths[run] * width
-        done = 0
-        if bypass_caches and size >= _MIN_STREAMED:
-            done = -to % _CACHE_LINE
+        source = _address(addresses, locations[unsigned(run)], width)
+        done, size = 0, lengths[unsigned(run)] * width
+        if bypass_caches and size >= _CACHE_LINE:
+            done = -to & _CACHE_LINE - 1
             memcpy(to, source, done)
             while done + _CACHE_LINE <= size:
                 stream_line(to + done, source + done)
