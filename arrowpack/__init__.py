@@ -7,6 +7,8 @@ on first use, so that the command can show its help without loading numba and py
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from arrowpack.util.forks import importing as _importing
+
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
@@ -15,7 +17,8 @@ else:
 
     def __getattr__(name: str) -> object:
         if name == "__all__" or name[0] != "_":
-            api = import_module("arrowpack.api")
+            with _importing:
+                api = import_module("arrowpack.api")
             globals().update({one: vars(api)[one] for one in ["__all__", *api.__all__]})
         if name not in globals():
             raise AttributeError(f"module 'arrowpack' has no attribute {name!r}")

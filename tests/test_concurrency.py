@@ -52,7 +52,24 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
+FORK_WHILE_IMPORTING = """
+import os, signal, sys, threading, time
+import arrowpack as ap
+
+threading.Thread(target=lambda: ap.plan).start()
+while "numpy" not in sys.modules:
+    time.sleep(0.001)
+if not os.fork():
+    signal.alarm(60)
+    os._exit(len(ap.plan([3, 3, 1], 4)))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
 @needs_fork
-def test_a_fork_while_another_thread_compiles():
-    result = python("-c", FORK_WHILE_COMPILING)
+@pytest.mark.parametrize(
+    "code", [FORK_WHILE_COMPILING, FORK_WHILE_IMPORTING], ids=["jit", "import"]
+)
+def test_a_fork_while_another_thread_loads_code(code):
+    result = python("-c", code)
     assert result.stdout == "2\n", result.stderr

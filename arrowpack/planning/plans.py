@@ -83,8 +83,9 @@ def plan(
 
     With several capacities, `lengths` has a row of as many sizes for each item.
 
-    >>> plan([[3, 1], [1, 3], [3, 0], [0, 0]], (4, 4)).order
-    array([1, 0, 2])
+    >>> packs = plan([[3, 1], [1, 3], [3, 0], [0, 0]], (4, 4))
+    >>> packs.order, packs.offsets
+    (array([0, 1, 2]), array([0, 2, 3]))
     """
     if isinstance(seq_length, list | tuple) or np.ndim(cast(Any, seq_length)):
         if costs is not None or multiple_of != 1:

@@ -1,6 +1,5 @@
 """How inner loops are compiled."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
@@ -8,18 +7,11 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
-from numba.core.compiler_lock import global_compiler_lock as _lock
 
 unsigned = np.uint64
 """With an index of this type, numba skips its test for a negative index."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-if hasattr(os, "register_at_fork"):
-    # A child forked while another thread compiles would wait for that thread for ever.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
