@@ -99,7 +99,7 @@ def wide_rows(folder: Path, scale: float) -> None:
         "inspect": "inspect {0}/rows",
         "pack --window all": pack + " {0}/out/p --window all",
         "pack": pack + " {0}/packed/p",
-        "verify": "verify {0}/rows {0}/packed/p --workers 1",
+        "verify": "verify {0}/rows {0}/packed/p",
         "unpack": "unpack {0}/packed/p {0}/out/u",
         "unpack --row-index": "unpack {0}/packed/p {0}/out/u --row-index row",
     }

@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import tempfile
-import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -13,11 +12,10 @@ import numpy as np
 import torch
 
 import arrowpack as ap
-from arrowpack.loading.mixing import schedule
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.torch import PackedLoader
 from benchmarks.files import write_corpus
-from benchmarks.measure import heading, in_new_process, on_cores, require, row, target
+from benchmarks.measure import best, heading, in_new_process, on_cores, require, row, target
 from benchmarks.shapes import CHAT
 
 RANK = """
@@ -85,17 +83,15 @@ def speed(folder: Path) -> None:
         "Tokens per second",
         "arrowpack is faster by",
     )
-    results = {}
+    results, tokens = {}, PackedOutput.open(folder).report.tokens_out
     with on_cores(1):
         for name, work in {
             "arrowpack": ours,
             "datasets": with_datasets,
             "litdata": with_litdata,
         }.items():
-            started = time.perf_counter()
-            tokens = work()
-            results[name] = tokens / (time.perf_counter() - started)
-            require(tokens == PackedOutput.open(folder).report.tokens_out, "the tokens of an epoch")
+            seconds = best(lambda work=work: require(work() == tokens, "the tokens of an epoch"), 3)
+            results[name] = tokens / seconds
             row(name, f"{results[name] / 1e6:.1f}M", f"{results['arrowpack'] / results[name]:.1f}×")
     times = results["arrowpack"] / results["datasets"]
     target("loading: speed", times >= 8, times >= 20 and results["arrowpack"] > results["litdata"])
@@ -116,7 +112,7 @@ def ranks(sources: dict[str, dict[str, float]]) -> None:
 def shares(mix: dict[str, float]) -> None:
     dataset = ap.PackedDataset(mix, seed=0)
     tokens = np.array([len(pack["input_ids"]) for pack in dataset])
-    sources, _ = schedule(dataset._quotas, 0, len(dataset))
+    sources, _ = dataset._reader._schedule.between(0, len(dataset))
     first, both = (
         np.convolve(one, np.ones(1000), "valid") for one in (tokens * (sources == 0), tokens)
     )

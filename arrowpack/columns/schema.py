@@ -218,6 +218,12 @@ def recorded_tokens(schema: pa.Schema, key: str = "tokens") -> list[str] | None:
         return None
 
 
+def packed_column(schema: pa.Schema, options: Options) -> str:
+    """The column of a job's output whose lengths were planned."""
+    tokens = recorded_tokens(schema) or []
+    return options.column or ("input_ids" if "input_ids" in tokens else tokens[0])
+
+
 def require_unique(names: Sequence[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1:

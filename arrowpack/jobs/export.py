@@ -16,6 +16,7 @@ from arrowpack.columns.schema import (
     POSITION_IDS,
     SEGMENT_IDS,
     SEQ_LENGTHS,
+    packed_column,
     recorded_tokens,
     require_column,
     streams_in,
@@ -68,7 +69,7 @@ def export_packs(
     tokens = recorded_tokens(schema) or []
     export = format_type(
         options.seq_length,
-        options.column or ("input_ids" if "input_ids" in tokens else tokens[0]),
+        packed_column(schema, options),
         _eod(eod, packed) if format_type is Megatron else None,
         BOUNDARIES not in drop,
         None if tokens_as is None else column_name("tokens_as", tokens_as),

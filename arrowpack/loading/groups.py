@@ -15,7 +15,9 @@ from arrowpack.columns.index import as_numpy, is_list
 from arrowpack.columns.schema import (
     POSITION_IDS,
     SEGMENT_IDS,
+    SEQ_LENGTHS,
     added_name,
+    packed_column,
     recorded_tokens,
     streams_in,
 )
@@ -30,20 +32,28 @@ from arrowpack.util.threads import map_in_order
 Pack = dict[str, NDArray[Any]]
 
 _FOOTERS_KEPT = 256
+_NOTHING: NDArray[Any] = np.empty(0)
 
 
 class RowGroup:
-    def __init__(self, table: pa.Table) -> None:
-        self._columns = {}
-        for name, column in zip(table.column_names, table.columns, strict=True):
-            [lists] = column.chunks
-            self._columns[name] = as_numpy(lists.offsets).tolist(), _values(lists.values)
+    def __init__(self, columns: dict[str, pa.Array], names: list[str], position_start: int) -> None:
+        """`position_ids` may be in `names` alone. Computing it is faster than decoding it."""
+        self._names, self._position_start = names, position_start
+        self._columns = {
+            name: (as_numpy(lists.offsets).tolist(), _values(lists.values))
+            for name, lists in columns.items()
+        }
 
     def __getitem__(self, row: int) -> Pack:
-        return {
-            name: values[offsets[row] : offsets[row + 1]].copy()
-            for name, (offsets, values) in self._columns.items()
-        }
+        pack = dict.fromkeys(self._names, _NOTHING)
+        for name, (offsets, values) in self._columns.items():
+            pack[name] = values[offsets[row] : offsets[row + 1]].copy()
+        if pack.get(POSITION_IDS) is _NOTHING:
+            lengths = pack[SEQ_LENGTHS]
+            ends, start = np.add.accumulate(lengths, dtype=np.int32), self._position_start
+            pack[POSITION_IDS] = positions = np.arange(start, start + int(ends[-1]), dtype=np.int32)
+            positions -= (ends - lengths).repeat(lengths)
+        return pack
 
 
 def _values(values: pa.Array) -> NDArray[Any]:
@@ -62,13 +72,19 @@ class RowGroups:
         self._unchecked = set(range(0 if packed.settings.splits_files else len(packed.parts)))
         self._footers: OrderedDict[int, pq.FileMetaData] = OrderedDict()
         described = map_in_order(self._describe, range(len(self._files)))
-        schemas, rows, sizes = zip(*described, strict=True)
+        schemas, rows, values, sizes = zip(*described, strict=True)
         self.schema: pa.Schema = schemas[0]
         expected = [part.packs for part in packed.parts] or [packed.report.packs]
         for file, schema, found, packs in zip(self._files, schemas, rows, expected, strict=True):
             if sum(found) != packs or not schema.equals(self.schema):
                 raise _changed(file)
+        added = self.schema.names[self.schema.get_field_index(SEQ_LENGTHS) :]
+        self._rebuilt = POSITION_IDS if POSITION_IDS in added and SEGMENT_IDS not in added else None
         self.rows = np.array([count for counts in rows for count in counts], np.int64)
+        stored = np.array([count for counts in values for count in counts], np.int64)
+        mean = packed.report.tokens_out // max(packed.report.packs, 1)
+        self.fills = np.where(stored, stored // np.maximum(self.rows, 1), max(mean, 1))
+        """The mean length of a pack in each row group, or in the whole output if unknown."""
         self.mean_bytes = max(sum(sizes), _token_bytes(self.schema, packed)) / max(
             len(self.rows), 1
         )
@@ -92,9 +108,12 @@ class RowGroups:
             if len(self._footers) > _FOOTERS_KEPT:
                 self._footers.popitem(last=False)
             number = group - self._firsts[part]
-            table = parquet.read_row_group(number, use_threads=False).combine_chunks()
-            _require_all_values(table, parquet.metadata.row_group(number))
-        return RowGroup(table)
+            paths = parquet.reader.column_paths
+            leaves = [leaf for leaf, path in enumerate(paths) if path[0] != self._rebuilt]
+            table = parquet.reader.read_row_group(number, leaves, use_threads=False)
+            columns = dict(zip(table.column_names, map(_one_chunk, table.columns), strict=True))
+            _require_all_values(columns, parquet.metadata.row_group(number), leaves)
+        return RowGroup(columns, self.schema.names, self.packed.settings.options.position_start)
 
     def _require_unchanged(self, part: int) -> None:
         file, parts = self._files[part], self.packed.parts
@@ -107,16 +126,23 @@ class RowGroups:
             raise _changed(self._files[part])
         return pq.ParquetFile(pa.BufferReader(stored))
 
-    def _describe(self, part: int) -> tuple[pa.Schema, list[int], int]:
-        """The schema, the rows of each row group, and their bytes before compression.
+    def _describe(self, part: int) -> tuple[pa.Schema, list[int], list[int], int]:
+        """The schema, each row group's rows and tokens, and their bytes before compression.
 
-        It doesn't look at columns: pyarrow aborts the process if a column's metadata is damaged.
+        The tokens are 0 unless the footer has a checksum: pyarrow aborts the process if the
+        metadata of a column is damaged.
         """
         with reading(file := self._files[part]), file.open() as stream:
             parquet = self._footer(part, stream)
+            schema, parts = parquet.schema_arrow, self.packed.parts
             groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
-            size = sum(group.total_byte_size for group in groups)
-            return parquet.schema_arrow, [group.num_rows for group in groups], size
+        tokens = [0] * len(groups)
+        if parts and parts[part].footer_crc32 is not None:
+            columns = [path[0] for path in parquet.reader.column_paths]
+            leaf = columns.index(packed_column(schema, self.packed.settings.options))
+            tokens = [group.column(leaf).num_values for group in groups]
+        size = sum(group.total_byte_size for group in groups)
+        return schema, [group.num_rows for group in groups], tokens, size
 
 
 def _changed(file: File) -> InvalidValueError:
@@ -125,11 +151,17 @@ def _changed(file: File) -> InvalidValueError:
     )
 
 
-def _require_all_values(table: pa.Table, stored: pq.RowGroupMetaData) -> None:
+def _one_chunk(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _require_all_values(
+    columns: dict[str, pa.Array], stored: pq.RowGroupMetaData, leaves: list[int]
+) -> None:
     """Checksums don't cover a page's header, and a wrong count there cuts the last row short."""
-    found = [count for column in table.columns for count in _leaf_counts(column.chunk(0))]
-    expected = [stored.column(leaf).num_values for leaf in range(stored.num_columns)]
-    if len(table) != stored.num_rows or found != expected:
+    found = [count for column in columns.values() for count in _leaf_counts(column)]
+    expected = [stored.column(leaf).num_values for leaf in leaves]
+    if set(map(len, columns.values())) != {stored.num_rows} or found != expected:
         raise pa.ArrowInvalid("a row group has lost values")
 
 
@@ -143,6 +175,12 @@ def _leaf_counts(array: pa.Array) -> list[int]:
         array = array.cast(pa.list_(array.type.field(0)))
     if not is_list(array.type):
         return [len(array)]
+    if type(array.type) is pa.ListType and not array.null_count:  # the same, but faster
+        offsets = as_numpy(array.offsets)
+        empty = np.count_nonzero(offsets[1:] == offsets[:-1])
+        return [
+            count + int(empty) for count in _leaf_counts(array.values[offsets[0] : offsets[-1]])
+        ]
     empty = len(array) - np.count_nonzero(as_numpy(array.value_lengths().fill_null(0)))
     return [count + int(empty) for count in _leaf_counts(array.flatten())]
 

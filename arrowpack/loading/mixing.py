@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
-from arrowpack.loading.order import lane_places
+from arrowpack.loading.groups import RowGroups
+from arrowpack.loading.order import Order, Seed, lane_places
 from arrowpack.report import Report
-from arrowpack.util.arrays import Ints
+from arrowpack.util.arrays import Ints, ranges
 
 
 def quotas_of(reports: Sequence[Report], shares: Sequence[float], tokens: int | None) -> list[int]:
@@ -25,21 +29,67 @@ def quotas_of(reports: Sequence[Report], shares: Sequence[float], tokens: int | 
     ]
 
 
-def schedule(quotas: Sequence[int], start: int, stop: int) -> tuple[Ints, Ints]:
-    """The source of each of these indices, and how many earlier indices have that source.
+class Timeline:
+    """The packs that one source gives in an epoch, pass after pass."""
 
-    The first source takes evenly spaced indices. The second takes evenly spaced ones of those that
-    are left, and so on.
-    """
-    sources, counts = np.empty((2, stop - start), np.int64)
-    left, total = np.arange(stop - start), sum(quotas)
-    for source, quota in enumerate(quotas):
-        before, remainder = divmod(start * quota + total // 2, total)  # too large for int64
-        taken = (remainder + np.arange(len(left) + 1) * quota) // total
-        is_ours = taken[1:] > taken[:-1]
-        sources[left[is_ours]], counts[left[is_ours]] = source, before + taken[:-1][is_ours]
-        left, start, total = left[~is_ours], start - before, total - quota
-    return sources, counts
+    def __init__(self, groups: RowGroups, quota: int, lanes: int, seed: Seed) -> None:
+        self.quota, self.packs = quota, groups.packed.report.packs
+        self._tokens_per_pass = int(groups.rows @ groups.fills)
+        self.order = lru_cache(4)(
+            lambda pass_: Order(groups.rows, groups.fills, lanes, seed and (*seed, pass_))
+        )
+        self._tokens = self._tokens_before(quota)
+
+    def times(self, start: int, stop: int) -> NDArray[np.float64]:
+        """For each of these packs, the share of the source's tokens that come before its middle."""
+        passes, own = np.divmod(np.arange(start, stop), self.packs)
+        fills = np.empty_like(own)
+        for pass_ in np.unique(passes).tolist():
+            fills[passes == pass_] = self.order(pass_).fills(own[passes == pass_])
+        ends = self._tokens_before(start) + fills.cumsum()
+        return (2 * ends - fills) / (2 * self._tokens)
+
+    def _tokens_before(self, count: int) -> int:
+        passes, own = divmod(count, self.packs)
+        return passes * self._tokens_per_pass + self.order(passes).tokens_before(own)
+
+
+class Schedule:
+    """The packs of all sources, merged by their times. So each keeps its share of the tokens."""
+
+    def __init__(self, timelines: Sequence[Timeline]) -> None:
+        self._timelines = timelines
+        self._last = (0,) * len(timelines)
+
+    def between(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """The source of each of these indices, and how many earlier indices have that source."""
+        firsts, ends = np.array([self._counts(start), self._counts(stop)])
+        found = zip(self._timelines, firsts.tolist(), ends.tolist(), strict=True)
+        times = np.concatenate([one.times(first, end) for one, first, end in found])
+        merged = np.argsort(times, kind="stable")
+        sources = np.repeat(np.arange(len(firsts)), ends - firsts)
+        return sources[merged], ranges(firsts, ends - firsts)[merged]
+
+    def _counts(self, index: int) -> list[int]:
+        """How many packs each source gives before this index, in logarithmic time."""
+        last, count = self._last, len(self._timelines)
+        counts = list(last) if sum(last) <= index else [0] * count
+
+        def after(source: int, step: int) -> tuple[float, int]:
+            one, stop = self._timelines[source], counts[source] + step
+            return one.times(stop - 1, stop)[0] if stop <= one.quota else math.inf, source
+
+        while left := index - sum(counts):
+            # If there is room for a step of every source, the step that ends first surely fits.
+            step = max(left // (2 * count), 1)
+            steps = sorted(after(source, step) for source in range(count))
+            while left > count * (step - 1):
+                source = steps[0][1]
+                counts[source] += step
+                left -= step
+                heapq.heapreplace(steps, after(source, step))
+        self._last = tuple(counts)
+        return counts
 
 
 def keep_lanes(indices: Ints, own_indices: Ints, lanes: int) -> Ints:

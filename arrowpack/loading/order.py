@@ -13,12 +13,13 @@ lane, if n divides the number of lanes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
 from arrowpack.util.arrays import Ints, offsets_of
+
+Seed = tuple[int, ...] | None
 
 _LANES = (192, 96, 48, 24, 8)
 _BYTES_IN_LANES = 208 << 20
@@ -40,13 +41,15 @@ def lane_places(lanes: int) -> Ints:
 
 
 class Order:
-    def __init__(self, group_rows: Ints, lanes: int, seed: Sequence[int] | None) -> None:
+    def __init__(self, group_rows: Ints, group_fills: Ints, lanes: int, seed: Seed) -> None:
         """Without a seed, the order is the stored one, and `lanes` must be 1."""
         self._rows, self._lanes, self._seed = group_rows, lanes, seed
         self._groups = np.arange(len(group_rows))
         if seed is not None:
             self._groups = _permutation(len(group_rows), *seed, 0)
         self._group_starts = offsets_of(group_rows[self._groups])
+        self._fills = group_fills
+        self._token_starts = offsets_of((group_rows * group_fills)[self._groups])
         places, sizes = lane_places(lanes), np.empty(lanes, np.int64)
         sizes[places] = (self._group_starts[-1] - np.arange(lanes) + lanes - 1) // lanes
         self._lane_starts = offsets_of(sizes)[places]
@@ -56,6 +59,19 @@ class Order:
         joined = self._lane_starts[indices % self._lanes] + indices // self._lanes
         places = np.searchsorted(self._group_starts, joined, "right") - 1
         return self._groups[places], joined - self._group_starts[places]
+
+    def fills(self, indices: Ints) -> Ints:
+        """The tokens of each of these packs, as the mean of its row group."""
+        return self._fills[self.locate(indices)[0]]
+
+    def tokens_before(self, index: int) -> int:
+        """The sum of the `fills` of all earlier indices."""
+        taken = (index - np.arange(self._lanes) + self._lanes - 1) // self._lanes
+        joined = np.stack([self._lane_starts, self._lane_starts + taken])
+        places = np.searchsorted(self._group_starts[:-1], joined, "right") - 1
+        within = (joined - self._group_starts[places]) * self._fills[self._groups[places]]
+        starts, stops = self._token_starts[places] + within
+        return int((stops - starts).sum())
 
     def rows(self, group: int) -> Ints:
         """The row that has each turn in this group."""

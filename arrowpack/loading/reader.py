@@ -9,8 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from arrowpack.loading.groups import Pack, RowGroup, RowGroups
-from arrowpack.loading.mixing import keep_lanes, schedule
-from arrowpack.loading.order import Order
+from arrowpack.loading.mixing import Schedule, Timeline, keep_lanes
 from arrowpack.util.arrays import Ints
 
 _BLOCK = 3072  # indices that are located together; a multiple of every lane count
@@ -20,8 +19,6 @@ class _Block(NamedTuple):
     number: int
     places: list[list[int]]
     """For each index: its source, pass, lane, row group, and turn in that group."""
-    orders: dict[tuple[int, int], Order]
-    """By source and pass."""
 
 
 class _Held(NamedTuple):
@@ -40,8 +37,12 @@ class EpochReader:
         epoch: int,
     ) -> None:
         self.epoch = epoch
-        self._sources, self._quotas, self._lanes, self._seed = sources, quotas, lanes, seed
-        self._block = _Block(-1, [], {})
+        self._sources, self._lanes, self._length = sources, lanes, sum(quotas)
+        self._timelines = [
+            Timeline(one, quota, lanes, None if seed is None else (seed, epoch, number))
+            for number, (one, quota) in enumerate(zip(sources, quotas, strict=True))
+        ]
+        self._schedule, self._block = Schedule(self._timelines), _Block(-1, [])
         self._held: dict[tuple[int, int], _Held] = {}
         self._decoded: WeakValueDictionary[tuple[int, int], RowGroup] = WeakValueDictionary()
 
@@ -56,25 +57,20 @@ class EpochReader:
             # Lanes that meet in a row group share it.
             packs = self._decoded.get((source, group)) or self._sources[source].read(group)
             self._decoded[source, group] = packs
-            held = _Held((pass_, group), packs, block.orders[source, pass_].rows(group))
+            held = _Held((pass_, group), packs, self._timelines[source].order(pass_).rows(group))
             self._held[source, lane] = held
         return held.packs[held.rows[turn]]
 
     def _locate(self, number: int) -> _Block:
         start = number * _BLOCK
-        sources, counts = schedule(self._quotas, start, min(start + _BLOCK, sum(self._quotas)))
-        packs = np.array([one.packed.report.packs for one in self._sources])
+        sources, counts = self._schedule.between(start, min(start + _BLOCK, self._length))
+        packs = np.array([one.packs for one in self._timelines])
         passes, own_indices = np.divmod(counts, packs[sources])
-        places, orders = np.empty((len(sources), 5), np.int64), {}
+        places = np.empty((len(sources), 5), np.int64)
         places[:, 0], places[:, 1] = sources, passes
         for source, pass_ in set(zip(sources.tolist(), passes.tolist(), strict=True)):
-            order = self._block.orders.get((source, pass_)) or self._order(source, pass_)
-            orders[source, pass_] = order
             ours = np.flatnonzero((sources == source) & (passes == pass_))
             own = keep_lanes(start + ours, own_indices[ours], self._lanes)
-            places[ours, 2:] = np.stack([own % self._lanes, *order.locate(own)], axis=1)
-        return _Block(number, places.tolist(), orders)
-
-    def _order(self, source: int, pass_: int) -> Order:
-        seed = None if self._seed is None else (self._seed, self.epoch, source, pass_)
-        return Order(self._sources[source].rows, self._lanes, seed)
+            located = self._timelines[source].order(pass_).locate(own)
+            places[ours, 2:] = np.stack([own % self._lanes, *located], axis=1)
+        return _Block(number, places.tolist())

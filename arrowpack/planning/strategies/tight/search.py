@@ -163,12 +163,12 @@ def _make(patterns: Patterns, times: Ints, left: Ints) -> Patterns:
     offsets, available = offsets_of(patterns.widths), [*left.tolist(), NO_LIMIT]
     made, repeats, nothing = [], [], len(left)
     for number in np.flatnonzero(times):
-        max_pieces = sorted(patterns.size_indices[offsets[number] : offsets[number + 1]].tolist())
+        slots = sorted(patterns.size_indices[offsets[number] : offsets[number + 1]].tolist())
         wanted = int(times[number])
         while wanted:
             taken: dict[int, int] = {}
             size_index = 0
-            for slot in max_pieces:
+            for slot in slots:
                 size_index = max(size_index, slot)
                 while available[size_index] <= taken.get(size_index, 0):
                     size_index += 1
