@@ -1,6 +1,7 @@
 """The job on harder inputs: JSON Lines, wide rows, lengths that need `tight`, and Ctrl-C."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.files import QUIET, WITH_PEAK, fingerprint, timed
 from benchmarks.measure import CORES, heading, on_cores, require, row, target
+from benchmarks.real_ids import TOKENS
 from benchmarks.shapes import CHAT, SHORT
 
 RELEASE = "21a2537"
@@ -38,21 +40,24 @@ def json_lines(folder: Path, scale: float) -> None:
     archive = subprocess.check_output(["git", "archive", RELEASE, "arrowpack"], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=release, check=True)
     heading("JSON Lines of token ids", "Rows", "Cores", "Release 0.1.0", "Now", "Faster by")
-    for shape in (SHORT, CHAT):
+    ids = pq.read_table(TOKENS / "gsm8k_gpt2.parquet")["input_ids"]
+    real = pa.concat_tables([pa.table({"input_ids": ids, "labels": ids})] * math.ceil(20 * scale))
+    inputs = [(one.name, one.table(scale / 2), one.seq_length) for one in (SHORT, CHAT)]
+    for label, table, seq_length in [*inputs, ("GSM8K, repeated", real, 2048)]:
         with source.open("w") as file:
-            for batch in shape.table(scale / 2).to_batches(10_000):
+            for batch in table.to_batches(10_000):
                 file.writelines(json.dumps(one) + "\n" for one in batch.to_pylist())
-        flags = ["pack", source, out / "p", "--seq-length", shape.seq_length, "--overflow", "split"]
+        flags = ["pack", source, out / "p", "--seq-length", seq_length, "--overflow", "split"]
         for cores in CORES:
             times, found = [], []
             with on_cores(cores):
                 for code in (release, ROOT):
                     times.append(timed(["-c", FROM_FOLDER, code, *flags], out, 3)[0])
                     found.append(fingerprint(out / "p"))
-            require(found[0] == found[1], f"JSON Lines, {shape.name}")
+            require(found[0] == found[1], f"JSON Lines, {label}")
             before, now = times
-            target(f"JSON Lines, {shape.name}, {cores} cores", now <= before)
-            name = f"{shape.name}, {source.stat().st_size / 1e6:,.0f} MB"
+            target(f"JSON Lines, {label}, {cores} cores", now <= before)
+            name = f"{label}, {source.stat().st_size / 1e6:,.0f} MB"
             row(name, cores, f"{before:.1f} s", f"{now:.1f} s", f"{before / now:.1f}×")
 
 

@@ -119,14 +119,14 @@ def test_a_mix_has_its_shares_of_tokens_everywhere(folder):
     assert len(set(map(tuple, passes))) == 11
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_shares_hold_where_a_source_has_full_and_nearly_empty_packs(folder, seed):
     uneven = folder("a", np.random.default_rng(0).integers(1, 33, 30_000), max_sequences=1)
     dataset = ap.PackedDataset({uneven: 0.5, folder("b", [32] * 9000, 10**6): 0.5}, seed=seed)
     ids = [row["input_ids"] for row in dataset]
     is_even, lengths = np.array([(one[0] >= 10**6, len(one)) for one in ids]).T
-    even, both = (np.convolve(one, np.ones(1000), "valid") for one in (lengths * is_even, lengths))
-    assert np.abs(even / both - 0.5).max() < 0.01
+    even, both = (np.convolve(one, np.ones(4000), "valid") for one in (lengths * is_even, lengths))
+    assert np.abs(even / both - 0.5).max() < 0.007
 
 
 def test_without_tokens_a_mix_ends_with_its_first_source(folder):

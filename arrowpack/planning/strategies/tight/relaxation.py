@@ -20,6 +20,7 @@ from arrowpack.util.threads import allow_stop
 
 _UNIT = 1 << 32  # the price of a whole pack
 _COLUMNS_PER_ROUND = 150
+_FEASIBLE = 2  # HiGHS's kSolutionStatusFeasible
 _SMOOTHING = 0.7  # towards the best prices so far, which makes the duals change less
 _STEPS_PER_PIVOT_PER_ROW = 200  # a pivot's cost, in steps of the kernels
 
@@ -99,7 +100,8 @@ class Relaxation:
         self._lp.setOptionValue("simplex_iteration_limit", min(self.work // pivot, 1 << 30))
         self._lp.run()
         self.work -= (self._lp.getInfo().simplex_iteration_count + 20) * pivot
-        return bool(self._lp.getModelStatus().name == "kOptimal")
+        # A solution that was cut short is still of use, if it has a slot for every item.
+        return bool(self._lp.getInfo().primal_solution_status == _FEASIBLE)
 
     def _add(self, patterns: Patterns) -> None:
         rows, count = len(self._sizes), len(patterns.widths)

@@ -21,7 +21,7 @@ from arrowpack.util.threads import allow_stop
 
 _FILL_STEPS = 1 << 31
 _LP_STEPS = 1 << 33
-_QUICK_SHARE = 4  # a quarter of the steps usually finds over nine tenths of the packs saved
+_QUICK_SHARE = 6  # a sixth of the steps usually finds over nine tenths of the packs saved
 _MAX_LP_ROWS = 2500
 _MIN_LP_ROUNDS = 100
 
