@@ -17,6 +17,7 @@ def packed(call):
     return ap.pack(CORPUS.select(["input_ids", "id" if size % 2 else "labels"]), size, strategy)
 
 
+@pytest.mark.slow
 def test_calls_from_several_threads_at_once(small_blocks):
     expected = list(map(packed, CALLS))
     with ThreadPoolExecutor(6) as pool:

@@ -38,6 +38,7 @@ def test_a_stream_keeps_what_a_table_keeps_however_it_is_cut(table, chosen, wind
         assert packed.to_pylist() == whole.to_pylist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "seq_length", "window"),
     [

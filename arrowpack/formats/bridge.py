@@ -45,7 +45,12 @@ class Bridge(Export):
         return pa.Table.from_arrays(arrays, schema=_SCHEMA)
 
     def write(self, read: Read, create: Create) -> None:
-        encoding = {"use_dictionary": False, "write_statistics": False, "compression": "none"}
+        # Without a dictionary, Parquet stores each value of the mask in four bytes.
+        encoding = {
+            "use_dictionary": ["loss_mask.list.element"],
+            "write_statistics": False,
+            "compression": "none",
+        }
         with (
             create(_FILE) as file,
             arrow_sink(file) as sink,

@@ -47,7 +47,8 @@ class Timeline:
         for pass_ in np.unique(passes).tolist():
             fills[passes == pass_] = self.order(pass_).fills(own[passes == pass_])
         ends = self._tokens_before(start) + fills.cumsum()
-        return (2 * ends - fills) / (2 * self._tokens)
+        middles: NDArray[np.float64] = ends - fills / 2
+        return middles / self._tokens
 
     def _tokens_before(self, count: int) -> int:
         passes, own = divmod(count, self.packs)

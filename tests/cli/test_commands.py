@@ -21,6 +21,7 @@ def source(tmp_path):
     return tmp_path / "in.parquet"
 
 
+@pytest.mark.slow
 def test_gsm8k_end_to_end(tmp_path):
     source, out = shared("tokens/gsm8k_gpt2.parquet"), tmp_path / "out.parquet"
     result = arrowpack("pack", source, out, "--seq-length", 512)

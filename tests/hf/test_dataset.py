@@ -28,6 +28,7 @@ def stamps(packed):
     return [(file, Path(file["filename"]).stat().st_ino) for file in packed.cache_files]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "view",
     [

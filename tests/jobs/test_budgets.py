@@ -35,6 +35,7 @@ def source(tmp_path):
     return tmp_path / "in.parquet"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.* has no packs")
 @settings(max_examples=settings().max_examples // 2)
 @given(cases(), st.sampled_from([5, 40, "all"]), st.sampled_from([None, 0.3]))

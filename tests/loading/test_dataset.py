@@ -59,6 +59,7 @@ def test_each_pack_comes_once_per_epoch(folder, packs):
     assert orders[0] != orders[1] or packs <= 2
 
 
+@pytest.mark.slow
 def test_a_pack_depends_on_nothing_but_its_index(folder, tmp_path):
     paths = [folder("a", [20] * 4000), folder("b", [30] * 50, 10**6)]
     dataset = ap.PackedDataset(dict(zip(paths, [3, 1], strict=True)), seed=5, tokens=150_000)
@@ -83,6 +84,7 @@ def test_a_folder_stored_longest_first_is_well_shuffled(folder, packs):
     assert abs(np.corrcoef(lengths[1:], lengths[:-1])[0, 1]) < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shares", [[1], [1, 1], [0.7, 0.23, 0.07]])
 @pytest.mark.parametrize("ranks", [1, 3, 8])
 def test_a_rank_reads_little_more_than_its_share(folder, monkeypatch, shares, ranks):
@@ -119,6 +121,7 @@ def test_a_mix_has_its_shares_of_tokens_everywhere(folder):
     assert len(set(map(tuple, passes))) == 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_shares_hold_where_a_source_has_full_and_nearly_empty_packs(folder, seed):
     uneven = folder("a", np.random.default_rng(0).integers(1, 33, 30_000), max_sequences=1)
@@ -164,6 +167,27 @@ def test_other_tokenizers_are_not_mixed(tmp_path):
 def test_bad_sources_are_refused(source):
     with pytest.raises(ap.ArrowpackError, match=r"(?i)share"):
         ap.PackedDataset(source)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"position_start": 2},
+        {"position_ids": False},
+        {"align": 4, "pad_values": {"input_ids": 0}},
+        {"budgets": {"labels": 9}},
+    ],
+)
+@pytest.mark.parametrize("own", [{}, {"position_ids": [[7, 7, 7], [], [9], [3, 1]]}])
+def test_positions_are_the_stored_ones(tmp_path, options, own):
+    ids = [[1, 2, 3], [], [4], [5, 6]]
+    labels = [[1], [2, 3], [], [4]] if "budgets" in options else ids
+    pq.write_table(pa.table({"input_ids": ids, "labels": labels, **own}), tmp_path / "in.parquet")
+    ap.pack_files(tmp_path / "in.parquet", tmp_path / "out", 8, **options)
+    dataset, stored = ap.PackedDataset(tmp_path / "out"), read_packs(tmp_path / "out")
+    assert as_lists(dataset) == stored.to_pylist()
+    types = [(name, pa.from_numpy_dtype(values.dtype)) for name, values in dataset[0].items()]
+    assert types == [(field.name, field.type.value_type) for field in stored.schema]
 
 
 def test_carried_columns_keep_their_values(tmp_path):

@@ -77,6 +77,7 @@ def test_the_lower_bound_is_at_most_the_optimum(problem):
     assert ap.plan(sizes, capacities, "tight").lower_bound <= optimum
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capacities", "floor", "grain"),
     [((256, 448), 1642, 1778), ((512, 512), 1406, 1441), ((512, 896), 821, 863)],
