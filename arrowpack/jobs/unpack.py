@@ -13,13 +13,7 @@ from arrowpack.columns.packs import Packs, require_packed
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
 from arrowpack.columns.sizes import Columns, extra_bytes, is_wide
-from arrowpack.errors import (
-    InvalidValueError,
-    counting_rows_from,
-    first_few,
-    naming,
-    warn,
-)
+from arrowpack.errors import InvalidValueError, counting_rows_from, first_few, naming, warn
 from arrowpack.formats.parquet import write_parquet
 from arrowpack.jobs.corpus import Corpus, Shard
 from arrowpack.jobs.reader import Reader

@@ -8,12 +8,7 @@ import arrowpack as ap
 from tests.helpers import examples, need
 
 torch, transformers = need("torch"), need("transformers")
-from arrowpack.torch import (  # noqa: E402
-    Collator,
-    check_isolation,
-    sequence_logprobs,
-    split_sequences,
-)
+from arrowpack.torch import Collator, check_isolation, sequence_logprobs, split_sequences  # noqa: E402
 from tests.torch.families import SEQ2SEQ, assert_same, form_of, gradients, listed_form, tiny_model  # noqa: E402
 
 pytestmark = [

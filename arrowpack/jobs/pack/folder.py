@@ -9,34 +9,18 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from arrowpack.errors import (
-    InvalidTypeError,
-    InvalidValueError,
-    UnusableOutputError,
-)
+from arrowpack.errors import InvalidTypeError, InvalidValueError, UnusableOutputError
 from arrowpack.formats.base import reading
-from arrowpack.formats.parquet import (
-    stored_schema,
-)
+from arrowpack.formats.parquet import stored_schema
 from arrowpack.jobs.pack.parts import Part
 from arrowpack.jobs.pack.work import Work, write_packs
 from arrowpack.jobs.runner import Runner, Task, Tick
 from arrowpack.options import Options
 from arrowpack.report import Report, summed
 from arrowpack.storage.claim import Claim, claimed
-from arrowpack.storage.destination import (
-    discard,
-    find_earlier,
-    remove_parts,
-    resume_or_start,
-)
+from arrowpack.storage.destination import discard, find_earlier, remove_parts, resume_or_start
 from arrowpack.storage.footer import read_footer
-from arrowpack.storage.manifest import (
-    PART,
-    Manifest,
-    PartRecord,
-    part_name,
-)
+from arrowpack.storage.manifest import PART, Manifest, PartRecord, part_name
 from arrowpack.storage.target import Target
 
 

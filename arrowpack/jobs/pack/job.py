@@ -5,15 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from arrowpack.errors import (
-    Arg,
-    ExistsError,
-    warn,
-)
+from arrowpack.errors import Arg, ExistsError, warn
 from arrowpack.formats.base import File
-from arrowpack.formats.parquet import (
-    require_writable,
-)
+from arrowpack.formats.parquet import require_writable
 from arrowpack.jobs.corpus import Corpus
 from arrowpack.jobs.pack.advice import warn_of_windows
 from arrowpack.jobs.pack.folder import write_folder
@@ -22,15 +16,9 @@ from arrowpack.jobs.spec import JobSpec
 from arrowpack.jobs.text import TextStep
 from arrowpack.report import Report, deliver_report, summed
 from arrowpack.storage.claim import claimed
-from arrowpack.storage.destination import (
-    another_job,
-    make_room_for_splits,
-)
+from arrowpack.storage.destination import another_job, make_room_for_splits
 from arrowpack.storage.footer import read_footer
-from arrowpack.storage.manifest import (
-    digest,
-    inputs_of,
-)
+from arrowpack.storage.manifest import digest, inputs_of
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.sources import find_files
