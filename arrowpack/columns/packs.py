@@ -193,7 +193,9 @@ class Packs:
                 "pieces. A packed column has a value for each token in every row, or one for each "
                 "piece in every row. Remove this one before unpacking.",
             )
-        # Every piece is one token long, so the column could be either.
+        # Each pack has as many tokens as pieces, so the column could be either.
+        if name in self.added:
+            return True
         if self._recorded is not None:
             return name in self._recorded
         if (

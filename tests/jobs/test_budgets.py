@@ -137,3 +137,14 @@ def test_the_packs_load_and_only_mds_can_hold_them(cli, source, tmp_path):
     ap.export(out, tmp_path / "mds", "mds")
     [shard, *_] = json.loads((tmp_path / "mds" / "index.json").read_text())["shards"]
     assert {"labels", "labels_lengths"} < set(shard["column_names"])
+
+
+def test_a_part_whose_packs_have_as_many_tokens_as_pieces_unpacks(cli, tmp_path):
+    rows = pa.table({"input_ids": [[1], [], [4]], "labels": [[], [2], [3]]})
+    for number, table in enumerate([rows[:2], rows[2:]]):
+        pq.write_table(table, tmp_path / f"{number}.parquet")
+    options = {"budgets": {"labels": 2}, "align": 2, "pad_values": {"input_ids": 0}}
+    ap.pack_files(tmp_path / "*.parquet", tmp_path / "out", 2, shard_size=1, **options)
+    assert cli("unpack", tmp_path / "out", tmp_path / "back").code == 0
+    found = read_packs(tmp_path / "back").to_pylist()
+    assert sorted(found, key=str) == sorted(rows.to_pylist(), key=str)
