@@ -28,7 +28,7 @@ def row_limit(tokens: int) -> int:
 
 def byte_limit(tokens: int) -> int:
     """So do wide rows, such as those that carry images. See `extra_bytes`."""
-    return min(max(8 * tokens, 1 << 24), NO_LIMIT)
+    return min(max(4 * tokens, 1 << 24), NO_LIMIT)
 
 
 def windows(

@@ -30,7 +30,8 @@ REWRITE = """
 import sys, pyarrow.parquet as pq
 pq.write_table(
     pq.read_table(sys.argv[1]), sys.argv[2], compression="zstd", compression_level=1,
-    use_dictionary=["labels.list.element"], write_statistics=False,
+    use_dictionary=False, write_statistics=False,
+    column_encoding={"labels.list.element": "DELTA_BINARY_PACKED"},
 )
 """
 WITH_PEAK = """

@@ -6,10 +6,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from arrowpack.columns.index import is_list
+from arrowpack.columns.index import as_numpy, is_list
 from arrowpack.errors import Arg, InvalidTypeError
 from arrowpack.formats.base import Batch, Batches, Description, File, Format, Unit
 from arrowpack.util.atomic import arrow_sink
@@ -19,6 +20,7 @@ _MAX_ROWS_PER_BATCH = 1 << 14
 _MAX_ROWS_WITH_DICTIONARY = 1 << 10  # the first rows may be the small ones
 _BYTES_PER_VALUE = 16  # text and images count towards a unit's size at this rate
 _MIN_BYTES_PER_WRITE = 8 << 20
+_SAMPLE_VALUES = 1 << 16  # about those of a row group of packs
 PACKS_ROW_GROUP_BYTES = 1 << 20
 """A shuffled read holds many row groups at once, so those of packs are small."""
 
@@ -95,30 +97,41 @@ def write_parquet(
     row_group_bytes: int | None = None,
 ) -> None:
     """`footer` is called after the last batch."""
-    with arrow_sink(file) as sink, pq.ParquetWriter(sink, schema, **_encoding(schema)) as writer:
-        for table in _gathered(batches):
+    tables = _gathered(batches)
+    table = next(tables, None)
+    encoding = _encoding(table)
+    with arrow_sink(file) as sink, pq.ParquetWriter(sink, schema, **encoding) as writer:
+        while table is not None:
             groups = -(-table.nbytes // row_group_bytes) if row_group_bytes else 1
             writer.write_table(table, row_group_size=-(-len(table) // groups))
+            table = next(tables, None)
         if footer is not None:
             writer.add_key_value_metadata(
                 {key: json.dumps(value) for key, value in footer().items()}
             )
 
 
-def _encoding(schema: pa.Schema) -> dict[str, Any]:
-    """Encoding is most of a job's time. docs/format.md has the figures behind these choices."""
-    wide = [
-        f"{field.name}.list.element"
-        for field in schema
-        if is_list(field.type) and field.type.value_type == pa.int64()
-    ]
+def _encoding(first: pa.Table | None) -> dict[str, Any]:
+    """Encoding is most of a job's time. docs/format.md has the reasons for these choices."""
+    repeats = {
+        f"{field.name}.list.element": _has_many_repeats(first[field.name])
+        for field in (() if first is None else first.schema)
+        if first and is_list(field.type) and field.type.value_type == pa.int64()
+    }
     return {
         "compression": "zstd",
         "compression_level": 1,
-        "use_dictionary": wide,
+        "use_dictionary": [name for name in repeats if repeats[name]],
+        "column_encoding": {name: "DELTA_BINARY_PACKED" for name in repeats if not repeats[name]},
         "write_statistics": False,
         "write_page_checksum": True,
     }
+
+
+def _has_many_repeats(lists: pa.ChunkedArray) -> bool:
+    values = pa.chunked_array([one.flatten() for one in lists.chunks], pa.int64())
+    sample = as_numpy(values[:_SAMPLE_VALUES].combine_chunks())
+    return 3 * len(np.unique(sample)) < len(sample)
 
 
 def stored_schema(schema: pa.Schema) -> pa.Schema:

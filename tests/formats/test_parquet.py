@@ -41,3 +41,14 @@ def test_a_footer_that_miscounts_its_rows():
     path = shared("parquet/repeated_no_annotation.parquet")
     [shard] = Corpus.open(find_files(parse_sources(path))).shards(100)
     assert sum(map(len, Reader(shard, None, lambda *_: None))) == 6
+
+
+def test_lists_of_int64_get_a_dictionary_only_if_they_repeat(tmp_path):
+    numbers = [list(range(start, start + 10)) for start in range(0, 1000, 10)]
+    rows = pa.table({"input_ids": [[7, None] * 5] * 100, "offsets": numbers})
+    pq.write_table(rows, tmp_path / "in.parquet")
+    ap.pack_files(tmp_path / "in.parquet", tmp_path / "out.parquet", 20)
+    group = pq.read_metadata(tmp_path / "out.parquet").row_group(0)
+    assert group.column(0).has_dictionary_page
+    assert "DELTA_BINARY_PACKED" in group.column(1).encodings
+    assert pq.read_table(tmp_path / "out.parquet").equals(ap.pack(rows, 20))
