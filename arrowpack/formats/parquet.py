@@ -99,7 +99,7 @@ def write_parquet(
     """`footer` is called after the last batch."""
     tables = _gathered(batches)
     table = next(tables, None)
-    encoding = _encoding(table)
+    encoding = _encoding(pa.table({}) if table is None else table)
     with arrow_sink(file) as sink, pq.ParquetWriter(sink, schema, **encoding) as writer:
         while table is not None:
             groups = -(-table.nbytes // row_group_bytes) if row_group_bytes else 1
@@ -111,12 +111,12 @@ def write_parquet(
             )
 
 
-def _encoding(first: pa.Table | None) -> dict[str, Any]:
+def _encoding(first: pa.Table) -> dict[str, Any]:
     """Encoding is most of a job's time. docs/format.md has the reasons for these choices."""
     repeats = {
         f"{field.name}.list.element": _has_many_repeats(first[field.name])
-        for field in (() if first is None else first.schema)
-        if first and is_list(field.type) and field.type.value_type == pa.int64()
+        for field in first.schema
+        if is_list(field.type) and field.type.value_type == pa.int64()
     }
     return {
         "compression": "zstd",
