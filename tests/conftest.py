@@ -30,6 +30,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path):
+    """Support modules have no doctests, and importing one may need a peer that isn't installed."""
+    if collection_path.suffix == ".py" and not collection_path.name.startswith("test_"):
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(items):
     """Property tests draw empty rows in groups, and tiny windows. Others test these warnings."""
     for item in items:
