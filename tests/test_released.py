@@ -1,9 +1,10 @@
-"""The public surface of release 0.1.0. Later releases may add to it, and may change nothing.
+"""The public surface of each release. Later releases may add to it, and may change nothing.
 
 Each signature is written as a lambda. Never edit an entry: add the entries of a new release.
 """
 
 import argparse
+import dataclasses
 import inspect
 import pkgutil
 import runpy
@@ -14,6 +15,7 @@ import typer
 
 import arrowpack as ap
 from arrowpack.cli.commands import app
+from arrowpack.text.options import TextOptions
 from tests.helpers import CORPUS, ROOT, need
 
 WINDOW = 8_388_608
@@ -101,6 +103,64 @@ PREPARE_SCRIPT = {
     "--messages-column": None, "--chat-template": None, "--keep": REPEATED, "--workers": "1",
     "--seed": None, "--overwrite": SWITCH, "--json": SWITCH,
 }
+
+# What release 0.2 added.
+SIGNATURES_2 = {
+    "plan": lambda lengths, seq_length, strategy="bfd", *, multiple_of=1, costs=None: 0,
+    "unpack": lambda table, *, keep_index=False: 0,
+    "pack_files": lambda source, destination, seq_length, strategy="bfd", *, holdout=None,
+        scratch=None: 0,
+    "Report": lambda *, seq_length, tokens_trained=0, sequences_with_special_tokens=0,
+        budgets="<factory>": 0,
+    "tokenize": lambda table, tokenizer, *, train_on="assistant", chat_template=None,
+        special_tokens=None, keep=(), **options: 0,
+    "prepare": lambda source, destination, seq_length, strategy="bfd", *, tokenizer, **options: 0,
+    "export": lambda packed, destination, format, *, eod=None, drop=(), tokens_as=None,
+        scratch=None: 0,
+    "PackedDataset": lambda source, *, seed=None, tokens=None: 0,
+    "PackedDataset.set_epoch": lambda self, epoch: 0,
+    "torch.Collator": lambda *, keep=(), sequence_ids=False, packed=True, mask=None,
+        position_start=None: 0,
+    "torch.Collator.for_model": lambda model, **options: 0,
+    "torch.check_isolation": lambda model, collator: 0,
+    "torch.sequence_logprobs": lambda logits, batch: 0,
+    "torch.split_sequences": lambda values, batch: 0,
+    "torch.PackedLoader": lambda dataset, global_batch_size, *, rank=None, world_size=None,
+        collate_fn=None, drop_last=True, **options: 0,
+    "torch.PackedLoader.set_epoch": lambda self, epoch: 0,
+    "torch.PackedLoader.state_dict": lambda self: 0,
+    "torch.PackedLoader.load_state_dict": lambda self, state: 0,
+}
+OPTIONS_2 = {"multiple_of": 1, "budgets": None}
+STRATEGIES_2 = ["balanced"]
+TEXT_VALUES_2 = {
+    "train_on": ["assistant", "last", "all"], "special_tokens": [None, "control", "text"],
+    "engine": ["auto", "fastokens", "tokenizers"],
+    **{f"{name}_column": [None, "a"] for name in ("text", "prompt", "completion", "messages")},
+}
+PACK_FLAGS_2 = {"--multiple-of": "1", "--budget": REPEATED, "--holdout": None, "--scratch": None}
+TEXT_FLAGS_2 = {
+    "--train-on": "assistant", "--chat-template": None, "--special-tokens": None,
+    "--engine": "auto", "--text-column": None, "--prompt-column": None,
+    "--completion-column": None, "--messages-column": None,
+}
+COMMANDS_2 = {
+    "pack source... destination": PACK_FLAGS_2,
+    "prepare source... destination": {
+        **COMMANDS["pack source... destination"], **PACK_FLAGS_2, **TEXT_FLAGS_2,
+        "--tokenizer": REQUIRED, "--keep": REPEATED,
+    },
+    "inspect source...": {
+        **TEXT_FLAGS_2, "--tokenizer": None, "--carry": REPEATED, "--budget": REPEATED,
+    },
+    "show packed": {"--pack": "0", "--tokenizer": None},
+    "verify source... destination": {"--tokenizer": None, "--engine": "auto"},
+    "export packed destination": {
+        "--format": REQUIRED, "--eod": None, "--drop": REPEATED, "--tokens-as": None,
+        "--scratch": None,
+    },
+    "unpack source destination": {"--keep-index": SWITCH, "--scratch": None},
+}
 # fmt: on
 
 
@@ -108,11 +168,11 @@ def positional(parameters):
     return [one.name for one in parameters.values() if one.kind == one.POSITIONAL_OR_KEYWORD]
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_released_call_still_binds(name):
+@pytest.mark.parametrize(("name", "released"), [*SIGNATURES.items(), *SIGNATURES_2.items()])
+def test_a_released_call_still_binds(name, released):
     if name.startswith("torch."):
         need("torch")
-    old = inspect.signature(SIGNATURES[name]).parameters
+    old = inspect.signature(released).parameters
     new = inspect.signature(pkgutil.resolve_name(f"arrowpack.{name}")).parameters
     assert positional(new)[: len(positional(old))] == positional(old)
     for one in old.values():
@@ -122,7 +182,7 @@ def test_a_released_call_still_binds(name):
 
 
 def test_released_names_and_attributes_are_still_there():
-    exported = {name for name in SIGNATURES if "." not in name}
+    exported = {name for name in SIGNATURES | SIGNATURES_2 if "." not in name}
     assert {*exported, "Plan", "ArrowpackError", "ArrowpackWarning"} <= set(ap.__all__)
     assert issubclass(ap.ArrowpackError, Exception)
     assert issubclass(ap.ArrowpackWarning, UserWarning)
@@ -137,11 +197,37 @@ def test_released_names_and_attributes_are_still_there():
 
 def test_released_options_keep_their_defaults_and_values():
     with pytest.warns(ap.ArrowpackWarning, match="Truncating"):
-        assert ap.pack(CORPUS, 32, **OPTIONS).equals(ap.pack(CORPUS, 32))
-    for strategy in STRATEGIES:
+        assert ap.pack(CORPUS, 32, **OPTIONS, **OPTIONS_2).equals(ap.pack(CORPUS, 32))
+    for strategy in STRATEGIES + STRATEGIES_2:
         assert len(ap.pack(CORPUS, 64, strategy))
     for overflow in OVERFLOWS:
         assert len(ap.pack(CORPUS, 64, overflow=overflow))
+
+
+def test_released_text_options_keep_their_values():
+    for name, values in TEXT_VALUES_2.items():
+        assert getattr(TextOptions(), name) == values[0]
+        assert [getattr(TextOptions.parse({name: one}), name) for one in values] == values
+
+
+def test_the_attributes_of_release_2_are_still_there():
+    reports = []
+    ap.pack({"input_ids": [[1]], "b": [[2, 3]]}, 4, budgets={"b": 8}, on_report=reports.append)
+    use = reports[0].budgets["b"]
+    assert (use.capacity, use.total_in, use.total_out, use.total_dropped) == (8, 2, 2, 0)
+    assert (use.sequences_truncated, use.efficiency) == (0, 0.25)
+    folder = ROOT / "tests" / "storage" / "format-1" / "folder"
+    assert ap.PackedDataset(folder).passes == {folder: 1}
+
+
+def test_the_collators_settings_are_still_fields():
+    need("torch")
+    from arrowpack.torch import Collator
+
+    rows = ap.pack({"input_ids": [[1, 2], [3]]}, 4)
+    padded = dataclasses.replace(Collator(pad_token_id=9), packed=False)
+    assert (padded.packed, padded.mask, padded.flatten) == (False, None, True)
+    assert padded(rows)["input_ids"].tolist() == [[1, 2], [3, 9]]
 
 
 @pytest.mark.parametrize("key", MAP_KWARGS)
@@ -167,7 +253,7 @@ def assert_only_added(released, flags):
     assert REQUIRED not in [flags[added] for added in flags.keys() - released.keys()]
 
 
-@pytest.mark.parametrize("usage", COMMANDS)
+@pytest.mark.parametrize("usage", COMMANDS | COMMANDS_2)
 def test_a_released_command_keeps_its_flags(usage):
     name, *arguments = usage.split()
     parameters = typer.main.get_command(app).commands[name].params
@@ -182,7 +268,7 @@ def test_a_released_command_keeps_its_flags(usage):
         if one.param_type_name == "option"
         for flag in [*one.opts, *one.secondary_opts]
     }
-    assert_only_added(COMMANDS[usage], flags)
+    assert_only_added(COMMANDS.get(usage, {}) | COMMANDS_2.get(usage, {}), flags)
 
 
 def test_the_version_flag(cli):
