@@ -92,6 +92,10 @@ class RowError(InvalidValueError):
         return RowError, (self.before, self.row, *self.after)
 
 
+class BadRowError(InvalidValueError):
+    """What is wrong with one row of text. The caller adds which row it is."""
+
+
 class UnusableOutputError(InvalidValueError):
     """A job's finished parts can't be used either, so they are removed."""
 

@@ -112,7 +112,7 @@ def ranks(sources: dict[str, dict[str, float]]) -> None:
 def shares(mix: dict[str, float]) -> None:
     dataset = ap.PackedDataset(mix, seed=0)
     tokens = np.array([len(pack["input_ids"]) for pack in dataset])
-    sources, _ = dataset._reader._schedule.between(0, len(dataset))
+    sources, _ = dataset._epochs._reader._schedule.between(0, len(dataset))
     first, both = (
         np.convolve(one, np.ones(1000), "valid") for one in (tokens * (sources == 0), tokens)
     )

@@ -12,8 +12,8 @@ from pathlib import Path
 from arrowpack.cli.display import show_report
 from arrowpack.cli.flags import read_template
 from arrowpack.cli.messages import plain_messages
+from arrowpack.jobs.pack.tokenise import column_names
 from arrowpack.jobs.prepare import prepare_files
-from arrowpack.jobs.text import column_names
 from arrowpack.options import OVERFLOWS, STRATEGIES
 from arrowpack.storage.sources import find_files, parse_sources
 

@@ -1,6 +1,7 @@
 """Imports point one way, and the public API is what the docs say."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -51,3 +52,36 @@ def test_each_public_name_is_documented(name):
     pages = (ROOT / "docs" / page for page in ("reference.md", "layouts.md"))
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     assert re.search(rf"`ap\.{name}\b|^## `{name}`$", text, re.MULTILINE)
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+def test_no_modules_import_each_other():
+    """Not even inside a function, or only for types. A package's `__init__` may list its parts."""
+    modules = {module_name(path): path for path in MODULES}
+    imported = {
+        name: {".".join(names[:end]) for names in imports(path) for end in (-1, None)} & {*modules}
+        for name, path in modules.items()
+    }
+    graphlib.TopologicalSorter(imported).prepare()
+
+
+def test_the_folders_of_torch_import_in_one_direction():
+    order = ["batching", "checking"]
+    for rank, folder in enumerate(order):
+        for path in (ROOT / "arrowpack" / "torch" / folder).glob("*.py"):
+            used = {names[2] for names in imports(path) if names[:2] == ["arrowpack", "torch"]}
+            assert used <= {*order[: rank + 1], "results"}, path
+
+
+@pytest.mark.parametrize("part", ["jobs", "loading", "storage", "text", "torch"])
+def test_no_module_reads_the_private_fields_of_another(part):
+    for path in (ROOT / "arrowpack" / part).rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+        defined |= {getattr(node, "attr", None) or getattr(node, "id", None) for node in stored}
+        used = {node.attr for node in nodes if isinstance(node, ast.Attribute)} - defined
+        assert not [name for name in used if re.match("_(?!_|replace$)", name)], path

@@ -14,6 +14,10 @@ class Segments(NamedTuple):
     lengths: Ints
     is_padding: NDArray[np.bool_]
 
+    @classmethod
+    def of(cls, pieces: Ints) -> "Segments":
+        return cls(pieces, np.zeros(len(pieces), np.bool_))
+
 
 def decode_segments(ids: NDArray[Any], pack_offsets: Ints) -> Segments:
     """`ids` holds the packs end to end. A segment never continues into the next pack."""

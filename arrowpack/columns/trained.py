@@ -1,6 +1,7 @@
-"""Counting trained tokens, and the packed sequences that have none."""
+"""Which tokens are trained, how many, and how many packed sequences have none."""
 
-from functools import reduce
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,14 @@ from arrowpack.util.threads import map_in_order
 IGNORED = {"labels": IGNORE_INDEX, "completion_mask": 0, "assistant_masks": 0}
 """The columns that take tokens out of the loss, and the value by which each does."""
 _BYTES_PER_TOKEN = 128.0  # overstated, which keeps a block small enough for the CPU cache
+
+
+def is_trained(masks: Mapping[str, NDArray[Any]], count: int) -> NDArray[np.bool_]:
+    """For each of `count` tokens, whether none of these `IGNORED` columns excludes it."""
+    trained = np.ones(count, np.bool_)
+    for name, values in masks.items():
+        trained &= values != IGNORED[name]
+    return trained
 
 
 def count_trained(sequences: Sequences, pieces: Pieces) -> int:
@@ -77,6 +86,5 @@ def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
 
 def _trained(sequences: Sequences, masks: list[str], fragments: Pieces) -> NDArray[np.bool_]:
     total = int(fragments.lengths.sum())
-    each = (as_numpy(sequences.tokens(name, fragments, total)) != IGNORED[name] for name in masks)
-    trained: NDArray[np.bool_] = reduce(np.logical_and, each)
-    return trained
+    columns = {name: as_numpy(sequences.tokens(name, fragments, total)) for name in masks}
+    return is_trained(columns, total)

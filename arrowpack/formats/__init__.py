@@ -7,10 +7,10 @@ from arrowpack.formats.base import CODECS, Format
 from arrowpack.formats.ipc import Ipc
 from arrowpack.formats.json import Json
 from arrowpack.formats.parquet import Parquet
-from arrowpack.formats.text import Text
+from arrowpack.formats.text import TextFile
 
 TABLES = (Parquet(), Ipc(), Json())
-DOCUMENTS = (Text(),)
+DOCUMENTS = (TextFile(),)
 """Only for jobs that tokenise."""
 
 

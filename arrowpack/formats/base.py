@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -71,6 +71,18 @@ class Batch(NamedTuple):
 
 
 Batches = Iterator[Batch]
+Tick = Callable[[float, int], None]
+"""Reports progress, in units of size and in tokens. It raises if the job must stop."""
+Scan = Callable[[Callable[[Unit, Tick], Any], Sequence[Unit]], list[Any]]
+"""Calls a function on each unit, on the workers of a job, and returns the results."""
+
+
+class Inferred(NamedTuple):
+    schema: pa.Schema
+    units: dict[Unit, Unit]
+    """Each given unit that has rows, with their number and its first row where those are known."""
+    columns: dict[File, set[str]]
+    """Those that any row of a file has. Files with an unreadable row are left out."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +90,6 @@ class Format(ABC):
     suffixes: ClassVar[tuple[str, ...]]
     compressible: ClassVar[bool] = False
     """Whether a suffix of `CODECS` may follow."""
-    stores_types: ClassVar[bool] = True
-    """False if the types must be inferred from the values."""
 
     @abstractmethod
     def describe(
@@ -89,6 +99,10 @@ class Format(ABC):
 
         A format without units of its own cuts the file into units of about `unit_size` tokens.
         """
+
+    def infer(self, units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> Inferred:
+        """One schema for all units, from their values. Needed if `describe` gives no schema."""
+        raise NotImplementedError
 
     @abstractmethod
     def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
@@ -116,6 +130,19 @@ class Format(ABC):
         for table, share, _ in self.read(units, wanted, True):
             columns = {name: python_values(name, table[name]) for name in names}
             yield Batch(table, share, records_of(columns, len(table)))
+
+
+def runs_of(units: Sequence[Unit], size: int) -> list[list[Unit]]:
+    """Runs of adjacent units of about `size` tokens. There is always one, which may be empty."""
+    runs: list[list[Unit]] = [[]]
+    filled = 0
+    for unit in units:
+        if filled and filled + unit.size / 2 > size:
+            runs.append([])
+            filled = 0
+        runs[-1].append(unit)
+        filled += unit.size
+    return runs
 
 
 @contextmanager

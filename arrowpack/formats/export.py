@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from arrowpack.columns.index import as_numpy, is_number
 from arrowpack.columns.packs import Packs
-from arrowpack.columns.trained import IGNORED
+from arrowpack.columns.trained import IGNORED, is_trained
 from arrowpack.errors import Arg, RowError
-from arrowpack.options import IGNORE_INDEX, INT32_MAX
+from arrowpack.options import INT32_MAX
 from arrowpack.util.arrays import offsets_of
 
 BOUNDARIES, LARGE_IDS = "boundaries", "large_ids"
@@ -87,7 +87,7 @@ class Export(ABC):
                 numbers = as_numpy(values)
                 extra = numbers != (ids if name == "labels" else 1)
                 if name in IGNORED:
-                    excluded = numbers == (IGNORE_INDEX if name == "labels" else 0)
+                    excluded = ~is_trained({name: numbers}, len(ids))
                     extra &= ~excluded
                     excluded[offsets_of(packs.lengths)[:-1]] = False  # never a target anyway
                     yield name, excluded

@@ -11,7 +11,7 @@ from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import MAX_ROW_BYTES, Batch, Batches, Description, File, Format, Unit
 
 
-class Text(Format):
+class TextFile(Format):
     suffixes = (".txt", ".md")
     compressible = True
 

@@ -22,17 +22,17 @@ from arrowpack.columns.schema import (
     streams_in,
 )
 from arrowpack.errors import Arg, InvalidValueError, RowError, first_few, warn
+from arrowpack.formats.base import Tick, Unit, runs_of
 from arrowpack.formats.bridge import Bridge
 from arrowpack.formats.export import BOUNDARIES, LARGE_IDS, Export, Read, is_large
 from arrowpack.formats.mds import Mds
 from arrowpack.formats.megatron import Megatron
-from arrowpack.jobs.corpus import Corpus, Shard
-from arrowpack.jobs.reader import Reader
-from arrowpack.jobs.runner import Runner, Tick
-from arrowpack.jobs.text import stored_tokenizer
+from arrowpack.jobs.pack.tokenise import stored_tokenizer
+from arrowpack.jobs.runner import Runner
 from arrowpack.options import INT32_MAX
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.reader import PackReader
 from arrowpack.storage.sources import Location
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import offsets_of
@@ -63,9 +63,8 @@ def export_packs(
         raise InvalidValueError(f"{destination} is inside {packed.source}. Choose another place.")
     if not packed.report.packs:
         raise InvalidValueError(f"{packed.source} has no packs.")
-    packed.require_intact(names=())
-    files, options = packed.files(), packed.settings.options
-    schema = Corpus.open(files[:1]).schema
+    reader, options = PackReader.of(packed), packed.settings.options
+    schema = reader.schema
     tokens = recorded_tokens(schema) or []
     export = format_type(
         options.seq_length,
@@ -81,9 +80,9 @@ def export_packs(
         for target in targets.values() or [destination]:
             target.require_unused()
         packed.require_intact()
-        corpus = Corpus.open(files, columns)
-        with runner.stage("Exporting", sum(unit.size for unit in corpus.units)) as tick:
-            read = partial(_encoded, corpus, export, drops_ids, tick)
+        units = reader.units(columns)
+        with runner.stage("Exporting", sum(unit.size for unit in units)) as tick:
+            read = partial(_encoded, reader, units, columns, export, drops_ids, tick)
             if targets:
                 _write_files(export, read, targets)
             else:
@@ -137,26 +136,33 @@ def _write_files(export: Export, read: Read, targets: dict[str, Target]) -> None
         raise
 
 
-def _encoded(corpus: Corpus, export: Export, drops_ids: bool, tick: Tick) -> Iterator[Any]:
-    def encode(shard: Shard) -> tuple[list[Any], int]:
-        batches, first, left_out = [], 0, 0
-        with Reader(shard, export.column, tick) as tables:
-            for table in tables:
-                rows = np.arange(len(table))
+def _encoded(
+    reader: PackReader,
+    units: list[Unit],
+    columns: list[str],
+    export: Export,
+    drops_ids: bool,
+    tick: Tick,
+) -> Iterator[Any]:
+    def encode(run: list[Unit]) -> tuple[list[Any], int]:
+        encoded, left_out = [], 0
+        for batch in reader.batches(run, columns, tick):
+            with batch.locating_errors():
+                packs, rows = Packs(batch.table), np.arange(len(batch.table))
+                if drops_ids:
+                    large = is_large(as_numpy(packs.unpadded(export.column)))
+                    rows = rows[~np.logical_or.reduceat(large, offsets_of(packs.fills)[:-1])]
+                    packs = Packs(batch.table.take(rows))
                 try:
-                    packs = Packs(table)
-                    if drops_ids:
-                        large = is_large(as_numpy(packs.unpadded(export.column)))
-                        rows = rows[~np.logical_or.reduceat(large, offsets_of(packs.fills)[:-1])]
-                        packs = Packs(table.take(rows))
-                    batches += [export.encode(packs)] if len(rows) else []
+                    encoded += [export.encode(packs)] if len(rows) else []
                 except RowError as error:
-                    raise error.at(first + rows[error.row]) from None
-                first, left_out = first + len(table), left_out + len(table) - len(rows)
-        return batches, left_out
+                    raise error.at(rows[error.row]) from None
+            left_out += len(batch.table) - len(rows)
+            tick(0, int(packs.fills.sum()))
+        return encoded, left_out
 
     total = 0
-    for batches, left_out in map_in_order(encode, corpus.shards(_TOKENS_PER_TASK)):
+    for batches, left_out in map_in_order(encode, runs_of(units, _TOKENS_PER_TASK)):
         yield from batches
         total += left_out
     if total:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.jobs.corpus import Corpus
-from arrowpack.jobs.lengths import measure
+from arrowpack.jobs.pack.stages import read_and_tokenise
+from arrowpack.jobs.pack.tokenise import Tokenise, new_encoder
 from arrowpack.jobs.prepare import for_text, keeping_named_columns
+from arrowpack.jobs.reading.lengths import measure
+from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
-from arrowpack.jobs.shards import shards_of
 from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
-from arrowpack.jobs.text import TextStep, detect_encoder
 from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
 from arrowpack.planning.budgets import Budgets
 from arrowpack.planning.groups import Groups
@@ -78,15 +78,16 @@ def inspect_files(
     for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
         options = Options.parse(size, name, given)  # fail before reading anything
     options = replace(options, align=1)  # align would require a pad value
-    files, step = find_files(parse_sources(source), tokenizer is not None), None
+    files, tokenise = find_files(parse_sources(source), tokenizer is not None), None
     if tokenizer is not None:
-        encoder = detect_encoder(files, tokenizer, text or TextOptions())
+        encoder = new_encoder(files, tokenizer, text or TextOptions())
         encoder = keeping_named_columns(encoder, options)
-        step, group_by = TextStep(encoder), for_text(options, encoder).group_by
+        tokenise, group_by = Tokenise(encoder), for_text(options, encoder).group_by
         given, options = {**given, "group_by": group_by}, replace(options, group_by=group_by)
     named = [name for name in (options.column, options.group_by) if name is not None]
     named = list(dict.fromkeys([*named, *dict(options.budgets), *options.carry]))
-    corpus = Corpus.open(files, named if options.column else None, step, runner, DEFAULT_SHARD_SIZE)
+    columns = named if options.column else None
+    corpus = read_and_tokenise(files, columns, tokenise, runner, DEFAULT_SHARD_SIZE)
     shards = shards_of(corpus, DEFAULT_SHARD_SIZE, options, runner)
     # Sequences that don't fit are an outcome here, not an error.
     measuring = replace(options, overflow="drop") if options.budgets else options
@@ -101,7 +102,7 @@ def inspect_files(
 
     def parse(size: int, strategy: str) -> Options:
         parsed = Options.parse(size, strategy, given)
-        return parsed if step is None else for_text(parsed, step.encoder)
+        return parsed if tokenise is None else for_text(parsed, tokenise.encoder)
 
     outcomes = [
         _outcome(lengths, groups, budgets, name, parse(size, name))

@@ -6,16 +6,15 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from arrowpack.formats.base import Tick, Unit
 from arrowpack.jobs.options import MAX_DEFAULT_WORKERS
 from arrowpack.storage.claim import Claim
 from arrowpack.util.threads import stopped_by
-
-Tick = Callable[[float, int], None]
-"""Reports progress, in units of `Task.size` and in tokens. It raises if the job must stop."""
 
 
 class Task(NamedTuple):
@@ -52,6 +51,9 @@ class Runner:
                     show(share, tokens)
 
             yield tick
+
+    def scan(self, work: Callable[[Unit, Tick], Any], units: Sequence[Unit]) -> list[Any]:
+        return self.run("Scanning", [Task(partial(work, unit), unit.size) for unit in units])
 
     def run(
         self, label: str, tasks: Sequence[Task], on_result: Callable[[Any], object] | None = None

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from arrowpack.columns.packs import Packs
-from arrowpack.columns.trained import IGNORED
+from arrowpack.columns.trained import IGNORED, is_trained
 from arrowpack.errors import Arg, InvalidValueError, naming
-from arrowpack.jobs.corpus import Corpus, Shard
-from arrowpack.jobs.reader import Reader
-from arrowpack.jobs.text import stored_tokenizer
+from arrowpack.jobs.pack.tokenise import stored_tokenizer
+from arrowpack.jobs.reading.foreign import ForeignPacks
 from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.reader import PackBatch, PackReader
 from arrowpack.storage.sources import Location, Source
-from arrowpack.text.tokenizer import Tokenizer
+from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.checks import integer
 
 
@@ -49,11 +49,10 @@ def decode_pack(location: Location, number: int, tokenizer_name: str | None) -> 
         raise InvalidValueError(
             f"{source} doesn't name its tokenizer. Pass ", Arg("tokenizer"), "."
         )
+    reader = PackReader.of(packed) if packed else ForeignPacks(source.files())
+    (file, _, table), count = _find(reader, number)
     if packed is not None:
-        packed.require_intact(())
-    table, count, file = _row(Corpus.open(packed.files() if packed else source.files()), number)
-    if packed is not None:
-        packed.require_intact([file.rpartition("/")[2]])
+        packed.require_intact([file.path.rpartition("/")[2]])
     column = (packed and packed.settings.options.column) or "input_ids"
     with naming(source):
         packs = Packs(table)
@@ -66,18 +65,18 @@ def decode_pack(location: Location, number: int, tokenizer_name: str | None) -> 
     return ShownPack(number, count, len(table[column][0]) - int(packs.fills[0]), pieces)
 
 
-def _row(corpus: Corpus, number: int) -> tuple[pa.Table, int, str]:
-    """One pack, the number of packs, and the pack's file. Only its row group is decoded."""
-    if any(unit.rows is None for unit in corpus.units):
-        raise InvalidValueError(f"{corpus.files[0].name} isn't Parquet, so it can't be shown.")
-    firsts = np.cumsum([0, *(unit.rows or 0 for unit in corpus.units)]).tolist()
+def _find(reader: PackReader, number: int) -> tuple[PackBatch, int]:
+    """One pack, and the number of packs. Only its row group is decoded."""
+    units = reader.units()
+    if any(unit.rows is None for unit in units):
+        raise InvalidValueError(f"{reader.files[0].name} isn't Parquet, so it can't be shown.")
+    firsts = np.cumsum([0, *(unit.rows or 0 for unit in units)]).tolist()
     if not firsts[-1]:
-        raise InvalidValueError(f"{corpus.files[0].name} has no packs.")
-    integer("pack", number, 0, firsts[-1] - 1)
-    unit = int(np.searchsorted(firsts, number, "right")) - 1
-    shard = Shard((corpus.units[unit],), corpus.read_options, 0, number, number - firsts[unit], 1)
-    [table] = Reader(shard, None, lambda *_: None)
-    return table, firsts[-1], corpus.units[unit].file.path
+        raise InvalidValueError(f"{reader.files[0].name} has no packs.")
+    at = bisect_right(firsts, integer("pack", number, 0, firsts[-1] - 1)) - 1
+    row = units[at].first_row + number - firsts[at]
+    batch = next(one for one in reader.batches([units[at]]) if row < one.first_row + len(one.table))
+    return PackBatch(batch.file, row, batch.table.slice(row - batch.first_row, 1)), firsts[-1]
 
 
 def _decoded(
@@ -90,9 +89,8 @@ def _decoded(
             Arg("tokenizer"),
             ".",
         )
-    trained = np.ones(len(ids), np.bool_)
-    for name in IGNORED.keys() & set(token_columns):
-        trained &= np.array(piece[name]) != IGNORED[name]
+    masks = {name: np.array(piece[name]) for name in token_columns if name in IGNORED}
+    trained = is_trained(masks, len(ids))
     edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
 
     def text(start: int, stop: int) -> str:

@@ -8,8 +8,8 @@ from typing import Any, SupportsIndex
 
 from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.jobs.options import JOB_OPTIONS, JobOptions
+from arrowpack.jobs.pack.tokenise import Tokenise
 from arrowpack.jobs.runner import Runner
-from arrowpack.jobs.text import TextStep
 from arrowpack.options import OPTIONS, Options
 from arrowpack.storage.destination import require_usable, splits_files
 from arrowpack.storage.settings import Settings
@@ -57,7 +57,7 @@ class JobSpec(JobOptions):
         require_usable(spec.sources, spec.destination)
         return spec
 
-    def settings(self, text: TextStep | None = None) -> Settings:
+    def settings(self, text: Tokenise | None = None) -> Settings:
         shard_size = self.shard_size or max(DEFAULT_SHARD_SIZE, 4 * (self.window or 0))
         return Settings(
             self.options,

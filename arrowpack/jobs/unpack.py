@@ -13,24 +13,25 @@ from arrowpack.columns.packs import Packs, require_packed
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
 from arrowpack.columns.sizes import Columns, extra_bytes, is_wide
-from arrowpack.errors import InvalidValueError, counting_rows_from, first_few, naming, warn
+from arrowpack.errors import InvalidValueError, first_few, naming, warn
+from arrowpack.formats.base import Tick, Unit, runs_of
 from arrowpack.formats.parquet import write_parquet
-from arrowpack.jobs.corpus import Corpus, Shard
-from arrowpack.jobs.reader import Reader
-from arrowpack.jobs.runner import Runner, Tick
+from arrowpack.jobs.reading.foreign import ForeignPacks
+from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.spill import bucket_edges, by_bucket, load, spill
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.destination import require_usable
 from arrowpack.storage.manifest import part_name
 from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.reader import PackReader
 from arrowpack.storage.sources import Location, find_files, parse_sources
 from arrowpack.storage.target import Target
 from arrowpack.unpacking import by_input_row, require_index_to_keep
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.threads import in_background
 
-Part = Iterator[pa.RecordBatch]
+RowBatches = Iterator[pa.RecordBatch]
 
 
 def unpack_files(
@@ -45,23 +46,22 @@ def unpack_files(
         packed.require_intact()
         if strays := packed.strays():
             warn(f"Skipped files in {packed.source} that aren't its parts: {first_few(strays)}.")
-    corpus = Corpus.open(packed.files() if packed else find_files(sources))
-    unpacker, rows = _Unpacker(corpus, row_index, keep_index), 0
+    reader = PackReader.of(packed) if packed else ForeignPacks(find_files(sources))
+    unpacker, rows = _Unpacker(reader, row_index, keep_index), 0
 
-    def counted(batches: Part) -> Part:
+    def counted(batches: RowBatches) -> RowBatches:
         nonlocal rows
         for batch in in_background(batches, 4):
             rows += len(batch)
             yield batch
 
-    def write(target: Target, batches: Part) -> None:
+    def write(target: Target, batches: RowBatches) -> None:
         with target.create() as file:
             write_parquet(file, unpacker.schema, counted(batches))
 
     with claimed(path, inside=False) as claim:
         path.require_unused()
-        size = sum(unit.size for unit in corpus.units)
-        with runner.stage("Unpacking", size * (1 if row_index is None else 3)) as tick:
+        with runner.stage("Unpacking", unpacker.size * (1 if row_index is None else 3)) as tick:
             parts = (
                 unpacker.in_order(claim.scratch, tick) if row_index else unpacker.as_stored(tick)
             )
@@ -75,51 +75,48 @@ def unpack_files(
 
 
 class _Unpacker:
-    def __init__(self, corpus: Corpus, row_index: str | None, keep_index: bool) -> None:
-        self._shards, self._row_index = corpus.shards(DEFAULT_SHARD_SIZE), row_index
+    def __init__(self, reader: PackReader, row_index: str | None, keep_index: bool) -> None:
+        self._reader, self._units, self._row_index = reader, reader.units(), row_index
+        self.size = sum(unit.size for unit in self._units)
         # The first batch with a piece of several tokens shows which columns hold tokens.
-        first = corpus.schema.empty_table()
-        for table in chain.from_iterable(
-            Reader(shard, None, lambda *_: None) for shard in self._shards
-        ):
-            with naming(corpus.files[0].name):
+        first = reader.schema.empty_table()
+        for _, _, table in reader.batches(self._units):
+            with naming(reader.files[0].name):
                 require_packed(table.schema)
                 is_clear = Packs(table.select([SEQ_LENGTHS])).lengths.max(initial=0) > 1
             first = table if is_clear or not len(first) else first
             if is_clear:
                 break
-        with naming(corpus.files[0].name):
+        with naming(reader.files[0].name):
             packs = Packs(first)
             if row_index is not None:
-                require_column(corpus.schema.names, row_index, "row_index")
+                require_column(reader.schema.names, row_index, "row_index")
         self._tokens, self._streams = packs.tokens, list(packs.streams)
         self.schema = packs.unpacked_schema(without=None if keep_index else row_index)
 
-    def _packs(self, shard: Shard, tick: Tick) -> Iterator[Packs]:
-        first = 0
-        with Reader(shard, None, tick) as tables:
-            for table in tables:
-                with counting_rows_from(first):
-                    metadata = tokens_metadata(self._tokens, self._streams)
-                    packs = Packs(table.replace_schema_metadata(metadata))
-                if packs.tokens != [name for name in self._tokens if name in table.column_names]:
-                    file, row = tables.origin(first)
+    def _packs(
+        self, units: list[Unit], tick: Tick, only: list[str] | None = None
+    ) -> Iterator[Packs]:
+        metadata = tokens_metadata(self._tokens, self._streams)
+        for batch in self._reader.batches(units, only, tick):
+            with batch.locating_errors():
+                packs = Packs(batch.table.replace_schema_metadata(metadata))
+                if packs.tokens != [name for name in self._tokens if name in packs.columns]:
                     raise InvalidValueError(
-                        f"{file.name}: from row {row}, the token columns are {packs.tokens}, but "
+                        f"from row {batch.first_row}, the token columns are {packs.tokens}, but "
                         f"earlier they were {self._tokens}. Unpack the files one by one."
                     )
-                tick(0, int(packs.fills.sum()))
-                yield packs
-                first += len(table)
+            tick(0, int(packs.fills.sum()))
+            yield packs
 
-    def as_stored(self, tick: Tick) -> list[Part]:
-        def part(shard: Shard) -> Part:
-            for packs in self._packs(shard, tick):
+    def as_stored(self, tick: Tick) -> list[RowBatches]:
+        def part(units: list[Unit]) -> RowBatches:
+            for packs in self._packs(units, tick):
                 yield from packs.pieces(self.schema).to_batches()
 
-        return [part(shard) for shard in self._shards]
+        return list(map(part, runs_of(self._units, DEFAULT_SHARD_SIZE)))
 
-    def in_order(self, scratch: Target, tick: Tick) -> list[Part]:
+    def in_order(self, scratch: Target, tick: Tick) -> list[RowBatches]:
         """Sort the pieces by input row in temporary files, and join the pieces of each row."""
         order, offsets, lengths, extra = self._joins(tick)
         positions = np.empty_like(order)
@@ -134,7 +131,7 @@ class _Unpacker:
 
         def sorted_pieces() -> Iterator[tuple[pa.Table, Ints]]:
             first = 0
-            for packs in chain.from_iterable(self._packs(shard, tick) for shard in self._shards):
+            for packs in self._packs(self._units, tick):
                 theirs = positions[first : first + len(packs.lengths)]
                 ascending = np.argsort(theirs)
                 yield packs.pieces(self.schema, ascending), theirs[ascending]
@@ -142,13 +139,12 @@ class _Unpacker:
 
         segments = spill(scratch.child("pieces.arrows"), sorted_pieces(), offsets[edges])
         buckets = by_bucket(segments, len(edges) - 1)
-        share = sum(shard.size for shard in self._shards) / len(buckets)
 
-        def part(number: int) -> Part:
+        def part(number: int) -> RowBatches:
             if buckets[number]:
                 joins = offsets[edges[number] : edges[number + 1] + 1]
                 yield from self._joined(*load(buckets[number]), joins - joins[0])
-            tick(share, 0)
+            tick(self.size / len(buckets), 0)
 
         return [part(number) for number in range(len(buckets))]
 
@@ -159,20 +155,17 @@ class _Unpacker:
         # A second stream's bytes count like those of a carried list.
         roles = Columns(tokens, [one for one in self.schema.names if one not in tokens])
         wide = is_wide(self.schema, roles)
-        for shard in self._shards:
-            read = shard if wide else shard.only([SEQ_LENGTHS, name])
-            for packs in self._packs(read, lambda share, _: tick(share, 0)):
-                extra = np.zeros_like(packs.lengths)
-                if wide:
-                    per_row, per_token = extra_bytes(
-                        packs.pieces(self.schema), roles, packs.lengths
-                    )
-                    extra = per_row + per_token * packs.lengths
-                found.append((packs.integers(name), packs.lengths, packs.counts, extra))
+        only = None if wide else [SEQ_LENGTHS, name]
+        for packs in self._packs(self._units, lambda share, _: tick(share, 0), only):
+            extra = np.zeros_like(packs.lengths)
+            if wide:
+                per_row, per_token = extra_bytes(packs.pieces(self.schema), roles, packs.lengths)
+                extra = per_row + per_token * packs.lengths
+            found.append((packs.integers(name), packs.lengths, packs.counts, extra))
         rows, lengths, counts, extra = map(np.concatenate, zip(*found, strict=True))
         return *by_input_row(rows, lengths, offsets_of(counts), name), lengths, extra
 
-    def _joined(self, pieces: pa.Table, order: Ints, offsets: Ints) -> Part:
+    def _joined(self, pieces: pa.Table, order: Ints, offsets: Ints) -> RowBatches:
         columns, lengths = {}, {}
         for name in self.schema.names:
             if name in (*self._tokens, *self._streams):

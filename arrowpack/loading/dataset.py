@@ -6,16 +6,13 @@ import math
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
 from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.loading.groups import Pack, RowGroups
 from arrowpack.loading.mixing import quotas_of
-from arrowpack.loading.order import lane_count
-from arrowpack.loading.reader import EpochReader
-from arrowpack.storage.manifest import digest
+from arrowpack.loading.reader import Epochs
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.sources import Location
 from arrowpack.storage.uris import without_credentials
@@ -46,62 +43,38 @@ class PackedDataset:
         tokens: int | None = None,
     ) -> None:
         shares = _shares(source)
-        self._seed = None if seed is None else integer("seed", seed, 0, (1 << 64) - 1)
+        seed = None if seed is None else integer("seed", seed, 0, (1 << 64) - 1)
         tokens = None if tokens is None else integer("tokens", tokens, 1, _MAX_TOKENS)
-        self._names = list(shares)
-        self._sources = [RowGroups(PackedOutput.open(name)) for name in shares]
-        _require_mixable(self._sources)
-        reports = [one.packed.report for one in self._sources]
-        self._quotas = quotas_of(reports, list(shares.values()), tokens)
-        bytes_per_lane = sum(one.mean_bytes for one in self._sources)
-        self._lanes = 1 if seed is None else lane_count(bytes_per_lane)
-        self._epoch, self._length = 0, sum(self._quotas)
-        self._reader: EpochReader | None = None
+        sources = [RowGroups(PackedOutput.open(name)) for name in shares]
+        _require_mixable(sources)
+        quotas = quotas_of([one.packed.report for one in sources], list(shares.values()), tokens)
+        self._names, self._epochs = list(shares), Epochs(sources, quotas, seed)
 
     @property
     def passes(self) -> dict[Any, float]:
         """How many times each source is read in an epoch."""
-        found = zip(self._names, self._quotas, self._sources, strict=True)
+        found = zip(self._names, self._epochs.quotas, self._epochs.sources, strict=True)
         return {name: quota / one.packed.report.packs for name, quota, one in found}
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of that epoch."""
-        self._epoch = integer("epoch", epoch, 0)
+        self._epochs.current = integer("epoch", epoch, 0)
 
     def __len__(self) -> int:
-        return self._length
+        return self._epochs.length
 
     def __getitem__(self, index: int) -> Pack:
         try:
             number = operator.index(index)
         except TypeError:
             raise InvalidTypeError(f"An index must be an integer, not {index!r}.") from None
-        if not -self._length <= number < self._length:
-            raise IndexError(f"There is no pack {number:,} among {self._length:,}.")
-        return self._pack(self._epoch, number % self._length)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no pack {number:,} among {len(self):,}.")
+        return self._epochs[self._epochs.current, number % len(self)]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reader": None}
 
-    @cached_property
-    def _fingerprint(self) -> str:
-        """Of all that decides the order. It stays the same if a folder is moved."""
-        contents = [
-            (
-                [part.sha256 for part in one.packed.parts],
-                one.rows.tolist(),
-                one.packed.report.tokens_out,
-            )
-            for one in self._sources
-        ]
-        return digest(contents, self._quotas, self._seed, self._lanes)
-
-    def _pack(self, epoch: int, index: int) -> Pack:
-        reader = self._reader
-        if reader is None or reader.epoch != epoch:
-            reader = EpochReader(self._sources, self._quotas, self._lanes, self._seed, epoch)
-            self._reader = reader
-        return reader.pack(index)
+def epochs_of(dataset: PackedDataset) -> Epochs:
+    return dataset._epochs
 
 
 def _shares(source: Location | Mapping[Any, float]) -> dict[Any, float]:

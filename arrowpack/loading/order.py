@@ -55,7 +55,7 @@ class Order:
         self._lane_starts = offsets_of(sizes)[places]
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
-        """The row group of each index, and its turn in that group."""
+        """The row group of each index, and its position in that group's shuffled order."""
         joined = self._lane_starts[indices % self._lanes] + indices // self._lanes
         places = np.searchsorted(self._group_starts, joined, "right") - 1
         return self._groups[places], joined - self._group_starts[places]
@@ -74,7 +74,7 @@ class Order:
         return int((stops - starts).sum())
 
     def rows(self, group: int) -> Ints:
-        """The row that has each turn in this group."""
+        """The row at each position of this group's shuffled order."""
         count = int(self._rows[group])
         return (
             np.arange(count) if self._seed is None else _permutation(count, *self._seed, group + 1)

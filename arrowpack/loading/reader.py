@@ -1,15 +1,18 @@
-"""From an index of one epoch to its pack, holding one row group for each lane in use."""
+"""From an epoch and an index to a pack, holding one row group for each lane in use."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from arrowpack.loading.groups import Pack, RowGroup, RowGroups
 from arrowpack.loading.mixing import Schedule, Timeline, keep_lanes
+from arrowpack.loading.order import lane_count
+from arrowpack.storage.manifest import digest
 from arrowpack.util.arrays import Ints
 
 _BLOCK = 3072  # indices that are located together; a multiple of every lane count
@@ -18,7 +21,7 @@ _BLOCK = 3072  # indices that are located together; a multiple of every lane cou
 class _Block(NamedTuple):
     number: int
     places: list[list[int]]
-    """For each index: its source, pass, lane, row group, and turn in that group."""
+    """For each index: its source, pass, lane, row group, and position in that group's order."""
 
 
 class _Held(NamedTuple):
@@ -27,20 +30,42 @@ class _Held(NamedTuple):
     rows: Ints
 
 
-class EpochReader:
-    def __init__(
-        self,
-        sources: Sequence[RowGroups],
-        quotas: Sequence[int],
-        lanes: int,
-        seed: int | None,
-        epoch: int,
-    ) -> None:
-        self.epoch = epoch
-        self._sources, self._lanes, self._length = sources, lanes, sum(quotas)
+class Epochs:
+    """The packs of every epoch. An epoch has `quotas[i]` packs of source `i`."""
+
+    def __init__(self, sources: Sequence[RowGroups], quotas: list[int], seed: int | None) -> None:
+        self.sources, self.quotas, self.seed, self.length = sources, quotas, seed, sum(quotas)
+        self.lanes = 1 if seed is None else lane_count(sum(one.mean_bytes for one in sources))
+        self.current = 0
+        self._reader: _EpochReader | None = None
+
+    def __getitem__(self, key: tuple[int, int]) -> Pack:
+        (epoch, index), reader = key, self._reader
+        if reader is None or reader.epoch != epoch:
+            reader = self._reader = _EpochReader(self, epoch)
+        return reader.pack(index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reader": None}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of all that decides the order. It stays the same if a folder is moved."""
+        outputs = [(one.packed, one.rows.tolist()) for one in self.sources]
+        contents = [
+            ([part.sha256 for part in packed.parts], rows, packed.report.tokens_out)
+            for packed, rows in outputs
+        ]
+        return digest(contents, self.quotas, self.seed, self.lanes)
+
+
+class _EpochReader:
+    def __init__(self, epochs: Epochs, epoch: int) -> None:
+        self.epoch, seed = epoch, epochs.seed
+        self._sources, self._lanes, self._length = epochs.sources, epochs.lanes, epochs.length
         self._timelines = [
-            Timeline(one, quota, lanes, None if seed is None else (seed, epoch, number))
-            for number, (one, quota) in enumerate(zip(sources, quotas, strict=True))
+            Timeline(one, quota, self._lanes, None if seed is None else (seed, epoch, number))
+            for number, (one, quota) in enumerate(zip(self._sources, epochs.quotas, strict=True))
         ]
         self._schedule, self._block = Schedule(self._timelines), _Block(-1, [])
         self._held: dict[tuple[int, int], _Held] = {}
@@ -51,7 +76,7 @@ class EpochReader:
         block = self._block
         if block.number != number:
             block = self._block = self._locate(number)
-        source, pass_, lane, group, turn = block.places[within]
+        source, pass_, lane, group, position = block.places[within]
         held = self._held.get((source, lane))
         if held is None or held.pass_and_group != (pass_, group):
             # Lanes that meet in a row group share it.
@@ -59,7 +84,7 @@ class EpochReader:
             self._decoded[source, group] = packs
             held = _Held((pass_, group), packs, self._timelines[source].order(pass_).rows(group))
             self._held[source, lane] = held
-        return held.packs[held.rows[turn]]
+        return held.packs[held.rows[position]]
 
     def _locate(self, number: int) -> _Block:
         start = number * _BLOCK

@@ -6,7 +6,6 @@ the second job removes the first job's marker file, and the first stops when it 
 
 from __future__ import annotations
 
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -23,19 +22,6 @@ from arrowpack.util.atomic import partial_files, writing
 
 LOCK, SCRATCH = ".arrowpack.lock", ".arrowpack.scratch"
 _SECONDS_BETWEEN_REQUESTS = 2
-_held: set[int | None] = set()
-
-
-def _forget_locks() -> None:
-    """A forked worker would otherwise keep the lock after the job is killed."""
-    with suppress(OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
-        for descriptor in filter(None, _held):
-            os.dup2(nothing.fileno(), descriptor)  # which closes it, but keeps its number taken
-    _held.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_locks)
 
 
 @dataclass(frozen=True)
@@ -109,8 +95,6 @@ def _locked(destination: Path, folder: Path, prefix: str) -> Iterator[None]:
             if isinstance(lock, SoftFileLock):  # this file system has no flock
                 remedy += f" If that job was killed, delete {lock.lock_file}."
             raise FileError(f"Another job is writing to {destination}. {remedy}") from None
-    held = lock._context.lock_file_fd
-    _held.add(held)
 
     def clean_up() -> None:
         for path, name in partial_files(folder):
@@ -125,7 +109,6 @@ def _locked(destination: Path, folder: Path, prefix: str) -> Iterator[None]:
         with suppress(OSError):
             clean_up()
             Path(lock.lock_file).unlink()
-        _held.discard(held)
         lock.release()
         if made:
             with suppress(OSError):

@@ -19,7 +19,7 @@ from arrowpack.errors import (
 from arrowpack.storage.claim import LOCK, SCRATCH
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import MANIFEST, PART, Manifest
-from arrowpack.storage.settings import SPLITS
+from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.sources import Source
 from arrowpack.storage.target import Target
 
@@ -45,11 +45,21 @@ def require_usable(sources: Sequence[Source], destination: Target) -> None:
 
 
 def splits_files(destination: Target) -> bool:
-    """As the job that is already there does, if there is one."""
+    """False only if the folder holds a job of release 0.1."""
     with suppress(ArrowpackError):
         if not destination.is_one_file and (earlier := Manifest.load(destination)):
             return earlier.settings.splits_files
     return True
+
+
+def earlier_settings(destination: Target) -> Settings | None:
+    """The settings of the job at the destination, unless bad input stopped it."""
+    with suppress(ArrowpackError):
+        if destination.is_one_file:
+            return footer.settings if (footer := read_footer(destination)) else None
+        earlier = Manifest.load(destination) or Manifest.load(destination.child(SPLITS[0]))
+        return earlier.settings if earlier and not earlier.failed else None
+    return None
 
 
 def resume_or_start(folder: Target, job: Manifest, overwrite: bool) -> Manifest:

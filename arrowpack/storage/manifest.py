@@ -9,7 +9,9 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, BinaryIO, TypeVar
+from typing import Annotated, Any, BinaryIO
+
+import msgspec
 
 from arrowpack.columns.schema import format_version, require_known_format
 from arrowpack.errors import Arg, FileError, InvalidValueError, NewerFormatError
@@ -23,8 +25,7 @@ from arrowpack.util.fingerprint import version
 
 MANIFEST = "_arrowpack.json"
 PART = re.compile(r"part-[0-9]{5,}\.parquet")
-
-_T = TypeVar("_T")
+_DAMAGE = msgspec.ValidationError, ValueError, TypeError, KeyError, OverflowError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Input:
 class PartRecord:
     """A finished part."""
 
-    name: str
+    name: Annotated[str, msgspec.Meta(pattern=rf"^{PART.pattern}\Z")]
     size: int
     sha256: str
     packs: int
@@ -59,6 +60,23 @@ class PartRecord:
         crc32, size = zlib.crc32(footer_bytes(file)), file.seek(0, os.SEEK_END)
         file.seek(0)
         return cls(name, size, checksum(file), packs, crc32)
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class _Stored(msgspec.Struct):
+    """The types that a manifest must have."""
+
+    finished: bool
+    options: dict[str, Any]
+    inputs: list[Input]
+    parts: list[PartRecord]
+    report: Any = None
+    splits_files: bool = False
+    origins: dict[str, str] = {}
+    failed: bool = False
 
 
 @dataclass
@@ -115,7 +133,7 @@ class Manifest:
             raise FileError(f"Can't read {path}: {error}") from None
         except NewerFormatError as error:
             raise NewerFormatError(f"{path}: {error}") from None
-        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        except _DAMAGE as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise InvalidValueError(
                 *(f"{path} is damaged: {reason}. Pack again. Pass ", Arg("overwrite", True)),
@@ -123,38 +141,13 @@ class Manifest:
             ) from None
 
     @classmethod
-    def _from_json(cls, stored: Any) -> Manifest:
-        require_known_format(_typed(int, _typed(dict, stored)["format_version"]))
-        inputs = [
-            Input(
-                _typed(str, item["path"]),
-                _typed(int, item["size"]),
-                item["modified_ns"],
-                item.get("sha256"),
-            )
-            for item in _typed(list, stored["inputs"])
-        ]
-        parts = [
-            PartRecord(
-                item["name"],
-                _typed(int, item["size"]),
-                _typed(str, item["sha256"]),
-                _typed(int, item["packs"]),
-                item.get("footer_crc32"),
-            )
-            for item in _typed(list, stored["parts"])
-        ]
-        for part in parts:
-            if not PART.fullmatch(part.name):
-                raise ValueError(f"{part.name!r} isn't the name of a part")
-        return cls(
-            Settings.from_json(_typed(dict, stored["options"]), stored.get("splits_files") is True),
-            inputs,
-            {part.name: part for part in parts},
-            report_from_json(stored["report"]) if _typed(bool, stored["finished"]) else None,
-            _typed(dict, stored.get("origins", {})),
-            stored.get("failed") is True,
-        )
+    def _from_json(cls, given: Any) -> Manifest:
+        require_known_format(msgspec.convert(given, _Version).format_version)
+        stored = msgspec.convert(given, _Stored)
+        settings = Settings.from_json(stored.options, stored.splits_files)
+        report = report_from_json(stored.report) if stored.finished else None
+        parts = {part.name: part for part in stored.parts}
+        return cls(settings, stored.inputs, parts, report, stored.origins, stored.failed)
 
 
 def inputs_of(files: Sequence[File]) -> list[Input]:
@@ -188,9 +181,3 @@ def checksum(stream: BinaryIO) -> str:
 
 def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
-
-
-def _typed(expected: type[_T], value: object) -> _T:
-    if type(value) is not expected:
-        raise TypeError(f"{value!r:.40} should be a {expected.__name__}")
-    return value

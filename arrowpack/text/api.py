@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -13,13 +11,12 @@ from arrowpack.batches import columns_of, is_list_of_rows, require_columns, thro
 from arrowpack.columns.schema import require_column, require_unique, with_features_only
 from arrowpack.columns.values import python_values, records_of
 from arrowpack.errors import warn
+from arrowpack.text.cache import load_cached
+from arrowpack.text.chat.messages import Chat
 from arrowpack.text.encoder import Encoder, warn_of_special_tokens
 from arrowpack.text.options import SpecialTokens, TextOptions, TrainOn
-from arrowpack.text.rows import Chat, RowFormat
-from arrowpack.text.tokenizer import Tokenizer
+from arrowpack.text.rows import detect_format
 from arrowpack.util.fingerprint import versioned
-
-_recent: list[tuple[Any, object, Tokenizer]] = []
 
 
 @versioned
@@ -58,7 +55,7 @@ def tokenize(
         require_unique(names)
         for name in parsed.keep:
             require_column(names, name, "keep")
-        return Encoder(_cached(tokenizer), parsed, RowFormat.detect(names, parsed))
+        return Encoder(load_cached(tokenizer), detect_format(names, parsed))
 
     def from_arrow(rows: pa.Table) -> pa.Table:
         encoder = encoder_for(rows.column_names)
@@ -98,8 +95,8 @@ def _as_list(values: Any) -> list[Any]:
 
 
 def _warn_if_nulls_were_added(encoder: Encoder, columns: Mapping[str, list[Any]]) -> None:
-    """A dict that was made from Arrow structs gives every tool call the arguments of all."""
-    if encoder.row_format.name == "text":
+    """Warn if Arrow structs seem to have given each tool call the arguments of all calls."""
+    if encoder.row_format.mask is None:
         return
     calls = [
         call["function"]
@@ -115,20 +112,3 @@ def _warn_if_nulls_were_added(encoder: Encoder, columns: Mapping[str, list[Any]]
             "rendered as null. If Arrow added them, as in a streamed dataset, call "
             "with_format('arrow') before map, and they are dropped."
         )
-
-
-def _cached(given: Any) -> Tokenizer:
-    """`map` calls `tokenize` for every batch, and setting up a tokenizer takes a second."""
-    if isinstance(given, str | os.PathLike):
-        files = sorted(Path(given).iterdir()) if Path(given).is_dir() else []
-        state: object = [(path.resolve(), path.stat().st_mtime_ns) for path in files]
-    elif hasattr(given, "added_tokens_decoder"):
-        state = len(given), given.special_tokens_map, str(given.chat_template), given.encode("a")
-    else:
-        state = None
-    for known, known_state, tokenizer in _recent:
-        if known == given and known_state == state:
-            return tokenizer
-    tokenizer = Tokenizer.load(given)
-    _recent[:] = [(given, state, tokenizer)]
-    return tokenizer

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +13,17 @@ from numpy.typing import NDArray
 
 from arrowpack.columns.copying.kernels import INDEX_BITS
 from arrowpack.columns.index import as_arrow, list_array
-from arrowpack.errors import Arg, InvalidValueError, RowError, warn
+from arrowpack.errors import Arg, BadRowError, InvalidValueError, RowError, warn
 from arrowpack.layouts.ragged import copy_runs
-from arrowpack.text.chats import ChatRenderer, Text, length_without_end
-from arrowpack.text.engines import Encoded, Engine, new_engine
-from arrowpack.text.masks import Mask, Masker
-from arrowpack.text.messages import BadRowError
+from arrowpack.text.cache import cache_for
+from arrowpack.text.chat.messages import Chat
+from arrowpack.text.chat.renderer import Rendered, length_without_end
 from arrowpack.text.options import TextOptions
-from arrowpack.text.rows import Chat, Completion, RowFormat, Sample
-from arrowpack.text.tokenizer import Tokenizer
+from arrowpack.text.rows.base import Completion, Row, RowFormat, Sample
+from arrowpack.text.tokens.engines import Encoded
+from arrowpack.text.tokens.masks import Mask
+from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.arrays import Ints, offsets_of
-
-Row = Mapping[str, Any]
-PAIR = "pair"
 
 
 class Tokenised(NamedTuple):
@@ -35,44 +32,25 @@ class Tokenised(NamedTuple):
     """How many rows hold the string of a special token."""
 
 
-class _Tools:
-    """What is slow to set up for a tokenizer. Batches and tasks in one process share it."""
-
-    def __init__(self, tokenizer: Tokenizer, engine: str, chat_template: str | None) -> None:
-        self._chat_template = chat_template
-        self.engine: Engine = new_engine(tokenizer, engine)
-        self.masker = Masker(self.engine)
-
-    @cached_property
-    def chats(self) -> ChatRenderer:
-        return ChatRenderer(self.engine.tokenizer, self._chat_template)
-
-
-_recent: list[tuple[object, _Tools]] = []
-
-
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: Tokenizer
-    options: TextOptions
     row_format: RowFormat
 
     @property
-    def _tools(self) -> _Tools:
-        key = self.tokenizer.sha256, self.options.engine, self.options.chat_template
-        for known, tools in _recent:
-            if known == key:
-                return tools
-        tools = _Tools(self.tokenizer, *key[1:])
-        _recent[:] = [(key, tools)]
-        return tools
+    def options(self) -> TextOptions:
+        return self.row_format.options
+
+    def keeping(self, names: Sequence[str]) -> Encoder:
+        """The same encoder, which carries these columns along too."""
+        options = replace(self.options, keep=tuple(dict.fromkeys([*self.options.keep, *names])))
+        return Encoder(self.tokenizer, replace(self.row_format, options=options))
 
     def schema(self, kept: pa.Schema) -> pa.Schema:
         fields = [pa.field("input_ids", pa.list_(pa.int32()))]
         if self.row_format.mask is not None:
             fields.append(pa.field(self.row_format.mask, pa.list_(pa.int8())))
-        if self.row_format.name == "pairs":
-            fields += [pa.field(PAIR, pa.int64()), pa.field("chosen", pa.bool_())]
+        fields += pa.table(self.row_format.added_columns(0, 0)).schema
         for field in fields:
             if field.name in kept.names:
                 raise InvalidValueError(
@@ -82,79 +60,75 @@ class Encoder:
         return pa.schema([*fields, *kept], kept.metadata)
 
     def encode(self, rows: Sequence[Row], kept: pa.Table, first_row: int = 0) -> Tokenised:
-        """`kept` has the columns that are carried along. `first_row` numbers the pairs."""
+        """Tokenise rows. `kept` has the columns to carry along. `first_row` numbers the rows."""
         each, texts = self.row_format.sequences_per_row, self._texts(rows)
         try:
             encoded, mask = self._tokens(texts)
         except (UnicodeError, TypeError):
             _require_unicode(texts, each)
             raise
-        starts, lengths = self._bodies(encoded)
+        starts, lengths = self._without_bos(encoded)
         has_special = self._has_special(texts, encoded, starts)
-        columns = self._framed(texts, encoded.ids, mask, starts, lengths)
-        if each > 1:
-            numbers = np.arange(len(texts))
-            columns += [pa.array(first_row + numbers // 2), pa.array(numbers % 2 == 0)]
-            kept = kept.take(numbers // 2) if kept.num_columns else kept
+        columns = self._with_bos_and_eos(texts, encoded.ids, mask, starts, lengths)
+        columns += self.row_format.added_columns(first_row, len(rows)).values()
+        if each > 1 and kept.num_columns:
+            kept = kept.take(np.arange(len(texts)) // each)
         table = pa.Table.from_arrays([*columns, *kept.columns], schema=self.schema(kept.schema))
         return Tokenised(table, int(has_special.reshape(-1, each).any(axis=1).sum()))
 
-    def _texts(self, rows: Sequence[Row]) -> list[Text]:
+    def _texts(self, rows: Sequence[Row]) -> list[Rendered]:
         row_format, samples = self.row_format, list[Sample]()
         number = 0
-        with _blaming(lambda: number):
+        with _with_row_number(lambda: number):
             for number, row in enumerate(rows):  # noqa: B007
                 samples += row_format.samples(row)
         chats = [sample for sample in samples if isinstance(sample, Chat)]
-        rendered = self._tools.chats.texts(chats, self.options) if chats else iter(())
-        texts: list[Text] = []
-        with _blaming(lambda: len(texts) // row_format.sequences_per_row):
+        renderer = chats and cache_for(self.tokenizer).renderer(self.options.chat_template)
+        rendered = renderer.texts(chats, self.options) if renderer else iter(())
+        texts: list[Rendered] = []
+        with _with_row_number(lambda: len(texts) // row_format.sequences_per_row):
             for sample in samples:
                 texts.append(next(rendered) if isinstance(sample, Chat) else self._text(sample))
         return texts
 
-    def _text(self, sample: Completion) -> Text:
+    def _text(self, sample: Completion) -> Rendered:
         parts = ["", "".join(sample)] if self.options.train_on == "all" else list(sample)
         if not any(parts):
-            return Text(parts, False, False)
+            return Rendered(parts, False, False)
         if self.options.special_tokens != "text":
             length = length_without_end(parts[1], self.tokenizer.end_token)
             parts[1] = parts[1][:length]
-        return Text(parts, True, True)
+        return Rendered(parts, True, True)
 
-    def _tokens(self, texts: Sequence[Text]) -> tuple[Encoded, Mask | None]:
-        """A render's special tokens are the template's, so chats are never tokenised as text."""
-        tools, as_text = self._tools, self.options.special_tokens == "text"
-        apart = [
-            number
-            for number, text in enumerate(texts if as_text else ())
-            if text.has_special is not None
-        ]
-        if len(apart) == len(texts):
-            as_text, apart = False, [number for number in apart if texts[number].has_special]
+    def _tokens(self, texts: Sequence[Rendered]) -> tuple[Encoded, Mask | None]:
+        """The ids and the mask. The special tokens that a template wrote stay special."""
+        masker = cache_for(self.tokenizer).masker(self.options.engine)
+        as_text = self.options.special_tokens == "text"
+        quoted_rows = [n for n, one in enumerate(texts) if as_text and one.has_special is not None]
+        if len(quoted_rows) == len(texts):
+            as_text, quoted_rows = False, [n for n in quoted_rows if texts[n].has_special]
         parts = [text.parts for text in texts]
-        for number in apart:
+        for number in quoted_rows:
             parts[number] = [""]
-        encoded = tools.engine.encode(["".join(one) for one in parts], as_text)
+        encoded = masker.engine.encode(["".join(one) for one in parts], as_text)
         if self.row_format.mask is None:
             return encoded, None
-        mask = tools.masker.mask(parts, encoded, as_text)
-        if not apart:
+        mask = masker.mask(parts, encoded, as_text)
+        if not quoted_rows:
             return encoded, mask
 
         found: list[tuple[NDArray[np.int32], Mask]] = []
-        with _blaming(lambda: apart[len(found)] // self.row_format.sequences_per_row):
-            for number in apart:
-                found.append(tools.masker.encode_quoted(texts[number].parts))
+        with _with_row_number(lambda: quoted_rows[len(found)] // self.row_format.sequences_per_row):
+            for number in quoted_rows:
+                found.append(masker.encode_quoted(texts[number].parts))
         lengths = np.diff(encoded.offsets)
-        lengths[apart] = [len(ids) for ids, _ in found]
-        at = np.repeat(encoded.offsets[apart], lengths[apart])
+        lengths[quoted_rows] = [len(ids) for ids, _ in found]
+        at = np.repeat(encoded.offsets[quoted_rows], lengths[quoted_rows])
         ids, masks = map(np.concatenate, zip(*found, strict=True))
-        return Encoded(np.insert(encoded.ids, at, ids), offsets_of(lengths)), np.insert(
-            mask, at, masks
-        )
+        encoded = Encoded(np.insert(encoded.ids, at, ids), offsets_of(lengths))
+        return encoded, np.insert(mask, at, masks)
 
-    def _bodies(self, encoded: Encoded) -> tuple[Ints, Ints]:
+    def _without_bos(self, encoded: Encoded) -> tuple[Ints, Ints]:
         """Each text's range of ids, without the BOS tokens that the tokenizer will add anyway."""
         starts, stops = encoded.offsets[:-1].copy(), encoded.offsets[1:]
         rows = np.flatnonzero(starts < stops)
@@ -164,14 +138,15 @@ class Encoder:
         return starts, stops - starts
 
     def _has_special(
-        self, texts: Sequence[Text], encoded: Encoded, starts: Ints
+        self, texts: Sequence[Rendered], encoded: Encoded, starts: Ints
     ) -> NDArray[np.bool_]:
         found = np.zeros(len(texts), np.bool_)
         if self.options.special_tokens == "text":
             return found
         special = self.tokenizer.special
         ids = [number for number in special.values() if number != self.tokenizer.unknown_id]
-        at = np.flatnonzero(_in_range(encoded.ids, min(ids, default=0), max(ids, default=-1)))
+        low, high = min(ids, default=0), max(ids, default=-1)
+        at = np.flatnonzero((encoded.ids >= low) & (encoded.ids <= high))
         at = at[np.isin(encoded.ids[at], ids)]
         rows = np.searchsorted(encoded.offsets, at, "right") - 1
         found[rows[at >= starts[rows]]] = True
@@ -180,9 +155,9 @@ class Encoder:
                 found[number] = text.has_special
         return found
 
-    def _framed(
+    def _with_bos_and_eos(
         self,
-        texts: Sequence[Text],
+        texts: Sequence[Rendered],
         ids: NDArray[np.int32],
         mask: Mask | None,
         starts: Ints,
@@ -213,19 +188,15 @@ class Encoder:
         return columns
 
 
-def _in_range(ids: NDArray[np.int32], low: int, high: int) -> NDArray[np.bool_]:
-    return (ids >= low) & (ids <= high)
-
-
 @contextmanager
-def _blaming(row: Callable[[], int]) -> Iterator[None]:
+def _with_row_number(row: Callable[[], int]) -> Iterator[None]:
     try:
         yield
     except BadRowError as error:
         raise RowError("Can't tokenise", row(), ". ", *error.parts) from None
 
 
-def _require_unicode(texts: Sequence[Text], sequences_per_row: int) -> None:
+def _require_unicode(texts: Sequence[Rendered], sequences_per_row: int) -> None:
     for number, text in enumerate(texts):
         try:
             "".join(text.parts).encode()

@@ -65,5 +65,9 @@ class TextOptions:
     def parse(cls, given: Mapping[str, Any]) -> TextOptions:
         return cls(**checked(TEXT_OPTIONS, given))
 
+    def named_columns(self) -> dict[str, str]:
+        """The column that each `*_column` option names, if it is given."""
+        return {key: name for key, name in vars(self).items() if key.endswith("_column") and name}
+
 
 TEXT_OPTIONS = declarations(TextOptions)

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import distributed
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
-from arrowpack.loading.dataset import PackedDataset
+from arrowpack.loading.dataset import PackedDataset, epochs_of
 from arrowpack.loading.groups import Pack
 from arrowpack.util.checks import boolean, integer
-
-_Key = tuple[int, int]
-"""An epoch and an index. Persistent workers would not see a call of `set_epoch`."""
 
 
 class PackedLoader:
@@ -50,14 +47,14 @@ class PackedLoader:
             )
         if options.get("in_order") is False:
             raise InvalidValueError("With in_order=False, a resumed run would lose packs.")
-        self.dataset = dataset
+        self.dataset, self._epochs = dataset, epochs_of(dataset)
         self._rank, self._ranks = _rank_and_world_size(rank, world_size)
         self._size = integer("global_batch_size", global_batch_size, self._ranks)
         self._drop_last = boolean("drop_last", drop_last)
-        self._epoch, self._start, self._received = dataset._epoch, 0, 0
+        self._epoch, self._start, self._received = self._epochs.current, 0, 0
         self._require_steps()
         self._loader = DataLoader(
-            _ByKey(dataset),
+            cast(Any, self._epochs),
             batch_sampler=_Batches(self),
             collate_fn=collate_fn or list,
             # Without one, starting to iterate would advance the generator that dropout uses.
@@ -76,11 +73,11 @@ class PackedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and the packs in the steps that the loop has received. All ranks agree."""
-        return {"epoch": self._epoch, "packs": self._received, "dataset": self.dataset._fingerprint}
+        return {"epoch": self._epoch, "packs": self._received, "dataset": self._epochs.fingerprint}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Iterating continues from there, with any ranks, workers and `global_batch_size`."""
-        if state.get("dataset") != self.dataset._fingerprint:
+        if state.get("dataset") != self._epochs.fingerprint:
             raise InvalidValueError(
                 "The state is of a dataset with other packs, shares, tokens or seed, so packs "
                 "would be lost and repeated. Open the same dataset, or start a new epoch."
@@ -132,19 +129,12 @@ def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int,
     return integer("rank", rank, 0, world_size - 1), world_size
 
 
-class _ByKey(Dataset[Pack]):
-    def __init__(self, dataset: PackedDataset) -> None:
-        self._dataset = dataset
-
-    def __getitem__(self, key: _Key) -> Pack:
-        return self._dataset._pack(*key)
-
-
 class _Batches:
     def __init__(self, loader: PackedLoader) -> None:
         self._loader = loader
 
-    def __iter__(self) -> Iterator[list[_Key]]:
+    def __iter__(self) -> Iterator[list[tuple[int, int]]]:
+        """Each index comes with its epoch, since persistent workers don't see `set_epoch`."""
         loader = self._loader
         epoch, rank, ranks = loader._epoch, loader._rank, loader._ranks
         for first in loader._steps(loader._start):

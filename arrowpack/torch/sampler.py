@@ -10,7 +10,7 @@ from torch.utils.data import Sampler
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.layouts.ragged import Ragged
-from arrowpack.torch.trainers import refuse_second_sharding
+from arrowpack.torch.batching.trainers import refuse_second_sharding
 from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import integer
 

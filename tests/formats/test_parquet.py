@@ -33,8 +33,8 @@ def test_lists_as_other_writers_store_them(pack_source, cli, tmp_path, name):
 
 
 def test_a_footer_that_miscounts_its_rows():
-    from arrowpack.jobs.corpus import Corpus
-    from arrowpack.jobs.reader import Reader
+    from arrowpack.jobs.reading.corpus import Corpus
+    from arrowpack.jobs.reading.reader import Reader
     from arrowpack.storage.sources import find_files, parse_sources
 
     # Its only list lies inside a struct, so it can be read, but not packed.

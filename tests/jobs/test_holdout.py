@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from arrowpack.jobs.holdout import is_held_out
+from arrowpack.jobs.pack.holdout import is_held_out
 from arrowpack.text.encoder import Encoder
 from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, contents, lists, read_packs
 from tests.text.chats import GPT2, load, write_rows

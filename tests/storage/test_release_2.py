@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import arrowpack as ap
+from arrowpack.text import rows
 from tests.helpers import need, read_packs
 from tests.storage.test_format import identities
 
@@ -108,3 +109,14 @@ def test_a_samplers_state_resumes_at_the_same_batch():
     sampler = BalancedSampler(lengths, num_replicas=2, rank=1, batch_size=2, seed=3)
     sampler.load_state_dict(stored["state"])
     assert list(sampler) == stored["rest"]
+
+
+@pytest.mark.parametrize("job", ["text/chat", "text/holdout"], indirect=True)
+def test_verifying_and_resuming_use_the_stored_row_format(job, cli, monkeypatch):
+    def detect(_, options):
+        return rows.PlainText(options)
+
+    folder, source = job
+    monkeypatch.setattr("arrowpack.jobs.pack.tokenise.detect_format", detect)
+    stop(folder, source)()
+    assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")

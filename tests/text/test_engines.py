@@ -5,8 +5,8 @@ import random
 import pytest
 
 import arrowpack as ap
-from arrowpack.text import encoder, engines
-from arrowpack.text.tokenizer import Tokenizer
+from arrowpack.text.tokens import engines
+from arrowpack.text.tokens.tokenizer import Tokenizer
 from tests.helpers import need, shared
 from tests.text.chats import BERT, GPT2, ROBERTA, SMOL, T5, load, read_rows
 
@@ -83,7 +83,6 @@ def test_a_tokenizer_that_fastokens_cannot_load_is_refused_only_if_it_was_asked_
 def test_other_ids_stop_the_work(word, monkeypatch):
     """This tokenizer changes the text in Python, where fastokens can't know of it."""
     need("fastokens")
-    monkeypatch.setattr(encoder, "_recent", [])
 
     class Rewriting(type(load(GPT2))):
         def __call__(self, texts, **options):
@@ -101,3 +100,11 @@ def test_a_changed_tokenizer_is_not_served_from_a_cache():
     before = ap.tokenize({"text": ["qqzz"]}, tokenizer)
     tokenizer.add_tokens(["qqzz"])
     assert ap.tokenize({"text": ["qqzz"]}, tokenizer) == {"input_ids": [[50257, 50256]]} != before
+
+
+@pytest.mark.parametrize("name", [T5, GPT2])
+def test_a_tokenizer_that_changes_later_does_not_change_the_cache(name):
+    first, second = (need("transformers").AutoTokenizer.from_pretrained(name) for _ in range(2))
+    expected = ap.tokenize({"text": ["qqzz"]}, first, engine="tokenizers")
+    first.add_tokens(["qqzz"])
+    assert ap.tokenize({"text": ["qqzz"]}, second, engine="tokenizers") == expected

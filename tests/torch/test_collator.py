@@ -116,7 +116,7 @@ def test_rows_that_cannot_be_trained_on_are_refused(rows, message):
 @pytest.mark.parametrize("name", ["torch", "transformers"])
 def test_a_version_that_ignores_positions_is_warned_of(monkeypatch, name):
     need("transformers")
-    monkeypatch.setattr("arrowpack.torch.guards._ISOLATES_FROM", {name: "999"})
+    monkeypatch.setattr("arrowpack.torch.batching.guards._ISOLATES_FROM", {name: "999"})
     with pytest.warns(ap.ArrowpackWarning, match=f"With {name} .* attend to each other"):
         Collator()
     Collator(flatten=False)  # a warning would fail the test
@@ -124,7 +124,7 @@ def test_a_version_that_ignores_positions_is_warned_of(monkeypatch, name):
 
 
 def test_a_bare_collator_logs_once_that_it_is_unchecked(caplog):
-    from arrowpack.torch.guards import log_unchecked
+    from arrowpack.torch.batching.guards import log_unchecked
 
     log_unchecked.cache_clear()
     for _ in range(2):

@@ -12,12 +12,11 @@ from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.packs import Packs
 from arrowpack.columns.schema import SEQ_LENGTHS
 from arrowpack.errors import Arg, warn
-from arrowpack.jobs.corpus import Corpus
-from arrowpack.jobs.reader import Reader
 from arrowpack.options import MAX_SEQ_LENGTH, Options
 from arrowpack.planning.items import Items
 from arrowpack.planning.plans import STRATEGIES
 from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.reader import PackReader
 from arrowpack.util.arrays import offsets_of
 
 _ALLOWED = 0.005
@@ -60,19 +59,17 @@ def _is_excess(packs: int, shards: int, fewest: float) -> bool:
 def _histogram(packed: PackedOutput) -> Counter[int]:
     """How many items have each `size * _BASE + pieces`. An item is a piece or a group."""
     options, counts = packed.settings.options, Counter[int]()
-    key = options.group_by
-    corpus = Corpus.open(packed.files(), [key, SEQ_LENGTHS] if key else [SEQ_LENGTHS])
-    for _, shard in corpus.by_file():
-        for table in Reader(shard, None, lambda *_: None):
-            packs = Packs(table.select([SEQ_LENGTHS]))
-            starts = np.ones(len(packs.lengths), np.bool_)
-            if key is not None:
-                starts = starts_group(keys_of(pa.table({key: pc.list_flatten(table[key])}), key))
-                starts[packs.offsets[:-1]] = True
-            edges = np.append(np.flatnonzero(starts), len(starts))
-            sizes = np.diff(offsets_of(options.sizes(packs.lengths))[edges])
-            codes, times = np.unique(sizes * _BASE + np.diff(edges), return_counts=True)
-            counts.update(dict(zip(codes.tolist(), times.tolist(), strict=True)))
+    key, reader = options.group_by, PackReader.of(packed)
+    for _, _, table in reader.batches(reader.units(), [key or SEQ_LENGTHS, SEQ_LENGTHS]):
+        packs = Packs(table.select([SEQ_LENGTHS]))
+        starts = np.ones(len(packs.lengths), np.bool_)
+        if key is not None:
+            starts = starts_group(keys_of(pa.table({key: pc.list_flatten(table[key])}), key))
+            starts[packs.offsets[:-1]] = True
+        edges = np.append(np.flatnonzero(starts), len(starts))
+        sizes = np.diff(offsets_of(options.sizes(packs.lengths))[edges])
+        codes, times = np.unique(sizes * _BASE + np.diff(edges), return_counts=True)
+        counts.update(dict(zip(codes.tolist(), times.tolist(), strict=True)))
     return counts
 
 

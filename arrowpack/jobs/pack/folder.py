@@ -10,11 +10,11 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from arrowpack.errors import InvalidTypeError, InvalidValueError, UnusableOutputError
-from arrowpack.formats.base import reading
+from arrowpack.formats.base import Tick, reading
 from arrowpack.formats.parquet import stored_schema
 from arrowpack.jobs.pack.parts import Part
 from arrowpack.jobs.pack.work import Work, write_packs
-from arrowpack.jobs.runner import Runner, Task, Tick
+from arrowpack.jobs.runner import Runner, Task
 from arrowpack.options import Options
 from arrowpack.report import Report, summed
 from arrowpack.storage.claim import Claim, claimed

@@ -19,15 +19,16 @@ from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.index import as_arrow
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import InvalidValueError
-from arrowpack.jobs.corpus import Corpus, Shard
-from arrowpack.jobs.lengths import measure
+from arrowpack.formats.base import Tick, Unit
 from arrowpack.jobs.pack.parts import Part
-from arrowpack.jobs.pack.tokenised import tokenise_to_disk
-from arrowpack.jobs.reader import Reader, Tally
-from arrowpack.jobs.runner import Runner, Task, Tick
-from arrowpack.jobs.scan import scan
-from arrowpack.jobs.shards import shards_of
-from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill
+from arrowpack.jobs.reading.corpus import Corpus, ReadOptions, Shard
+from arrowpack.jobs.reading.lengths import measure
+from arrowpack.jobs.reading.reader import Reader
+from arrowpack.jobs.reading.scan import scan
+from arrowpack.jobs.reading.shards import shards_of
+from arrowpack.jobs.reading.stage import Tally
+from arrowpack.jobs.runner import Runner, Task
+from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill, table_writer
 from arrowpack.options import DEFAULT_WINDOW, Options
 from arrowpack.planning.budgets import Budgets
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
@@ -46,8 +47,8 @@ class GlobalPlan:
         self._column, self._scratch, self._runner = corpus.roles(options).column, scratch, runner
         self._shards = shards_of(corpus, settings.shard_size, options, runner)
         self._tally = Tally()
-        if corpus.read_options.text is not None:
-            self._shards, self._tally = tokenise_to_disk(
+        if settings.text is not None:
+            self._shards, self._tally = _tokenise_to_disk(
                 self._shards, corpus.schema, options, scratch, runner
             )
         self._lengths, groups, self._budgets, self._firsts, wide = measure(
@@ -183,3 +184,29 @@ class _SpilledPart:
             yield batch
         kept = count_cuts(sequences.lengths, plan.pieces, self.options, sequences.budgets)
         on_report(replace(kept, sequences=0, packs=len(plan)))  # its rows are pieces
+
+
+def _tokenise_to_disk(
+    shards: Sequence[Shard], schema: pa.Schema, options: Options, scratch: Target, runner: Runner
+) -> tuple[list[Shard], Tally]:
+    paths = [scratch.child(f"tokens-{number}.arrows") for number in range(len(shards))]
+    tasks = [
+        Task(partial(_write_tokens, shard, schema, options, path), shard.size)
+        for shard, path in zip(shards, paths, strict=True)
+    ]
+    tally = sum(runner.run("Tokenising", tasks), Tally())
+    files = [file for path in paths for file in path.files()]
+    return [
+        Shard.of([Unit(file, file.size // 8 + 1)], ReadOptions(schema)) for file in files
+    ], tally
+
+
+def _write_tokens(
+    shard: Shard, schema: pa.Schema, options: Options, path: Target, tick: Tick
+) -> Tally:
+    reader = Reader(shard, "input_ids", tick)
+    with table_writer(path, schema) as writer:
+        # `scan` checks the rows here, where an error can still name the source file.
+        for window in scan(reader, options):
+            writer.write_table(window.table)
+    return reader.tally

@@ -8,12 +8,12 @@ from functools import partial
 from arrowpack.errors import Arg, ExistsError, warn
 from arrowpack.formats.base import File
 from arrowpack.formats.parquet import require_writable
-from arrowpack.jobs.corpus import Corpus
 from arrowpack.jobs.pack.advice import warn_of_windows
 from arrowpack.jobs.pack.folder import write_folder
+from arrowpack.jobs.pack.stages import choose_split, read_and_tokenise
+from arrowpack.jobs.pack.tokenise import Tokenise
 from arrowpack.jobs.pack.work import Work, write_packs
 from arrowpack.jobs.spec import JobSpec
-from arrowpack.jobs.text import TextStep
 from arrowpack.report import Report, deliver_report, summed
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.destination import another_job, make_room_for_splits
@@ -25,11 +25,11 @@ from arrowpack.storage.sources import find_files
 from arrowpack.storage.target import Target
 
 
-def run_job(spec: JobSpec, files: list[File] | None = None, text: TextStep | None = None) -> Report:
+def run_job(spec: JobSpec, files: list[File] | None = None, text: Tokenise | None = None) -> Report:
     settings, runner, path = spec.settings(text), spec.runner(), spec.destination
     files = files or find_files(spec.sources)
     inputs = inputs_of(files)  # before any is read, so that a later change shows
-    corpus = Corpus.open(files, spec.columns, text, runner, settings.split_size)
+    corpus = read_and_tokenise(files, spec.columns, text, runner, settings.split_size)
     require_writable(corpus.roles(spec.options).packed)
     work = Work(corpus, inputs, settings, runner, spec.overwrite)
     if spec.holdout is not None:
@@ -48,7 +48,7 @@ def _write_splits(work: Work, folder: Target, share: float) -> Report:
         make_room_for_splits(folder, work.overwrite)
         for name in SPLITS:
             settings = replace(work.settings, holdout=share, split=name)
-            corpus = work.corpus.split(settings, claim.scratch if settings.text else None)
+            corpus = choose_split(work.corpus, settings, claim.scratch if settings.text else None)
             split = replace(work, corpus=corpus, settings=settings)
             reports.append(write_folder(split, folder.child(name)))
     total = summed(reports, work.settings.options)

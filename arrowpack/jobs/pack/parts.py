@@ -7,7 +7,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from arrowpack.jobs.runner import Tick
+from arrowpack.formats.base import Tick
 from arrowpack.report import OnReport, Report
 from arrowpack.storage.manifest import Input
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from arrowpack.jobs.corpus import Corpus, Shard
+from arrowpack.formats.base import Tick
 from arrowpack.jobs.pack.parts import Part
-from arrowpack.jobs.reader import Reader
-from arrowpack.jobs.runner import Runner, Tick
-from arrowpack.jobs.shards import shards_of
+from arrowpack.jobs.reading.corpus import Corpus, Shard
+from arrowpack.jobs.reading.reader import Reader
+from arrowpack.jobs.reading.shards import shards_of
+from arrowpack.jobs.runner import Runner
 from arrowpack.options import Options
 from arrowpack.report import OnReport, Report, summed
 from arrowpack.storage.manifest import Input, digest

@@ -9,12 +9,13 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from arrowpack.errors import Arg, UnusableOutputError
+from arrowpack.formats.base import Tick
 from arrowpack.formats.parquet import PACKS_ROW_GROUP_BYTES, write_parquet
-from arrowpack.jobs.corpus import Corpus
 from arrowpack.jobs.pack.global_plan import GlobalPlan
 from arrowpack.jobs.pack.parts import Part, Partitioning
 from arrowpack.jobs.pack.windowed import Windowed
-from arrowpack.jobs.runner import Runner, Tick
+from arrowpack.jobs.reading.corpus import Corpus
+from arrowpack.jobs.runner import Runner
 from arrowpack.report import Report
 from arrowpack.storage.footer import report_entry, with_job
 from arrowpack.storage.manifest import Input

@@ -14,15 +14,17 @@ import numpy as np
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import File
-from arrowpack.jobs.corpus import Corpus
+from arrowpack.jobs.pack.stages import choose_split, read_and_tokenise
+from arrowpack.jobs.pack.tokenise import Tokenise
+from arrowpack.jobs.reading.corpus import Corpus
+from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
-from arrowpack.jobs.shards import shards_of
-from arrowpack.jobs.text import TextStep
 from arrowpack.jobs.verify.matcher import SOURCE, Matcher
-from arrowpack.jobs.verify.sides import Claim, OutputSide, SourceSide
+from arrowpack.jobs.verify.sides import Fact, OutputSide, SourceSide
 from arrowpack.report import Report
 from arrowpack.storage.manifest import MANIFEST
 from arrowpack.storage.packed import PackedOutput, UnfinishedError, has_splits
+from arrowpack.storage.reader import PackReader
 from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.sources import Location, Source, find_files, parse_sources
 from arrowpack.util.arrays import Ints
@@ -85,20 +87,21 @@ def _verify(
             "content. To verify it, prepare it again."
         )
     files = find_files(parse_sources(source), settings.text is not None)
-    text = TextStep.from_settings(settings, files, tokenizer, engine) if settings.text else None
-    corpus = Corpus.open(files, settings.columns, text, runner, settings.split_size).split(settings)
+    text = Tokenise.from_settings(settings, files, tokenizer, engine) if settings.text else None
+    rows = read_and_tokenise(files, settings.columns, text, runner, settings.split_size)
+    corpus = choose_split(rows, settings)
     if not (parts := packed.files()):
         return Verification(problems)
-    output = Corpus.open(parts)
+    output = PackReader(parts)  # changed parts are read too, to find the wrong rows
     expected, found = SourceSide(corpus, settings), OutputSide(output, corpus, settings.options)
 
     shards = shards_of(corpus, settings.shard_size, settings.options, runner)
-    matchers = {claim: Matcher() for claim in Claim}
-    with runner.stage("Verifying", sum(unit.size for unit in corpus.units + output.units)) as tick:
+    matchers = {fact: Matcher() for fact in Fact}
+    with runner.stage("Verifying", sum(unit.size for unit in corpus.units + found.units)) as tick:
         # Read both sides at the same pace. Most digests then match at once, and memory stays low.
-        sides = in_background(expected.steps(shards, tick), 2), in_background(found.steps(tick), 2)
-        for step in heapq.merge(*sides, key=lambda step: step.pieces):
-            matchers[step.claim].add(*step.entries)
+        sides = [in_background(one, 2) for one in (expected.read(shards, tick), found.read(tick))]
+        for digests in heapq.merge(*sides, key=lambda digests: digests.pieces):
+            matchers[digests.fact].add(*digests.entries)
     problems += [*found.problems, *_unmatched(matchers, corpus, output)]
 
     report = replace(expected.report, packs=sum(found.packs.values()), tokens_out=found.tokens)
@@ -106,8 +109,10 @@ def _verify(
     return Verification(problems, found.pieces, report.packs, report.tokens_in, report.tokens_out)
 
 
-def _unmatched(matchers: Mapping[Claim, Matcher], corpus: Corpus, output: Corpus) -> Iterator[str]:
-    missing, extra = matchers[Claim.PIECE].cancel()
+def _unmatched(
+    matchers: Mapping[Fact, Matcher], corpus: Corpus, output: PackReader
+) -> Iterator[str]:
+    missing, extra = matchers[Fact.PIECE].cancel()
     for file, row, piece in _first(extra):
         yield (
             f"{output.files[file].name}: piece {piece} of row {row} isn't in the source, or is "
@@ -122,12 +127,12 @@ def _unmatched(matchers: Mapping[Claim, Matcher], corpus: Corpus, output: Corpus
         yield f"In all, {len(missing):,} pieces are missing and {len(extra):,} are extra."
     if len(missing):
         return  # a missing piece would show below too
-    for file, row, _ in _first(matchers[Claim.NEIGHBOUR].cancel()[SOURCE]):
+    for file, row, _ in _first(matchers[Fact.NEIGHBOUR].cancel()[SOURCE]):
         yield (
             f"{corpus.files[file].name}: row {row} doesn't follow the row before it in its group, "
             "in one pack."
         )
-    for file, row, start in _first(matchers[Claim.ORDER].cancel()[SOURCE]):
+    for file, row, start in _first(matchers[Fact.ORDER].cancel()[SOURCE]):
         yield (
             f"{corpus.files[file].name}: the piece of row {row} that starts at token {start} is "
             "stored out of order."

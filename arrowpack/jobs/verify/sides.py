@@ -15,23 +15,24 @@ from arrowpack.columns.index import as_arrow
 from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.packs import Packs
 from arrowpack.columns.sequences import Sequences
-from arrowpack.errors import InvalidValueError, counting_rows_from
-from arrowpack.formats.base import File
-from arrowpack.jobs.corpus import Corpus, Shard
-from arrowpack.jobs.reader import Reader, Tally
-from arrowpack.jobs.runner import Tick
-from arrowpack.jobs.scan import scan
+from arrowpack.errors import InvalidValueError
+from arrowpack.formats.base import File, Tick
+from arrowpack.jobs.reading.corpus import Corpus, Shard
+from arrowpack.jobs.reading.reader import Reader
+from arrowpack.jobs.reading.scan import scan
+from arrowpack.jobs.reading.stage import Tally
 from arrowpack.jobs.verify.matcher import OUTPUT, SOURCE
 from arrowpack.jobs.verify.rules import broken_rules
 from arrowpack.options import Options
 from arrowpack.planning.pieces import Pieces
 from arrowpack.report import summed
+from arrowpack.storage.reader import PackReader
 from arrowpack.storage.settings import Settings
 from arrowpack.table import cutting_report
 from arrowpack.util.arrays import Ints, ranges
 
 
-class Claim(Enum):
+class Fact(Enum):
     PIECE = auto()
     """This piece is there."""
     NEIGHBOUR = auto()
@@ -40,10 +41,10 @@ class Claim(Enum):
     """It has this number among all pieces, or among the full-length pieces of its sequence."""
 
 
-class Step(NamedTuple):
+class Digests(NamedTuple):
     pieces: int
     """How many its side has read so far."""
-    claim: Claim
+    fact: Fact
     entries: tuple[int, Ints, int, Ints, Ints]
     """The arguments of `Matcher.add`."""
 
@@ -66,7 +67,7 @@ class SourceSide:
         self.report = summed([], settings.options)
         """What packing the source gives, but for the packs."""
 
-    def steps(self, shards: Sequence[Shard], tick: Tick) -> Iterator[Step]:
+    def read(self, shards: Sequence[Shard], tick: Tick) -> Iterator[Digests]:
         options = self._settings.options
         numbers = {file: number for number, file in enumerate(self._corpus.files)}
         tally, count, tokens_before = Tally(), 0, 0
@@ -76,19 +77,19 @@ class SourceSide:
             shard = replace(shard, read_options=replace(shard.read_options, checked=True))
             reader = Reader(shard, self._corpus.roles(options).column, tick)
             for first, _, sequences, pieces in scan(reader, options, tokens_before=tokens_before):
-                for claim, digests, some in self._claims(sequences, pieces, first, count):
+                for fact, digests, some in self._facts(sequences, pieces, first, count):
                     for file, which, rows in reader.origins(some.rows + first):
                         entries = SOURCE, digests[which], numbers[file], rows, some.starts[which]
-                        yield Step(count, claim, entries)
+                        yield Digests(count, fact, entries)
                 count += len(pieces.rows)
                 tokens_before += int(options.aligned(sequences.lengths).sum())
                 self.report += cutting_report(sequences, pieces)
             tally += reader.tally
         self.report = tally.applied_to(self.report)
 
-    def _claims(
+    def _facts(
         self, sequences: Sequences, pieces: Pieces, first: int, count: int
-    ) -> Iterator[tuple[Claim, Ints, Pieces]]:
+    ) -> Iterator[tuple[Fact, Ints, Pieces]]:
         options, parts = self._settings.options, []
         for batch in sequences.in_batches(pieces):
             rows = sequences.extract(pieces.take(batch))
@@ -96,20 +97,20 @@ class SourceSide:
                 rows = rows.append_column(options.row_index, as_arrow(pieces.rows[batch] + first))
             parts.append(digest_rows(rows))
         digests = np.concatenate(parts)
-        yield Claim.PIECE, digests, pieces
+        yield Fact.PIECE, digests, pieces
         if sequences.groups is not None:
             follows = np.flatnonzero(np.diff(sequences.groups.ids[pieces.rows], prepend=-1) == 0)
-            yield Claim.NEIGHBOUR, _pairs(digests)[follows], pieces.take(follows)
+            yield Fact.NEIGHBOUR, _pairs(digests)[follows], pieces.take(follows)
         if _is_in_input_order(options):
-            yield Claim.ORDER, combined([digests, count + np.arange(len(digests))]), pieces
+            yield Fact.ORDER, combined([digests, count + np.arange(len(digests))]), pieces
         elif _joins_pieces(options):
             full = np.flatnonzero(pieces.lengths == options.max_piece_length)
             ranks = pieces.starts[full] // options.max_piece_length
-            yield Claim.ORDER, combined([digests[full], ranks]), pieces.take(full)
+            yield Fact.ORDER, combined([digests[full], ranks]), pieces.take(full)
 
 
 class OutputSide:
-    def __init__(self, output: Corpus, source: Corpus, options: Options) -> None:
+    def __init__(self, output: PackReader, source: Corpus, options: Options) -> None:
         self._output, self._options, self._roles = output, options, source.roles(options)
         if output.schema.names != self._roles.packed.names:
             raise InvalidValueError(
@@ -117,51 +118,48 @@ class OutputSide:
                 f"{source.files[0].name} gives {self._roles.packed.names}."
             )
         self.problems: list[str] = []
-        self.packs: dict[File, int] = {}
+        self.units, self.packs = output.units(), dict.fromkeys(output.files, 0)
         self.pieces = self.tokens = 0
         self._order = _SplitOrder(options.max_piece_length)
 
-    def steps(self, tick: Tick) -> Iterator[Step]:
-        for number, (file, shard) in enumerate(self._output.by_file()):
-            first, violations = 0, dict[str, str]()
-            with Reader(shard, None, tick) as reader:
-                for table in reader:
-                    packed = self._as_packed(table, file)
-                    with counting_rows_from(first):
-                        packs = Packs(packed)
-                    pieces = packs.pieces(packs.unpacked_schema())
-                    for rule, row in broken_rules(
-                        packed, packs, pieces, self._roles, self._options
-                    ):
-                        violations.setdefault(rule, f"{file.name}: row {first + row} {rule}.")
-                    rows = np.repeat(np.arange(first, first + len(table)), packs.counts)
-                    indices = ranges(np.zeros_like(packs.counts), packs.counts)
-                    for claim, digests, which in self._claims(packs, pieces, indices):
-                        entries = OUTPUT, digests, number, rows[which], indices[which]
-                        yield Step(self.pieces + len(rows), claim, entries)
-                    first += len(table)
-                    self.pieces += len(rows)
-                    self.tokens += int(packs.fills.sum())
-            self.packs[file] = first
-            self.problems += violations.values()
+    def read(self, tick: Tick) -> Iterator[Digests]:
+        numbers = {file: number for number, file in enumerate(self._output.files)}
+        violations: dict[tuple[File, str], str] = {}
+        for batch in self._output.batches(self.units, tick=tick):
+            file, first, table = batch
+            packed = self._as_packed(table, file)
+            with batch.locating_errors():
+                packs = Packs(packed)
+            pieces = packs.pieces(packs.unpacked_schema())
+            for rule, row in broken_rules(packed, packs, pieces, self._roles, self._options):
+                violations.setdefault((file, rule), f"{file.name}: row {first + row} {rule}.")
+            rows = np.repeat(np.arange(first, first + len(table)), packs.counts)
+            indices = ranges(np.zeros_like(packs.counts), packs.counts)
+            for fact, digests, which in self._facts(packs, pieces, indices):
+                entries = OUTPUT, digests, numbers[file], rows[which], indices[which]
+                yield Digests(self.pieces + len(rows), fact, entries)
+            self.packs[file] += len(table)
+            self.pieces += len(rows)
+            self.tokens += int(packs.fills.sum())
+        self.problems += violations.values()
         if self._order.would_join_wrongly:
             self.problems.append("The end of a split sequence is stored before its other pieces.")
 
-    def _claims(
+    def _facts(
         self, packs: Packs, pieces: pa.Table, indices: Ints
-    ) -> Iterator[tuple[Claim, Ints, Ints]]:
+    ) -> Iterator[tuple[Fact, Ints, Ints]]:
         options, digests, every = self._options, digest_rows(pieces), np.arange(len(pieces))
-        yield Claim.PIECE, digests, every
+        yield Fact.PIECE, digests, every
         if options.group_by is not None:
             follows = np.flatnonzero(
                 (indices > 0) & ~starts_group(keys_of(pieces, options.group_by))
             )
-            yield Claim.NEIGHBOUR, _pairs(digests)[follows], follows
+            yield Fact.NEIGHBOUR, _pairs(digests)[follows], follows
         if _is_in_input_order(options):
-            yield Claim.ORDER, combined([digests, self.pieces + every]), every
+            yield Fact.ORDER, combined([digests, self.pieces + every]), every
         elif _joins_pieces(options):
             full, ranks = self._order.ranks(packs.integers(options.row_index or ""), packs.lengths)
-            yield Claim.ORDER, combined([digests[full], ranks]), full
+            yield Fact.ORDER, combined([digests[full], ranks]), full
 
     def _as_packed(self, table: pa.Table, file: File) -> pa.Table:
         """Parquet stores some types as others, such as seconds as milliseconds."""

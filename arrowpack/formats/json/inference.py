@@ -1,0 +1,102 @@
+"""One schema for all JSON files of a job, from all their rows."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial, reduce
+from operator import or_
+from typing import NamedTuple, NoReturn
+
+from arrowpack.errors import Arg, InvalidValueError, RowError, naming
+from arrowpack.formats.base import File, Inferred, Scan, Tick, Unit, reading
+from arrowpack.formats.json.columns import Block
+from arrowpack.formats.json.lines import read_lines
+from arrowpack.formats.json.types import ConflictError, Seen
+
+
+class Survey(NamedTuple):
+    rows: int
+    columns: Seen
+    """The rows, as objects."""
+    error: RowError | None
+    """The first row that isn't JSON. The job reports it when it gets there."""
+
+
+def infer(units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> Inferred:
+    # Without columns there are no types to find, but the units of a split file need row numbers.
+    counted = {unit: unit for unit in units if columns == () and unit.extent is None}
+    units = [unit for unit in units if unit not in counted]
+    surveys: list[Survey] = scan(partial(_survey, columns), units)
+    rows, names = dict[File, int](), dict[File, set[str]]()
+    errors: dict[File, RowError] = {}
+    for unit, survey in zip(units, surveys, strict=True):
+        first = rows.get(unit.file, 0)
+        if survey.rows:
+            counted[unit] = unit._replace(first_row=first, rows=survey.rows)
+            rows[unit.file] = first + survey.rows
+            names.setdefault(unit.file, set()).update(survey.columns.fields)
+        if survey.error is not None:
+            errors.setdefault(unit.file, survey.error.at(first + survey.error.row))
+
+    seen = reduce(or_, (survey.columns for survey in surveys), Seen())
+    if errors and not (seen.fields and seen.fields.keys() >= set(columns or ())):
+        file, error = next(iter(errors.items()))
+        with naming(file.name):
+            raise error
+    if _conflict(seen):
+        before = Seen()
+        for unit, survey in zip(units, surveys, strict=True):
+            if _conflict(before | survey.columns):
+                _raise_conflict(counted[unit], columns, before)
+            before |= survey.columns
+    return Inferred(
+        seen.schema(), counted, {file: names[file] for file in names if file not in errors}
+    )
+
+
+def _survey(columns: Sequence[str] | None, unit: Unit, tick: Tick) -> Survey:
+    rows, seen, error = 0, Seen(), None
+    try:
+        with reading(unit.file):
+            for lines, share in read_lines(unit):
+                if columns != ():
+                    block = Block(lines, skip_bad=True)
+                    seen |= block.seen(columns)
+                    error = error or (block.error and block.error.at(rows + block.error.row))
+                rows += len(lines)
+                tick(share, 0)
+    except RowError as found:
+        rows, error = rows + 1, error or found.at(rows + found.row)
+    return Survey(rows, seen, error)
+
+
+def _conflict(seen: Seen) -> ConflictError | None:
+    try:
+        seen.schema()
+    except ConflictError as error:
+        return error
+    return None
+
+
+def _raise_conflict(unit: Unit, columns: Sequence[str] | None, before: Seen) -> NoReturn:
+    """Read the unit again, to find the first row that doesn't fit those before it."""
+    row = unit.first_row
+
+    def with_rows(lines: list[bytes]) -> Seen:
+        return before | Block(lines, skip_bad=True).seen(columns)
+
+    for lines, _ in read_lines(unit):
+        if _conflict(with_rows(lines)):
+            at = bisect_left(
+                range(len(lines)), True, key=lambda n: bool(_conflict(with_rows(lines[: n + 1])))
+            )
+            path, reason = (_conflict(with_rows(lines[: at + 1])) or ConflictError()).args
+            raise InvalidValueError(
+                f"{unit.file.name}: Column {path!r} has {reason}, from row {row + at} on. Fix that "
+                "row. Or leave the column out with ",
+                Arg("columns", ...),
+                ".",
+            )
+        before, row = with_rows(lines), row + len(lines)
+    raise InvalidValueError(f"{unit.file.name} changed while it was being read.")

@@ -1,0 +1,115 @@
+"""The stage that chooses the rows of one split, by a hash of their tokens.
+
+The rows of the other split become empty rows. So row numbers stay those of the source, and no later
+stage needs to know of the split.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from arrowpack.columns.digest import combined, digest_rows, folded
+from arrowpack.columns.sequences import Sequences
+from arrowpack.errors import counting_rows_from
+from arrowpack.formats.base import Batch, Batches, reading
+from arrowpack.jobs.reading.stage import Tally
+from arrowpack.jobs.spill import table_writer
+from arrowpack.options import Options
+from arrowpack.planning.pieces import Pieces
+from arrowpack.storage.target import Target
+from arrowpack.util.arrays import Ints
+from arrowpack.windows import SMALL_WINDOW, windows
+
+
+@dataclass(frozen=True)
+class Holdout:
+    share: float
+    is_validation: bool
+    options: Options
+    column: str
+    saved: Target | None = None
+    """A folder in which the training split saves the held-out rows, to tokenise them only once."""
+    sequences_per_row = 1
+
+    def apply(self, batches: Batches, first_row: int, shard_name: str, tally: Tally) -> Batches:
+        """Empty rows belong to the training split."""
+        saved = self.saved and self.saved.child(f"held-out-{shard_name}.arrows")
+        found = self._windows((batch.table for batch in batches), first_row)
+        if self.is_validation:
+            tables = _read(saved) if saved and saved.exists() else (_only(*one) for one in found)
+            for table in tables:
+                tally.other_rows += int((~_is_packed(Sequences(table, self.options))).sum())
+                yield Batch(table, 0)
+            tally.special_rows = 0
+            return
+        with ExitStack() as stack:
+            writer = None
+            for sequences, held in found:
+                if saved is not None:
+                    schema = sequences.roles.pieces
+                    writer = writer or stack.enter_context(table_writer(saved, schema))
+                    writer.write_table(_only(sequences, held))
+                tally.other_rows += int((_is_packed(sequences) & held).sum())
+                yield Batch(_only(sequences, ~held), 0)
+
+    def _windows(
+        self, tables: Iterable[pa.Table], first_row: int
+    ) -> Iterator[tuple[Sequences, NDArray[np.bool_]]]:
+        """All rows are checked, so that a bad one stops the job before either split is finished."""
+        for table, _ in windows(tables, self.options, SMALL_WINDOW):
+            with counting_rows_from(first_row):
+                sequences = Sequences(table, self.options)
+                sequences.cut()
+            first_row += len(table)
+            groups = None if sequences.groups is None else sequences.groups.ids
+            yield sequences, is_held_out(table[self.column], groups, self.share)
+
+    def only(self, names: Sequence[str]) -> Holdout | None:
+        """Without the tokens, rows can only be counted."""
+        if not {self.column, *dict(self.options.budgets)} <= set(names):
+            return None
+        return replace(self, options=self.options.for_lengths(self.column, list(names)))
+
+
+def is_held_out(
+    tokens: pa.ChunkedArray, groups: NDArray[np.int64] | None, share: float
+) -> NDArray[np.bool_]:
+    """`verify` repeats this choice for stored folders, so it must never change."""
+    if pa.types.is_unsigned_integer(tokens.type.value_type):  # which `digest_rows` reads as signed
+        tokens = tokens.cast(pa.large_list(pa.int64()), safe=False)
+    digests = digest_rows(pa.table([tokens], [""]))
+    edges = np.arange(len(digests) + 1)
+    if groups is not None:
+        edges = np.flatnonzero(np.diff(groups, prepend=-1, append=-1))
+    digests = folded(digests, edges)
+    uniform = (combined([digests, digests]).view(np.uint64) >> np.uint64(11)) / 2.0**53
+    return np.repeat(uniform < share, np.diff(edges))
+
+
+def _is_packed(sequences: Sequences) -> NDArray[np.bool_]:
+    lengths, budgets = sequences.lengths, sequences.budgets
+    sizes: Ints = lengths if budgets is None else budgets.beside(lengths).sum(axis=1)
+    return sizes > 0
+
+
+def _only(sequences: Sequences, kept: NDArray[np.bool_]) -> pa.Table:
+    budgets = sequences.budgets
+    budgets = budgets and budgets._replace(sizes=budgets.sizes * kept[:, None])
+    table = sequences.extract(Pieces.whole(sequences.lengths * kept, budgets))
+    for name in dict(sequences.options.budgets).keys() - sequences.streams.keys():
+        counts = table[name].take(pa.array(np.arange(len(kept)), mask=~kept))
+        table = table.set_column(table.schema.get_field_index(name), table.field(name), counts)
+    return table
+
+
+def _read(saved: Target) -> Iterator[pa.Table]:
+    [file] = saved.files()
+    with reading(file), file.open() as stream:
+        for batch in pa.ipc.open_stream(stream):
+            yield pa.Table.from_batches([batch])

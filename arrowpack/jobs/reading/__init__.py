@@ -1,0 +1,1 @@
+"""Reading the source files of a job as one sequence of rows."""

@@ -1,0 +1,172 @@
+"""Many files as one sequence of rows, divided into shards."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+
+import pyarrow as pa
+
+from arrowpack.columns.schema import (
+    Roles,
+    require_column,
+    require_unique,
+    roles_of,
+    with_features_only,
+)
+from arrowpack.errors import InvalidValueError, naming
+from arrowpack.formats.base import Description, File, Format, Unit, reading, runs_of
+from arrowpack.jobs.reading.schemas import common_schema, storable
+from arrowpack.jobs.reading.stage import Stage
+from arrowpack.jobs.runner import Runner
+from arrowpack.options import Options
+from arrowpack.storage.manifest import digest
+from arrowpack.util.threads import map_in_order
+
+_UNITS_PER_SHARD, _MAX_UNIT_SIZE = 4, 1 << 23
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How the tables of any file become rows of the corpus."""
+
+    stored: pa.Schema
+    """The schema that all files are cast to."""
+    inferred: Mapping[Format, pa.Schema] = field(default_factory=dict)
+    """For each format that stores no types, the schema for parsing it, before that cast."""
+    selects: bool = False
+    """Whether the files may have other columns."""
+    records: tuple[str, ...] | None = None
+    """For files of text: the columns that are read as Python values, beside the `stored` ones."""
+    checked: bool = False
+    """Whether to use `Format.read_checked`."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Adjacent rows that are packed separately. A worker needs nothing else to read them."""
+
+    units: tuple[Unit, ...]
+    read_options: ReadOptions
+    size: int
+    stages: tuple[Stage, ...] = ()
+    first_row: int = 0
+    """The number of its first row in the corpus. It is computed only if an option needs it."""
+    skip: int = 0
+    """Rows at the start of its units that belong to the shard before."""
+    rows: int | None = None
+    """How many rows are its own, if not all that follow."""
+
+    @classmethod
+    def of(cls, units: Sequence[Unit], read_options: ReadOptions, *stages: Stage) -> Shard:
+        return cls(tuple(units), read_options, sum(unit.size for unit in units), stages)
+
+    @property
+    def sequences_per_row(self) -> int:
+        return prod(stage.sequences_per_row for stage in self.stages)
+
+    def only(self, names: Sequence[str]) -> Shard:
+        """The same rows, reading only these columns, unless a stage makes one of them."""
+        given = self.read_options
+        if not set(names) <= set(given.stored.names):
+            return self
+        inferred = {one: _selected(schema, names) for one, schema in given.inferred.items()}
+        stored, records = _selected(given.stored, names), given.records and ()
+        read_options = ReadOptions(stored, inferred, True, records, given.checked)
+        stages = filter(None, (stage.only(names) for stage in self.stages))
+        return replace(self, read_options=read_options, stages=tuple(stages))
+
+    def name(self) -> str:
+        """A name that no other shard of the corpus has."""
+        return digest([(unit.file.name, unit.group) for unit in self.units], self.skip)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    files: list[File]
+    units: list[Unit]
+    read_options: ReadOptions
+    schema: pa.Schema
+    found_columns: Mapping[File, set[str]]
+    """For files that store no schema: the columns that any row has."""
+    stages: tuple[Stage, ...] = ()
+
+    @classmethod
+    def open(
+        cls,
+        files: list[File],
+        columns: Sequence[str] | None = None,
+        runner: Runner | None = None,
+        shard_size: int | None = None,
+        records: tuple[str, ...] | None = None,
+    ) -> Corpus:
+        """Read each footer, and all rows of untyped files. A `shard_size` splits large files."""
+        is_text = records is not None
+        sized = None if is_text else columns  # the columns that count towards a unit's size
+        unit_size = shard_size and min(max(shard_size // _UNITS_PER_SHARD, 1), _MAX_UNIT_SIZE)
+        described = list(map_in_order(lambda file: _describe(file, sized, unit_size), files))
+        stored = {file: schema for file, (schema, _) in zip(files, described, strict=True)}
+        units = [unit for _, its_units in described for unit in its_units]
+        inferred, found_columns = dict[Format, pa.Schema](), dict[File, set[str]]()
+        for one in dict.fromkeys(file.format for file in files if stored[file] is None):
+            own = [unit for unit in units if unit.file.format == one]
+            found = one.infer(own, columns, (runner or Runner()).scan)
+            empty = set(own) - found.units.keys()
+            units = [found.units.get(unit, unit) for unit in units if unit not in empty]
+            inferred |= {one: found.schema} if found.units else {}
+            found_columns |= {} if is_text else found.columns
+
+        schemas, has_rows = {}, {unit.file for unit in units}
+        for file, schema in stored.items():
+            if schema is not None or file in has_rows:
+                with naming(file.name):
+                    schema = inferred[file.format] if schema is None else schema
+                    _require_columns(file, schema, columns or (), None if is_text else "columns")
+                    schema = _selected(schema, columns)
+                # In a job on text, other metadata describes the text columns.
+                schemas[file.name] = with_features_only(schema) if is_text else schema
+        if not schemas:
+            raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
+        common = storable(common_schema(schemas.items()))
+        inferred = {one: _selected(schema, columns) for one, schema in inferred.items()}
+        read_options = ReadOptions(common, inferred, columns is not None, records)
+        return cls(files, units, read_options, common, found_columns)
+
+    def then(self, stage: Stage, schema: pa.Schema | None = None) -> Corpus:
+        """The rows after one more stage, which may give them another schema."""
+        return replace(self, stages=(*self.stages, stage), schema=schema or self.schema)
+
+    def roles(self, options: Options) -> Roles:
+        with naming(self.files[0].name):
+            roles = roles_of(self.schema, options)
+        for file, names in self.found_columns.items():
+            if roles.column not in names:
+                raise InvalidValueError(
+                    f"No row of {file.name} has the column {roles.column!r}. Leave that file out."
+                )
+        return roles
+
+    def shards(self, size: int) -> list[Shard]:
+        return [Shard.of(run, self.read_options, *self.stages) for run in runs_of(self.units, size)]
+
+
+def _describe(file: File, columns: Sequence[str] | None, unit_size: int | None) -> Description:
+    with reading(file):
+        return file.format.describe(file, columns, unit_size)
+
+
+def _require_columns(
+    file: File, schema: pa.Schema, columns: Sequence[str], option: str | None
+) -> None:
+    for name in (name for name in columns if name not in schema.names):
+        with reading(file):  # an inferred schema has only the selected columns
+            present = dict.fromkeys([*schema.names, *(file.format.column_names(file) or ())])
+        require_column([one for one in present if one != name], name, option)
+
+
+def _selected(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
+    require_unique([name for name in schema.names if columns is None or name in columns])
+    if columns is None:
+        return schema
+    return pa.schema([schema.field(name) for name in columns], schema.metadata)

@@ -1,0 +1,27 @@
+"""Packs that another program stored, in any format that a source can have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from arrowpack.formats.base import File, Tick, Unit
+from arrowpack.jobs.reading.corpus import Corpus, Shard
+from arrowpack.jobs.reading.reader import Reader
+from arrowpack.storage.reader import Columns, PackReader
+
+
+class ForeignPacks(PackReader):
+    def __init__(self, files: Sequence[File]) -> None:
+        super().__init__(files)
+        self._corpus = Corpus.open(list(files))
+        self.schema = self._corpus.schema
+
+    def units(self, columns: Columns = None) -> list[Unit]:
+        return self._corpus.units
+
+    def _tables(self, unit: Unit, columns: Columns, tick: Tick) -> Iterator[pa.Table]:
+        shard = Shard.of([unit], self._corpus.read_options)
+        with Reader(shard.only(columns) if columns else shard, None, tick) as tables:
+            yield from tables

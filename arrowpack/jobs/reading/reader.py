@@ -1,0 +1,122 @@
+"""Reading a shard, while keeping track of where each row came from."""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import groupby
+from types import TracebackType
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.columns.index import lengths_of
+from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_from
+from arrowpack.formats.base import Batch, Batches, File, Tick, Unit, reading
+from arrowpack.jobs.reading.corpus import ReadOptions, Shard
+from arrowpack.jobs.reading.schemas import cast
+from arrowpack.jobs.reading.stage import Tally
+from arrowpack.util.arrays import Ints
+
+
+class Reader:
+    """A shard's tables, after its stages. As a context, it adds the file to a `RowError`.
+
+    Sequences are numbered from `first_row`. `tick` gets the token counts of `column`.
+    """
+
+    def __init__(self, shard: Shard, column: str | None, tick: Tick) -> None:
+        self._shard, self._column, self._tick = shard, column, tick
+        self._each = shard.sequences_per_row
+        self.first_row = shard.first_row * self._each
+        self.tally = Tally()
+        self._firsts: list[int] = []
+        self._origins: list[tuple[File, int]] = []
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        shard, name = self._shard, self._column
+        batches, first_row = self._batches(), shard.first_row
+        for stage in shard.stages:
+            batches = stage.apply(batches, first_row, shard.name(), self.tally)
+            first_row *= stage.sequences_per_row
+        for table, _, _ in batches:
+            with counting_rows_from(first_row):
+                self._tick(0, 0 if name is None else int(lengths_of(name, table[name]).sum()))
+            first_row += len(table)
+            yield table
+
+    def _batches(self) -> Batches:
+        shard = self._shard
+        row = shard.first_row - shard.skip
+        stop = sys.maxsize if shard.rows is None else shard.first_row + shard.rows
+        for file, group in groupby(shard.units, lambda unit: unit.file):
+            units = list(group)
+            self._firsts.append(row * self._each)
+            self._origins.append((file, units[0].first_row))
+            batches = _read(units, shard.read_options)
+            while row < stop:
+                try:
+                    if (batch := next(batches, None)) is None:
+                        break
+                except RowError as error:
+                    raise error.at((row + error.row) * self._each) from None
+                self._tick(batch.share, 0)
+                size = len(batch.table)
+                own = slice(min(max(shard.first_row - row, 0), size), min(stop - row, size))
+                table = _cast(batch.table, shard.read_options.stored, file)[own]
+                row += size
+                if len(table):
+                    yield Batch(table, batch.share, batch.records[own])
+
+    def origin(self, row: int) -> tuple[File, int]:
+        """The file that a row was read from, and its number there."""
+        index = bisect_right(self._firsts, row) - 1
+        file, first = self._origins[index]
+        return file, first + (row - self._firsts[index]) // self._each
+
+    def origins(self, rows: Ints) -> Iterator[tuple[File, slice, Ints]]:
+        """`origin` for ascending rows: each file, which of `rows` it has, and their numbers."""
+        cuts = [*np.searchsorted(rows, self._firsts).tolist(), len(rows)]
+        for index in np.flatnonzero(np.diff(cuts)):
+            (file, first), which = self._origins[index], slice(cuts[index], cuts[index + 1])
+            yield file, which, first + (rows[which] - self._firsts[index]) // self._each
+
+    def __enter__(self) -> Reader:
+        return self
+
+    def __exit__(
+        self, _: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if isinstance(error, RowError):
+            file, row = self.origin(error.row)
+            raise InvalidValueError(f"{file.name}: ", *error.at(row).parts) from None
+
+
+def _read(units: list[Unit], options: ReadOptions) -> Batches:
+    file = units[0].file
+    schema = options.inferred.get(file.format, options.stored)
+    with reading(file):
+        if options.records is not None:
+            yield from file.format.read_records(units, schema, options.records)
+        else:
+            read = file.format.read_checked if options.checked else file.format.read
+            yield from read(units, schema, options.selects)
+
+
+def _cast(table: pa.Table, schema: pa.Schema, file: File) -> pa.Table:
+    if not len(schema):
+        return table.select([])  # which keeps the number of rows
+    columns = []
+    for field in schema:
+        column = table.column(field.name)
+        try:
+            columns.append(column if column.type == field.type else cast(column, field.type))
+        except pa.ArrowException as error:
+            raise InvalidValueError(
+                f"{file.name}: Column {field.name!r} doesn't fit {field.type}, its type in this "
+                f"job: {error}. Cast it. Or leave it out with ",
+                Arg("columns", ...),
+                ".",
+            ) from None
+    return pa.Table.from_arrays(columns, schema=schema)

@@ -1,0 +1,1 @@
+"""Chats: reading messages, rendering them, and finding the turns of the assistant."""

@@ -1,0 +1,165 @@
+"""Converting each way to write a chat to the one form that chat templates read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from arrowpack.errors import BadRowError
+
+Message = dict[str, Any]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
+}
+_SHAREGPT_ROLES = {*_ROLES, *_ROLES.values(), "system"}
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    prompt_turns: int = 0
+    """How many of the messages are a prompt, whose assistant turns aren't trained."""
+
+
+def messages_of(given: Any) -> list[Message]:
+    """From a list of turns, one turn, or the JSON text of either."""
+    turns = _parsed(given, "The list of messages")
+    if not isinstance(turns, list | tuple | dict):
+        raise BadRowError(f"Expected a list of messages, but found {given!r:.80}.")
+    return [_message(turn) for turn in ([turns] if isinstance(turns, dict) else turns)]
+
+
+def _message(given: Any) -> Message:
+    turn = _parsed(given, "A message")
+    if not isinstance(turn, dict):
+        raise BadRowError(f"A message needs a role and content, but found {given!r:.80}.")
+    turn = {key: value for key, value in turn.items() if value is not None}
+    if "role" not in turn and "from" in turn:
+        if turn["from"] not in _SHAREGPT_ROLES:
+            raise BadRowError(
+                f"A turn is from {turn['from']!r}, which is not a known role. Use one of "
+                f"{', '.join(sorted(_SHAREGPT_ROLES))}."
+            )
+        turn = {{"from": "role", "value": "content"}.get(key, key): turn[key] for key in turn}
+    role = turn.get("role")
+    if not isinstance(role, str):
+        raise BadRowError(f"A message needs a role, but found {given!r:.80}.")
+    turn["role"] = _ROLES.get(role, role)
+    if role == "function_call" and "content" in turn:
+        turn["tool_calls"] = turn.pop("content")
+    if "function_call" in turn and not turn.get("tool_calls"):
+        turn["tool_calls"] = turn.pop("function_call")
+    if "tool_calls" in turn:
+        turn["tool_calls"] = [_call(one) for one in _as_list(turn["tool_calls"], "tool_calls")]
+        if not turn["tool_calls"]:
+            del turn["tool_calls"]  # some templates test for the key
+    if not isinstance(turn.get("content", ""), str):
+        turn["content"] = _content(turn)
+    if "content" not in turn and not turn.keys() & {"tool_calls", *REASONING_KEYS}:
+        raise BadRowError(f"The {role} turn has no content: {given!r:.80}. Fill or remove it.")
+    if turn.get("weight", 1) not in (0, 1):
+        raise BadRowError(f"The weight of a turn must be 0 or 1, not {turn['weight']!r}.")
+    return turn
+
+
+def _content(turn: Message) -> str | list[dict[str, Any]]:
+    """Text, or a list of text parts."""
+    content = turn["content"]
+    is_parts = isinstance(content, list | tuple) and all(
+        isinstance(part, dict) and isinstance(part.get("type"), str) for part in content
+    )
+    if turn["role"] == "tool" and not (is_parts and content):
+        return _json_text(content)
+    if not is_parts:
+        raise BadRowError(f"Content must be text or a list of text parts, not {content!r:.80}.")
+    for part in content:
+        if part["type"] != "text" or not isinstance(part.get("text"), str):
+            raise BadRowError(
+                f"The content has a part of type {part['type']!r} without text to train on. Only "
+                "text parts can be tokenised: remove the row, or use the model's processor."
+            )
+    # Some templates test for a key such as "image", so the other parts' empty keys must go.
+    return [{key: part[key] for key in part if part[key] is not None} for part in content] or ""
+
+
+def _call(given: Any) -> dict[str, Any]:
+    call = _parsed(given, "A tool call")
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRowError(f"A tool call needs a name and arguments, but found {given!r:.80}.")
+    if "arguments" not in function and function.keys() - {"name", "id", "type"}:
+        raise BadRowError(f"A tool call needs its arguments under 'arguments': {given!r:.80}.")
+    arguments = _parsed(function.get("arguments") or {}, f"The arguments of {function['name']}")
+    if not isinstance(arguments, dict):
+        raise BadRowError(f"The arguments of a tool call must be an object, not {arguments!r:.80}.")
+    if function is call:  # a name and arguments alone
+        outer = {"type": "function", **({"id": call["id"]} if call.get("id") else {})}
+        return {**outer, "function": {"name": call["name"], "arguments": arguments}}
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def tools_of(given: Any) -> list[dict[str, Any]] | None:
+    """From a list of definitions, or from JSON text."""
+    tools = [_parsed(tool, "A tool") for tool in _as_list(given, "tools")]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRowError(f"Each of the tools must be an object, but found {given!r:.80}.")
+    return tools or None
+
+
+def _as_list(given: Any, name: str) -> list[Any]:
+    value = _parsed(given, f"The value of {name}") if given else None
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _parsed(value: Any, what: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise BadRowError(
+            f"{what} is the text {value!r:.80}, which isn't JSON ({error}). Fix or remove the row."
+        ) from None
+
+
+def _json_text(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise BadRowError(f"A tool's result can't be written as JSON: {error}.") from None
+
+
+def texts_of(message: Message) -> list[str]:
+    content = message.get("content", "")
+    return [content] if isinstance(content, str) else [part["text"] for part in content]
+
+
+def with_texts(message: Message, change: Callable[[str], str]) -> Message:
+    """A copy of the message in which each text of its content is changed."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return {**message, "content": [{**one, "text": change(one["text"])} for one in content]}
+    return message if content is None else {**message, "content": change(content)}
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Every string in a JSON value, keys included."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from strings_in(item)
+
+
+def with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value in which each of those strings is changed."""
+    if isinstance(value, dict):
+        return {with_strings(key, change): with_strings(value[key], change) for key in value}
+    if isinstance(value, list):
+        return [with_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

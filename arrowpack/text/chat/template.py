@@ -1,0 +1,164 @@
+"""Rendering with a chat template, in the form of message that the template can read.
+
+Templates differ in whether content is a string or a list of parts, and whether a tool call's
+arguments are an object or JSON text. Small probe chats find out which.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+from arrowpack.errors import BadRowError
+from arrowpack.text.chat.messages import Message, texts_of
+from arrowpack.text.sentinels import MARK_END, MARK_START, wrapped
+
+Tools = list[dict[str, Any]] | None
+
+PROBE_TOOLS: Tools = [
+    {
+        "type": "function",
+        "function": {
+            "name": "probe_tool",
+            "description": "A tool.",
+            "parameters": {
+                "type": "object",
+                "properties": {"key": {"type": "string", "description": "A key."}},
+                "required": ["key"],
+            },
+        },
+    }
+]
+_GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+
+
+def probe(role: str, number: int, calls: int = 0) -> Message:
+    """A message whose only data is marked with `number`."""
+    text = wrapped("x", number)
+    if role == "tool":
+        return {"role": role, "content": text, "name": "probe_tool", "tool_call_id": "probe0000"}
+    if not calls:
+        return {"role": role, "content": text}
+    function = {"name": "probe_tool", "arguments": {"key": text}}
+    made = [{"type": "function", "id": f"probe000{n}", "function": function} for n in range(calls)]
+    return {"role": role, "tool_calls": made}
+
+
+class Template:
+    def __init__(self, tokenizer: Any, source: str) -> None:
+        self._tokenizer, self._source = tokenizer, source
+        self._with_marks = _GENERATION.sub(_as_sentinel, source)
+        self._reads_parts: dict[str, bool] = {}
+        self.knows_reasoning = bool(re.search("think|reasoning", source, re.IGNORECASE))
+
+    def render(
+        self, chats: list[list[Message]], tools: Tools, prompt: bool = False, marks: bool = False
+    ) -> list[str]:
+        """`prompt` adds the generation prompt. With `marks`, generation marks write sentinels."""
+        try:
+            texts: list[str] = self._tokenizer.apply_chat_template(
+                chats,
+                tools=tools,
+                chat_template=self._with_marks if marks else self._source,
+                add_generation_prompt=prompt,
+                tokenize=False,
+            )
+        except Exception as error:  # a template may raise anything
+            raise BadRowError(
+                f"The chat template fails: {str(error).rstrip('.')}. Fix the row, or use another "
+                "template."
+            ) from None
+        return texts
+
+    def try_render(self, chat: list[Message], tools: Tools = None, **how: bool) -> str:
+        """Render a probe chat. If the template refuses it, the text is empty."""
+        return self._try(self.adapted(chat), tools, **how)
+
+    def _try(self, chat: list[Message], tools: Tools = None, **how: bool) -> str:
+        try:
+            return self.render([chat], tools, **how)[0]
+        except BadRowError:
+            return ""
+
+    @cached_property
+    def has_marks(self) -> bool:
+        chat = [probe("user", 0), probe("assistant", 1)]
+        return MARK_START in self.try_render(chat, marks=True)
+
+    @cached_property
+    def reads_tools(self) -> bool:
+        return "probe_tool" in self.try_render([probe("user", 0)], PROBE_TOOLS)
+
+    def adapted(self, chat: list[Message]) -> list[Message]:
+        """Convert the parts of the messages that the template can't read as they are."""
+        return [
+            self._with_content(
+                _with_calls(turn, *self._call_form) if "tool_calls" in turn else turn
+            )
+            for turn in chat
+        ]
+
+    def _with_content(self, message: Message) -> Message:
+        content = message.get("content")
+        if isinstance(content, list) and not self._takes_parts(message["role"]):
+            return {**message, "content": "".join(texts_of(message))}
+        if content is None and "tool_calls" not in message:
+            return self._with_content({**message, "content": ""})
+        return _as_parts(message) if isinstance(content, str) and self._needs_parts else message
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        chat = [probe("user", 0), probe("assistant", 1)]
+        as_text, as_parts = self._try(chat), self._try(list(map(_as_parts, chat)))
+        return wrapped("x", 0) not in as_text and wrapped("x", 0) in as_parts
+
+    def _takes_parts(self, role: str) -> bool:
+        if role not in self._reads_parts:
+            before = {
+                "assistant": [probe("user", 1)],
+                "tool": self.adapted([probe("user", 1), probe("assistant", 2, calls=1)]),
+            }.get(role, [])
+            after = [probe("user", 1)] * (role == "system")
+            as_text, as_parts = (
+                self._try([*before, message, *after])
+                for message in (probe(role, 0), _as_parts(probe(role, 0)))
+            )
+            self._reads_parts[role] = self._needs_parts or as_text == as_parts != ""
+        return self._reads_parts[role]
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, bool]:
+        """Whether arguments must be JSON text, and whether a turn of only calls needs content."""
+        for form in ((False, False), (False, True), (True, False), (True, True)):
+            chat = [probe("user", 0), _with_calls(probe("assistant", 1, calls=1), *form)]
+            text = self._try(list(map(self._with_content, chat)))
+            # A template that prints the arguments as they are would show a Python dict.
+            if wrapped("x", 1) in text and "{'key'" not in text:
+                return form
+        return False, True
+
+
+def _as_parts(message: Message) -> Message:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_calls(message: Message, as_json: bool, needs_content: bool) -> Message:
+    if needs_content and "content" not in message:
+        message = {**message, "content": ""}
+    if not as_json:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls}
+
+
+def _as_sentinel(tag: re.Match[str]) -> str:
+    """Block tags that write a sentinel, with the same scope and whitespace control."""
+    left, is_end, right = tag.groups()
+    if is_end:
+        return f"{{%{left} endif %}}{MARK_END}{{% endwith {right}%}}"
+    return f"{{%{left} with %}}{MARK_START}{{% if true {right}%}}"

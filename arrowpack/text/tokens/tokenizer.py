@@ -1,0 +1,141 @@
+"""A transformers tokenizer, with what arrowpack needs to know about it."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from arrowpack.errors import InvalidTypeError, InvalidValueError, import_extra
+
+HARD_STRINGS = (
+    "Hello, world! It's 12345.678 o'clock; THEY'RE late, aren't they?",
+    "  two spaces,\ta tab,\r\nCRLF,\n\n\nblank lines \n and a trailing space ",
+    "def f(x):\n        return {'a': [x**2, -1e-9]}  # ==== ////\n\t\t\n",
+    "caf\xe9 cafe\u0301 \u212b \ufb01 \uff21\uff11 \xbd \u0663\u0664 \u2167 \u0130 \xdf\u017f",
+    "\u4e2d\u6587\u3002\u3053\u3093 \ud55c\uae00 \u0e20\u0e32\u0e29\u0e32 \u0645\u0631\u062d",
+    "\u0928\u092e\u0938\u094d\u0924\u0947 \u041f\u0440\u0438\u0432\u0435\u0442 \u2019s \u2581x",
+    "\U0001f469\u200d\U0001f4bb\U0001f3fd \u2764\ufe0f \U00020000 \U0010ffff \ue000",
+    "\x00\x01\x0b\x0c\x1c\x1f\x7f \x85\xa0\xad\u180e\u2003\u200b\u2028\u3000\ufeff\ufffd.",
+    "a" * 300 + " " * 70 + "1" * 40 + "!" * 50 + "\n" * 20,
+    " ",
+    "",
+)
+"""Text on which two implementations of one tokenizer are most likely to differ."""
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """It pickles with its whole definition, so every worker has the same one."""
+
+    auto: Any
+    """The transformers tokenizer. Its ids are the right ones by definition."""
+    name: str
+    """A name or an absolute path that loads it again."""
+    is_shared: bool = False
+    """Whether the caller has `auto` too, and may change it."""
+
+    @classmethod
+    def load(cls, given: Any) -> Tokenizer:
+        """From a name on the Hugging Face Hub, a folder, or a transformers tokenizer."""
+        if is_named := isinstance(given, str | os.PathLike):
+            loader = import_extra("transformers", "text").AutoTokenizer
+            try:
+                given = loader.from_pretrained(os.fspath(given), trust_remote_code=False)
+            except (OSError, ValueError) as error:
+                raise InvalidValueError(f"Can't load the tokenizer {given}: {error}") from None
+        if not hasattr(given, "added_tokens_decoder"):
+            raise InvalidTypeError(
+                "A tokenizer is a name, a folder or a transformers tokenizer, not "
+                f"{type(given).__name__}. For a processor, pass its .tokenizer."
+            )
+        name = str(given.name_or_path)
+        name = str(Path(name).resolve()) if name and Path(name).is_dir() else name
+        return cls(given, name, not is_named)
+
+    def owned(self) -> Tokenizer:
+        """An equal tokenizer that the caller can't change."""
+        if not self.is_shared:
+            return self
+        own = Tokenizer(copy.deepcopy(self.auto), self.name)
+        if self.definition is not None:  # a copy rounds Unigram's scores, which changes some ids
+            own.auto.backend_tokenizer.model = self.auto.backend_tokenizer.model
+        vars(own).update(definition=self.definition, sha256=self.sha256)
+        return own
+
+    @cached_property
+    def definition(self) -> dict[str, Any] | None:
+        """The JSON of its Rust back end, if any. It can differ from `tokenizer.json`."""
+        if not hasattr(self.auto, "backend_tokenizer"):
+            return None
+        # The first two hold the arguments of the last call. `frame` does the post-processor's work.
+        unused = dict.fromkeys(["truncation", "padding", "post_processor"])
+        return {**json.loads(self.auto.backend_tokenizer.to_str()), **unused}
+
+    @cached_property
+    def sha256(self) -> str:
+        """A hash of what decides the ids: the definition, special tokens and chat template."""
+        auto = self.auto
+        definition = self.definition or [
+            type(auto).__name__,
+            sorted(auto.get_vocab().items()),
+            [auto.encode(text, verbose=False) for text in HARD_STRINGS],
+        ]
+        special = {name: str(token) for name, token in auto.special_tokens_map.items()}
+        content = [definition, special, self.frame, auto.chat_template]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that start and end a sequence: those that the tokenizer adds, or else its EOS."""
+        framed, bare = self.auto.encode("a"), self.auto.encode("a", add_special_tokens=False)
+        start = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
+        eos = self.auto.eos_token_id
+        return framed[:start], framed[start + len(bare) :] or ([] if eos is None else [eos])
+
+    @cached_property
+    def end_token(self) -> str:
+        if not self.frame[1]:
+            raise InvalidValueError(
+                f"{self.name} has no EOS token to end sequences with. Set its eos_token."
+            )
+        return str(self.auto.convert_ids_to_tokens(self.frame[1][0]))
+
+    @cached_property
+    def special(self) -> dict[str, int]:
+        """The id of each special token."""
+        added = self.auto.added_tokens_decoder.items()
+        return {token.content: number for number, token in added if token.special}
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        """The special token that ordinary text can give. Byte-level BPE never gives one."""
+        return None if self.is_byte_level else self.auto.unk_token_id
+
+    @cached_property
+    def is_byte_level(self) -> bool:
+        return '"ByteLevel"' in json.dumps((self.definition or {}).get("pre_tokenizer"))
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.auto, self.name, self.sha256)
+
+
+def _unpickled(auto: Any, name: str, sha256: str) -> Tokenizer:
+    tokenizer = Tokenizer(auto, name)
+    if tokenizer.sha256 != sha256:
+        raise InvalidValueError(
+            f"The tokenizer {name} changed on its way to a worker. Install the same versions of "
+            "transformers and tokenizers on all machines."
+        )
+    return tokenizer

@@ -1,0 +1,1 @@
+"""From packed rows to the inputs of a model."""

@@ -1,0 +1,64 @@
+"""Where the tokens of one stream go in a batch's `(height, width)` tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from arrowpack.columns.segments import Segments
+from arrowpack.errors import InvalidValueError
+from arrowpack.util.arrays import Ints, offsets_of, ranges
+
+
+class Grid:
+    """Its cells, row after row, are segments: each is a sequence or a run of padding."""
+
+    def __init__(
+        self, given: Segments, counts: Ints, width: int | None, slots: Ints | None = None
+    ) -> None:
+        """Row `j` gets `counts[j]` segments. Segment `i` takes `slots[i]` cells, or its length."""
+        edges, ends = offsets_of(given.lengths if slots is None else slots), offsets_of(counts)
+        longest = int(np.diff(edges[ends]).max(initial=1))
+        if width is not None and longest > width:
+            raise InvalidValueError(
+                f"A row has {longest} tokens, above seq_length={width}."
+                if slots is None
+                else f"A row needs {longest} cells, above seq_length={width}. A packed sequence "
+                "takes the longer of its source and target, so allow the sum of the two budgets."
+            )
+        self._shape = len(counts), width or longest
+        row_starts = np.arange(len(counts) + 1) * self._shape[1]
+        starts = edges[:-1] + np.repeat(row_starts[:-1] - edges[ends[:-1]], counts)
+        is_full = given.lengths.sum() == row_starts[-1]
+        self._cells = None if is_full else ranges(starts, given.lengths)
+
+        cuts = np.unique(np.concatenate([row_starts, starts, starts + given.lengths]))
+        self.lengths, self.numbers = np.diff(cuts), np.full(len(cuts) - 1, -1)
+        """For each segment, the number of its sequence, or -1."""
+        has_tokens = ~given.is_padding & (given.lengths > 0)
+        numbers = np.cumsum(~given.is_padding) - 1
+        self.numbers[np.searchsorted(cuts, starts[has_tokens])] = numbers[has_tokens]
+
+    def place(self, values: NDArray[Any], fill: int) -> torch.Tensor:
+        """From one value per cell of the given segments. The result may share their memory."""
+        if self._cells is None:
+            return self._shaped(values)
+        cells = np.full((self._shape[0] * self._shape[1], *values.shape[1:]), fill, values.dtype)
+        cells[self._cells] = values
+        return self._shaped(cells)
+
+    def per_segment(self, values: NDArray[Any]) -> torch.Tensor:
+        return self._shaped(np.repeat(values, self.lengths))
+
+    def sequence_ids(self) -> torch.Tensor:
+        return self.per_segment(self.numbers)
+
+    def positions(self) -> torch.Tensor:
+        """Each cell's position in its segment."""
+        return self._shaped(ranges(np.zeros_like(self.lengths), self.lengths))
+
+    def _shaped(self, cells: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(cells.reshape(*self._shape, *cells.shape[1:]))

@@ -1,0 +1,71 @@
+"""Attention masks that keep sequences apart, and honour a model's windows and chunks."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+MaskEncoding = Literal["additive", "boolean", "3d"]
+
+
+class LayerType(NamedTuple):
+    """Layers that share a mask. A token sees no further than `reach`, or than its `chunk`."""
+
+    name: str
+    reach: int | None = None
+    chunk: int | None = None
+
+
+class Attention(NamedTuple):
+    """What a mask must express."""
+
+    causal: bool
+    layers: tuple[LayerType, ...]
+    dtype: torch.dtype
+
+
+def layer_types(config: Any, causal: bool) -> tuple[LayerType, ...]:
+    """The model's types of layer, or nothing if every token sees its whole sequence."""
+    window, chunk = (
+        getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")
+    )
+    # Causal windows count the token itself. Others are a distance on each side.
+    reach = window - causal if isinstance(window, int) and window > 0 else None
+    names = getattr(config, "layer_types", None) or [
+        "sliding_attention" if reach else "full_attention"
+    ]
+    types = tuple(
+        LayerType(name, reach if "sliding" in name else None, chunk if "chunked" in name else None)
+        for name in dict.fromkeys(map(str, names))
+    )
+    return types if any(one.reach is not None or one.chunk for one in types) else ()
+
+
+def attention_mask(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    positions: torch.Tensor,
+    attention: Attention,
+    encoding: MaskEncoding,
+) -> torch.Tensor | dict[str, torch.Tensor]:
+    """A mask in which a cell sees those whose number in `keys` is its own in `queries`.
+
+    transformers uses a given mask unchanged in every layer, or a dict by the layer's type.
+    """
+    causal, layers, dtype = attention
+    same = queries[:, :, None] == keys[:, None, :]
+    same = same.tril() if causal else same
+
+    def mask(layer: LayerType) -> torch.Tensor:
+        seen = same if layer.reach is None else same.triu(-layer.reach).tril(layer.reach)
+        if layer.chunk:
+            chunks = positions // layer.chunk
+            seen = seen & (chunks[:, :, None] == chunks[:, None, :])
+        if encoding == "additive":  # the only one that both `eager` and `sdpa` read correctly
+            return torch.where(seen, 0, torch.tensor(torch.finfo(dtype).min, dtype=dtype))[:, None]
+        return seen[:, None] if encoding == "boolean" else seen.long()
+
+    if len(layers) > 1:
+        return {layer.name: mask(layer) for layer in layers}
+    return mask(layers[0] if layers else LayerType("full_attention"))

@@ -1,0 +1,74 @@
+"""Finding the sequences and the padding of a packed row, from whichever columns it has."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
+from arrowpack.columns.segments import Segments, decode_segments
+from arrowpack.errors import InvalidTypeError, InvalidValueError
+from arrowpack.util.arrays import Ints
+
+Row = Mapping[str, Any]
+
+
+def integers_of(row: Row, name: str, count: int | None = None) -> Ints:
+    """A column of a row, from a list, an array or a tensor. It may share their memory."""
+    values = row[name]
+    try:
+        if isinstance(values, list):  # a few times faster than NumPy's own conversion
+            array = np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+        else:
+            array = np.asarray(values.cpu() if hasattr(values, "cpu") else values, np.int64)
+    except (struct.error, TypeError, ValueError) as error:
+        raise InvalidTypeError(
+            f"Column {name!r} must hold integers, one per token: {error}."
+        ) from None
+    if array.ndim != 1 or count not in (None, len(array)):
+        raise InvalidValueError(
+            f"Column {name!r} of a row has the shape {array.shape}. Expected a flat list, with a "
+            "value for each token."
+        )
+    return array
+
+
+def segments_of(row: Row, width: int) -> Segments:
+    """Padding is found from lengths and segment ids, never from token values."""
+    pieces = integers_of(row, SEQ_LENGTHS) if SEQ_LENGTHS in row else None
+    if pieces is not None:
+        pieces = pieces[pieces != 0]  # such a piece has tokens only in another stream
+    if pieces is not None and pieces.sum() == width and pieces.min(initial=1) > 0:
+        return Segments.of(pieces)
+
+    if SEGMENT_IDS in row and (pieces is not None or POSITION_IDS not in row):
+        found = decode_segments(integers_of(row, SEGMENT_IDS, width), np.array([0, width]))
+        if pieces is None or np.array_equal(pieces, found.lengths[~found.is_padding]):
+            return found
+    elif POSITION_IDS in row and width:
+        # Padding has position 0, so each pad token is a segment. Like a sequence of one token, it
+        # has no target.
+        positions = integers_of(row, POSITION_IDS, width)
+        begins = np.diff(positions, prepend=positions[0]) != 1
+        if positions[0] == 1:  # where counting starts at 1, the step up from padding is a boundary
+            begins |= positions == 1
+        starts = np.flatnonzero(begins)
+        lengths = np.diff(starts, append=width)
+        # Positions that a user made may continue across a boundary.
+        if pieces is None or np.array_equal(pieces[pieces > 1], lengths[lengths > 1]):
+            return Segments(lengths, lengths == 1)
+
+    if pieces is None:
+        raise InvalidValueError(
+            f"The rows have only the columns {list(row)}, so nothing tells where one sequence ends "
+            "and the next begins. Set remove_unused_columns=False in the training arguments, or "
+            "pack with position_ids=True."
+        )
+    raise InvalidValueError(
+        f"{SEQ_LENGTHS!r} counts {pieces.sum()} tokens, but the row has {width}, and no column "
+        "accounts for the rest. If the packs are padded, set remove_unused_columns=False so that "
+        f"{SEGMENT_IDS!r} gets here. If the trainer truncates rows, set its max_length=None."
+    )

@@ -1,0 +1,1 @@
+"""Trials on the user's model, which prove that packing changes no output."""

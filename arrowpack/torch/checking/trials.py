@@ -1,0 +1,233 @@
+"""A few sequences and their outputs alone, to compare collators with."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
+from arrowpack.errors import ArrowpackError, ArrowpackWarning, InvalidValueError
+from arrowpack.torch.batching.collator import BaseCollator, traits_of, with_traits
+from arrowpack.torch.batching.media import Array
+from arrowpack.torch.batching.vision import TOKEN_TYPES
+from arrowpack.torch.checking.images import MediaExample, find_examples
+from arrowpack.torch.checking.probe import Probe, errors
+
+Collate = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
+Inputs = Mapping[str, Array]
+"""What the model takes for one sequence."""
+
+_PACKS = ((5, 17, 3), (4, 9))
+"""The lengths in each probe pack. Some pass the shortened windows, and none starts on a chunk."""
+_TARGETS = ((8, 11, 4), (3, 13))
+_WATCHED = (1, 4)
+_TOKEN_COLUMNS = ("input_ids", "labels", "token_type_ids", TOKEN_TYPES)
+
+
+class IsolationError(InvalidValueError):
+    """A packed sequence doesn't get the output that it gets alone."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a trial failed. The text is a clause for a message."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Crash(Problem):
+    """The batch can't be made, or the model can't run on it."""
+
+
+class Leak(Problem):
+    """A sequence depends on another."""
+
+
+class Mismatch(Problem):
+    """A sequence doesn't get the output that it gets alone."""
+
+
+class Trial:
+    """Packs of sequences, each of which must get the output that it gets alone."""
+
+    def __init__(self, probe: Probe, packs: Sequence[Sequence[Inputs]]) -> None:
+        self.probe, self._packs = probe, packs
+        self.sequences = list(chain(*packs))
+        self.columns = {name for inputs in self.sequences for name in inputs}
+        self.alone = [probe.run(inputs)[0] for inputs in self.sequences]
+
+    def problem(self, collator: Collate) -> Problem | None:
+        """What is wrong with the collator's batches, if anything."""
+        name, collate = self.probe.name, self._for_probe(collator)
+        batch = collate([_row(pack, self.columns) for pack in self._packs])
+        places = self._places(batch, self.probe.output_column)
+        try:
+            output, fault = self.probe.run(batch), self._fault(collate, batch)
+        except (torch.OutOfMemoryError, IsolationError):
+            raise
+        except Exception as error:
+            return Crash(f"{name} fails: {type(error).__name__}: {str(error).rstrip('.'):.300}")
+        gap = max(
+            float(errors(output[at], alone).mean())
+            for at, alone in zip(places, self.alone, strict=True)
+        )
+        if not fault and gap > self.probe.tolerance:
+            return Mismatch(
+                f"the output of {name} for a sequence differs by {100 * gap:.2g}% from the same "
+                "sequence alone. Its positions, window, padding or direction of attention is wrong"
+            )
+        return fault
+
+    def _fault(self, collate: Collate, batch: Mapping[str, Any]) -> Problem | None:
+        """A problem that is too small for the comparison of outputs to find."""
+        return self._leak(batch, "input_ids", "input_ids")
+
+    def _leak(self, batch: Mapping[str, Any], column: str, cells_of: str) -> Problem | None:
+        """Whether the watched sequences depend on what the others have in a column."""
+        outputs, inputs = (self._places(batch, one) for one in (self.probe.output_column, cells_of))
+        others = [number for number in range(len(inputs)) if number not in _WATCHED]
+        if self.probe.depends(batch, outputs[[*_WATCHED]].any(0), inputs[others].any(0), column):
+            name = self.probe.name
+            return Leak(f"a sequence sees the others in its batch, so {name} leaks tokens")
+        return None
+
+    def _places(self, batch: Mapping[str, Any], column: str) -> torch.Tensor:
+        """For each sequence, a mask of where it is in the batch."""
+        return torch.stack([_find(inputs[column][0], batch, column) for inputs in self.sequences])
+
+    def _for_probe(self, collator: Collate) -> Collate:
+        """The collator with the short windows, and without what the trial's rows lack."""
+        if not isinstance(collator, BaseCollator):
+            return collator
+        traits, shortened = traits_of(collator), self.probe.shortened
+        decoder = traits.decoder
+        traits = replace(
+            traits,
+            inputs=traits.inputs or frozenset(["use_cache"]),
+            layers=shortened(traits.layers, collator.causal),
+            decoder=decoder and replace(decoder, layers=shortened(decoder.layers, True)),
+        )
+        keep = [name for name in collator.keep if name in self.columns]
+        return with_traits(collator, traits, keep=keep, seq_length=None)
+
+
+class Seq2SeqTrial(Trial):
+    def _fault(self, collate: Collate, batch: Mapping[str, Any]) -> Problem | None:
+        fault = super()._fault(collate, batch)
+        if "decoder_input_ids" in batch:
+            fault = fault or self._leak(batch, "decoder_input_ids", "labels")
+        return fault or self._fixed_positions(collate)
+
+    def _fixed_positions(self, collate: Collate) -> Problem | None:
+        """Copies of a one-token sequence have equal outputs, unless their cells matter.
+
+        Attention to one token rounds nothing, so this finds BART's positions in any precision.
+        """
+        inputs = {name: values[:, :1] for name, values in self.sequences[0].items()}
+        batch = collate([_row([inputs] * 6, self.columns)])
+        outputs = self.probe.run(batch)[batch["labels"] >= 0]
+        if errors(outputs[1:], outputs[:-1]).min() > 1e-4:
+            return Mismatch(f"the positions of {self.probe.name} don't restart for each sequence")
+        return None
+
+
+class MediaTrial(Trial):
+    """A trial with images or videos. To save memory, it leaves leaks to the trial on text."""
+
+    def __init__(self, probe: Probe, example: MediaExample) -> None:
+        # Two images touch at a boundary, and a text lies between those of the two packs.
+        first, second, third = (example.sequence(probe, *text) for text in ((3, 0), (0, 5), (2, 4)))
+        text = {name: np.zeros((1, 7), np.int64) for name in first if name in _TOKEN_COLUMNS}
+        text["input_ids"][0] = probe.tokens(7)
+        super().__init__(probe, [[first, second], [text, third]])
+        self._name = example.modality.name
+
+    def problem(self, collator: Collate) -> Problem | None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ArrowpackWarning)  # about padded rows
+                problem = super().problem(collator)
+        except ArrowpackError as error:
+            problem = Crash(f"it fails: {str(error).rstrip('.')}")
+        return problem and replace(problem, text=f"on {self._name}s, {problem}")
+
+    def _fault(self, collate: Collate, batch: Mapping[str, Any]) -> Problem | None:
+        dropped = sorted(self.columns - {*batch, *_TOKEN_COLUMNS})
+        return Mismatch(f"the batch lacks {dropped[0]!r}") if dropped else None
+
+
+def first_problem(model: Any, collator: Collate) -> Problem | None:
+    """Run the trial on text, and one for each kind of pixels that the collator takes."""
+    probe, longest, passed = Probe(model), None, None
+    if isinstance(collator, BaseCollator):  # it refuses the pixels that it doesn't pass on
+        vision, longest = traits_of(collator).vision, collator.seq_length
+        passed = {*collator.keep, *(vision.columns if vision else ())}
+    with text_trial(probe, longest) as text:
+        examples = [one for one in find_examples(probe) if passed is None or passed & {*one.inputs}]
+        trials = [text, *(MediaTrial(probe, example) for example in examples)]
+        return next(filter(None, (trial.problem(collator) for trial in trials)), None)
+
+
+@contextmanager
+def text_trial(probe: Probe, longest: int | None) -> Iterator[Trial]:
+    """The trial on text. While this is open, the model has short windows and is in eval mode."""
+    with probe.running(), probe.with_short_windows(longest):
+        streams = {"input_ids": _PACKS} | ({"labels": _TARGETS} if probe.is_seq2seq else {})
+        packs = _random_packs(probe, streams)
+        try:
+            trial = (Seq2SeqTrial if probe.is_seq2seq else Trial)(probe, packs)
+        except ArrowpackError:
+            raise
+        except Exception as error:
+            raise InvalidValueError(
+                f"{probe.name} fails on {' and '.join(streams)} alone, so it can't be checked: "
+                f"{error}"
+            ) from error
+        yield trial
+
+
+def _random_packs(
+    probe: Probe, streams: Mapping[str, Sequence[Sequence[int]]]
+) -> list[list[Inputs]]:
+    packs: list[list[Any]] = [[{} for _ in pack] for pack in _PACKS]
+    for name, lengths in streams.items():
+        tokens = iter(probe.tokens(sum(chain(*lengths))))
+        for inputs, length in zip(chain(*packs), chain(*lengths), strict=True):
+            inputs[name] = np.fromiter(tokens, np.int64, length)[None]
+    return packs
+
+
+def _row(pack: Sequence[Inputs], columns: set[str]) -> dict[str, Any]:
+    """As `arrowpack.pack` makes it."""
+    row: dict[str, Any] = {}
+    for name in sorted(columns):
+        if name not in _TOKEN_COLUMNS:
+            row[name] = [inputs.get(name) for inputs in pack]
+            continue
+        parts = [inputs[name][0].tolist() for inputs in pack]
+        row[name] = list(chain(*parts))
+        if name in ("input_ids", "labels"):
+            positions = [position for part in parts for position in range(len(part))]
+            for added, values in {SEQ_LENGTHS: [*map(len, parts)], POSITION_IDS: positions}.items():
+                row[added if name == "input_ids" else added_name(name, added)] = values
+    return row
+
+
+def _find(ids: Array, batch: Mapping[str, Any], column: str) -> torch.Tensor:
+    cells = batch.get(column, torch.empty(0, 0))
+    if cells.shape[1] >= len(ids):
+        for row, start in (cells.unfold(1, len(ids), 1) == torch.tensor(ids)).all(-1).nonzero():
+            place = torch.zeros_like(cells, dtype=torch.bool)
+            place[row, start : start + len(ids)] = True
+            return place
+    raise IsolationError(f"The collator changes or drops {column!r}, so it can't be checked.")
