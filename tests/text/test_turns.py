@@ -1,7 +1,14 @@
-"""Assistant masks under every chat template of TRL, against its version with generation marks."""
+"""Texts and masks under every chat template of TRL, against those of transformers.
+
+`templates.txt` says which chats each template keeps. `python -m tests.text.test_turns` writes it.
+"""
 
 import functools
+import json
 import re
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +43,12 @@ CHATS = {
 }
 STOCK = [path.stem for path in TEMPLATES if not path.stem.endswith("_training")]
 MARKS = re.compile(r"\{%-?\s*generation")
+TABLE = Path(__file__).with_name("templates.txt")
+REFUSALS = {
+    "template fails": "fails",
+    "template leaves out": "omits",
+    "Can't tell where": "unclear",
+}
 
 
 @functools.cache
@@ -54,35 +67,60 @@ def characters():
 
 
 def ours(name, chat, tools):
-    """The text and its trained runs, or None if the chat is refused."""
+    """The outcome as `templates.txt` names it, the text, and its trained runs."""
     rows = {"messages": [chat], "tools": [tools]}
     try:
         found = ap.tokenize(rows, characters(), chat_template=template(name), engine="tokenizers")
     except ap.ArrowpackError as error:
-        # DeepSeek-V3's template writes no header before a second turn of tool calls.
-        if not re.search("template (fails|leaves out)", str(error)) and name != "deepseekv3":
-            raise
-        return None
+        [outcome] = [REFUSALS[words] for words in REFUSALS if words in str(error)]
+        return outcome, None, None
     ids, mask = (column[0] for column in found.values())
-    return characters().decode(ids), trained_runs(characters(), ids, mask)
+    return "kept", characters().decode(ids), trained_runs(characters(), ids, mask)
 
 
-def theirs(name, chat, tools):
-    """By transformers, from the template's marks. None if it can't render the chat."""
-    as_parts = [
-        {**turn, "content": [{"type": "text", "text": turn.get("content", "")}]} for turn in chat
-    ]
-    for form in (chat, as_parts):
-        try:
-            found = characters().apply_chat_template(
-                form, tools, chat_template=template(name), return_assistant_tokens_mask=True
-            )
-        except Exception:
-            continue
-        text = characters().decode(found["input_ids"])
-        if "no1" in text:
-            return text, trained_runs(characters(), found["input_ids"], found["assistant_masks"])
-    return None
+def spellings(chat):
+    """The chat as it is, and with empty content, text parts, or arguments as JSON text."""
+    for as_json, as_parts, filled in product([False, True], repeat=3):
+        turns = json.loads(json.dumps(chat))
+        for turn in turns:
+            if filled:
+                turn.setdefault("content", "")
+            if as_parts and "content" in turn:
+                turn["content"] = [{"type": "text", "text": turn["content"]}]
+            for function in (one["function"] for one in turn.get("tool_calls", ()) if as_json):
+                function["arguments"] = json.dumps(function["arguments"])
+        yield turns
+
+
+def theirs(name, chat, tools, masks=True):
+    """What transformers gives for each spelling that the template reads."""
+    how = {"chat_template": template(name), "return_assistant_tokens_mask": masks}
+    for turns in spellings(chat):
+        found = None
+        with suppress(Exception):
+            found = characters().apply_chat_template(turns, tools, **how)
+        text = found and characters().decode(found["input_ids"])
+        is_whole = text and "no1" in text and ("room" in text or "room" not in str(chat))
+        if is_whole and "{'room'" not in text and "{'type': 'text'" not in text:
+            mask = found.get("assistant_masks")
+            yield text, mask and trained_runs(characters(), found["input_ids"], mask)
+
+
+def kept_chats(name):
+    """Checks the outcome and the text of each chat. Gives those that are kept."""
+    lines = [line.split() for line in TABLE.read_text(encoding="utf-8").splitlines()]
+    [listed] = [outcomes for first, *outcomes in lines if first == name]
+    for (case, (chat, tools)), expected in zip(CHATS.items(), listed, strict=True):
+        outcome, text, runs = ours(name, chat, tools)
+        assert outcome == expected, case
+        if outcome == "kept":
+            render, _ = next(theirs(name, chat, tools, masks=False))
+            assert without_end(text) == without_end(render), case
+            yield case, chat, tools, render, runs
+
+
+def without_end(text):
+    return re.sub(r"(\s|<E>)+$", "", text)
 
 
 def comparable(runs):
@@ -95,11 +133,7 @@ def comparable(runs):
 def test_a_stock_template_is_masked_as_its_training_version_is(name):
     has_marks = MARKS.search(template(name))
     oracle = name if has_marks else f"{name}_training"
-    for case, (chat, tools) in CHATS.items():
-        if (found := ours(name, chat, tools)) is None:
-            assert case != "plain"
-            continue
-        text, runs = found
+    for case, chat, tools, text, runs in kept_chats(name):
         assert re.findall(r"yes\d", " ".join(runs)) == re.findall(r"yes\d", text), case
         assert not re.search(r"no\d", " ".join(runs)), case
         if not has_marks and QUOTES[:10] not in str(chat) and "reasoning" not in case:
@@ -108,7 +142,7 @@ def test_a_stock_template_is_masked_as_its_training_version_is(name):
             assert not header or (name, case) == ("gptoss", "text and a call"), case
         if oracle not in [path.stem for path in TEMPLATES]:
             continue
-        if (expected := theirs(oracle, chat, tools)) is None:
+        if (expected := next(theirs(oracle, chat, tools), None)) is None:
             assert case != "plain"
         # GLM's training version adds a marker between two answers. Qwen3.5's can prefill reasoning.
         elif not (case == "two answers" and "glm" in name) and (name, case) != NO_THINKING:
@@ -120,13 +154,19 @@ NO_THINKING = "qwen3_5_nothink", "reasoning"
 
 @pytest.mark.parametrize("name", [path.stem for path in TEMPLATES if path.stem not in STOCK])
 def test_marks_give_the_mask_of_transformers(name):
-    for case, (chat, tools) in CHATS.items():
-        found, expected = ours(name, chat, tools), theirs(name, chat, tools)
-        assert case != "plain" or (found and expected)
-        if found and expected:
-            assert "".join(found[1]).rstrip() == "".join(expected[1]).rstrip(), case
+    for case, chat, tools, _, runs in kept_chats(name):
+        _, expected = next(theirs(name, chat, tools))
+        assert "".join(runs).rstrip() == "".join(expected).rstrip(), case
 
 
 def test_trl_has_its_templates():
     need("trl")
     assert len(STOCK) > 50
+
+
+if __name__ == "__main__":
+    rows = [["template", *(case.replace(" ", "_") for case in CHATS)]]
+    rows += [[one.stem, *(ours(one.stem, *it)[0] for it in CHATS.values())] for one in TEMPLATES]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (" ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
+    TABLE.write_text("".join(lines), encoding="utf-8")
