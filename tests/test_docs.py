@@ -1,10 +1,10 @@
 import re
+import shutil
 
 import pyarrow.parquet as pq
 import pytest
 
 from tests.helpers import CORPUS, ROOT, examples, need, python
-from tests.text.chats import answer, user, write_rows
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -28,14 +28,17 @@ def test_the_examples_run(page):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif("sys.platform != 'linux'", reason="reads the peak memory from /proc")
 def test_the_readme_leads_from_chats_to_training(tmp_path):
     need("accelerate")
-    write_rows(tmp_path / "chats.jsonl", [{"messages": [user("2 + 2?"), answer("4")]}] * 2)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     command = re.search("^arrowpack prepare .*", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
-    for args in (["-m", *command[0].split()], ["-c", examples("README.md")[0]]):
+    training = examples("README.md")[0] + "print(open('/proc/self/status').read())"
+    for args in (["-m", *command[0].split()], ["-c", training]):
         result = python(*args, cwd=tmp_path, env={"HF_DATASETS_CACHE": "cache"})
         assert result.returncode == 0, result.stderr
     assert "train_loss" in result.stdout
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", result.stdout)[1]) < 4 << 20
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
