@@ -12,7 +12,8 @@ from benchmarks import measure
 
 SUITES = [
     *("tables", "paths", "files", "real_ids", "inputs", "text"),
-    *("tight", "budgets", "balance", "layouts", "loading", "export", "training", "packers"),
+    *("tight", "budgets", "balance", "layouts", "loading", "export", "training", "steps"),
+    "packers",
 ]
 
 

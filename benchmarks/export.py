@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 import arrowpack as ap
@@ -22,7 +23,8 @@ def run(scale: float) -> None:
     with tempfile.TemporaryDirectory() as name:
         rows, packed, out = (Path(name) / one for one in ("rows", "packed", "out"))
         write_corpus(rows, CHAT, 1e8 * scale)
-        report = ap.pack_files(rows, packed, CHAT.seq_length, overflow="split")
+        ap.pack_files(rows, packed, CHAT.seq_length, overflow="split")
+        ids = pq.read_table(packed, columns=["input_ids"])["input_ids"]
         heading(
             "Export", "Format", "Cores", "Size", "Read", "Export", "Times the read", "A plain write"
         )
@@ -33,11 +35,24 @@ def run(scale: float) -> None:
                     export = partial(ap.export, packed, out / "x", format_name, **options)
                     seconds = best(export, 3, before=partial(shutil.rmtree, out, True))
                     size = sum(one.stat().st_size for one in out.rglob("*"))
-                    require(size >= 2 * report.tokens_out, "the size of the export")
+                    require(holds(out, format_name, ids), f"the tokens of {format_name}")
                     times = seconds / read
                     target(f"export: {format_name}, {cores} cores", times <= 2, times <= 1.3)
                     cells = f"{size / 1e6:,.0f} MB", ms(read), ms(seconds), f"{times:.2f}×"
                     row(format_name, cores, *cells, ms(plain_write(out, size)))
+
+
+def holds(folder: Path, format_name: str, ids: pa.ChunkedArray) -> bool:
+    """Whether the export has the ids of every pack, in order."""
+    if format_name == "bridge":
+        return pq.read_table(folder / "x")["input_ids"].cast(ids.type).equals(ids)
+    pattern, dtype = ("*.bin", np.uint16) if format_name == "megatron" else ("*.mds", np.int32)
+    data, at = b"".join(path.read_bytes() for path in sorted(folder.rglob(pattern))), 0
+    for pack in ids.to_numpy():
+        if (at := data.find(tokens := pack.astype(dtype).tobytes(), at)) < 0:
+            return False
+        at += len(tokens)
+    return True
 
 
 def plain_write(folder: Path, size: int) -> float:

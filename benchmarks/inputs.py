@@ -11,21 +11,18 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from benchmarks.files import QUIET, WITH_PEAK, fingerprint, timed
+from benchmarks.files import QUIET, WITH_PEAK, timed
 from benchmarks.measure import CORES, heading, on_cores, require, row, target
 from benchmarks.real_ids import TOKENS
 from benchmarks.shapes import CHAT, SHORT
 
-RELEASE = "21a2537"
-FROM_FOLDER = """
-import sys
-sys.path.insert(0, sys.argv.pop(1))
-from arrowpack.cli import main
-main()
+WITH_PYARROW = """
+import sys, pyarrow.json, pyarrow.parquet
+pyarrow.parquet.write_table(pyarrow.json.read_json(sys.argv[1]), sys.argv[2], compression="zstd")
 """
-ROOT = Path(__file__).resolve().parents[1]
 
 
 def run(scale: float) -> None:
@@ -35,11 +32,9 @@ def run(scale: float) -> None:
 
 
 def json_lines(folder: Path, scale: float) -> None:
-    release, source, out = folder / "release", folder / "rows.jsonl", folder / "out"
-    release.mkdir()
-    archive = subprocess.check_output(["git", "archive", RELEASE, "arrowpack"], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=release, check=True)
-    heading("JSON Lines of token ids", "Rows", "Cores", "Release 0.1.0", "Now", "Faster by")
+    """Beside pyarrow, which only converts the file, and holds all of it in memory."""
+    source, out = folder / "rows.jsonl", folder / "out"
+    heading("JSON Lines of token ids", "Rows", "Cores", "pyarrow", "The job", "Times pyarrow's")
     ids = pq.read_table(TOKENS / "gsm8k_gpt2.parquet")["input_ids"]
     real = pa.concat_tables([pa.table({"input_ids": ids, "labels": ids})] * math.ceil(20 * scale))
     inputs = [(one.name, one.table(scale / 2), one.seq_length) for one in (SHORT, CHAT)]
@@ -49,16 +44,18 @@ def json_lines(folder: Path, scale: float) -> None:
                 file.writelines(json.dumps(one) + "\n" for one in batch.to_pylist())
         flags = ["pack", source, out / "p", "--seq-length", seq_length, "--overflow", "split"]
         for cores in CORES:
-            times, found = [], []
             with on_cores(cores):
-                for code in (release, ROOT):
-                    times.append(timed(["-c", FROM_FOLDER, code, *flags], out, 3)[0])
-                    found.append(fingerprint(out / "p"))
-            require(found[0] == found[1], f"JSON Lines, {label}")
-            before, now = times
-            target(f"JSON Lines, {label}, {cores} cores", now <= before)
+                peer, _ = timed(["-c", WITH_PYARROW, source, out / "p"], out, 3)
+                expected = sums(out / "p")
+                ours, _ = timed(["-m", "arrowpack", *flags], out, 3)
+            require(sums(out / "p") == expected, f"JSON Lines, {label}")
             name = f"{label}, {source.stat().st_size / 1e6:,.0f} MB"
-            row(name, cores, f"{before:.1f} s", f"{now:.1f} s", f"{before / now:.1f}×")
+            row(name, cores, f"{peer:.1f} s", f"{ours:.1f} s", f"{ours / peer:.1f}×")
+
+
+def sums(path: Path) -> list[int]:
+    table = pq.read_table(path, columns=["input_ids", "labels"])
+    return [pc.sum(pc.list_flatten(column)).as_py() for column in table]
 
 
 def tokens_of(lengths: np.ndarray, random: np.random.Generator) -> pa.Array:

@@ -23,7 +23,7 @@ SEQ_LENGTH = 2048
 # Start-up is the imports, the tokenizer, and for arrowpack a job of one row that loads its kernels.
 MEASURED = """
 import sys, time
-source, out, name, kind = sys.argv[1:]
+source, out, name, kind, engine = sys.argv[1:]
 {setup}
 started = time.process_time()
 {work}
@@ -34,6 +34,9 @@ PEER = MEASURED.format(
 import datasets, pathlib, transformers, trl
 from trl import pack_dataset
 datasets.disable_progress_bars()
+if engine == "fastokens":
+    import fastokens
+    fastokens.patch_transformers()
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 marked = (pathlib.Path(trl.__file__).parent / "chat_templates/smollm2_training.jinja").read_text()
 def text(rows):
@@ -57,6 +60,7 @@ OURS = MEASURED.format(
 import arrowpack as ap, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 how = dict(seq_length={SEQ_LENGTH}, tokenizer=tokenizer, position_ids=False, workers=1)
+how.update(engine=engine)
 how.update(special_tokens="control", overflow="split" if kind == "text" else "truncate")
 ap.prepare(source.replace(".jsonl", ".first.jsonl"), out + "/first.parquet", **how)
 """,
@@ -70,10 +74,15 @@ def run(scale: float) -> None:
         texts = list(source_files(size))
         heading(
             "From JSON Lines to packs",
-            *("Rows", "Measure", "Peer", "arrowpack", "Faster by"),
+            *("Rows", "Engines", "Measure", "Peer", "arrowpack", "Faster by"),
         )
-        compare(write(folder / "text.jsonl", ({"text": text} for text in texts)), GPT2, "text")
-        compare(write(folder / "chats.jsonl", chats(texts, size // 5)), SMOL, "chats")
+        plain = write(folder / "text.jsonl", ({"text": text} for text in texts))
+        talks = write(folder / "chats.jsonl", chats(texts, size // 5))
+        compare(plain, GPT2, "text", "fastokens", "fastokens")
+        compare(plain, GPT2, "text", "tokenizers", "tokenizers")
+        # Patched transformers has no offsets, and so no assistant masks.
+        compare(talks, SMOL, "chats", "tokenizers", "tokenizers")
+        compare(talks, SMOL, "chats", "tokenizers", "fastokens")
         memory(folder, texts)
 
 
@@ -119,13 +128,19 @@ def command(source: Path, out: Path, tokenizer: str, *more: str) -> list[object]
     return ["prepare", source, out / "packed.parquet", "--tokenizer", tokenizer, *flags, *more]
 
 
-def compare(source: Path, tokenizer: str, kind: str) -> None:
-    out = source.with_name("out")
-    peer_wall, printed = timed(["-c", PEER, source, out, tokenizer, kind], out, 1)
-    peer_cpu, expected = float(printed.split()[-1]), sequences(out / "packed.parquet")
-    runs = [timed(["-c", OURS, source, out, tokenizer, kind], out, 1)[1] for _ in range(3)]
-    cpu = min(float(printed.split()[-1]) for printed in runs)
-    wall, _ = timed(["-m", "arrowpack", *command(source, out, tokenizer)], out, 3)
+def compare(source: Path, tokenizer: str, kind: str, peer_engine: str, engine: str) -> None:
+    out, runs = source.with_name("out"), {"fastokens": 3, "tokenizers": 1}
+
+    def times(program: str, engine: str) -> tuple[float, float]:
+        args = ["-c", program, source, out, tokenizer, kind, engine]
+        walls, printed = zip(*(timed(args, out, 1) for _ in range(runs[engine])), strict=True)
+        return min(walls), min(float(one.split()[-1]) for one in printed)
+
+    peer_wall, peer_cpu = times(PEER, peer_engine)
+    expected = sequences(out / "packed.parquet")
+    _, cpu = times(OURS, engine)
+    flags = command(source, out, tokenizer, "--engine", engine)
+    wall, _ = timed(["-m", "arrowpack", *flags], out, runs[engine])
     found = sequences(out / "packed.parquet")
     if kind == "chats":  # arrowpack leaves out the line break after the last turn
         found, expected = (
@@ -135,14 +150,13 @@ def compare(source: Path, tokenizer: str, kind: str) -> None:
 
     tokens = sum(map(len, found)) / 4e6
     label = f"{kind.capitalize()}: {source.stat().st_size / 1e6:.0f} MB, {tokens:.0f}M tokens"
-    measures = {
-        "CPU time after start-up": (peer_cpu, cpu, (20, 40) if kind == "text" else (3, 10)),
-        "Whole process, two cores": (peer_wall, wall, (8, 15) if kind == "text" else ()),
-    }
-    for what, (peer, ours, targets) in measures.items():
-        if targets:
-            target(f"{kind}, {what}", *(peer >= times * ours for times in targets))
-        row(label, what, f"{peer:.1f} s", f"{ours:.1f} s", f"{peer / ours:.1f}×")
+    if engine == "fastokens":
+        must, aim = (3, 5) if kind == "text" else (6.7, 15)
+        target(f"{kind}: CPU time", peer_cpu >= must * cpu, peer_cpu >= aim * cpu)
+    engines = "; ".join(dict.fromkeys([peer_engine, engine]))
+    measures = {"CPU time after start-up": (peer_cpu, cpu), "Whole process": (peer_wall, wall)}
+    for what, (peer, ours) in measures.items():
+        row(label, engines, what, f"{peer:.1f} s", f"{ours:.1f} s", f"{peer / ours:.1f}×")
 
 
 def memory(folder: Path, texts: list[str]) -> None:

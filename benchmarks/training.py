@@ -1,18 +1,15 @@
-"""The sampler's balance, the collator's speed, and what packing gains in training."""
+"""The sampler's balance, and the collator's speed."""
 
-import time
 from itertools import pairwise
 
 import numpy as np
-import pyarrow as pa
 import torch
-import transformers
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import arrowpack as ap
 from arrowpack.torch import BalancedSampler, Collator
 from benchmarks.measure import best, heading, ms, require, row, target
-from benchmarks.shapes import CHAT, Shape
+from benchmarks.shapes import CHAT
 from benchmarks.tight import DATA, lengths_of
 
 
@@ -21,7 +18,6 @@ def run(scale: float) -> None:
     if DATA.exists():
         balance()
     collating()
-    training()
 
 
 def balance(ranks: int = 8) -> None:
@@ -60,35 +56,3 @@ def collating() -> None:
         f"{slow / fast:.1f}× faster",
     )
     target("collator", slow >= 3 * fast)
-
-
-def training() -> None:
-    """An epoch of a small Llama, with about 2,000 real tokens a step on both sides."""
-    table = Shape("short chats", 192, 4.6, 0.7, 512).table().select(["input_ids"])
-    sequences = [[token % 2000 for token in ids[:512]] for ids in table["input_ids"].to_pylist()]
-    packs = ap.pack(pa.table({"input_ids": sequences}), 512, seed=0).to_pylist()
-    sizes = {
-        "hidden_size": 256,
-        "intermediate_size": 768,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-    }
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2000, **sizes))
-    pad, pack = DataCollatorForLanguageModeling(pad_token_id=0), Collator.for_model(model)
-    padded = [pad([{"input_ids": ids} for ids in sequences[i : i + 16]]) for i in range(0, 192, 16)]
-    packed = [pack(packs[first : first + 4]) for first in range(0, len(packs), 4)]
-    optimizer, rates = torch.optim.AdamW(model.parameters()), []
-    for batches in (packed[:2], padded, packed):  # the first warms up
-        started = time.perf_counter()
-        for batch in batches:
-            model(**batch).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        rates.append(sum(map(len, sequences)) / (time.perf_counter() - started))
-    _, slow, fast = rates
-    row(
-        "Real tokens per second, 2-layer Llama, CPU",
-        f"Padded to a batch's longest, {slow:,.0f}",
-        f"{fast:,.0f}",
-        f"{fast / slow:.1f}× faster",
-    )
