@@ -12,8 +12,8 @@ from benchmarks import measure
 
 SUITES = [
     *("tables", "paths", "files", "real_ids", "inputs", "text"),
-    *("tight", "budgets", "balance", "layouts", "loading", "export", "training", "steps"),
-    "packers",
+    *("tight", "budgets", "balance", "layouts", "loading", "export", "training"),
+    *("steps", "trainers", "packers"),
 ]
 
 

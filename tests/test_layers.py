@@ -69,7 +69,7 @@ def test_no_modules_import_each_other():
 
 
 def test_the_folders_of_torch_import_in_one_direction():
-    order = ["batching", "checking"]
+    order = ["batching", "checking", "model"]
     for rank, folder in enumerate(order):
         for path in (ROOT / "arrowpack" / "torch" / folder).glob("*.py"):
             used = {names[2] for names in imports(path) if names[:2] == ["arrowpack", "torch"]}

@@ -5,6 +5,7 @@ from arrowpack.errors import import_extra
 import_extra("torch", "torch")
 
 from arrowpack.torch.collator import Collator, check_isolation  # noqa: E402
+from arrowpack.torch.enable import disable_packing, enable_packing  # noqa: E402
 from arrowpack.torch.loader import PackedLoader  # noqa: E402
 from arrowpack.torch.packed_sequence import from_packed_sequence, to_packed_sequence  # noqa: E402
 from arrowpack.torch.results import sequence_logprobs, split_sequences  # noqa: E402
@@ -15,6 +16,8 @@ __all__ = [
     "Collator",
     "PackedLoader",
     "check_isolation",
+    "disable_packing",
+    "enable_packing",
     "from_packed_sequence",
     "sequence_logprobs",
     "split_sequences",

@@ -1,4 +1,4 @@
-"""Tiny random models of every family in transformers, and how `for_model` does on each.
+"""Tiny random models of every family in transformers, and what `for_model` and `enable_packing` do.
 
 `python -m tests.torch.families` runs the whole sweep, and writes the table in docs/models.md.
 """
@@ -17,8 +17,10 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import arrowpack as ap
-from arrowpack.torch import Collator, split_sequences
+from arrowpack.torch import Collator, enable_packing, split_sequences
+from arrowpack.torch.batching.link import packing_of
 from tests.helpers import ROOT
+from tests.torch.padded import REAL, counting, padded, results, with_labels
 
 CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 ENCODERS = [
@@ -200,10 +202,10 @@ def form_of(collator):
     return "A mask" if collator.mask else "Boundaries" if collator.flash_attention else "Positions"
 
 
-def listed_form(family, group):
-    """According to the table in docs/models.md."""
+def listed(family, group):
+    """The form of batch, and whether `enable_packing` works, as docs/models.md has them."""
     table = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
-    return re.search(rf"\| {group} \| ([^|]+) \|.* {family}[, ]", table)[1]
+    return re.search(rf"\| {group} \| ([^|]+) \| ([^|]*) \|.* {family}[, ]", table).groups()
 
 
 def gradients(model, loss):
@@ -216,20 +218,40 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+def packing_works(model, name):
+    """Whether `enable_packing` takes the model. If it does, it must be right."""
+    plain = copy.deepcopy(model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ap.ArrowpackWarning)
+        enable_packing(model)
+    if not packing_of(model):
+        print(f"{name}: {caught[-1].message}", file=sys.stderr)
+        return False
+    for side in ("left", "right"):
+        batch = with_labels(padded(model, side))
+        with counting(model) as counts:
+            found = results(model, batch, use_cache=False)
+        assert counts[0] <= REAL, name
+        assert_same(found, results(plain, batch, use_cache=False))
+    assert largest_gap(model, Collator.for_model(model, sequence_ids=True)) < 1e-4, name
+    return True
+
+
 def outcome(family, group):
-    """The form of batch, and its gap. The gap is None if the tiny model doesn't run."""
+    """The form of batch, its gap, and whether `enable_packing` works."""
     try:
         model = tiny_model(family, group)
         with torch.no_grad():
             alone(model)
     except Exception as error:
         print(f"{family}: {type(error).__name__}: {error!s:.250}", file=sys.stderr)
-        return "Not tried: no tiny model runs", None
+        return "Not tried: no tiny model runs", None, ""
     collator = Collator.for_model(model, sequence_ids=True)
     if not collator.packed and group == "Causal":
         with suppress(ValueError, TypeError, RuntimeError):
             assert not largest_gap(model, Collator(sequence_ids=True)) < 1e-4, f"{family} can pack"
-    return form_of(collator), largest_gap(model, collator)
+    gap = largest_gap(model, collator)
+    return form_of(collator), gap, "Yes" if packing_works(model, family) else "No"
 
 
 def main():
@@ -238,19 +260,21 @@ def main():
     found, wrong = defaultdict(list), []
     for group, (_, families) in GROUPS.items():
         for family in families:
-            form, gap = outcome(family, group)
+            form, gap, packs = outcome(family, group)
             if gap is not None and not gap < 1e-4:
                 form = f"{form}, but not exact"
                 wrong.append(f"{family}: {gap:.1g}")
-            found[group, form].append(family)
+            found[group, form, packs].append(family)
     rows = [
-        f"| {group} | {form} | {len(names)} | {', '.join(names)} |\n"
-        for (group, form), names in sorted(found.items())
+        f"| {group} | {form} | {packs} | {len(names)} | {', '.join(names)} |\n"
+        for (group, form, packs), names in sorted(found.items())
     ]
     page = ROOT / "docs" / "models.md"
     text = page.read_text(encoding="utf-8").partition("## Table")[0]
     heading = f"## Table\n\nWith transformers {transformers.__version__}.\n\n"
-    columns = "| Models | Form of batch | Count | Families |\n|---|---|---|---|\n"
+    columns = (
+        "| Models | Form of batch | `enable_packing` | Count | Families |\n|---|---|---|---|---|\n"
+    )
     page.write_text(text + heading + columns + "".join(rows), encoding="utf-8")
     sys.exit("\n".join(wrong) or None)
 

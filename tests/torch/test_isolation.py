@@ -11,7 +11,7 @@ from tests.helpers import need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator, check_isolation  # noqa: E402
-from tests.torch.families import SEQUENCES, VISION, form_of, largest_gap, listed_form, tiny_model  # noqa: E402
+from tests.torch.families import SEQUENCES, VISION, form_of, largest_gap, listed, tiny_model  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
@@ -35,7 +35,7 @@ def test_for_model_gives_the_loss_and_logits_of_sequences_alone(family, group, a
     check_isolation(model, collator)
     assert largest_gap(model, collator) < 1e-4
     assert largest_gap(model, collator, align=4, pad=True, pad_values={"input_ids": 0}) < 1e-4
-    assert attention or form_of(collator) == listed_form(family, group)
+    assert attention or form_of(collator) == listed(family, group)[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

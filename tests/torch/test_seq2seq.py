@@ -9,7 +9,7 @@ from tests.helpers import examples, need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator, check_isolation, sequence_logprobs, split_sequences  # noqa: E402
-from tests.torch.families import SEQ2SEQ, assert_same, form_of, gradients, listed_form, tiny_model  # noqa: E402
+from tests.torch.families import SEQ2SEQ, assert_same, form_of, gradients, listed, tiny_model  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
@@ -50,7 +50,7 @@ def test_loss_logits_and_gradients_are_those_of_the_pairs_alone(family, attentio
     model = tiny_model(family, SEQ2SEQ, attention)
     collator = Collator.for_model(model, sequence_ids=True)
     check_isolation(model, collator)
-    assert attention or form_of(collator) == listed_form(family, SEQ2SEQ)
+    assert attention or form_of(collator) == listed(family, SEQ2SEQ)[0]
 
     batch = collator(packs(**padding))
     output = model(**{name: batch[name] for name in batch if "sequence_ids" not in name})

@@ -48,6 +48,8 @@ def token_batch(settings: Settings, traits: Traits, given: PackedRows) -> dict[s
         )
 
     grid, place = lay_out(given, form, settings.seq_length)
+    if form.packed and traits.link:
+        traits.link.check(grid)
     start = given.first_position() if settings.position_start is None else settings.position_start
     batch: dict[str, Any] = {
         "input_ids": place(given.input_ids, settings.pad_token_id),

@@ -29,8 +29,8 @@ class Grid:
                 else f"A row needs {longest} cells, above seq_length={width}. A packed sequence "
                 "takes the longer of its source and target, so allow the sum of the two budgets."
             )
-        self._shape = len(counts), width or longest
-        row_starts = np.arange(len(counts) + 1) * self._shape[1]
+        self.shape = len(counts), width or longest
+        row_starts = np.arange(len(counts) + 1) * self.shape[1]
         starts = edges[:-1] + np.repeat(row_starts[:-1] - edges[ends[:-1]], counts)
         is_full = given.lengths.sum() == row_starts[-1]
         self._cells = None if is_full else ranges(starts, given.lengths)
@@ -46,7 +46,7 @@ class Grid:
         """From one value per cell of the given segments. The result may share their memory."""
         if self._cells is None:
             return self._shaped(values)
-        cells = np.full((self._shape[0] * self._shape[1], *values.shape[1:]), fill, values.dtype)
+        cells = np.full((self.shape[0] * self.shape[1], *values.shape[1:]), fill, values.dtype)
         cells[self._cells] = values
         return self._shaped(cells)
 
@@ -61,4 +61,4 @@ class Grid:
         return self._shaped(ranges(np.zeros_like(self.lengths), self.lengths))
 
     def _shaped(self, cells: NDArray[Any]) -> torch.Tensor:
-        return torch.from_numpy(cells.reshape(*self._shape, *cells.shape[1:]))
+        return torch.from_numpy(cells.reshape(*self.shape, *cells.shape[1:]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from arrowpack.errors import InvalidValueError
 from arrowpack.options import IGNORE_INDEX, MAX_SEQ_LENGTH
 from arrowpack.torch.batching.forms import Form, PaddedRows, form_with
+from arrowpack.torch.batching.link import ModelLink
 from arrowpack.torch.batching.masks import LayerType
 from arrowpack.torch.batching.vision import Vision
 from arrowpack.util.arrays import Ints, offsets_of
@@ -78,6 +79,7 @@ class Traits:
     vision: Vision | None = None
     form: Form | None = None
     """The packed form that was proved on it."""
+    link: ModelLink | None = field(default=None, compare=False)
 
 
 def form_of(settings: Settings, traits: Traits) -> Form:

@@ -59,11 +59,17 @@ def refuse_second_sharding(sampler: object) -> None:
         )
 
 
-def refuse_context_parallelism() -> None:
+def sequence_parallelism() -> str | None:
+    """The name of the setting with which accelerate cuts each row into one part per rank."""
     state = sys.modules.get("accelerate.state")
     if state is None or not state.is_initialized():
-        return
-    if getattr(getattr(state.AcceleratorState(), "parallelism_config", None), "cp_enabled", False):
+        return None
+    config = getattr(state.AcceleratorState(), "parallelism_config", None)
+    return next((name for name in ("cp_size", "sp_size") if getattr(config, name, 1) > 1), None)
+
+
+def refuse_context_parallelism() -> None:
+    if sequence_parallelism() == "cp_size":
         raise InvalidValueError(
             "accelerate's context parallelism (cp_size above 1) drops the attention mask, so "
             "packed sequences would attend to each other. Set cp_size=1, or pass packed=False to "

@@ -14,7 +14,8 @@ import torch
 from arrowpack.errors import InvalidValueError, warn
 from arrowpack.torch.batching.batch import PADDING_COST
 from arrowpack.torch.batching.collator import AnyCollator, BaseCollator, traits_of, with_traits
-from arrowpack.torch.batching.forms import PACKED_FORMS, Form
+from arrowpack.torch.batching.forms import PACKED_FORMS, Form, Positions
+from arrowpack.torch.batching.link import ModelLink, packing_of
 from arrowpack.torch.batching.settings import Decoder, Settings, Traits
 from arrowpack.torch.batching.vision import Vision
 from arrowpack.torch.checking.images import find_examples, vision_of
@@ -35,7 +36,7 @@ def choose_collator(model: Any, options: Mapping[str, Any], blank: AnyCollator) 
     require_known(options, [one.name for one in fields(Settings)])
     probe = Probe(model)
     with text_trial(probe, options.get("seq_length")) as text:
-        settings, traits = _needs(text)
+        settings, traits = needs(text)
         settings.update(options)
         padded = with_traits(
             blank, traits, **settings | {"packed": False, "flash_attention": False}
@@ -48,7 +49,9 @@ def choose_collator(model: Any, options: Mapping[str, Any], blank: AnyCollator) 
                 for_text = replace(traits, vision=replace(vision, positions=None, packs=False))
                 found = _first_right(with_traits(padded, for_text), settings, [text])
             if found:
-                return found
+                packing = packing_of(model)
+                link = ModelLink(probe.inner, bool(packing and packing.rules.is_needed))
+                return with_traits(found, replace(traits_of(found), link=link))
         problem = text.problem(padded)
 
     if isinstance(problem, Crash):
@@ -70,7 +73,7 @@ def _first_right(
     padded: AnyCollator, settings: dict[str, Any], trials: Sequence[Trial]
 ) -> AnyCollator | None:
     traits = traits_of(padded)
-    for form in _packed_forms(trials[0].probe, traits.decoder):
+    for form in _packed_forms(trials[0].probe, traits):
         try:
             collator = with_traits(padded, replace(traits, form=form), **form.settings() | settings)
         except InvalidValueError:
@@ -80,7 +83,7 @@ def _first_right(
     return None
 
 
-def _needs(trial: Trial) -> tuple[dict[str, Any], Traits]:
+def needs(trial: Trial) -> tuple[dict[str, Any], Traits]:
     """What the model needs in any form of batch."""
     probe, ids = trial.probe, torch.tensor(trial.sequences[_LONGEST]["input_ids"])
     later = (torch.arange(ids.shape[1]) > 3)[None]
@@ -148,13 +151,18 @@ def _vision(probe: Probe, padded: BaseCollator) -> tuple[Vision | None, list[Tri
     return vision_of(probe, examples) if examples else None, [*trials]
 
 
-def _packed_forms(probe: Probe, decoder: Decoder | None) -> list[Form]:
+def _packed_forms(probe: Probe, traits: Traits) -> list[Form]:
+    decoder = traits.decoder
     uses_flash = "flash" in str(getattr(probe.config, "_attn_implementation", ""))
     if getattr(probe.config, "attention_type", None) == "block_sparse":
         return []  # BigBird uses other attention for short input, so a trial would prove nothing
     if decoder and decoder.start is None:
         return []  # the model would shift the labels across boundaries
-    return [form for form in PACKED_FORMS if form.suits(uses_flash, decoder is not None)]
+    forms: list[Form] = [
+        form for form in PACKED_FORMS if form.suits(uses_flash, decoder is not None)
+    ]
+    # With enable_packing a long row costs nothing, and has no padding. Images don't take that path.
+    return [Positions(), *forms] if packing_of(probe.model) and not traits.vision else forms
 
 
 def _remedy(probe: Probe) -> str:

@@ -33,7 +33,7 @@ class Probe:
             raise InvalidTypeError(f"Expected a torch model, not {type(model).__name__}.")
         self.model = model
         # PEFT, DDP and torch.compile wrap the transformers model.
-        inner: Any = next((one for one in model.modules() if _is_pretrained(one)), model)
+        inner: Any = pretrained_in(model) or model
         self.inner = inner
         self.name = type(self.inner).__name__
         self.root_config: Any = getattr(self.inner, "config", None)
@@ -243,8 +243,12 @@ def errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return ratios.nan_to_num(torch.inf)
 
 
-def _is_pretrained(module: torch.nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+def pretrained_in(model: torch.nn.Module) -> Any:
+    """The outermost transformers model, if there is one."""
+    for module in model.modules():
+        if any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__):
+            return module
+    return None
 
 
 def _input_embedding(model: Any) -> Any:

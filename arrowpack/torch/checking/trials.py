@@ -57,6 +57,10 @@ class Mismatch(Problem):
     """A sequence doesn't get the output that it gets alone."""
 
 
+def crash(name: str, error: Exception) -> Crash:
+    return Crash(f"{name} fails: {type(error).__name__}: {str(error).rstrip('.'):.300}")
+
+
 class Trial:
     """Packs of sequences, each of which must get the output that it gets alone."""
 
@@ -76,7 +80,7 @@ class Trial:
         except (torch.OutOfMemoryError, IsolationError):
             raise
         except Exception as error:
-            return Crash(f"{name} fails: {type(error).__name__}: {str(error).rstrip('.'):.300}")
+            return crash(name, error)
         gap = max(
             float(errors(output[at], alone).mean())
             for at, alone in zip(places, self.alone, strict=True)
@@ -113,6 +117,7 @@ class Trial:
         decoder = traits.decoder
         traits = replace(
             traits,
+            link=None,
             inputs=traits.inputs or frozenset(["use_cache"]),
             layers=shortened(traits.layers, collator.causal),
             decoder=decoder and replace(decoder, layers=shortened(decoder.layers, True)),

@@ -1,0 +1,1 @@
+"""`enable_packing`: a model that computes only real tokens, and each shared prefix once."""

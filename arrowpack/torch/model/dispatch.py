@@ -1,0 +1,131 @@
+"""Sending a packed call of an attention module to our attention, and any other call to its own.
+
+A module looks its function up by the name in its config. That config is shared with other threads
+and models, and is saved with the model, so it is never changed. The module gets a view of it.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.hooks import RemovableHandle
+from transformers import AttentionInterface
+
+from arrowpack.torch.batching.masks import layer_types
+from arrowpack.torch.model.attention import Layer
+from arrowpack.torch.model.kernels import attend
+from arrowpack.torch.model.layout import Layout
+from arrowpack.torch.model.sequences import CantPackError
+
+PACKED = "arrowpack"
+"""The name of our attention function, and of the keyword argument that takes the layout to it. As
+an argument, the layout is also there when gradient checkpointing runs a layer again."""
+
+
+class Packed:
+    def __init__(self, layout: Layout, causal: bool) -> None:
+        self.layout, self.causal = layout, causal
+
+
+class _Thread(threading.local):
+    is_packed = False
+
+
+_thread = _Thread()
+
+
+class _ConfigView:
+    def __init__(self, config: Any) -> None:
+        vars(self)["viewed"] = config
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name == "_attn_implementation" and _thread.is_packed:
+            return PACKED
+        return getattr(self.viewed, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.viewed, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ConfigView, (self.viewed,)
+
+
+class Route(NamedTuple):
+    module: Any
+    hook: RemovableHandle
+
+    def remove(self) -> None:
+        self.hook.remove()
+        self.module.config = getattr(self.module.config, "viewed", self.module.config)
+
+
+def attention_modules(model: torch.nn.Module) -> list[Any]:
+    """Those that take their function from transformers' `AttentionInterface`."""
+
+    def names(module: torch.nn.Module) -> tuple[str, ...]:
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        return code.co_names if code and hasattr(module, "config") else ()
+
+    return [one for one in model.modules() if "ALL_ATTENTION_FUNCTIONS" in names(one)]
+
+
+def route(module: Any) -> Route:
+    module.config = _ConfigView(module.config)
+    return Route(module, module.register_forward_pre_hook(_note_call, with_kwargs=True))
+
+
+def backend_of(module: Any) -> str:
+    config = getattr(module.config, "viewed", module.config)
+    return getattr(config, "_attn_implementation", None) or "eager"
+
+
+def require_known_backend(name: str) -> None:
+    """Sequence parallelism, for one, replaces transformers' function."""
+    function = AttentionInterface().get(name)
+    is_known = name == "sdpa" or name == "flex_attention" or "flash" in name
+    origin = getattr(function, "__module__", "")
+    if name != "eager" and not (is_known and origin.startswith("transformers.")):
+        raise CantPackError(f"an attention function {name!r} that isn't one of transformers' own")
+
+
+def _note_call(_module: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+    _thread.is_packed = PACKED in kwargs
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    _thread.is_packed = False
+    packed: Packed = options.pop(PACKED)
+    options.pop("position_ids", None)
+    for name, one in {**options, "mask": attention_mask}.items():
+        if isinstance(one, torch.Tensor) and one.ndim > 2 and one.numel():
+            raise CantPackError(f"attention with a {name} of its own")
+    if not query.shape[2] == key.shape[2] == packed.layout.size:
+        raise CantPackError("attention to other keys than its tokens")
+    layer = Layer(module, backend_of(module), packed.causal, _reach(module, packed), options)
+    rows = (one.squeeze(0).transpose(0, 1) for one in (query, key, value))
+    return attend(layer, packed.layout, *rows)[None], None
+
+
+def _reach(module: Any, packed: Packed) -> int | None:
+    """The window that the layer's mask would have had."""
+    types = layer_types(module.config, packed.causal)
+    if len(types) > 1:
+        name = module.config.layer_types[module.layer_idx]
+        types = tuple(one for one in types if one.name == name)
+    return types[0].reach if types else None
+
+
+AttentionInterface.register(PACKED, _attention)

@@ -1,0 +1,50 @@
+"""What each of two processes runs with a wrapped model. It prints each case's error as JSON."""
+
+import json
+
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from arrowpack.torch import enable_packing
+from tests.torch.families import tiny_model
+from tests.torch.padded import ROWS, counting, distinct, padded, with_labels
+
+SHARES = [ROWS, [ROWS[1]]]
+"""The rows of each rank. The second has nothing to save, so it takes the ordinary path."""
+
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def gap(prepare):
+    """The largest error of a gradient."""
+    plain, rows = tiny_model("llama"), SHARES[distributed.get_rank()]
+    sum(plain(**with_labels(padded(plain, rows=one))).loss / 2 for one in SHARES).backward()
+    model = tiny_model("llama", use_cache=False).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = prepare(model)
+    weights = list(model.parameters())  # as an optimizer would hold them
+    with counting(model) as counts:
+        model(**with_labels(padded(plain, rows=rows))).loss.backward()
+    assert counts == [distinct(rows)]
+    found = [getattr(one.grad, "full_tensor", lambda one=one: one.grad)() for one in weights]
+    pairs = zip(found, plain.parameters(), strict=True)
+    return max((ours - right.grad).abs().max().item() for ours, right in pairs)
+
+
+CASES = {
+    "DDP": lambda model: torch.nn.parallel.DistributedDataParallel(enable_packing(model)),
+    "FSDP2": lambda model: shard(enable_packing(model)),
+}
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo")
+    gaps = {name: gap(prepare) for name, prepare in CASES.items()}
+    distributed.destroy_process_group()
+    print(json.dumps(gaps))
