@@ -232,7 +232,11 @@ def packing_works(model, name):
         with counting(model) as counts:
             found = results(model, batch, use_cache=False)
         assert counts[0] <= REAL, name
-        assert_same(found, results(plain, batch, use_cache=False))
+        # Gemma 3n's own gradients are NaN after left padding.
+        expected = results(plain, batch, use_cache=False)
+        assert_same(
+            found, {key: one.where(~one.isnan(), found[key]) for key, one in expected.items()}
+        )
     assert largest_gap(model, Collator.for_model(model, sequence_ids=True)) < 1e-4, name
     return True
 

@@ -27,7 +27,7 @@ def gap(prepare):
     plain, rows = tiny_model("llama"), SHARES[distributed.get_rank()]
     sum(plain(**with_labels(padded(plain, rows=one))).loss / 2 for one in SHARES).backward()
     model = tiny_model("llama", use_cache=False).train()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     model = prepare(model)
     weights = list(model.parameters())  # as an optimizer would hold them
     with counting(model) as counts:

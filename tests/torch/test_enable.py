@@ -98,7 +98,7 @@ def test_the_routers_loss_is_the_same(side):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_lora_with_gradient_checkpointing_and_two_calls_before_the_backward_pass(reentrant):
     peft, model = need("peft"), tiny_model("mistral", use_cache=False)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(model, lora).train()
     batches = [with_labels(padded(model, rows=rows)) for rows in (ROWS, ROWS[2:], [ROWS[1]])]
@@ -178,7 +178,7 @@ def test_adapters_that_differ_by_row_take_the_ordinary_path():
 @pytest.mark.parametrize("extra", [0, 4])
 def test_rotary_frequencies_that_depend_on_the_width_stay_the_same(side, extra):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
-    model = tiny_model("llama", rope_parameters=rope, max_position_embeddings=16, use_cache=False)
+    model = tiny_model("llama", rope_parameters=rope, max_position_embeddings=20, use_cache=False)
     batch = {
         name: torch.nn.functional.pad(one, (extra, 0) if side == "left" else (0, extra))
         for name, one in padded(model, side).items()

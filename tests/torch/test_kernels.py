@@ -98,7 +98,7 @@ def test_a_wrong_kernel_gives_one_warning_and_right_results(gpu, kernel):
 def test_the_first_use_may_be_in_a_checkpoint_under_autocast(gpu):
     gpu(stand_ins.varlen_2_13)
     model = enable_packing(tiny_model("llama", use_cache=False)).train()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     batch = with_labels(padded(model))
     expected, random = model(**batch).loss, torch.get_rng_state()
     stand_ins.calls.clear()

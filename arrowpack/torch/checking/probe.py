@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 
 from arrowpack.errors import InvalidTypeError
 from arrowpack.torch.batching.masks import LayerType, layer_types
+from arrowpack.torch.checking.state import changed
 from arrowpack.torch.results import DECODER_SEQUENCE_IDS, SEQUENCE_IDS
 
 # A short probe can't reach a real window or chunk, so these are lowered while it runs.
@@ -127,14 +126,14 @@ class Probe:
         self, batch: Mapping[str, Any], outputs: torch.Tensor, tokens: torch.Tensor, column: str
     ) -> bool:
         """Whether the `outputs` depend on the `tokens` of a column. Both are masks."""
-        changed = batch[column].clone()
-        changed[tokens] = torch.tensor(self.tokens(int(tokens.sum())))
+        others = batch[column].clone()
+        others[tokens] = torch.tensor(self.tokens(int(tokens.sum())))
         before, gradient = self._gradient(batch, outputs, column)
         if gradient is not None and gradient[tokens].max() > 1e-7 * gradient[~tokens].max():
             return True
         # Gradients miss what the model reads from the ids directly. Experts round differently when
         # other tokens change, so beside a gradient a small change is no proof.
-        change = errors(self.run({**batch, column: changed})[outputs], before[outputs])
+        change = errors(self.run({**batch, column: others})[outputs], before[outputs])
         if gradient is None:
             return bool(change.max() > min(self.tolerance, 1e-3))
         return bool(change.mean() > self.tolerance)
@@ -169,39 +168,6 @@ class Probe:
         return output.detach().cpu(), sizes if is_usable else None
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Evaluation mode, and afterwards the modes and random states that there were before."""
-        modules = list(self.model.modules())
-        modes = [module.training for module in modules]
-        devices = {
-            one.device.index or 0
-            for one in self.model.parameters()
-            if one.device.type == self.device.type != "cpu"
-        }
-        device_type = self.device.type if devices else "cuda"
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.random.fork_rng(sorted(devices), device_type=device_type))
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-            # RWKV rescales its weights in evaluation mode. BigBird swaps layers for short input.
-            # Qwen-VL stores the offsets of the last batch's positions.
-            stack.enter_context(self._changed(self.config, {"rescale_every": 0}))
-            for module in modules:
-                for name in ("layers_are_rescaled", "attention_type", "rope_deltas"):
-                    if name in vars(module):
-                        setter = getattr(module, f"set_{name}", None) or partial(
-                            setattr, module, name
-                        )
-                        stack.callback(setter, vars(module)[name])
-            try:
-                self.model.eval()
-                yield
-            finally:
-                for module, mode in zip(modules, modes, strict=True):
-                    module.training = mode
-
-    @contextmanager
     def with_short_windows(self, longest: int | None = None) -> Iterator[None]:
         """Lower each window or chunk that a sequence of up to `longest` tokens could pass."""
         with ExitStack() as stack:
@@ -212,27 +178,8 @@ class Probe:
                     for name, size in sizes.items()
                     if type(size) is int and SHORT < size < (longest or size + 1)
                 }
-                stack.enter_context(self._changed(config, short))
+                stack.enter_context(changed(self.model, config, short))
             yield
-
-    @contextmanager
-    def _changed(self, config: Any, values: Mapping[str, int]) -> Iterator[None]:
-        """In the config, and in each layer that copied the value."""
-        settings = getattr(config, "__dict__", {})
-        owners = [settings, *map(vars, self.model.modules())]
-        saved = [
-            (owner, name, settings[name])
-            for name in values.keys() & settings.keys()
-            for owner in owners
-            if type(owner.get(name)) is int and owner[name] == settings[name]
-        ]
-        try:
-            for owner, name, _ in saved:
-                owner[name] = values[name]
-            yield
-        finally:
-            for owner, name, value in saved:
-                owner[name] = value
 
 
 def errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

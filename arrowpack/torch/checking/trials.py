@@ -19,6 +19,7 @@ from arrowpack.torch.batching.media import Array
 from arrowpack.torch.batching.vision import TOKEN_TYPES
 from arrowpack.torch.checking.images import MediaExample, find_examples
 from arrowpack.torch.checking.probe import Probe, errors
+from arrowpack.torch.checking.state import on_trial
 
 Collate = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 Inputs = Mapping[str, Array]
@@ -186,7 +187,7 @@ def first_problem(model: Any, collator: Collate) -> Problem | None:
 @contextmanager
 def text_trial(probe: Probe, longest: int | None) -> Iterator[Trial]:
     """The trial on text. While this is open, the model has short windows and is in eval mode."""
-    with probe.running(), probe.with_short_windows(longest):
+    with on_trial(probe.model, probe.config), probe.with_short_windows(longest):
         streams = {"input_ids": _PACKS} | ({"labels": _TARGETS} if probe.is_seq2seq else {})
         packs = _random_packs(probe, streams)
         try:

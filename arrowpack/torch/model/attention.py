@@ -52,7 +52,7 @@ def by_sequence(
     )
     outputs = []
     for group, *rows in zip(groups, queries, keys, values, strict=True):
-        q, k, v = (row.unflatten(0, (group.size, -1)) for row in rows)
+        q, k, v = (torch.unflatten(row, 0, (group.size, -1)) for row in rows)
         shared, mask = group.length - group.own, None
         has_window = layer.reach is not None and layer.reach < group.length - 1
         if has_window or shared >= group.own or function is not sdpa_attention_forward:

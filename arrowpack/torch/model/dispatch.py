@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from arrowpack.torch.batching.masks import layer_types
 from arrowpack.torch.model.attention import Layer
@@ -86,7 +87,7 @@ def backend_of(module: Any) -> str:
 
 def require_known_backend(name: str) -> None:
     """Sequence parallelism, for one, replaces transformers' function."""
-    function = AttentionInterface().get(name)
+    function = ALL_ATTENTION_FUNCTIONS.get(name)
     is_known = name == "sdpa" or name == "flex_attention" or "flash" in name
     origin = getattr(function, "__module__", "")
     if name != "eager" and not (is_known and origin.startswith("transformers.")):

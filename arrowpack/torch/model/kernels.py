@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from arrowpack.errors import warn
 from arrowpack.torch.model.attention import SOFTMAX_OPTIONS, Layer, by_sequence
@@ -92,9 +92,8 @@ def flash_attention(
     options["is_causal"] = layer.causal
     options["sliding_window"] = None if layer.reach is None else layer.reach + 1
     rows = (row[None].transpose(1, 2) for row in (query, layout.paths(key), layout.paths(value)))
-    output: torch.Tensor = AttentionInterface()[layer.backend](
-        layer.module, *rows, None, **options
-    )[0]
+    function = ALL_ATTENTION_FUNCTIONS[layer.backend]
+    output: torch.Tensor = function(layer.module, *rows, None, **options)[0]
     return output[0]
 
 

@@ -87,7 +87,7 @@ class Layout:
             row = row.index_select(0, self._cells.to(row.device))
         if self._padding is not None:
             row.index_fill_(0, self._padding.to(row.device), 0)
-        return row.unflatten(0, self.shape)  # type: ignore[no-any-return, no-untyped-call]
+        return torch.unflatten(row, 0, self.shape)
 
     def _tensor(self, values: Ints) -> torch.Tensor:
         return torch.from_numpy(values).to(self.device)

@@ -28,6 +28,7 @@ class UnpackingCache(DynamicCache):
         return keys, values
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def unpack_output(output: Any, layout: Layout, backbone: Any) -> None:
     """Change the fields of a `ModelOutput` in place."""
     done: dict[int, torch.Tensor] = {}  # the last hidden state stands twice

@@ -40,7 +40,7 @@ def backbone_of(model: torch.nn.Module) -> Any:
             and one.base_model is one
             and "input_ids" in inspect.signature(type(one).forward).parameters
             and one.get_output_embeddings() is None  # type: ignore[no-untyped-call]
-            and len(list(one.children())) > 1  # OPT's head skips such a wrapper
+            and [*dict(one.named_children())] != ["decoder"]  # OPT's head skips such a wrapper
         ):
             return one
     return None

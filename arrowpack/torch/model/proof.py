@@ -112,7 +112,7 @@ class _PaddedTrial:
                 value = self.probe.run(step | given | {"use_cache": True})
             for number, one in enumerate(value if isinstance(value, tuple) else [value]):
                 if isinstance(one, torch.Tensor):
-                    found[f"{name}[{number}]" if number else name] = one.float().cpu()
+                    found[f"{name}[{number}]" if number else name] = one.detach().float().cpu()
         if self.is_left:
             found.pop("pooler_output", None)  # it is made from padding
         return found
