@@ -57,7 +57,7 @@ class Report:
     sequences_split: int = 0
     sequences_dropped: int = 0
     sequences_untrained: int = 0
-    """Packed sequences in which `labels` and the loss masks leave no token to train on."""
+    """Packed pieces in which `labels` and the loss masks leave no token to train on."""
     tokens_trained: int | None = field(default=0, compare=False)
     """Packed tokens that no loss mask excludes. None if release 0.1.0 wrote part of the output."""
     sequences_with_special_tokens: int | None = field(default=0, compare=False)
@@ -147,6 +147,13 @@ def deliver_report(report: Report, options: Options, on_report: OnReport | None)
             f"{report.sequences_empty:,} of {report.sequences:,} sequences are empty, so their ",
             Arg("group_by"),
             " groups are packed without them. To keep only complete groups, remove those first.",
+        )
+    if report.sequences_split and report.sequences_untrained:
+        warn(
+            f"After splitting, pieces with no trained token: {report.sequences_untrained:,}. A "
+            "batch of only such pieces has no loss, or NaN. To keep each answer with its prompt, "
+            "raise ",
+            *(Arg("seq_length"), ", or pass ", Arg("overflow", "drop"), "."),
         )
     if options.overflow is not None:
         return

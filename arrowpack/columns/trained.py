@@ -55,33 +55,29 @@ def _masks(sequences: Sequences) -> list[str]:
 
 
 def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
-    """The number of sequences among `pieces` in which no kept token is trained."""
-    has_budgets = pieces.budgets is not None
+    """The number of `pieces` in which no token is trained."""
     sequences, pieces = _targets(sequences, pieces)
     masks = _masks(sequences)
     if not masks:
         return 0
-    fragments, empty = sequences.fragments(pieces), 0
-    if has_budgets:
-        empty = int(np.count_nonzero(pieces.lengths == 0))
-    if fragments is not pieces or empty:
-        fragments = fragments.take(np.flatnonzero(fragments.lengths))
+    fragments = sequences.fragments(pieces)
+    if sequences.options.overflow == "split":  # nothing predicts the token after a cut
+        is_later = pieces.starts > 0
+        fragments = Pieces(pieces.rows, pieces.starts + is_later, pieces.lengths - is_later)
+    has_target = np.zeros(len(fragments.rows), np.bool_)
+    unknown = np.flatnonzero(fragments.lengths)
 
     # Answers come last, so checking the last token is enough for most sequences.
-    lasts = Pieces(
-        fragments.rows, fragments.starts + fragments.lengths - 1, np.ones_like(fragments.lengths)
-    )
-    unknown = fragments.take(np.flatnonzero(~_trained(sequences, masks, lasts)))
-    if not len(unknown.rows):
-        return empty
-    untrained_tokens = np.zeros(len(sequences.lengths), np.int64)
-    for start, stop in block_ranges(unknown.lengths * 8.0):
-        part = unknown.take(slice(start, stop))
-        trained = _trained(sequences, masks, part)
-        any_trained = np.logical_or.reduceat(trained, offsets_of(part.lengths)[:-1])
-        np.add.at(untrained_tokens, part.rows, part.lengths * ~any_trained)
-    kept = np.bincount(fragments.rows, fragments.lengths, len(untrained_tokens))
-    return empty + int(np.count_nonzero((untrained_tokens == kept) & (kept > 0)))
+    rows, starts, lengths, _ = fragments if len(unknown) == len(has_target) else fragments.take(unknown)
+    found = _trained(sequences, masks, Pieces(rows, starts + lengths - 1, np.ones_like(lengths)))
+    has_target[unknown], unknown = found, unknown[~found]
+    for start, stop in block_ranges(fragments.lengths[unknown] * 8.0) if len(unknown) else ():
+        part = fragments.take(unknown[start:stop])
+        trained, firsts = _trained(sequences, masks, part), offsets_of(part.lengths)[:-1]
+        has_target[unknown[start:stop]] = np.logical_or.reduceat(trained, firsts)
+    if len(has_target) > len(pieces.rows):
+        has_target = has_target[::2] | has_target[1::2]
+    return len(has_target) - int(np.count_nonzero(has_target))
 
 
 def _trained(sequences: Sequences, masks: list[str], fragments: Pieces) -> NDArray[np.bool_]:

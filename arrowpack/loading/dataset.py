@@ -57,8 +57,8 @@ class PackedDataset:
         return {name: quota / one.packed.report.packs for name, quota, one in found}
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of that epoch."""
-        self._epochs.current = integer("epoch", epoch, 0)
+        """Choose the order of that epoch, for its loaders and their workers too."""
+        self._epochs.current.set(epoch)
 
     def __len__(self) -> int:
         return self._epochs.length
@@ -70,7 +70,7 @@ class PackedDataset:
             raise InvalidTypeError(f"An index must be an integer, not {index!r}.") from None
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no pack {number:,} among {len(self):,}.")
-        return self._epochs[self._epochs.current, number % len(self)]
+        return self._epochs[self._epochs.current.get(), number % len(self)]
 
 
 def epochs_of(dataset: PackedDataset) -> Epochs:

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from arrowpack.loading.epoch import Epoch
 from arrowpack.loading.groups import Pack, RowGroup, RowGroups
 from arrowpack.loading.mixing import Schedule, Timeline, keep_lanes
 from arrowpack.loading.order import lane_count
@@ -36,7 +37,7 @@ class Epochs:
     def __init__(self, sources: Sequence[RowGroups], quotas: list[int], seed: int | None) -> None:
         self.sources, self.quotas, self.seed, self.length = sources, quotas, seed, sum(quotas)
         self.lanes = 1 if seed is None else lane_count(sum(one.mean_bytes for one in sources))
-        self.current = 0
+        self.current = Epoch()
         self._reader: _EpochReader | None = None
 
     def __getitem__(self, key: tuple[int, int]) -> Pack:

@@ -8,7 +8,8 @@ import torch
 
 from arrowpack.torch.batching.collator import BaseCollator
 from arrowpack.torch.checking.choice import choose_collator
-from arrowpack.torch.checking.trials import Collate, IsolationError, first_problem
+from arrowpack.torch.checking.trials import Collate, IsolationError
+from arrowpack.torch.checking.runnable import first_problem
 
 
 class Collator(BaseCollator):
@@ -43,8 +44,9 @@ class Collator(BaseCollator):
     def for_model(cls, model: torch.nn.Module, **options: Any) -> Collator:
         """The cheapest collator that `check_isolation` proves right on this model.
 
-        If no packed form is right, each sequence gets a padded row, with a warning. `options` are
-        those of `Collator`, such as `keep` and `sequence_ids`.
+        If no packed form is right, each sequence gets a padded row, with a warning. A model that
+        can't run yet, or is sharded, is proved on a small model of the same architecture. `options`
+        are those of `Collator`, such as `keep` and `sequence_ids`.
         """
         return choose_collator(model, options, cls(packed=False))
 
@@ -54,8 +56,8 @@ def check_isolation(model: torch.nn.Module, collator: Collate) -> None:
 
     It runs a few batches of some dozens of tokens, on the model's device and in its precision.
     They have targets in `labels` for an encoder-decoder model, and made-up images and videos for a
-    vision-language model. The model's mode, weights and gradients, and the random state, stay as
-    they were.
+    vision-language model. The model and the random state stay as they were. A model without weights
+    is refused.
     """
     if problem := first_problem(model, collator):
         raise IsolationError(

@@ -51,7 +51,7 @@ class PackedLoader:
         self._rank, self._ranks = _rank_and_world_size(rank, world_size)
         self._size = integer("global_batch_size", global_batch_size, self._ranks)
         self._drop_last = boolean("drop_last", drop_last)
-        self._epoch, self._start, self._received = self._epochs.current, 0, 0
+        self._epoch, self._start, self._received = self._epochs.current.get(), 0, 0
         self._require_steps()
         self._loader = DataLoader(
             cast(Any, self._epochs),
@@ -64,15 +64,17 @@ class PackedLoader:
     @property
     def packs_dropped(self) -> int:
         """In this epoch. With a seed, they are other packs in each."""
+        self._follow_epoch()
         return (len(self.dataset) - self._start) % self._size if self._drop_last else 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order. A loaded state is kept if it is of this epoch."""
-        if integer("epoch", epoch, 0) != self._epoch:
-            self._epoch, self._start, self._received = int(epoch), 0, 0
+        """Set the dataset's epoch. A loaded state is kept if it is of this epoch."""
+        self.dataset.set_epoch(epoch)
+        self._follow_epoch()
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and the packs in the steps that the loop has received. All ranks agree."""
+        self._follow_epoch()
         return {"epoch": self._epoch, "packs": self._received, "dataset": self._epochs.fingerprint}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -82,7 +84,7 @@ class PackedLoader:
                 "The state is of a dataset with other packs, shares, tokens or seed, so packs "
                 "would be lost and repeated. Open the same dataset, or start a new epoch."
             )
-        self._epoch = integer("epoch", state["epoch"], 0)
+        self.set_epoch(state["epoch"])
         self._start = self._received = integer("packs", state["packs"], 0, len(self.dataset))
         self._require_steps()
 
@@ -91,12 +93,18 @@ class PackedLoader:
         return len(self._steps(0))
 
     def __iter__(self) -> Iterator[Any]:
+        self._follow_epoch()
         self._require_steps()
         self._received = self._start
         for batch in self._loader:
             self._received = min(self._received + self._size, len(self.dataset))
             yield batch
         self._start = 0
+
+    def _follow_epoch(self) -> None:
+        """The position belongs to one epoch."""
+        if (epoch := self._epochs.current.get()) != self._epoch:
+            self._epoch, self._start, self._received = epoch, 0, 0
 
     def _steps(self, start: int) -> range:
         """The first index of each."""
@@ -134,7 +142,7 @@ class _Batches:
         self._loader = loader
 
     def __iter__(self) -> Iterator[list[tuple[int, int]]]:
-        """Each index comes with its epoch, since persistent workers don't see `set_epoch`."""
+        """Each index comes with its epoch, which then can't change within an iteration."""
         loader = self._loader
         epoch, rank, ranks = loader._epoch, loader._rank, loader._ranks
         for first in loader._steps(loader._start):

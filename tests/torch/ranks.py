@@ -42,10 +42,10 @@ def sampled(prepare):
     return [int(one) for one in (accelerator.prepare(loader) if prepare else loader)]
 
 
-def context_parallel():
+def parallel(setting):
     accelerator = accelerate.Accelerator(cpu=True)
-    # accelerate starts context parallelism only on GPUs, so its real config is put in place here.
-    accelerator.state.parallelism_config = accelerate.ParallelismConfig(cp_size=2)
+    # accelerate starts this only on GPUs, so its real config is put in place here.
+    accelerator.state.parallelism_config = accelerate.ParallelismConfig(**{setting: 2})
     try:
         Collator(packed=False)(PACKS)
         Collator()(PACKS)
@@ -69,7 +69,7 @@ if __name__ == "__main__":
         "losses": first_loss(folder, False),
         "sampled": outcome(sampled, False),
         "prepared": outcome(sampled, True),
-        "context parallel": outcome(context_parallel),
+        **{setting: outcome(parallel, setting) for setting in ("cp_size", "sp_size")},
     }
     torch.distributed.destroy_process_group()
     print(json.dumps(results))

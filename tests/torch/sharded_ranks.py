@@ -7,8 +7,8 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from arrowpack.torch import enable_packing
-from tests.torch.families import tiny_model
+from arrowpack.torch import Collator, check_isolation, enable_packing
+from tests.torch.families import form_of, tiny_model
 from tests.torch.padded import ROWS, counting, distinct, padded, with_labels
 
 SHARES = [ROWS, [ROWS[1]]]
@@ -38,7 +38,28 @@ def gap(prepare):
     return max((ours - right.grad).abs().max().item() for ours, right in pairs)
 
 
+def prove(model):
+    """After the wrapping, which the proofs must leave as it is."""
+    before = [(id(one), type(one)) for one in model.parameters()]
+    check_isolation(model, Collator.for_model(enable_packing(model)))
+    assert [(id(one), type(one)) for one in model.parameters()] == before
+    return model
+
+
+def forms():
+    """Where only the first rank has loaded the weights."""
+    found = []
+    for family in ("llama", "bloom"):
+        model = tiny_model(family)
+        for weight in model.parameters() if distributed.get_rank() else ():
+            weight.data.zero_()
+        found.append(form_of(Collator.for_model(model)))
+    return found
+
+
 CASES = {
+    "proved under DDP": lambda model: prove(torch.nn.parallel.DistributedDataParallel(model)),
+    "proved under FSDP2": lambda model: prove(shard(model)),
     "DDP": lambda model: torch.nn.parallel.DistributedDataParallel(enable_packing(model)),
     "FSDP2": lambda model: shard(enable_packing(model)),
 }
@@ -46,5 +67,6 @@ CASES = {
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     gaps = {name: gap(prepare) for name, prepare in CASES.items()}
+    assert forms() == ["Positions", "One padded row per sequence"]
     distributed.destroy_process_group()
     print(json.dumps(gaps))

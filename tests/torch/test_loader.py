@@ -1,3 +1,4 @@
+import copy
 import json
 from itertools import islice
 
@@ -165,3 +166,23 @@ def test_the_mix_of_the_docs(packed, tmp_path, monkeypatch):
     assert scope["dataset"].passes["web/"] / scope["dataset"].passes["code/"] == pytest.approx(
         7 / 3, 1e-4
     )
+
+
+def test_the_dataset_owns_the_epoch(dataset):
+    loader = PackedLoader(dataset, 38)
+    [first] = map(numbers, loader)
+    dataset.set_epoch(1)
+    assert loader.state_dict()["epoch"] == 1 > loader.state_dict()["packs"]
+    assert [*map(numbers, loader)] == [numbers(dataset)] != [first]
+    copied = copy.deepcopy(dataset)
+    loader.set_epoch(0)
+    assert numbers(dataset) == first != numbers(copied)
+
+
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_the_epoch_reaches_the_persistent_workers_of_any_loader(dataset, start):
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": start}
+    loader = torch.utils.data.DataLoader(dataset, 38, collate_fn=list, **options)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        assert [*map(numbers, loader)] == [numbers(dataset)]

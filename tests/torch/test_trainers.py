@@ -36,8 +36,9 @@ def test_a_sharded_loader_gives_every_pack_or_refuses_to_be_prepared(results):
     assert all("accelerator.prepare would shard it again" in rank["prepared"] for rank in results)
 
 
-def test_context_parallelism_is_refused(results):
-    assert all("cp_size" in rank["context parallel"] for rank in results)
+@pytest.mark.parametrize("setting", ["cp_size", "sp_size"])
+def test_cutting_rows_among_ranks_is_refused(results, setting):
+    assert all(f"Set {setting}=1" in rank[setting] for rank in results)
 
 
 @pytest.mark.parametrize("settings", [{}, {"flash_attention": True}, {"keep": ["id"]}])

@@ -149,6 +149,8 @@ def _false_counts(packed: PackedOutput, report: Report, packs: Mapping[File, int
                 if (one := stored.get(column)) != (other := report.budgets.get(column)):
                     yield f"The stored report has {one} for {column!r}, but the data has {other}."
         elif stored not in (None, found := getattr(report, name)):
+            if name == "sequences_untrained" and report.sequences_split and stored < found:
+                continue  # releases before 0.3 counted whole sequences
             yield f"The stored report has {name} {stored:,}, but the data has {found:,}."
     listed = {part.name: part.packs for part in packed.parts}
     for file, found in packs.items():

@@ -14,9 +14,11 @@ from arrowpack.columns.segments import Segments
 from arrowpack.columns.trained import IGNORED, is_trained
 from arrowpack.errors import InvalidValueError, warn
 from arrowpack.options import IGNORE_INDEX
-from arrowpack.torch.batching.forms import Form, PaddedRows
+from arrowpack.torch.batching.forms import Form, PaddedRows, boundaries
 from arrowpack.torch.batching.grid import Grid
 from arrowpack.torch.batching.guards import check_single_stream, refuse_dropped_inputs
+from arrowpack.torch.batching.link import Link, Setup
+from arrowpack.torch.batching.trainers import warn_of_grid, warn_of_removed_masks
 from arrowpack.torch.batching.masks import Attention
 from arrowpack.torch.batching.rows import PackedRows
 from arrowpack.torch.batching.settings import Settings, Traits, form_of
@@ -32,11 +34,12 @@ PADDING_COST = (
 )
 
 
-def token_batch(settings: Settings, traits: Traits, given: PackedRows) -> dict[str, Any]:
+def token_batch(settings: Settings, traits: Traits, given: PackedRows, link: Link, setup: Setup) -> dict[str, Any]:
     vision, form = traits.vision, form_of(settings, traits)
     handled = vision.columns | {TOKEN_TYPES} if vision else set()
     keep = [name for name in settings.keep if name not in handled]
     check_single_stream(given)
+    warn_of_removed_masks(link, setup, given)
     refuse_dropped_inputs(given, {"token_type_ids", *handled, *keep}, traits.inputs)
     media = Media(vision, given) if vision else None
     keeps_pixels = traits.inputs is not None and any("pixel_" in name for name in keep)
@@ -47,15 +50,24 @@ def token_batch(settings: Settings, traits: Traits, given: PackedRows) -> dict[s
             f"batch that has some gets a padded row of its own. {PADDING_COST}"
         )
 
-    grid, place = lay_out(given, form, settings.seq_length)
-    if form.packed and traits.link:
-        traits.link.check(grid)
+    grid, place = lay_out(given, form, settings.seq_length, form.packed and not traits.drops_padding)
+    if form.packed and traits.inputs is not None:
+        warn_of_grid(link, setup, grid)
+    labels = _labels(given, media)
+    if "labels" in (traits.inputs or ()) and labels.max() == IGNORE_INDEX:
+        link.warn_once(
+            "targets",
+            "A batch has no token to train on, so its mean loss is NaN. Remove the sequences that "
+            "have none, or use larger batches.",
+        )
     start = given.first_position() if settings.position_start is None else settings.position_start
     batch: dict[str, Any] = {
         "input_ids": place(given.input_ids, settings.pad_token_id),
-        "labels": place(_labels(given, media), IGNORE_INDEX),
+        "labels": place(labels, IGNORE_INDEX),
         **form.inputs(grid, Attention(settings.causal, traits.layers, settings.mask_dtype), start),
     }
+    if form.packed and traits.spare_boundaries:
+        batch |= boundaries(grid)
     if "token_type_ids" in given.names:
         batch["token_type_ids"] = place(given.integers("token_type_ids"), 0)
     if settings.causal:
@@ -75,9 +87,8 @@ def token_batch(settings: Settings, traits: Traits, given: PackedRows) -> dict[s
     return batch
 
 
-def lay_out(given: PackedRows, form: Form, width: int | None) -> tuple[Grid, Place]:
-    """Packed rows keep the padding that was stored in them."""
-    if form.packed:
+def lay_out(given: PackedRows, form: Form, width: int | None, keeps_padding: bool) -> tuple[Grid, Place]:
+    if keeps_padding:
         segments = Segments(*map(np.concatenate, zip(*given.segments, strict=True)))
         counts = np.array([len(row.lengths) for row in given.segments])
         return (grid := Grid(segments, form.rows(counts), width)), grid.place

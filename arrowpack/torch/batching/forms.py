@@ -16,6 +16,8 @@ from arrowpack.torch.batching.grid import Grid
 from arrowpack.torch.batching.masks import Attention, MaskEncoding, attention_mask
 from arrowpack.util.arrays import Ints, offsets_of
 
+BOUNDARIES = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+
 
 @dataclass(frozen=True)
 class Form:
@@ -59,17 +61,21 @@ class Positions(Form):
 
 
 class Boundaries(Form):
-    """One row, with the boundaries that flash attention and recurrent kernels take."""
+    """With the boundaries that flash attention and recurrent kernels take."""
 
     flash_attention = True
 
+    def suits(self, uses_flash: bool, is_seq2seq: bool) -> bool:
+        return not is_seq2seq and (self.flatten or uses_flash)
+
     def inputs(self, grid: Grid, attention: Attention, first_position: int) -> dict[str, Any]:
-        found = super().inputs(grid, attention, first_position)
-        for side in "qk":
-            offsets = offsets_of(grid.lengths).astype(np.int32)
-            found[f"cu_seq_lens_{side}"] = torch.from_numpy(offsets)
-            found[f"max_length_{side}"] = int(grid.lengths.max())
-        return found
+        return super().inputs(grid, attention, first_position) | boundaries(grid)
+
+
+def boundaries(grid: Grid) -> dict[str, Any]:
+    """Of all rows, end to end."""
+    offsets = (torch.from_numpy(offsets_of(grid.lengths).astype(np.int32)) for _ in "qk")
+    return dict(zip(BOUNDARIES, (*offsets, *[int(grid.lengths.max())] * 2), strict=True))
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,7 @@ PACKED_FORMS = (
     Boundaries(),
     Positions(),
     Boundaries(seq_idx=True),
+    Boundaries(flatten=False),
     Masks(flatten=False),
     Masks(flatten=False, encoding="boolean"),
     Masks(flatten=False, encoding="3d"),

@@ -43,8 +43,6 @@ def check_single_stream(given: PackedRows) -> None:
             "such a model, use Collator.for_model(model). For any other, join each source and "
             "target in 'input_ids', and pack without a budget for 'labels'."
         )
-    if not given.rows[0].keys() & {SEQ_LENGTHS, *IGNORED}:
-        _log_removed_columns()
 
 
 def check_two_streams(given: PackedRows) -> None:
@@ -76,15 +74,6 @@ def warn_if_positions_are_ignored() -> None:
                 f"position_ids, so that packed sequences attend to each other. Upgrade to {least}, "
                 "or use Collator.for_model(model)."
             )
-
-
-@functools.cache
-def _log_removed_columns() -> None:
-    """Log once per process. A collator can't tell whether a loss mask was removed."""
-    logging.getLogger("arrowpack").warning(
-        "The packed rows have lost columns on the way to the collator, and every token is trained "
-        "on. If the data has completion_mask or assistant_masks, set remove_unused_columns=False."
-    )
 
 
 @functools.cache

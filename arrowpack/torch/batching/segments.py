@@ -38,6 +38,12 @@ def integers_of(row: Row, name: str, count: int | None = None) -> Ints:
 
 def segments_of(row: Row, width: int) -> Segments:
     """Padding is found from lengths and segment ids, never from token values."""
+    for name in (POSITION_IDS, SEGMENT_IDS):
+        if hasattr(row.get(name), "__len__") and len(row[name]) > width:
+            raise InvalidValueError(
+                f"A row has {width} tokens, but {len(row[name])} values in {name!r}. If the "
+                "trainer truncates rows, set its max_length=None."
+            )
     pieces = integers_of(row, SEQ_LENGTHS) if SEQ_LENGTHS in row else None
     if pieces is not None:
         pieces = pieces[pieces != 0]  # such a piece has tokens only in another stream
@@ -64,8 +70,8 @@ def segments_of(row: Row, width: int) -> Segments:
     if pieces is None:
         raise InvalidValueError(
             f"The rows have only the columns {list(row)}, so nothing tells where one sequence ends "
-            "and the next begins. Set remove_unused_columns=False in the training arguments, or "
-            "pack with position_ids=True."
+            "and the next begins. If they aren't packed, pack them with arrowpack.pack_dataset: an "
+            "evaluation set needs that too. If they are, set remove_unused_columns=False."
         )
     raise InvalidValueError(
         f"{SEQ_LENGTHS!r} counts {pieces.sum()} tokens, but the row has {width}, and no column "

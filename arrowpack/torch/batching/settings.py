@@ -12,7 +12,6 @@ import torch
 from arrowpack.errors import InvalidValueError
 from arrowpack.options import IGNORE_INDEX, MAX_SEQ_LENGTH
 from arrowpack.torch.batching.forms import Form, PaddedRows, form_with
-from arrowpack.torch.batching.link import ModelLink
 from arrowpack.torch.batching.masks import LayerType
 from arrowpack.torch.batching.vision import Vision
 from arrowpack.util.arrays import Ints, offsets_of
@@ -79,13 +78,22 @@ class Traits:
     vision: Vision | None = None
     form: Form | None = None
     """The packed form that was proved on it."""
-    link: ModelLink | None = field(default=None, compare=False)
+    backends: frozenset[str] = frozenset()
+    """The attention back ends under which that form is right. "flash" stands for all versions."""
+    spare_boundaries: bool = False
+    """Add the boundaries that only flash attention would need."""
+    needs_packing: bool = False
+    """The form is right only under `enable_packing`."""
+    drops_padding: bool = False
+    """Leave out the padding that is stored in packs."""
+    follows_dtype: bool = False
+    """Masks get the type that the model has when the batch is made."""
 
 
 def form_of(settings: Settings, traits: Traits) -> Form:
     flatten, flash = settings.flatten, bool(settings.flash_attention)
     mask = not (flatten and settings.causal) if settings.mask is None else bool(settings.mask)
-    if flash and (mask or not (settings.packed and flatten)):
+    if flash and (mask or not settings.packed):
         raise InvalidValueError(
             "flash_attention takes boundaries, not a mask, so it needs flatten=True and "
             "causal=True."

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from arrowpack.errors import InvalidTypeError
+from arrowpack.torch.batching.link import text_config
 from arrowpack.torch.batching.masks import LayerType, layer_types
 from arrowpack.torch.checking.state import changed
 from arrowpack.torch.results import DECODER_SEQUENCE_IDS, SEQUENCE_IDS
@@ -24,14 +25,14 @@ _LIMITS = (
     "expert_capacity",  # Switch Transformers drops the tokens of a row that pass it
 )
 _FLOAT32_TOLERANCE = 3e-5
+IDS = 4096
+"""Random tokens are below this."""
 
 
 class Probe:
     def __init__(self, model: Any) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise InvalidTypeError(f"Expected a torch model, not {type(model).__name__}.")
         self.model = model
-        # PEFT, DDP and torch.compile wrap the transformers model.
+        # PEFT wraps the transformers model.
         inner: Any = pretrained_in(model) or model
         self.inner = inner
         self.name = type(self.inner).__name__
@@ -42,13 +43,13 @@ class Probe:
         )
         self.output_column = "labels" if self.is_seq2seq else "input_ids"
         """The column whose shape the model's output has."""
-        self.config = self._encoder_config = _text_config(self.root_config)
+        self.config = self._encoder_config = text_config(self.root_config)
         self.embedding = self._decoder_embedding = _input_embedding(self.inner)
         self.vocabulary_size: int = (
             getattr(self.config, "vocab_size", 0) or self.embedding.num_embeddings
         )
         if self.is_seq2seq:
-            self._encoder_config = _text_config(getattr(self.root_config, "encoder", self.config))
+            self._encoder_config = text_config(getattr(self.root_config, "encoder", self.config))
             self.embedding = _input_embedding(inner.get_encoder())
             self._decoder_embedding = _input_embedding(inner.get_decoder())
             self.vocabulary_size = min(
@@ -82,7 +83,7 @@ class Probe:
             **getattr(self.config, "__dict__", {}),
         }
         special = [value for name, value in settings.items() if name.endswith(("_id", "_index"))]
-        ids = np.arange(min(size // 8, 1000), min(size, 20_000))
+        ids = np.arange(min(size // 8, 1000), min(size, IDS))
         ids = ids[~np.isin(ids, [one for one in special if isinstance(one, int)])]
         return list(self._random.choice(ids, count, replace=len(ids) < count).tolist())
 
@@ -206,7 +207,3 @@ def _input_embedding(model: Any) -> Any:
         if isinstance(module, torch.nn.Embedding):
             return module
     raise InvalidTypeError(f"{type(model).__name__} has no embedding, so it takes no input_ids.")
-
-
-def _text_config(config: Any) -> Any:
-    return config.get_text_config() if hasattr(config, "get_text_config") else config

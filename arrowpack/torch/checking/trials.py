@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ import torch
 
 from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
 from arrowpack.errors import ArrowpackError, ArrowpackWarning, InvalidValueError
-from arrowpack.torch.batching.collator import BaseCollator, traits_of, with_traits
+from arrowpack.torch.batching.collator import BaseCollator, traits_of, with_link, with_traits
+from arrowpack.torch.batching.link import Link, Setup
 from arrowpack.torch.batching.media import Array
 from arrowpack.torch.batching.vision import TOKEN_TYPES
 from arrowpack.torch.checking.images import MediaExample, find_examples
@@ -29,6 +31,8 @@ _PACKS = ((5, 17, 3), (4, 9))
 """The lengths in each probe pack. Some pass the shortened windows, and none starts on a chunk."""
 _TARGETS = ((8, 11, 4), (3, 13))
 _WATCHED = (1, 4)
+LONGEST = 1
+"""The sequence on which settings are tried."""
 _TOKEN_COLUMNS = ("input_ids", "labels", "token_type_ids", TOKEN_TYPES)
 
 
@@ -70,6 +74,20 @@ class Trial:
         self.sequences = list(chain(*packs))
         self.columns = {name for inputs in self.sequences for name in inputs}
         self.alone = [probe.run(inputs)[0] for inputs in self.sequences]
+
+    def again(self) -> Trial:
+        """The same trial, on the model as it is now."""
+        trial = copy.copy(self)
+        trial.alone = [self.probe.run(inputs)[0] for inputs in self.sequences]
+        return trial
+
+    def is_sensitive(self) -> bool:
+        """Whether outputs depend on earlier tokens. If not, no leak would show."""
+        inputs, right = self.sequences[LONGEST], self.alone[LONGEST]
+        ids = inputs["input_ids"].copy()
+        ids[0, :-1] = self.probe.tokens(ids.size - 1)
+        last = self.probe.run({**inputs, "input_ids": ids})[0, -1]
+        return not right.isnan().any() and bool(errors(last, right[-1]) > 1e-5)
 
     def problem(self, collator: Collate) -> Problem | None:
         """What is wrong with the collator's batches, if anything."""
@@ -118,12 +136,12 @@ class Trial:
         decoder = traits.decoder
         traits = replace(
             traits,
-            link=None,
             inputs=traits.inputs or frozenset(["use_cache"]),
             layers=shortened(traits.layers, collator.causal),
             decoder=decoder and replace(decoder, layers=shortened(decoder.layers, True)),
         )
         keep = [name for name in collator.keep if name in self.columns]
+        collator = with_link(collator, Link(fixed=Setup(removed_masks=frozenset())))
         return with_traits(collator, traits, keep=keep, seq_length=None)
 
 
@@ -172,34 +190,9 @@ class MediaTrial(Trial):
         return Mismatch(f"the batch lacks {dropped[0]!r}") if dropped else None
 
 
-def first_problem(model: Any, collator: Collate) -> Problem | None:
-    """Run the trial on text, and one for each kind of pixels that the collator takes."""
-    probe, longest, passed = Probe(model), None, None
-    if isinstance(collator, BaseCollator):  # it refuses the pixels that it doesn't pass on
-        vision, longest = traits_of(collator).vision, collator.seq_length
-        passed = {*collator.keep, *(vision.columns if vision else ())}
-    with text_trial(probe, longest) as text:
-        examples = [one for one in find_examples(probe) if passed is None or passed & {*one.inputs}]
-        trials = [text, *(MediaTrial(probe, example) for example in examples)]
-        return next(filter(None, (trial.problem(collator) for trial in trials)), None)
-
-
-@contextmanager
-def text_trial(probe: Probe, longest: int | None) -> Iterator[Trial]:
-    """The trial on text. While this is open, the model has short windows and is in eval mode."""
-    with on_trial(probe.model, probe.config), probe.with_short_windows(longest):
-        streams = {"input_ids": _PACKS} | ({"labels": _TARGETS} if probe.is_seq2seq else {})
-        packs = _random_packs(probe, streams)
-        try:
-            trial = (Seq2SeqTrial if probe.is_seq2seq else Trial)(probe, packs)
-        except ArrowpackError:
-            raise
-        except Exception as error:
-            raise InvalidValueError(
-                f"{probe.name} fails on {' and '.join(streams)} alone, so it can't be checked: "
-                f"{error}"
-            ) from error
-        yield trial
+def text_trial(probe: Probe) -> Trial:
+    streams = {"input_ids": _PACKS} | ({"labels": _TARGETS} if probe.is_seq2seq else {})
+    return (Seq2SeqTrial if probe.is_seq2seq else Trial)(probe, _random_packs(probe, streams))
 
 
 def _random_packs(

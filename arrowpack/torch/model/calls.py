@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from arrowpack.torch.batching.trainers import sequence_parallelism
+from arrowpack.torch.batching.forms import BOUNDARIES
+from arrowpack.torch.batching.link import sequence_parallelism
 from arrowpack.torch.model.dispatch import PACKED, Packed
 from arrowpack.torch.model.layout import Layout, Sequences
 from arrowpack.torch.model.outputs import UnpackingCache
@@ -26,8 +27,7 @@ from arrowpack.torch.model.sequences import (
 CACHES = ("cache", "past_key_values")
 OUTPUTS = ("output_hidden_states", "output_router_logits")
 """The optional outputs that a packed call can give."""
-_FLASH = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-_KNOWN = {"input_ids", "attention_mask", "position_ids", "labels", *OUTPUTS, *_FLASH}
+_KNOWN = {"input_ids", "attention_mask", "position_ids", "labels", *OUTPUTS, *BOUNDARIES}
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def pack_call(
     if layout.size == ids.size and len(sequences.starts) == len(ids):
         return None
 
-    packed = {name: value for name, value in given.items() if name not in (*_FLASH, *CACHES)}
+    packed = {name: value for name, value in given.items() if name not in (*BOUNDARIES, *CACHES)}
     packed |= {name: layout.pack(given[name]) for name in ("input_ids", *per_token)}
     packed[PACKED] = Packed(layout, rules.causal)
     axes = () if given.get("position_ids") is None else given["position_ids"].shape[:-2]
@@ -162,7 +162,7 @@ def _sequences(
     end = (found.first_positions + found.lengths).max()
     if rules.scales_with_width and positions.max() >= max(rules.relative_up_to, end):
         raise CantPackError("padding that changes the rotary frequencies")
-    for name in _FLASH[:2]:
+    for name in BOUNDARIES[:2]:
         edges = given.get(name)
         if edges is not None and not np.array_equal(_array(edges), [*found.starts, ids.size]):
             raise CantPackError(f"{name} that differ from the positions")

@@ -15,6 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from arrowpack.torch.batching.link import backend_of, is_flash
+from arrowpack.torch.checking.backends import LIKE_FLASH
 from arrowpack.torch.batching.masks import layer_types
 from arrowpack.torch.model.attention import Layer
 from arrowpack.torch.model.kernels import attend
@@ -65,33 +67,17 @@ class Route(NamedTuple):
         self.module.config = getattr(self.module.config, "viewed", self.module.config)
 
 
-def attention_modules(model: torch.nn.Module) -> list[Any]:
-    """Those that take their function from transformers' `AttentionInterface`."""
-
-    def names(module: torch.nn.Module) -> tuple[str, ...]:
-        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-        return code.co_names if code and hasattr(module, "config") else ()
-
-    return [one for one in model.modules() if "ALL_ATTENTION_FUNCTIONS" in names(one)]
-
-
 def route(module: Any) -> Route:
     module.config = _ConfigView(module.config)
     return Route(module, module.register_forward_pre_hook(_note_call, with_kwargs=True))
 
 
-def backend_of(module: Any) -> str:
-    config = getattr(module.config, "viewed", module.config)
-    return getattr(config, "_attn_implementation", None) or "eager"
-
-
-def require_known_backend(name: str) -> None:
+def known_backend(module: Any) -> str:
     """Sequence parallelism, for one, replaces transformers' function."""
-    function = ALL_ATTENTION_FUNCTIONS.get(name)
-    is_known = name == "sdpa" or name == "flex_attention" or "flash" in name
-    origin = getattr(function, "__module__", "")
-    if name != "eager" and not (is_known and origin.startswith("transformers.")):
-        raise CantPackError(f"an attention function {name!r} that isn't one of transformers' own")
+    name = backend_of(getattr(module.config, "viewed", module.config))
+    if not (name in ("sdpa", "eager", "flex_attention") or is_flash(name)):
+        raise CantPackError(f"the attention function {name}")
+    return "sdpa" if name == LIKE_FLASH else name
 
 
 def _note_call(_module: Any, _args: Any, kwargs: dict[str, Any]) -> None:
@@ -115,7 +101,7 @@ def _attention(
             raise CantPackError(f"attention with a {name} of its own")
     if not query.shape[2] == key.shape[2] == packed.layout.size:
         raise CantPackError("attention to other keys than its tokens")
-    layer = Layer(module, backend_of(module), packed.causal, _reach(module, packed), options)
+    layer = Layer(module, known_backend(module), packed.causal, _reach(module, packed), options)
     rows = (one.squeeze(0).transpose(0, 1) for one in (query, key, value))
     return attend(layer, packed.layout, *rows)[None], None
 

@@ -18,12 +18,8 @@ from transformers import PreTrainedModel
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch.batching.link import PACKING
 from arrowpack.torch.model.calls import CACHES, Rules, has_packs, pack_call
-from arrowpack.torch.model.dispatch import (
-    attention_modules,
-    backend_of,
-    require_known_backend,
-    route,
-)
+from arrowpack.torch.checking.backends import attention_modules
+from arrowpack.torch.model.dispatch import known_backend, route
 from arrowpack.torch.model.layout import Layout
 from arrowpack.torch.model.outputs import unpack_output
 from arrowpack.torch.model.sequences import CantPackError
@@ -70,8 +66,8 @@ class Packing:
     def pack(self, backbone: Any, given: dict[str, Any]) -> PackedCall | None:
         if given.get("input_ids") is None:
             raise CantPackError("inputs_embeds")
-        for backend in {backend_of(one.module) for one in self._routes}:
-            require_known_backend(backend)
+        for one in self._routes:
+            known_backend(one.module)
         return pack_call(backbone, self.rules, {*self._names}, given)
 
     def run(self, backbone: Any, call: PackedCall) -> Any:
@@ -83,6 +79,9 @@ class Packing:
             output = self.ordinary(backbone)(**packed | ({} if as_dict else {"return_dict": True}))
         unpack_output(output, layout, backbone)
         return output if as_dict else output.to_tuple()
+
+    def copy_to(self, twin: torch.nn.Module) -> None:
+        Packing(backbone_of(twin), self.rules)
 
     def remove(self, backbone: Any) -> None:
         """If a later wrapper holds this `forward`, it stays there and does nothing."""

@@ -15,9 +15,10 @@ from transformers import Cache
 from arrowpack.torch.batching.collator import BaseCollator, with_traits
 from arrowpack.torch.checking.choice import needs
 from arrowpack.torch.checking.probe import Probe, errors
-from arrowpack.torch.checking.trials import Crash, Mismatch, Problem, crash, text_trial
+from arrowpack.torch.checking.trials import Crash, Mismatch, Problem, crash
 from arrowpack.torch.model.calls import CACHES, OUTPUTS, Rules
-from arrowpack.torch.model.dispatch import attention_modules
+from arrowpack.torch.checking.backends import attention_modules
+from arrowpack.torch.checking.runnable import open_trial
 from arrowpack.torch.model.packing import Packing, backbone_of
 from arrowpack.torch.model.sequences import CantPackError, Counting, default_positions
 
@@ -33,8 +34,9 @@ def prove(model: torch.nn.Module, share_prefixes: bool) -> Rules | Problem:
         return Crash("it has an encoder and a decoder")
     if backbone is None or not attention_modules(backbone):
         return Crash("its attention, if it has any, doesn't use transformers' AttentionInterface")
-    probe = Probe(backbone)
-    with text_trial(probe, None) as text:
+    # A flash kernel is checked at its first use, so it need not run yet.
+    with open_trial(model, part=backbone_of, avoids_flash=True) as text:
+        probe = text.probe
         settings, traits = needs(text)
         causal = settings["causal"]
         flat = with_traits(BaseCollator(packed=False), traits, packed=True, mask=False, **settings)
@@ -42,7 +44,7 @@ def prove(model: torch.nn.Module, share_prefixes: bool) -> Rules | Problem:
         heads = " ".join(type(one).__name__ for one in model.modules())
         rules = Rules(causal, causal and share_prefixes, pad=settings["pad_token_id"])
         rules = _with_positions(rules, probe, left)
-        with _packing(backbone, rules) as packing:
+        with _packing(probe.model, rules) as packing:
             problem = right.problem(packing) or left.problem(packing) or text.problem(flat)
             if problem:
                 return problem

@@ -1,0 +1,78 @@
+"""Running a trial under another attention back end than the model's own."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+LIKE_FLASH = "arrowpack_flash"
+"""A back end that reads what flash attention reads, on any device and in any precision."""
+
+
+def attention_modules(model: torch.nn.Module) -> list[Any]:
+    """Those that take their function from transformers' `AttentionInterface`."""
+
+    def names(module: torch.nn.Module) -> tuple[str, ...]:
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        return code.co_names if code and hasattr(module, "config") else ()
+
+    return [one for one in model.modules() if "ALL_ATTENTION_FUNCTIONS" in names(one)]
+
+
+def plain_backend(model: Any) -> str:
+    return "sdpa" if getattr(model, "_supports_sdpa", False) else "eager"
+
+
+@contextmanager
+def using_backend(model: torch.nn.Module, name: str) -> Iterator[None]:
+    """It affects only the `attention_modules`."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(LIKE_FLASH, _like_flash)
+    AttentionMaskInterface.register(LIKE_FLASH, AttentionMaskInterface()["flash_attention_2"])
+    configs: list[Any] = [vars(one).get("config") for one in model.modules()]
+    # Outermost first, because a config passes the setting on to those inside it.
+    saved = [(one, one._attn_implementation) for one in configs if hasattr(one, "sub_configs")]
+    try:
+        for config, _ in saved:
+            config._attn_implementation = name
+        yield
+    finally:
+        for config, own in saved:
+            config._attn_implementation = own
+
+
+def _like_flash(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """It finds the sequences in the order in which transformers' flash function does."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    rows, _, width, _ = key.shape
+    cells = torch.arange(rows * width, device=key.device).view(rows, width)
+    edges, positions = options.get("cu_seq_lens_k"), options.get("position_ids")
+    numbers = torch.zeros_like(cells)
+    if attention_mask is not None:
+        numbers = attention_mask.view(rows, width)
+    elif edges is not None:
+        numbers = torch.bucketize(cells, edges.long(), right=True)
+    elif positions is not None and rows == 1:
+        numbers = (positions == positions.min()).view(1, width).cumsum(1)
+    seen = numbers[:, :, None] == numbers[:, None, :]
+    if query.shape[2] != width:  # attention to an encoder
+        seen = seen[:, :1]
+    elif module.is_causal if options.get("is_causal") is None else options["is_causal"]:
+        seen = seen.tril()
+    if window := options.get("sliding_window"):
+        seen = seen.triu(1 - window).tril(window - 1)
+    scaling = options.get("scaling")
+    return sdpa_attention_forward(module, query, key, value, seen[:, None], scaling=scaling)
