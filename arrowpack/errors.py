@@ -149,6 +149,20 @@ def naming(file: object) -> Iterator[None]:
         raise error_type(f"{file}: ", *error.parts) from None
 
 
+def failing_rows(check: Callable[[Any], object], rows: Any, first: int = 0) -> list[RowError]:
+    """The error of each row on which `check` fails. They are found by halving a list or a table."""
+    try:
+        check(rows)
+    except RowError as error:
+        if len(rows) == 1:
+            return [error.at(first)]
+        half = len(rows) // 2
+        return failing_rows(check, rows[:half], first) + failing_rows(
+            check, rows[half:], first + half
+        )
+    return []
+
+
 def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 

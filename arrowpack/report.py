@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from arrowpack.errors import Arg, InvalidValueError, warn
+from arrowpack.notes import warn_of_notes
 from arrowpack.options import NO_LIMIT, Options
 from arrowpack.util.checks import integer
 
@@ -35,6 +37,13 @@ class BudgetUse:
 
 
 _USES = ("total_in", "total_out", "sequences_truncated")
+
+
+@dataclass(frozen=True)
+class BadRow:
+    file: str
+    row: int
+    cause: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +75,20 @@ class Report:
     """No packing of these pieces has fewer packs. Only input planned as a whole has one."""
     budgets: dict[str, BudgetUse] = field(default_factory=dict, hash=False)
     """By column. The counts of tokens above are those of the first stream."""
+    row_formats: dict[str, int] = field(default_factory=dict, compare=False)
+    """For text: the rows that were read in each format."""
+    columns_unread: list[str] = field(default_factory=list, compare=False)
+    eos_token: str | None = field(default=None, compare=False)
+    """The token that was added to text without a chat template."""
+    notes: dict[str, int] = field(default_factory=dict, compare=False)
+    """What else was left out or assumed, and how often."""
+    rows_skipped: int = field(init=False, compare=False)
+    bad_rows: list[BadRow] = field(default_factory=list, compare=False, repr=False)
+    """Those that `max_bad_rows` skipped. They are not among `sequences`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens_dropped", self.tokens_in - self.tokens_out)
+        object.__setattr__(self, "rows_skipped", len(self.bad_rows))
         filled = fill_ratio(self.tokens_out, self.packs, self.seq_length)
         object.__setattr__(self, "efficiency", filled)
         budgets = {
@@ -86,6 +106,13 @@ class Report:
         for name in _LATER_COUNTS:
             counts = getattr(self, name), getattr(other, name)
             sums[name] = None if None in counts else sum(counts)
+        for name in _TALLIES:
+            sums[name] = dict(
+                sorted((Counter(vars(self)[name]) + Counter(vars(other)[name])).items())
+            )
+        sums["bad_rows"] = self.bad_rows + other.bad_rows
+        sums["columns_unread"] = list(dict.fromkeys(self.columns_unread + other.columns_unread))
+        sums["eos_token"] = self.eos_token or other.eos_token
         # Two parts might share packs, so their bounds don't add up.
         bounds = [report.lower_bound for report in (self, other) if report.sequences]
         bound = bounds[0] if len(bounds) == 1 else None
@@ -95,13 +122,14 @@ class Report:
         return Report(seq_length=self.seq_length, lower_bound=bound, budgets=budgets, **sums)
 
 
-_LATER_COUNTS = [f.name for f in fields(Report) if not f.compare]
+_LATER_COUNTS = "tokens_trained", "sequences_with_special_tokens"
 """Not in format 1. They are left out of `==`, so that comparisons written for 0.1.0 still hold."""
 _COUNTS = [
     f.name
     for f in fields(Report)
-    if f.init and f.name not in ("seq_length", "lower_bound", "budgets", *_LATER_COUNTS)
+    if f.init and f.compare and f.name not in ("seq_length", "lower_bound", "budgets")
 ]
+_TALLIES = "row_formats", "notes"
 
 OnReport = Callable[[Report], object]
 
@@ -129,8 +157,18 @@ def report_from_json(stored: Mapping[str, Any]) -> Report:
         )
         for name, use in dict(stored.get("budgets", {})).items()
     }
+    for name in _TALLIES:
+        counts[name] = {
+            key: integer(name, one, 0) for key, one in dict(stored.get(name, {})).items()
+        }
+    counts["bad_rows"] = [BadRow(**one) for one in stored.get("bad_rows", ())]
+    counts["columns_unread"] = list(stored.get("columns_unread", ()))
+    counts["eos_token"] = stored.get("eos_token")
     report = Report(seq_length=integer("seq_length", stored["seq_length"], 1), **counts)
-    # These two follow from the others. They are taken as stored, so that `verify` can check them.
+    # These follow from the others. They are taken as stored, so that `verify` can check them.
+    object.__setattr__(
+        report, "rows_skipped", integer("rows_skipped", stored.get("rows_skipped", 0), 0)
+    )
     object.__setattr__(
         report, "tokens_dropped", integer("tokens_dropped", stored["tokens_dropped"], 0)
     )
@@ -142,18 +180,12 @@ def deliver_report(report: Report, options: Options, on_report: OnReport | None)
     """Give the report to the caller, and warn of losses that the caller didn't choose."""
     if on_report is not None:
         on_report(report)
+    warn_of_notes(report.notes)
     if options.group_by is not None and report.sequences_empty:
         warn(
             f"{report.sequences_empty:,} of {report.sequences:,} sequences are empty, so their ",
             Arg("group_by"),
             " groups are packed without them. To keep only complete groups, remove those first.",
-        )
-    if report.sequences_split and report.sequences_untrained:
-        warn(
-            f"After splitting, pieces with no trained token: {report.sequences_untrained:,}. A "
-            "batch of only such pieces has no loss, or NaN. To keep each answer with its prompt, "
-            "raise ",
-            *(Arg("seq_length"), ", or pass ", Arg("overflow", "drop"), "."),
         )
     if options.overflow is not None:
         return

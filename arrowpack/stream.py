@@ -157,12 +157,13 @@ def _with_plain_lists(table: pa.Table, options: Options) -> pa.Table:
 def _pack_and_report(
     tables: Iterable[pa.Table], options: Options, window: int, on_report: OnReport | None
 ) -> Iterator[pa.RecordBatch]:
-    total, warned = summed([], options), (0, 0)
+    total, warned = summed([], options), (0, 0, 0)
 
     def warn_of_new_losses() -> None:
         nonlocal warned
         dropped = total.tokens_dropped + sum(use.total_dropped for use in total.budgets.values())
-        losses = dropped, total.sequences_empty * (options.group_by is not None)
+        emptied = total.sequences_empty * (options.group_by is not None)
+        losses = dropped, emptied, sum(total.notes.values())
         if losses != warned:
             deliver_report(total, options, None)
             warned = losses

@@ -10,9 +10,11 @@ import pyarrow as pa
 
 from arrowpack.batches import through_arrow
 from arrowpack.columns.assemble import Assembly
+from arrowpack.columns.pairs import has_pairs, pair_notes
 from arrowpack.columns.sequences import Sequences
-from arrowpack.columns.trained import count_trained, count_untrained
+from arrowpack.columns.trained import count_trained, untrained_pieces
 from arrowpack.errors import counting_rows_from
+from arrowpack.notes import UNTRAINED_PACKS
 from arrowpack.options import Keywords, Options, Strategy
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.planning.pieces import Pieces, count_cuts
@@ -75,8 +77,8 @@ def report_if_needed(assembly: Assembly, on_report: OnReport | None) -> None:
     """A report reads the loss masks, so make one only for a callback or a warning."""
     sequences, plan, options = assembly.sequences, assembly.plan, assembly.sequences.options
     truncated = options.overflow is None and plan.pieces.lengths.sum() < sequences.lengths.sum()
-    has_empty = options.group_by is not None and not sequences.lengths.all()
-    if on_report or truncated or has_empty or options.budgets:
+    may_spoil = options.group_by is not None or options.overflow == "split" or has_pairs(sequences)
+    if on_report or truncated or may_spoil or options.budgets:
         deliver_report(full_report(sequences, plan, bool(on_report)), options, on_report)
 
 
@@ -95,8 +97,15 @@ def cutting_report(
     if from_row:
         pieces = pieces.take(np.flatnonzero(pieces.rows >= from_row))
         own = pieces._replace(rows=pieces.rows - from_row)
+    options, untrained = sequences.options, untrained_pieces(sequences, pieces)
+    notes = pair_notes(sequences, pieces)
+    if options.overflow == "split" and len(untrained):
+        rows, lengths = pieces.rows[untrained], pieces.lengths[untrained]
+        fills_pack = (lengths == options.max_piece_length) & (lengths < sequences.lengths[rows])
+        notes |= {UNTRAINED_PACKS: int(fills_pack.sum())} if fills_pack.any() else {}
     return replace(
-        count_cuts(sequences.lengths[from_row:], own, sequences.options, budgets),
-        sequences_untrained=count_untrained(sequences, pieces),
+        count_cuts(sequences.lengths[from_row:], own, options, budgets),
+        sequences_untrained=len(untrained),
         tokens_trained=count_trained(sequences, pieces) if exact else None,
+        notes=notes,
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from arrowpack.cli.display import show_report
 from arrowpack.cli.flags import read_template
 from arrowpack.cli.messages import plain_messages
-from arrowpack.jobs.pack.tokenise import column_names
+from arrowpack.jobs.pack.stages import column_names
 from arrowpack.jobs.prepare import prepare_files
 from arrowpack.options import OVERFLOWS, STRATEGIES
 from arrowpack.storage.sources import find_files, parse_sources
@@ -24,7 +24,7 @@ def column_options(args: argparse.Namespace) -> dict[str, str]:
     """The columns that the flags name, or else the first of `ROW_FORMATS` that the rows have."""
     named = {name: vars(args)[name] for names in ROW_FORMATS for name in names if vars(args)[name]}
     if not named:
-        _, present = column_names(find_files(parse_sources(args.source), as_text=True))
+        present = column_names(find_files(parse_sources(args.source), as_text=True))
         found = next((names for names in ROW_FORMATS if set(names) <= set(present)), [])
         named = dict(zip(found, found, strict=True))
     return {f"{name}_column": column for name, column in named.items()}

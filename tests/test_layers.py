@@ -11,7 +11,7 @@ from tests.helpers import ROOT
 
 # From the bottom up. A module imports from its own part, and from those before it.
 PARTS = [
-    *["errors", "util", "options", "report", "planning", "columns", "batches", "layouts"],
+    *["errors", "util", "options", "notes", "report", "planning", "columns", "batches", "layouts"],
     *["unpacking", "table", "windows", "stream", "formats", "storage", "loading", "text"],
     *["hf", "torch", "testing", "jobs", "api", "cli", "__main__", "__init__"],
 ]

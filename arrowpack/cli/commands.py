@@ -31,6 +31,7 @@ from arrowpack.util.fingerprint import version
 
 _TOKENIZER = "A name on the Hugging Face Hub, or a folder."
 _FORMAT, _ORDER = "Format", "Order"
+_LOADING = "revision", "trust_remote_code"
 
 
 def _flag(group: str, metavar: str, help: str, default: str | bool = True) -> Any:
@@ -123,7 +124,7 @@ def pack(
 @with_flags(
     *(TextOptions, Options, JobOptions),
     only={"column", "carry", "budgets", "max_sequences", "group_by", "align", "workers"}
-    | TEXT_OPTIONS.keys() - {"keep"},
+    | {"max_bad_rows", *TEXT_OPTIONS} - {"keep"},
 )
 def inspect(
     source: Sources,
@@ -147,8 +148,9 @@ def inspect(
     figure = plot and new_figure(plot)
     runner = Runner(options.pop("workers", None), progress=True)
     text = TextOptions.parse({name: options.pop(name) for name in TEXT_OPTIONS.keys() & options})
+    limit = options.pop("max_bad_rows")
     result = inspect_files(
-        source, seq_length or [], strategy or [], options, runner, tokenizer, text
+        source, seq_length or [], strategy or [], options, runner, tokenizer, text, limit
     )
     if plot:
         save_plot(figure, result, plot)
@@ -156,20 +158,22 @@ def inspect(
 
 
 @command("packed/ --pack 3")
+@with_flags(TextOptions, only=_LOADING)
 def show(
     packed: Packed,
     pack: Annotated[int, _flag(TEXT, "N", "Which pack, from 0.")] = 0,
     tokenizer: JobsTokenizer = None,
+    **options: Any,
 ) -> None:
     """Print a pack as text, with its trained tokens marked."""
     from arrowpack.cli.show import show_pack
     from arrowpack.jobs.show import decode_pack
 
-    show_pack(decode_pack(packed, pack, tokenizer))
+    show_pack(decode_pack(packed, pack, tokenizer, **options))
 
 
 @command("tokens/ packed/")
-@with_flags(TextOptions, only=["engine"])
+@with_flags(TextOptions, only=["engine", *_LOADING])
 def verify(
     source: Sources,
     destination: Annotated[str, Argument(metavar="DESTINATION", help="The output of the job.")],

@@ -48,6 +48,12 @@ def show_report(report: Report) -> None:
         "with no trained token": report.sequences_untrained,
     }
     notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    for name, rows in report.row_formats.items():
+        table.add_row("Rows", f"{rows:,}", f"as {name}")
+    if report.rows_skipped:
+        table.add_row(
+            "Rows skipped", f"{report.rows_skipped:,}", "see bad_rows in the stored report"
+        )
     table.add_row("Sequences", f"{report.sequences:,}", notes)
     table.add_row("Packs", f"{report.packs:,}", f"of {report.seq_length:,} tokens")
     table.add_row("Tokens in", f"{report.tokens_in:,}")
@@ -63,6 +69,12 @@ def show_report(report: Report) -> None:
         notes = f"of {use.capacity:,} used; {use.total_out:,} kept, {use.total_dropped:,} dropped"
         table.add_row(f"Budget {name}", _percent(use.efficiency), notes + cut)
     say(table)
+    if report.columns_unread:
+        say(f"Columns not read: {', '.join(map(repr, report.columns_unread))}")
+    if report.eos_token is not None:
+        say(f"Text without a chat template ends with {report.eos_token!r}; see --eos-token")
+    for what, count in report.notes.items():
+        say(f"Note {what!r}: {count:,}")
     if report.lower_bound is not None:
         say(_quality(report.packs, report.lower_bound))
 

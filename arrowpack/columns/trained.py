@@ -1,4 +1,4 @@
-"""Which tokens are trained, how many, and how many packed sequences have none."""
+"""Which tokens are trained, how many, and which pieces have none."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from arrowpack.columns.index import as_numpy, is_number
 from arrowpack.columns.sequences import Sequences
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.planning.pieces import Pieces
-from arrowpack.util.arrays import offsets_of
+from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.threads import map_in_order
 
 IGNORED = {"labels": IGNORE_INDEX, "completion_mask": 0, "assistant_masks": 0}
@@ -54,12 +54,12 @@ def _masks(sequences: Sequences) -> list[str]:
     ]
 
 
-def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
-    """The number of `pieces` in which no token is trained."""
+def untrained_pieces(sequences: Sequences, pieces: Pieces) -> Ints:
+    """The indices of those in which no token is trained."""
     sequences, pieces = _targets(sequences, pieces)
     masks = _masks(sequences)
     if not masks:
-        return 0
+        return np.empty(0, np.int64)
     fragments = sequences.fragments(pieces)
     if sequences.options.overflow == "split":  # nothing predicts the token after a cut
         is_later = pieces.starts > 0
@@ -68,7 +68,9 @@ def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
     unknown = np.flatnonzero(fragments.lengths)
 
     # Answers come last, so checking the last token is enough for most sequences.
-    rows, starts, lengths, _ = fragments if len(unknown) == len(has_target) else fragments.take(unknown)
+    rows, starts, lengths, _ = (
+        fragments if len(unknown) == len(has_target) else fragments.take(unknown)
+    )
     found = _trained(sequences, masks, Pieces(rows, starts + lengths - 1, np.ones_like(lengths)))
     has_target[unknown], unknown = found, unknown[~found]
     for start, stop in block_ranges(fragments.lengths[unknown] * 8.0) if len(unknown) else ():
@@ -77,7 +79,7 @@ def count_untrained(sequences: Sequences, pieces: Pieces) -> int:
         has_target[unknown[start:stop]] = np.logical_or.reduceat(trained, firsts)
     if len(has_target) > len(pieces.rows):
         has_target = has_target[::2] | has_target[1::2]
-    return len(has_target) - int(np.count_nonzero(has_target))
+    return np.flatnonzero(~has_target)
 
 
 def _trained(sequences: Sequences, masks: list[str], fragments: Pieces) -> NDArray[np.bool_]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -21,12 +23,14 @@ def python_values(name: str, column: pa.Array | pa.ChunkedArray) -> list[Any]:
         values: list[Any] = column.to_pylist()
     except UnicodeDecodeError:
         row = next(row for row, value in enumerate(column) if not _is_utf8(value))
-        raise RowError(f"Column {name!r} isn't UTF-8 in", row, ". Fix that row.") from None
+        raise RowError(
+            f"Column {name!r} isn't UTF-8 in", row, ". Fix that row, or save the file as UTF-8."
+        ) from None
     convert = _converter(column.type)
     for row, value in enumerate(values if convert else ()):
         try:
             values[row] = _unless_null(convert, value)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise RowError(f"Column {name!r} has invalid JSON in", row, f": {error}.") from None
     return values
 
@@ -36,6 +40,42 @@ def records_of(columns: Mapping[str, Sequence[Any]], rows: int) -> list[dict[str
     if not columns:
         return [{}] * rows
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def root_of(name: str, columns: Collection[str]) -> str:
+    """The column that holds a field such as `metadata.url`. A column of that whole name wins."""
+    root = name.partition(".")[0]
+    return root if name not in columns and root in columns else name
+
+
+def with_nested(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """Add a column for each of `names` that is a field of a struct."""
+    import pyarrow.compute as pc
+
+    for name in names:
+        if (root := root_of(name, table.column_names)) != name:
+            with suppress(pa.ArrowException):  # the caller reports a missing column
+                table = table.append_column(name, pc.struct_field(table[root], name.split(".")[1:]))
+    return table
+
+
+def with_nested_fields(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
+    """The schema that `with_nested` gives."""
+    if not any(root_of(name, schema.names) != name for name in names):
+        return schema
+    return with_nested(pa.Table.from_batches([], schema), names).schema
+
+
+def with_null_rows(table: pa.Table, errors: Sequence[RowError]) -> pa.Table:
+    """The table with a row of nulls in the place of each bad row."""
+    if not errors or not table.num_columns:
+        return table
+    null = pa.Table.from_arrays(
+        [pa.nulls(1, one.type) for one in table.schema], schema=table.schema
+    )
+    edges = pairwise([-1, *(error.row for error in errors), len(table)])
+    parts = [part for before, stop in edges for part in (null, table[before + 1 : stop])]
+    return pa.concat_tables(parts[1:])
 
 
 def _is_utf8(value: pa.Scalar) -> bool:

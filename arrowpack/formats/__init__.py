@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from arrowpack.formats.base import CODECS, Format
+from arrowpack.formats.csv import Csv, Tsv
 from arrowpack.formats.ipc import Ipc
 from arrowpack.formats.json import Json
 from arrowpack.formats.parquet import Parquet
 from arrowpack.formats.text import TextFile
 
 TABLES = (Parquet(), Ipc(), Json())
-DOCUMENTS = (TextFile(),)
-"""Only for jobs that tokenise."""
+DOCUMENTS, SHEETS = (TextFile(),), (Csv(), Tsv())
+"""These are only for jobs that tokenise."""
 
 
 def format_of(path: str, formats: Sequence[Format] = TABLES) -> Format | None:

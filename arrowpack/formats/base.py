@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from arrowpack.columns.values import python_values, records_of
-from arrowpack.errors import ArrowpackError, FileError, InvalidValueError
+from arrowpack.columns.values import python_values, records_of, root_of, with_nested, with_null_rows
+from arrowpack.errors import ArrowpackError, FileError, InvalidValueError, RowError, failing_rows
 
 CODECS = {
     ".gz": "gzip",
@@ -66,8 +66,10 @@ class Batch(NamedTuple):
     table: pa.Table
     share: float
     """How much of `Unit.size` it stands for."""
-    records: Sequence[dict[str, Any]] = ()
+    records: Sequence[dict[str, Any] | None] = ()
     """From `read_records`: a dict for each row."""
+    errors: Sequence[RowError] = ()
+    """Of the rows that can't be read. They hold nulls."""
 
 
 Batches = Iterator[Batch]
@@ -81,8 +83,8 @@ class Inferred(NamedTuple):
     schema: pa.Schema
     units: dict[Unit, Unit]
     """Each given unit that has rows, with their number and its first row where those are known."""
-    columns: dict[File, set[str]]
-    """Those that any row of a file has. Files with an unreadable row are left out."""
+    columns: dict[File, list[str]]
+    """Those that any row of a file has, selected or not."""
 
 
 @dataclass(frozen=True)
@@ -126,10 +128,21 @@ class Format(ABC):
         """`read`, and also the columns `names` as the Python values that were written."""
         stored = self.describe(units[0].file, None)[0] or pa.schema([])
         names = [name for name in names if name in stored.names]
-        wanted = pa.schema([stored.field(name) for name in dict.fromkeys([*names, *schema.names])])
-        for table, share, _ in self.read(units, wanted, True):
-            columns = {name: python_values(name, table[name]) for name in names}
-            yield Batch(table, share, records_of(columns, len(table)))
+        roots = [root_of(name, stored.names) for name in schema.names]
+        wanted = pa.schema([stored.field(name) for name in dict.fromkeys([*names, *roots])])
+
+        def records(table: pa.Table) -> list[dict[str, Any]]:
+            return records_of(
+                {name: python_values(name, table[name]) for name in names}, len(table)
+            )
+
+        for table, share, _, errors in self.read(units, wanted, True):
+            try:
+                found = records(table)
+            except RowError:
+                table = with_null_rows(table, more := failing_rows(records, table))
+                found, errors = records(table), [*errors, *more]
+            yield Batch(with_nested(table, schema.names), share, found, errors)
 
 
 def runs_of(units: Sequence[Unit], size: int) -> list[list[Unit]]:

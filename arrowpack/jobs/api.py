@@ -34,6 +34,7 @@ def pack_files(
     progress: bool = False,
     holdout: float | None = None,
     scratch: Location | None = None,
+    max_bad_rows: int = 0,
     **options: Unpack[Keywords],
 ) -> Report:
     """Pack files of any size into Parquet. After a crash, the same call resumes the job.
@@ -54,6 +55,7 @@ def pack_files(
         holdout: Put this share of the sequences in `destination/validation`, and the rest in
             `destination/train`. The report covers both.
         scratch: A folder or URI for temporary files. By default they are at the destination.
+        max_bad_rows: Skip up to this many rows that can't be read. The report lists them.
         **options: See docs/reference.md.
     """
     from arrowpack.jobs.pack.job import run_job
@@ -61,7 +63,7 @@ def pack_files(
 
     given = dict(options, window=window, shard_size=shard_size, columns=columns, workers=workers)
     given.update(executor=executor, overwrite=overwrite, progress=progress)
-    given.update(holdout=holdout, scratch=scratch)
+    given.update(holdout=holdout, scratch=scratch, max_bad_rows=max_bad_rows)
     return run_job(JobSpec.parse(source, destination, seq_length, strategy, given))
 
 

@@ -27,7 +27,7 @@ from arrowpack.formats.bridge import Bridge
 from arrowpack.formats.export import BOUNDARIES, LARGE_IDS, Export, Read, is_large
 from arrowpack.formats.mds import Mds
 from arrowpack.formats.megatron import Megatron
-from arrowpack.jobs.pack.tokenise import stored_tokenizer
+from arrowpack.jobs.pack.transform import stored_tokenizer
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import INT32_MAX
 from arrowpack.storage.claim import claimed

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.jobs.pack.stages import read_and_tokenise
-from arrowpack.jobs.pack.tokenise import Tokenise, new_encoder
-from arrowpack.jobs.prepare import for_text, keeping_named_columns
+from arrowpack.jobs.pack.stages import Reading, tokenised
+from arrowpack.jobs.prepare import for_text
 from arrowpack.jobs.reading.lengths import measure
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
@@ -23,8 +22,10 @@ from arrowpack.planning.groups import Groups
 from arrowpack.planning.pack_plan import plan_packs
 from arrowpack.planning.pieces import count_cuts
 from arrowpack.report import BudgetUse
+from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Location, find_files, parse_sources
 from arrowpack.text.options import TextOptions
+from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.arrays import Ints
 
 PERCENTILES = (0, 25, 50, 75, 90, 99, 99.9, 100)
@@ -73,21 +74,26 @@ def inspect_files(
     runner: Runner,
     tokenizer: str | None = None,
     text: TextOptions | None = None,
+    max_bad_rows: int = 0,
 ) -> Inspection:
     """`given` holds the options that affect a plan. With a `tokenizer`, the rows are text."""
     for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
         options = Options.parse(size, name, given)  # fail before reading anything
     options = replace(options, align=1)  # align would require a pad value
-    files, tokenise = find_files(parse_sources(source), tokenizer is not None), None
-    if tokenizer is not None:
-        encoder = new_encoder(files, tokenizer, text or TextOptions())
-        encoder = keeping_named_columns(encoder, options)
-        tokenise, group_by = Tokenise(encoder), for_text(options, encoder).group_by
-        given, options = {**given, "group_by": group_by}, replace(options, group_by=group_by)
     named = [name for name in (options.column, options.group_by) if name is not None]
     named = list(dict.fromkeys([*named, *dict(options.budgets), *options.carry]))
-    columns = named if options.column else None
-    corpus = read_and_tokenise(files, columns, tokenise, runner, DEFAULT_SHARD_SIZE)
+    columns = tuple(named) if options.column and tokenizer is None else None
+    files, encoder = find_files(parse_sources(source), tokenizer is not None), None
+    settings = Settings(options, None, DEFAULT_SHARD_SIZE, columns)
+    reading = Reading(files, settings, runner, max_bad_rows)
+    if tokenizer is None:
+        corpus = reading.tokens()
+    else:
+        text = text or TextOptions()
+        loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
+        rows, encoder = reading.text(loaded, text, {})
+        corpus, group_by = tokenised(rows, encoder), for_text(options, encoder).group_by
+        given, options = {**given, "group_by": group_by}, replace(options, group_by=group_by)
     shards = shards_of(corpus, DEFAULT_SHARD_SIZE, options, runner)
     # Sequences that don't fit are an outcome here, not an error.
     measuring = replace(options, overflow="drop") if options.budgets else options
@@ -102,7 +108,7 @@ def inspect_files(
 
     def parse(size: int, strategy: str) -> Options:
         parsed = Options.parse(size, strategy, given)
-        return parsed if tokenise is None else for_text(parsed, tokenise.encoder)
+        return parsed if encoder is None else for_text(parsed, encoder)
 
     outcomes = [
         _outcome(lengths, groups, budgets, name, parse(size, name))

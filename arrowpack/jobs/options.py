@@ -47,6 +47,9 @@ class JobOptions:
         JOB,
         metavar="SHARE",
     )
+    max_bad_rows: int = option(
+        0, partial(integer, low=0), "Skip up to this many rows that can't be used.", JOB
+    )
     scratch: str | None = option(
         None,
         lambda _, value: os.fspath(value),

@@ -7,15 +7,20 @@ from dataclasses import replace
 from typing import Any, SupportsIndex
 
 from arrowpack.jobs.options import JOB_OPTIONS
-from arrowpack.jobs.pack.job import run_job
-from arrowpack.jobs.pack.tokenise import Tokenise, new_encoder
+from arrowpack.jobs.pack.job import write_output
+from arrowpack.jobs.pack.stages import Reading, tokenised
+from arrowpack.jobs.pack.transform import as_in_release_2, transform_of
+from arrowpack.jobs.pack.work import Work
 from arrowpack.jobs.spec import JobSpec
 from arrowpack.options import OPTIONS, Options
 from arrowpack.report import Report
-from arrowpack.storage.destination import earlier_settings
+from arrowpack.storage.destination import earlier_job
+from arrowpack.storage.manifest import Manifest, inputs_of
+from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Location, find_files
 from arrowpack.text.encoder import Encoder, warn_of_special_tokens
 from arrowpack.text.options import TEXT_OPTIONS, TextOptions
+from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.declare import require_known
 
 
@@ -33,27 +38,38 @@ def prepare_files(
     others = {name: given[name] for name in given if name not in TEXT_OPTIONS}
     spec = JobSpec.parse(source, destination, seq_length, strategy, others)
     files = find_files(spec.sources, as_text=True)
-    encoder = new_encoder(files, tokenizer, text, spec.columns, _format_to_resume(spec, text))
-    encoder = keeping_named_columns(encoder, spec.options)
-    spec = replace(spec, options=for_text(spec.options, encoder, split_text))
-    report = run_job(spec, files, Tokenise(encoder, spec.options))
+    inputs = inputs_of(files)  # before any is read, so that a later change shows
+    loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
+    settings, runner = spec.settings(), spec.runner()
+    earlier = None if spec.overwrite else earlier_job(spec.destination)
+    reading = Reading(files, settings, runner, spec.max_bad_rows)
+    rows, encoder = reading.text(loaded, text, _to_resume(earlier, settings, text))
+    options = for_text(spec.options, encoder, split_text)
+    settings = _resuming(
+        earlier, replace(settings, options=options, transform=transform_of(encoder))
+    )
+    work = Work(tokenised(rows, encoder, options), inputs, settings, runner, spec.overwrite)
+    report = write_output(spec, work)
     warn_of_special_tokens(report.sequences_with_special_tokens or 0, text)
     return report
 
 
-def _format_to_resume(spec: JobSpec, text: TextOptions) -> str | None:
-    """The row format of the job at the destination. A later release might detect another."""
-    earlier = None if spec.overwrite else earlier_settings(spec.destination)
-    if earlier is None or earlier.text is None or earlier.columns != spec.columns:
-        return None
-    named = {key: name for key, name in earlier.text.items() if key.endswith("_column")}
-    return earlier.text["row_format"] if named == text.named_columns() else None
+def _to_resume(earlier: Manifest | None, settings: Settings, text: TextOptions) -> dict[str, Any]:
+    """The date and the row formats of an earlier job. Another release might detect others."""
+    if earlier is None or (stored := earlier.settings.text) is None:
+        return {}
+    named = {key: name for key, name in stored.items() if key.endswith("_column")}
+    is_same = (earlier.settings.columns, named) == (settings.columns, text.named_columns())
+    return stored if is_same and not earlier.failed else {"date": stored.get("date")}
 
 
-def keeping_named_columns(encoder: Encoder, options: Options) -> Encoder:
-    """`carry`, `budgets` and `group_by` may name a column of the source."""
-    key = options.group_by if options.group_by != encoder.row_format.group_by else None
-    return encoder.keeping([*options.carry, *dict(options.budgets), *filter(None, [key])])
+def _resuming(earlier: Manifest | None, settings: Settings) -> Settings:
+    """A job that release 0.2 began keeps its settings, on which the keys of its parts depend."""
+    if earlier is None or not earlier.settings.has_old_rules:
+        return settings
+    old = replace(settings, transform=as_in_release_2(settings.text or {}))
+    is_other = old.difference(replace(earlier.settings, holdout=None, split=None))
+    return settings if earlier.failed and is_other else old
 
 
 def for_text(options: Options, encoder: Encoder, split_text: bool = True) -> Options:

@@ -12,7 +12,7 @@ import numpy as np
 from arrowpack.columns.packs import Packs
 from arrowpack.columns.trained import IGNORED, is_trained
 from arrowpack.errors import Arg, InvalidValueError, naming
-from arrowpack.jobs.pack.tokenise import stored_tokenizer
+from arrowpack.jobs.pack.transform import stored_tokenizer
 from arrowpack.jobs.reading.foreign import ForeignPacks
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.reader import PackBatch, PackReader
@@ -38,13 +38,16 @@ class ShownPack:
     pieces: list[ShownPiece]
 
 
-def decode_pack(location: Location, number: int, tokenizer_name: str | None) -> ShownPack:
+def decode_pack(
+    location: Location, number: int, tokenizer_name: str | None, **loading: Any
+) -> ShownPack:
+    """`loading` has the other arguments of `Tokenizer.load`."""
     source = Source.parse(location)
     packed = PackedOutput.find(source)
     if tokenizer_name is not None:
-        tokenizer = Tokenizer.load(tokenizer_name)
+        tokenizer = Tokenizer.load(tokenizer_name, **loading)
     elif packed is not None:
-        tokenizer = stored_tokenizer(packed.settings)
+        tokenizer = stored_tokenizer(packed.settings, **loading)
     else:
         raise InvalidValueError(
             f"{source} doesn't name its tokenizer. Pass ", Arg("tokenizer"), "."

@@ -8,7 +8,6 @@ from typing import Any, SupportsIndex
 
 from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.jobs.options import JOB_OPTIONS, JobOptions
-from arrowpack.jobs.pack.tokenise import Tokenise
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import OPTIONS, Options
 from arrowpack.storage.destination import require_usable, splits_files
@@ -57,15 +56,14 @@ class JobSpec(JobOptions):
         require_usable(spec.sources, spec.destination)
         return spec
 
-    def settings(self, text: Tokenise | None = None) -> Settings:
+    def settings(self) -> Settings:
         shard_size = self.shard_size or max(DEFAULT_SHARD_SIZE, 4 * (self.window or 0))
         return Settings(
             self.options,
             self.window,
             shard_size,
             self.columns,
-            text.to_json() if text else None,
-            self.overwrite or splits_files(self.destination),
+            splits_files=self.overwrite or splits_files(self.destination),
         )
 
     def runner(self) -> Runner:

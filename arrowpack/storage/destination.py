@@ -19,7 +19,7 @@ from arrowpack.errors import (
 from arrowpack.storage.claim import LOCK, SCRATCH
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import MANIFEST, PART, Manifest
-from arrowpack.storage.settings import SPLITS, Settings
+from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.sources import Source
 from arrowpack.storage.target import Target
 
@@ -52,13 +52,12 @@ def splits_files(destination: Target) -> bool:
     return True
 
 
-def earlier_settings(destination: Target) -> Settings | None:
-    """The settings of the job at the destination, unless bad input stopped it."""
+def earlier_job(destination: Target) -> Manifest | None:
+    """The job at the destination. Of one file, only the settings are known."""
     with suppress(ArrowpackError):
         if destination.is_one_file:
-            return footer.settings if (footer := read_footer(destination)) else None
-        earlier = Manifest.load(destination) or Manifest.load(destination.child(SPLITS[0]))
-        return earlier.settings if earlier and not earlier.failed else None
+            return Manifest(footer.settings, []) if (footer := read_footer(destination)) else None
+        return Manifest.load(destination) or Manifest.load(destination.child(SPLITS[0]))
     return None
 
 

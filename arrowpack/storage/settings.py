@@ -18,6 +18,8 @@ _FORMAT_1_OPTIONS = (
 )
 """These are always stored, in this order. Never change it: part keys depend on it."""
 SPLITS = ("train", "validation")
+RULES = "rules"
+"""The key in `transform` for the version of the rules by which rows are read."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,11 @@ class Settings:
         return self.transform if isinstance(self.transform, dict) else None
 
     @property
+    def has_old_rules(self) -> bool:
+        """Whether release 0.2 began this job on text. It read some rows in another way."""
+        return self.text is not None and RULES not in self.text
+
+    @property
     def split_size(self) -> int | None:
         """What `Corpus.open` takes as `shard_size`."""
         return self.shard_size if self.splits_files else None
@@ -51,7 +58,10 @@ class Settings:
         return self._anonymous().to_json()
 
     def _anonymous(self) -> Settings:
-        return replace(self, transform={**self.text, "tokenizer": None}) if self.text else self
+        if not self.text:
+            return self
+        text = {name: value for name, value in self.text.items() if name != "revision"}
+        return replace(self, transform=text | {"tokenizer": None})
 
     def to_json(self) -> dict[str, Any]:
         """A later option is left out while it has its default.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, cast
@@ -21,7 +21,7 @@ from arrowpack.errors import (
     first_few,
     warn,
 )
-from arrowpack.formats import DOCUMENTS, TABLES, format_of
+from arrowpack.formats import DOCUMENTS, SHEETS, TABLES, format_of
 from arrowpack.formats.base import CODECS, File, Format
 from arrowpack.storage.folders import refuse_caches, refuse_tables, warn_of_mixed_splits
 from arrowpack.storage.uris import open_uri, without_credentials
@@ -138,7 +138,7 @@ class Source:
         tables = [name for name in listed if format_of(name)]
         has_other = any(not name.endswith(".json") for name in tables)
         wanted = [name for name in tables if not (has_other and name.endswith(".json"))]
-        wanted = wanted or [name for name in listed if format_of(name, formats)]
+        wanted = wanted or _text_files(listed, formats)
         return self._data(
             self.path,
             everything,
@@ -165,7 +165,7 @@ class Source:
         everything = self._list(base, recursive="/" in pattern or "**" in pattern)
         infos = [info for info in _visible(everything, base) if _matches(pattern, info.path, base)]
         wanted = {info.path for info in infos if format_of(info.path)}
-        wanted = wanted or {info.path for info in infos if format_of(info.path, formats)}
+        wanted = wanted or {*_text_files([info.path for info in infos], formats)}
         return self._data(base, everything, infos, wanted, formats)
 
     def _glob(self) -> tuple[str, str]:
@@ -196,7 +196,9 @@ class Source:
             if info.path not in wanted and not info.path.endswith(".md")
         ]
         if wanted and others:
-            warn(f"Skipped non-data files in {self}: {first_few(others)}.")
+            can_read = any(format_of(name, formats) for name in others)
+            advice = " To read such a file too, name it as a source." * can_read
+            warn(f"Skipped non-data files in {self}: {first_few(others)}.{advice}")
         return [self._file(info, formats) for info in infos if info.path in wanted]
 
     def _table_markers(self, folder: str) -> list[str]:
@@ -219,6 +221,17 @@ class Source:
         return File(name, info.size, info.mtime_ns, file_format, info.path, self.filesystem)
 
 
+def _text_files(names: Collection[str], formats: Sequence[Format]) -> list[str]:
+    """The documents, since a CSV file beside them describes them. But a README describes it."""
+    readable = [name for name in names if format_of(name, formats)]
+    documents = [name for name in readable if format_of(name, DOCUMENTS)]
+    sheets = [name for name in readable if format_of(name, SHEETS)]
+    is_described = all(
+        PurePosixPath(name).stem.upper() in ("README", "LICENSE") for name in documents
+    )
+    return sheets if sheets and is_described else documents
+
+
 def _visible(infos: list[pafs.FileInfo], folder: str) -> list[pafs.FileInfo]:
     return [
         info
@@ -230,9 +243,8 @@ def _visible(infos: list[pafs.FileInfo], folder: str) -> list[pafs.FileInfo]:
 
 def _known(formats: Sequence[Format]) -> str:
     suffixes = ", ".join(suffix for one in formats for suffix in one.suffixes)
-    return (
-        f"Data files end in: {suffixes}. JSON and text may also be compressed: {', '.join(CODECS)}."
-    )
+    codecs = ", ".join(CODECS)
+    return f"Data files end in: {suffixes}. JSON, CSV and text may also be compressed: {codecs}."
 
 
 def parse_sources(given: Location | Iterable[Location]) -> list[Source]:
@@ -248,7 +260,7 @@ def find_files(sources: Sequence[Source], as_text: bool = False) -> list[File]:
     """In the order of `sources`, and by name within each. `as_text` allows text files."""
     files: dict[str, File] = {}
     for source in sources:
-        for file in source.files([*TABLES, *DOCUMENTS] if as_text else TABLES):
+        for file in source.files([*TABLES, *DOCUMENTS, *SHEETS] if as_text else TABLES):
             if files.setdefault(file.name, file) is not file:
                 raise InvalidValueError(f"The sources hold {file.name} twice. Name it once.")
     return list(files.values())

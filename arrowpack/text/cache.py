@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from arrowpack.text.chat.renderer import ChatRenderer
+from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.engines import new_engine
 from arrowpack.text.tokens.masks import Masker
 from arrowpack.text.tokens.tokenizer import Tokenizer
@@ -19,7 +20,7 @@ class TokenizerCache:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = own = tokenizer.owned()
         self.masker = lru_cache(2)(lambda engine: Masker(new_engine(own, engine)))
-        self.renderer = lru_cache(2)(partial(ChatRenderer, own))
+        self.renderer = lru_cache(4)(partial(ChatRenderer, own))
         self.loaded_from: object = None
 
 
@@ -34,18 +35,19 @@ def cache_for(tokenizer: Tokenizer) -> TokenizerCache:
     return cache
 
 
-def load_cached(given: Any) -> Tokenizer:
+def load_cached(given: Any, options: TextOptions) -> Tokenizer:
     """`Tokenizer.load`, unless `given` is unchanged since the last call."""
     state: object = None
     if isinstance(given, str | os.PathLike):
         files = sorted(Path(given).iterdir()) if Path(given).is_dir() else []
         state = [(path.resolve(), path.stat().st_mtime_ns) for path in files]
-    elif hasattr(given, "added_tokens_decoder"):
+    elif hasattr(type(given), "added_tokens_decoder"):
         state = len(given), given.special_tokens_map, str(given.chat_template), given.encode("a")
+    state = state, options.revision, options.trust_remote_code
     for cache in _latest:
         if cache.loaded_from == (given, state):
             return cache.tokenizer
-    cache = cache_for(Tokenizer.load(given))
+    cache = cache_for(Tokenizer.load(given, options.revision, options.trust_remote_code))
     cache.loaded_from = given, state
     return cache.tokenizer
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,35 +17,76 @@ from arrowpack.columns.index import as_arrow, list_array
 from arrowpack.errors import Arg, BadRowError, InvalidValueError, RowError, warn
 from arrowpack.layouts.ragged import copy_runs
 from arrowpack.text.cache import cache_for
-from arrowpack.text.chat.messages import Chat
-from arrowpack.text.chat.renderer import Rendered, length_without_end
+from arrowpack.text.chat.messages import Chat, too_deep
+from arrowpack.text.chat.renderer import Rendered, length_without_end, sources_of, today
+from arrowpack.text.chat.template import variables_of
 from arrowpack.text.options import TextOptions
-from arrowpack.text.rows.base import Completion, Row, RowFormat, Sample
+from arrowpack.text.rows.base import Completion, Record, RowFormat, Sample
+from arrowpack.text.rows.reader import RowReader
 from arrowpack.text.tokens.engines import Encoded
 from arrowpack.text.tokens.masks import Mask
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.arrays import Ints, offsets_of
 
+SPECIAL, ENDED = "special tokens", "ended"
+"""Notes that count rows with the string of a special token, and texts that got an end token."""
+_EMPTY = Rendered([""], False, False)
+_CANT = "Can't tokenise"
+_ANY_DATE = "2000-01-01"
+
 
 class Tokenised(NamedTuple):
     table: pa.Table
-    special_rows: int
-    """How many rows hold the string of a special token."""
+    rows: Ints
+    """For each sequence, the row that it is from."""
+    notes: Counter[str]
+    errors: list[RowError]
+    """Of the bad rows. Their sequences are empty."""
 
 
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: Tokenizer
-    row_format: RowFormat
+    reader: RowReader
+    date: str | None = None
+    """The day, if the chat template can write it."""
+
+    @classmethod
+    def of(
+        cls,
+        tokenizer: Tokenizer,
+        formats: tuple[RowFormat, ...],
+        present: Sequence[str],
+        date: str | None = None,
+    ) -> Encoder:
+        options, variables = formats[0].options, frozenset[str]()
+        if options.reasoning == "split" and formats[0].sequences_per_row > 1:
+            raise InvalidValueError(Arg("reasoning", "split"), " would tear pairs apart.")
+        if formats[0].mask is not None:
+            sources = sources_of(tokenizer, options.chat_template)
+            if not sources and any(one.needs_template for one in formats):
+                sources = sources_of(tokenizer, tokenizer.processor_template)
+            variables = variables.union(*map(variables_of, sources))
+        date = (date or today(tokenizer)) if "strftime_now" in variables else None
+        variables -= {"strftime_now", *tokenizer.auto.special_tokens_map}
+        encoder = cls(tokenizer, RowReader(formats, tuple(present), variables), date)
+        if options.eos_token is not None:
+            tokenizer.id_of(options.eos_token)
+        return encoder
 
     @property
     def options(self) -> TextOptions:
-        return self.row_format.options
+        return self.reader.options
 
-    def keeping(self, names: Sequence[str]) -> Encoder:
-        """The same encoder, which carries these columns along too."""
-        options = replace(self.options, keep=tuple(dict.fromkeys([*self.options.keep, *names])))
-        return Encoder(self.tokenizer, replace(self.row_format, options=options))
+    @property
+    def row_format(self) -> RowFormat:
+        """The one that decides the output's columns."""
+        return self.reader.formats[0]
+
+    @cached_property
+    def eos_token(self) -> str:
+        """What ends a text without a chat template."""
+        return self.options.eos_token or self.tokenizer.end_token
 
     def schema(self, kept: pa.Schema) -> pa.Schema:
         fields = [pa.field("input_ids", pa.list_(pa.int32()))]
@@ -59,44 +101,75 @@ class Encoder:
                 )
         return pa.schema([*fields, *kept], kept.metadata)
 
-    def encode(self, rows: Sequence[Row], kept: pa.Table, first_row: int = 0) -> Tokenised:
-        """Tokenise rows. `kept` has the columns to carry along. `first_row` numbers the rows."""
-        each, texts = self.row_format.sequences_per_row, self._texts(rows)
+    def encode(
+        self, rows: Sequence[Record | None], kept: pa.Table, first_row: int = 0
+    ) -> Tokenised:
+        """`kept` has the columns to carry along. `first_row` numbers the rows. None is no row."""
+        by_row, noted, errors = self._texts(rows)
         try:
-            encoded, mask = self._tokens(texts)
+            encoded, mask = self._tokens(texts := [text for own in by_row for text in own])
         except (UnicodeError, TypeError):
-            _require_unicode(texts, each)
-            raise
+            for number, own in enumerate(by_row):
+                if error := _unicode_error(own, number):
+                    errors[number], noted[number] = error, []
+                    by_row[number] = [_EMPTY] * self.row_format.sequences_per_row
+            encoded, mask = self._tokens(texts := [text for own in by_row for text in own])
+        sources = np.repeat(np.arange(len(rows)), np.fromiter(map(len, by_row), np.int64))
         starts, lengths = self._without_bos(encoded)
-        has_special = self._has_special(texts, encoded, starts)
         columns = self._with_bos_and_eos(texts, encoded.ids, mask, starts, lengths)
         columns += self.row_format.added_columns(first_row, len(rows)).values()
-        if each > 1 and kept.num_columns:
-            kept = kept.take(np.arange(len(texts)) // each)
+        if len(texts) > len(rows) and kept.num_columns:
+            kept = kept.take(sources)
         table = pa.Table.from_arrays([*columns, *kept.columns], schema=self.schema(kept.schema))
-        return Tokenised(table, int(has_special.reshape(-1, each).any(axis=1).sum()))
+        notes = Counter(note for own in noted for note in own)
+        notes[SPECIAL] = len(np.unique(sources[self._has_special(texts, encoded, starts)]))
+        notes[ENDED] = sum(text.needs_end and text.has_special is None for text in texts)
+        return Tokenised(table, sources, +notes, [errors[number] for number in sorted(errors)])
 
-    def _texts(self, rows: Sequence[Row]) -> list[Rendered]:
-        row_format, samples = self.row_format, list[Sample]()
-        number = 0
-        with _with_row_number(lambda: number):
-            for number, row in enumerate(rows):  # noqa: B007
-                samples += row_format.samples(row)
-        chats = [sample for sample in samples if isinstance(sample, Chat)]
-        renderer = chats and cache_for(self.tokenizer).renderer(self.options.chat_template)
-        rendered = renderer.texts(chats, self.options) if renderer else iter(())
-        texts: list[Rendered] = []
-        with _with_row_number(lambda: len(texts) // row_format.sequences_per_row):
-            for sample in samples:
-                texts.append(next(rendered) if isinstance(sample, Chat) else self._text(sample))
-        return texts
+    def _texts(
+        self, rows: Sequence[Record | None]
+    ) -> tuple[list[list[Rendered]], list[list[str]], dict[int, RowError]]:
+        """The texts and the notes of each row, and the errors by row."""
+        noted: list[list[str]] = [[] for _ in rows]
+        errors: dict[int, RowError] = {}
+
+        def fail(number: int, error: Exception) -> None:
+            cause = error if isinstance(error, BadRowError) else too_deep()
+            errors[number], noted[number] = RowError(_CANT, number, ". ", *cause.parts), []
+
+        by_row: list[list[Sample]] = [[] for _ in rows]
+        for number, row in enumerate(rows):
+            try:
+                by_row[number] = [] if row is None else self.reader.samples(row, noted[number])
+            except (BadRowError, RecursionError) as error:
+                fail(number, error)
+        options, chats = self.options, [one for own in by_row for one in own if type(one) is Chat]
+        if chats:
+            renderer = cache_for(self.tokenizer).renderer(
+                options.chat_template, self.date or _ANY_DATE
+            )
+            renders = dict(zip(map(id, chats), renderer.renders(chats, options), strict=True))
+        texts = []
+        for number, samples in enumerate(by_row):
+            found: list[Rendered] = []
+            try:
+                for one in samples:
+                    if isinstance(one, Chat):
+                        found += renderer.texts(one, renders[id(one)], options, noted[number])
+                    else:
+                        found.append(self._text(one))
+            except (BadRowError, RecursionError) as error:
+                fail(number, error)
+                found = []
+            texts.append(found or [_EMPTY] * self.row_format.sequences_per_row)
+        return texts, noted, errors
 
     def _text(self, sample: Completion) -> Rendered:
         parts = ["", "".join(sample)] if self.options.train_on == "all" else list(sample)
         if not any(parts):
             return Rendered(parts, False, False)
         if self.options.special_tokens != "text":
-            length = length_without_end(parts[1], self.tokenizer.end_token)
+            length = length_without_end(parts[1], self.eos_token)
             parts[1] = parts[1][:length]
         return Rendered(parts, True, True)
 
@@ -117,10 +190,7 @@ class Encoder:
         if not quoted_rows:
             return encoded, mask
 
-        found: list[tuple[NDArray[np.int32], Mask]] = []
-        with _with_row_number(lambda: quoted_rows[len(found)] // self.row_format.sequences_per_row):
-            for number in quoted_rows:
-                found.append(masker.encode_quoted(texts[number].parts))
+        found = [masker.encode_quoted(texts[number].parts) for number in quoted_rows]
         lengths = np.diff(encoded.offsets)
         lengths[quoted_rows] = [len(ids) for ids, _ in found]
         at = np.repeat(encoded.offsets[quoted_rows], lengths[quoted_rows])
@@ -164,13 +234,21 @@ class Encoder:
         lengths: Ints,
     ) -> list[pa.Array]:
         """The token columns, with the start and end tokens around each body."""
-        first, last = self.tokenizer.frame
+        (first, chat_end), eos = self.tokenizer.frame, self.options.eos_token
+        text_end = chat_end if eos is None else [self.tokenizer.id_of(eos)]
+        last, is_text = (
+            chat_end + text_end,
+            np.array([one.has_special is None for one in texts], bool),
+        )
         needs_end = np.array([text.needs_end for text in texts], np.bool_)
-        is_sequence = needs_end | (lengths > 0)
-        runs = np.stack([len(first) * is_sequence, lengths, len(last) * needs_end], axis=1)
+        is_sequence, ends = (
+            needs_end | (lengths > 0),
+            np.where(is_text, len(text_end), len(chat_end)),
+        )
+        runs = np.stack([len(first) * is_sequence, lengths, ends * needs_end], axis=1)
         locations = np.full_like(runs, 1 << INDEX_BITS)
         locations[:, 1] = starts
-        locations[:, 2] += len(first)
+        locations[:, 2] += len(first) + len(chat_end) * is_text
         offsets = offsets_of(runs.sum(axis=1))
 
         def column(values: NDArray[Any], around: list[int]) -> pa.Array:
@@ -188,22 +266,14 @@ class Encoder:
         return columns
 
 
-@contextmanager
-def _with_row_number(row: Callable[[], int]) -> Iterator[None]:
+def _unicode_error(texts: Sequence[Rendered], row: int) -> RowError | None:
     try:
-        yield
-    except BadRowError as error:
-        raise RowError("Can't tokenise", row(), ". ", *error.parts) from None
-
-
-def _require_unicode(texts: Sequence[Rendered], sequences_per_row: int) -> None:
-    for number, text in enumerate(texts):
-        try:
-            "".join(text.parts).encode()
-        except UnicodeEncodeError as error:
-            half = f"U+{ord(error.object[error.start]):X}"
-            after = f". It has {half}, which is half of a surrogate pair. Fix or remove the row."
-            raise RowError("Can't tokenise", number // sequences_per_row, after) from None
+        "".join(part for text in texts for part in text.parts).encode()
+    except UnicodeEncodeError as error:
+        half = f"U+{ord(error.object[error.start]):X}"
+        after = f". It has {half}, which is half of a surrogate pair. Fix or remove the row."
+        return RowError(_CANT, row, after)
+    return None
 
 
 def warn_of_special_tokens(rows: int, options: TextOptions) -> None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, get_args
 
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
-from arrowpack.util.checks import column_name, column_names, one_of
+from arrowpack.util.checks import boolean, column_name, column_names, one_of
 from arrowpack.util.declare import checked, declarations, option
 
 TrainOn = Literal["assistant", "last", "all"]
 SpecialTokens = Literal["control", "text"]
+Reasoning = Literal["split", "drop"]
 EngineName = Literal["auto", "fastokens", "tokenizers"]
 TEXT = "Text"
 
@@ -24,6 +26,23 @@ def _template(name: str, value: Any) -> str:
         raise InvalidValueError(
             Arg(name), f" needs a Jinja template, but {value!r:.80} has no {{{{ ... }}}}."
         )
+    return value
+
+
+def _arguments(name: str, value: Any) -> dict[str, Any]:
+    """As they will be after the manifest has stored them."""
+    try:
+        return {**json.loads(value if isinstance(value, str) else json.dumps({**value}))}
+    except (TypeError, ValueError):
+        raise InvalidTypeError(
+            Arg(name),
+            f' takes a JSON object such as {{"enable_thinking": false}}, not {value!r:.80}.',
+        ) from None
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidTypeError(Arg(name), f" takes a string, not {value!r:.80}.")
     return value
 
 
@@ -42,6 +61,19 @@ class TextOptions:
     chat_template: str | None = option(
         None, _template, "A Jinja template.", TEXT, metavar="FILE", shown_default="the tokenizer's"
     )
+    chat_template_kwargs: dict[str, Any] | None = option(
+        None, _arguments, "Arguments of the template.", TEXT, metavar="JSON"
+    )
+    reasoning: Reasoning | None = option(
+        None,
+        partial(one_of, choices=get_args(Reasoning)),
+        "If the template strips the reasoning of earlier turns: split, drop.",
+        TEXT,
+        shown_default="drop, and warn",
+    )
+    eos_token: str | None = option(
+        None, _text, "The token that ends plain text.", TEXT, shown_default="the tokenizer's"
+    )
     special_tokens: SpecialTokens | None = option(
         None,
         partial(one_of, choices=get_args(SpecialTokens)),
@@ -56,6 +88,10 @@ class TextOptions:
         "auto, fastokens or tokenizers. All give the same ids.",
         TEXT,
     )
+    revision: str | None = option(None, _text, "The tokenizer's branch, tag or commit.", TEXT)
+    trust_remote_code: bool = option(
+        False, boolean, "Run the code that comes with the tokenizer.", TEXT
+    )
     text_column: str | None = _column("text")
     prompt_column: str | None = _column("prompt")
     completion_column: str | None = _column("completion")
@@ -63,7 +99,16 @@ class TextOptions:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> TextOptions:
-        return cls(**checked(TEXT_OPTIONS, given))
+        options = cls(**checked(TEXT_OPTIONS, given))
+        if options.reasoning == "split" and options.train_on == "all":
+            raise InvalidValueError(
+                *(
+                    Arg("reasoning", "split"),
+                    " repeats the earlier turns, so it can't be used with ",
+                ),
+                *(Arg("train_on", "all"), "."),
+            )
+        return options
 
     def named_columns(self) -> dict[str, str]:
         """The column that each `*_column` option names, if it is given."""

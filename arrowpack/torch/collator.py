@@ -8,8 +8,8 @@ import torch
 
 from arrowpack.torch.batching.collator import BaseCollator
 from arrowpack.torch.checking.choice import choose_collator
-from arrowpack.torch.checking.trials import Collate, IsolationError
 from arrowpack.torch.checking.runnable import first_problem
+from arrowpack.torch.checking.trials import Collate, IsolationError
 
 
 class Collator(BaseCollator):

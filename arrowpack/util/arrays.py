@@ -22,7 +22,8 @@ def offsets_of(lengths: Ints) -> Ints:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """`range(start, start + length)` for each pair, concatenated."""
     offsets = offsets_of(lengths)
-    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    values: Ints = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return values
 
 
 def integers(name: str, values: Any) -> NDArray[np.integer[Any]]:

@@ -144,7 +144,10 @@ def test_split_pieces_in_another_order_are_found(cli, corpus, tmp_path, strategy
     assert "is stored out of order" in cli("verify", corpus, tmp_path / "out").err
 
 
-@pytest.mark.parametrize("name", sorted(vars(ap.Report(seq_length=1)).keys() - {"budgets"}))
+NOT_NUMBERS = {"budgets", "bad_rows", "columns_unread", "eos_token", "notes", "row_formats"}
+
+
+@pytest.mark.parametrize("name", sorted(vars(ap.Report(seq_length=1)).keys() - NOT_NUMBERS))
 def test_each_false_count_is_found(cli, corpus, out, name):
     manifest = json.loads((out / "_arrowpack.json").read_text())
     manifest["report"][name] = (manifest["report"][name] or 10**6) + 1

@@ -114,9 +114,9 @@ def test_a_samplers_state_resumes_at_the_same_batch():
 @pytest.mark.parametrize("job", ["text/chat", "text/holdout"], indirect=True)
 def test_verifying_and_resuming_use_the_stored_row_format(job, cli, monkeypatch):
     def detect(_, options):
-        return rows.PlainText(options)
+        return (rows.PlainText(options),)
 
     folder, source = job
-    monkeypatch.setattr("arrowpack.jobs.pack.tokenise.detect_format", detect)
+    monkeypatch.setattr("arrowpack.jobs.pack.stages.detect_formats", detect)
     stop(folder, source)()
     assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")

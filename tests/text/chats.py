@@ -5,6 +5,7 @@ import importlib.util
 import json
 from pathlib import Path
 
+import arrowpack as ap
 from tests.helpers import need
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,3 +71,27 @@ def trained_runs(tokenizer, ids, mask):
             runs[-1].append(token)
         before = is_trained
     return [tokenizer.decode(run) for run in runs]
+
+
+END = "<|im_end|>"
+CHAT = [user("Q1"), answer("A1"), user("Q2"), answer("A2")]
+
+
+def tokenised(*rows, name=SMOL, chat_template=None, **options):
+    """The text and the trained runs of each sequence."""
+    tokenizer = load(name)
+    columns = {key: [row.get(key) for row in rows] for row in rows for key in row}
+    source = chat_template and (chat_template if "{{" in chat_template else template(chat_template))
+    found = ap.tokenize(columns, tokenizer, chat_template=source, **options)
+    masks = found.get("assistant_masks") or found["completion_mask"]
+    return [
+        (tokenizer.decode(ids), trained_runs(tokenizer, ids, mask))
+        for ids, mask in zip(found["input_ids"], masks, strict=True)
+    ]
+
+
+def rendered(messages, name="qwen2_5", **more):
+    text = load(SMOL).apply_chat_template(
+        messages, chat_template=template(name), tokenize=False, **more
+    )
+    return text.rstrip()

@@ -11,6 +11,8 @@ import arrowpack as ap
 from tests.helpers import need, shared
 from tests.text.chats import (
     BERT,
+    CHAT,
+    END,
     GPT2,
     ROBERTA,
     SMOL,
@@ -19,36 +21,16 @@ from tests.text.chats import (
     call,
     load,
     read_rows,
+    rendered,
     result,
     template,
+    tokenised,
     tool,
     trained_runs,
     user,
 )
 
 pytestmark = pytest.mark.slow
-END = "<|im_end|>"
-CHAT = [user("Q1"), answer("A1"), user("Q2"), answer("A2")]
-
-
-def tokenised(*rows, name=SMOL, chat_template=None, **options):
-    """The text and the trained runs of each sequence."""
-    tokenizer = load(name)
-    columns = {key: [row.get(key) for row in rows] for row in rows for key in row}
-    source = chat_template and (chat_template if "{{" in chat_template else template(chat_template))
-    found = ap.tokenize(columns, tokenizer, chat_template=source, **options)
-    masks = found.get("assistant_masks") or found["completion_mask"]
-    return [
-        (tokenizer.decode(ids), trained_runs(tokenizer, ids, mask))
-        for ids, mask in zip(found["input_ids"], masks, strict=True)
-    ]
-
-
-def rendered(messages, name="qwen2_5", **more):
-    text = load(SMOL).apply_chat_template(
-        messages, chat_template=template(name), tokenize=False, **more
-    )
-    return text.rstrip()
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL, ROBERTA, T5, BERT])
@@ -157,7 +139,7 @@ def test_generation_marks_are_used_as_they_are():
     [
         {"prompt": CHAT[:3], "completion": CHAT[3:]},
         {"prompt": CHAT[:3], "completion": "A2"},
-        {"instruction": "Q2", "input": "", "output": "A2", "history": [["Q1", "A1"]], "text": "x"},
+        {"instruction": "Q2", "input": "", "output": "A2", "history": [["Q1", "A1"]]},
     ],
 )
 def test_only_the_completion_of_a_chat_is_trained(row):

@@ -1,11 +1,13 @@
 """Texts and masks under every chat template of TRL, against those of transformers.
 
-`templates.txt` says which chats each template keeps. `python -m tests.text.test_turns` writes it.
+`templates.txt` says which chats each template keeps, counts a loss in, or refuses, and why.
+`python -m tests.text.test_turns` writes it.
 """
 
 import functools
 import json
 import re
+import warnings
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -38,10 +40,28 @@ CHATS = {
         [CALLS[0], {**CALLS[1], "content": "yes0, the lamp"}, *CALLS[2:], answer("yes3")],
         TOOLS,
     ),
+    "earlier reasoning": (
+        [user("no1"), answer("yes1", reasoning_content="maybe"), user("no2"), answer("yes2")],
+        None,
+    ),
+    "two calls": (
+        [
+            user("no1"),
+            {
+                **CALLS[1],
+                "tool_calls": [
+                    *CALLS[1]["tool_calls"],
+                    *call("lamp", {"room": "yes2"})["tool_calls"],
+                ],
+            },
+        ],
+        TOOLS,
+    ),
     "two answers": ([user("no1"), answer("yes1"), answer("yes2"), user("no2")], None),
     "a greeting": ([answer("yes0"), user("no1"), answer("yes1")], None),
 }
 STOCK = [path.stem for path in TEMPLATES if not path.stem.endswith("_training")]
+REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 MARKS = re.compile(r"\{%-?\s*generation")
 TABLE = Path(__file__).with_name("templates.txt")
 REFUSALS = {
@@ -70,18 +90,26 @@ def ours(name, chat, tools):
     """The outcome as `templates.txt` names it, the text, and its trained runs."""
     rows = {"messages": [chat], "tools": [tools]}
     try:
-        found = ap.tokenize(rows, characters(), chat_template=template(name), engine="tokenizers")
+        with warnings.catch_warnings(record=True) as told:
+            warnings.simplefilter("always", ap.ArrowpackWarning)
+            found = ap.tokenize(
+                rows, characters(), chat_template=template(name), engine="tokenizers"
+            )
     except ap.ArrowpackError as error:
         [outcome] = [REFUSALS[words] for words in REFUSALS if words in str(error)]
         return outcome, None, None
     ids, mask = (column[0] for column in found.values())
-    return "kept", characters().decode(ids), trained_runs(characters(), ids, mask)
+    return (
+        "counted" if told else "kept",
+        characters().decode(ids),
+        trained_runs(characters(), ids, mask),
+    )
 
 
 def spellings(chat):
-    """The chat as it is, and with empty content, text parts, or arguments as JSON text."""
-    for as_json, as_parts, filled in product([False, True], repeat=3):
-        turns = json.loads(json.dumps(chat))
+    """The chat, and with empty content, text parts, arguments as JSON text, or other keys."""
+    for key, as_json, as_parts, filled in product(REASONING_KEYS, *[[False, True]] * 3):
+        turns = json.loads(json.dumps(chat).replace("reasoning_content", key))
         for turn in turns:
             if filled:
                 turn.setdefault("content", "")
@@ -101,6 +129,7 @@ def theirs(name, chat, tools, masks=True):
             found = characters().apply_chat_template(turns, tools, **how)
         text = found and characters().decode(found["input_ids"])
         is_whole = text and "no1" in text and ("room" in text or "room" not in str(chat))
+        is_whole = is_whole and all(word in text for word in re.findall(r"yes\d", str(chat[-1])))
         if is_whole and "{'room'" not in text and "{'type': 'text'" not in text:
             mask = found.get("assistant_masks")
             yield text, mask and trained_runs(characters(), found["input_ids"], mask)
@@ -113,7 +142,10 @@ def kept_chats(name):
     for (case, (chat, tools)), expected in zip(CHATS.items(), listed, strict=True):
         outcome, text, runs = ours(name, chat, tools)
         assert outcome == expected, case
-        if outcome == "kept":
+        if outcome in ("kept", "counted"):
+            if "reasoning" in case:  # it is all there, unless a loss was told
+                words = re.findall(r"yes\d|maybe", str(chat))
+                assert all(word in text for word in words) == (outcome == "kept"), case
             render, _ = next(theirs(name, chat, tools, masks=False))
             assert without_end(text) == without_end(render), case
             yield case, chat, tools, render, runs

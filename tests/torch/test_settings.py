@@ -27,7 +27,10 @@ pytestmark = [
 QUIET = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
 RECIPES = {
     "Trainer": {"remove_unused_columns": False},
-    "SFTTrainer": {"remove_unused_columns": False, "dataset_kwargs": {"skip_prepare_dataset": True}},
+    "SFTTrainer": {
+        "remove_unused_columns": False,
+        "dataset_kwargs": {"skip_prepare_dataset": True},
+    },
 }
 SUBSETS = [
     (name, kept)
@@ -120,7 +123,7 @@ def test_the_recipe_for_sft_on_a_packed_dataset(model, collator, folder, tmp_pat
 def test_unpacked_rows_for_evaluation_are_told_to_be_packed(model, collator, tmp_path):
     unpacked = datasets.Dataset(rows("completion_mask", 20))
     trainer = trainer_of("Trainer", model, collator, None, tmp_path, remove_unused_columns=False)
-    with pytest.raises(ap.ArrowpackError, match="pack them with arrowpack.pack_dataset"):
+    with pytest.raises(ap.ArrowpackError, match=r"pack them with arrowpack\.pack_dataset"):
         trainer.evaluate(unpacked)
     trainer.accelerator.gradient_state.active_dataloader.end()
 

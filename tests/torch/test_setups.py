@@ -166,7 +166,7 @@ def test_data_parallel_gets_rows_that_it_can_divide_or_is_refused(monkeypatch):
     wrapper = torch.nn.DataParallel(model)
     assert rows(PACKS).keys() == {"input_ids", "labels", "position_ids", "use_cache"}
     for collator in (flat, rows):
-        with pytest.raises(ap.ArrowpackError, match="DataParallel.*torchrun"):
+        with pytest.raises(ap.ArrowpackError, match=r"DataParallel.*torchrun"):
             collator(PACKS)
         use_flash(model, monkeypatch)
     del wrapper

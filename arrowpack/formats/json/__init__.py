@@ -7,11 +7,13 @@ all rows, and `read` then converts them. Other columns are only checked to be va
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import pyarrow as pa
 
+from arrowpack.errors import RowError
 from arrowpack.formats.base import Batch, Batches, Description, File, Format, Inferred, Scan, Unit
-from arrowpack.formats.json.columns import Block, parse_line
+from arrowpack.formats.json.columns import converted, parse_line, with_empty_rows
 from arrowpack.formats.json.compare import compare_with_text
 from arrowpack.formats.json.inference import infer
 from arrowpack.formats.json.lines import is_array, read_lines
@@ -38,6 +40,9 @@ class Json(Format):
 
     def column_names(self, file: File) -> list[str] | None:
         lines, _ = next(read_lines(Unit(file, 0)), ([], 0))
+        for line in lines:
+            with suppress(RowError):
+                return list(parse_line(line, 0))
         return list(parse_line(lines[0], 0)) if lines else None
 
     def infer(self, units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> Inferred:
@@ -45,20 +50,21 @@ class Json(Format):
 
     def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
         for lines, share in _lines_of(units):
-            yield Batch(Block(lines).table(schema), share)
+            table, errors = converted(lines, lambda block: block.table(schema, selects))
+            yield Batch(table, share, (), errors)
 
     def read_checked(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
         for lines, share in _lines_of(units):
-            table = Block(lines).table(schema)
-            compare_with_text(table, lines, selects)
-            yield Batch(table, share)
+            table, errors = converted(lines, lambda block: block.table(schema, selects))
+            compare_with_text(table, with_empty_rows(lines, errors), selects)
+            yield Batch(table, share, (), errors)
 
     def read_records(
         self, units: Sequence[Unit], schema: pa.Schema, names: Sequence[str]
     ) -> Batches:
         for lines, share in _lines_of(units):
-            block = Block(lines)
-            yield Batch(block.table(schema), share, block.records(names))
+            both, errors = converted(lines, lambda one: (one.table(schema), one.records(names)))
+            yield Batch(both[0], share, both[1], errors)
 
 
 def _lines_of(units: Sequence[Unit]) -> Iterator[tuple[list[bytes], float]]:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,14 +21,18 @@ from numpy.typing import NDArray
 
 from arrowpack.columns.copying.gather import offsets_buffer
 from arrowpack.columns.index import as_arrow
-from arrowpack.errors import RowError
-from arrowpack.formats.json.types import INTEGER_COLUMNS, Seen
+from arrowpack.columns.values import root_of
+from arrowpack.errors import RowError, failing_rows
+from arrowpack.formats.json.types import INTEGER_COLUMNS, Seen, spells_integer
 from arrowpack.util.arrays import Ints
 from arrowpack.util.jit import kernel, unsigned
 
 _ROW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _INT64_LIST = pa.list_(pa.int64())
 _OPEN, _CLOSE, _COMMA, _MINUS, _ZERO, _N, _SPACE = b"[],-0n "
+_QUOTE, _BACKSLASH, _OPEN_OBJECT, _CLOSE_OBJECT = b'"\\{}'
+_MAX_DEPTH = 40  # Arrow and Parquet have limits of their own
+_T = TypeVar("_T")
 _MAX_DIGITS = 18  # which always fit in 64 bits
 
 
@@ -37,7 +42,9 @@ def parse_line(line: bytes, row: int) -> dict[str, Any]:
         value = json.loads(line.decode("utf-8-sig").removesuffix("\n"))
         if not isinstance(value, dict):
             raise ValueError(f"it is {json.dumps(value):.40}")
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep(row) from None
+    except ValueError as error:
         raise RowError(
             "Can't read",
             row,
@@ -47,37 +54,48 @@ def parse_line(line: bytes, row: int) -> dict[str, Any]:
     return value
 
 
-class Block:
-    """Some lines, as the JSON text of each value. `skip_bad` keeps the first error in `error`."""
+def _too_deep(row: int) -> RowError:
+    after = f": it is nested over {_MAX_DEPTH} levels deep, the limit for a column. Remove it."
+    return RowError("Can't read", row, after)
 
-    def __init__(self, lines: Sequence[bytes], skip_bad: bool = False) -> None:
-        self.error: RowError | None = None
+
+def converted(lines: list[bytes], convert: Callable[[Block], _T]) -> tuple[_T, list[RowError]]:
+    """The result with an empty row in the place of each bad row, and the errors of those."""
+    with suppress(RowError):
+        return convert(Block(lines)), []
+    errors = failing_rows(lambda some: convert(Block(some)), lines)
+    return convert(Block(with_empty_rows(lines, errors))), errors
+
+
+def with_empty_rows(lines: list[bytes], errors: Sequence[RowError]) -> list[bytes]:
+    bad = {error.row for error in errors}
+    return [b"{}" if row in bad else line for row, line in enumerate(lines)] if bad else lines
+
+
+class Block:
+    """Some lines, as the JSON text of each value. `converted` gives its errors their rows."""
+
+    def __init__(self, lines: Sequence[bytes]) -> None:
         self._rows: list[Mapping[str, Any]]
         try:
             self._rows = list(map(_ROW.decode, lines))
         except (ValueError, RecursionError):
-            self._rows = [self._split(line, row, skip_bad) for row, line in enumerate(lines)]
+            self._rows = list(map(_split, lines))
 
-    def _split(self, line: bytes, row: int, skip_bad: bool) -> Mapping[str, Any]:
-        with suppress(ValueError, RecursionError):
-            return _ROW.decode(line)
-        try:
-            values = parse_line(line, row)
-        except RowError as error:
-            if not skip_bad:
-                raise
-            self.error, values = self.error or error, {}
-        return {name: json.dumps(values[name]).encode() for name in values}
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(chain.from_iterable(self._rows)))
 
     def seen(self, columns: Sequence[str] | None) -> Seen:
-        names = dict.fromkeys(chain.from_iterable(self._rows))
-        fields = {name: self._seen(name) for name in names if columns is None or name in columns}
-        return Seen(fields=fields)
+        names = [name for name in self.names if columns is None or name in columns]
+        nested = [name for name in columns or () if root_of(name, self.names) != name]
+        names += (name for name in nested if any(_nested(row, name) for row in self._rows))
+        return Seen(fields={name: self._seen(name) for name in names})
 
     def _seen(self, name: str) -> Seen:
         text = self._text(name)
         if (lists := self._integer_lists(text)) is None:
-            return Seen.of(self._values(name, text), name in INTEGER_COLUMNS)
+            return Seen.of(self._storable(name, text), name in INTEGER_COLUMNS)
         values, _, is_valid = lists
         items = Seen(
             frozenset([int] if len(values) else []),
@@ -86,7 +104,9 @@ class Block:
         )
         return Seen(frozenset([list]), items=items) if is_valid.any() else Seen()
 
-    def table(self, schema: pa.Schema) -> pa.Table:
+    def table(self, schema: pa.Schema, selects: bool = True) -> pa.Table:
+        for name in () if selects else {*self.names} - {*schema.names}:
+            self._seen(name)  # only a bad row has such a column, and this may be why it is bad
         if not len(schema):
             return pa.table([pa.nulls(len(self._rows))], [""]).select([])
         return pa.Table.from_arrays([self._array(field) for field in schema], schema=schema)
@@ -102,37 +122,42 @@ class Block:
             return pa.Array.from_buffers(
                 _INT64_LIST, len(is_valid), buffers, children=[as_arrow(integers)]
             )
-        values = self._values(field.name, text)
-        if field.type == _INT64_LIST and field.name in INTEGER_COLUMNS:
-            values = [row and [one if one is None else int(one) for one in row] for row in values]
-        try:
-            return pa.array(values, field.type)
-        except UnicodeError:
-            row = next(row for row, value in enumerate(values) if not _is_unicode(value))
+        values = self._storable(field.name, text)
+        if field.name in INTEGER_COLUMNS and field.type in (_INT64_LIST, pa.list_(pa.uint64())):
+            values = [_integers(field.name, row) for row in values]
+        return pa.array(values, field.type)
+
+    def _storable(self, name: str, text: bytes) -> list[Any]:
+        """The values, if Arrow and Parquet can hold them."""
+        if _depth(np.frombuffer(text, np.uint8)) > _MAX_DEPTH:
+            raise _too_deep(0)
+        with suppress(ValueError):
+            return list(msgspec.json.decode(b"[%b]" % text))
+        if not _is_unicode(values := self._values(text)):
             after = ". Fix that row, or leave the column out."
-            raise RowError(
-                f"Column {field.name!r} has half of a surrogate pair in", row, after
-            ) from None
+            raise RowError(f"Column {name!r} has half of a surrogate pair in", 0, after)
+        return values
 
     def records(self, names: Sequence[str]) -> list[dict[str, Any]]:
         """Each row's own keys among `names`, with the values as they are written."""
         records: list[dict[str, Any]] = [{} for _ in self._rows]
-        for name in set(names) & set(chain.from_iterable(self._rows)):
-            values = self._values(name, self._text(name))
+        for name in set(names) & set(self.names):
+            values = self._values(self._text(name))
             for record, row, value in zip(records, self._rows, values, strict=True):
                 if name in row:
                     record[name] = value
         return records
 
     def _text(self, name: str) -> bytes:
+        if "." in name:
+            return b",".join([_nested(row, name) or b"null" for row in self._rows])
         return b",".join([row.get(name, b"null") for row in self._rows])
 
-    def _values(self, name: str, text: bytes) -> list[Any]:
+    def _values(self, text: bytes) -> list[Any]:
         try:
             return list(msgspec.json.decode(b"[%b]" % text))
-        except ValueError:  # NaN, for example
-            rows = (b'{"": %b}' % bytes(row.get(name, b"null")) for row in self._rows)
-            return [parse_line(line, number)[""] for number, line in enumerate(rows)]
+        except (ValueError, RecursionError):  # NaN, for example
+            return list(parse_line(b'{"": [%b]}' % text, 0)[""])
 
     def _integer_lists(self, text: bytes) -> tuple[Ints, Ints, NDArray[np.bool_]] | None:
         values, offsets = (
@@ -145,8 +170,49 @@ class Block:
         return None
 
 
+def _split(line: bytes) -> Mapping[str, Any]:
+    with suppress(ValueError, RecursionError):
+        return _ROW.decode(line)
+    values = parse_line(line, 0)
+    if not _is_unicode(list(values)):
+        raise RowError("A key has half of a surrogate pair in", 0, ". Fix that row.")
+    return {name: json.dumps(values[name]).encode() for name in values}
+
+
+def _nested(row: Mapping[str, Any], name: str) -> bytes | None:
+    """The text of a column, or else of a field such as `metadata.url`."""
+    if name in row:
+        return bytes(row[name])
+    root, _, rest = name.partition(".")
+    text = bytes(row.get(root, b""))
+    return _nested(_split(text), rest) if text.startswith(b"{") else None
+
+
+def _integers(name: str, row: Any) -> list[int | None] | None:
+    if row is not None and not (isinstance(row, list) and all(map(spells_integer, row))):
+        raise RowError(
+            f"Column {name!r} has a token id that isn't an integer in", 0, ". Fix that row."
+        )
+    return row and [one if one is None else int(one) for one in row]
+
+
 def _is_unicode(value: Any) -> bool:
     return not re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False))
+
+
+@kernel
+def _depth(text: NDArray[np.uint8]) -> int:
+    depth = deepest = 0
+    in_string = escaped = False
+    for byte in text:
+        if in_string:
+            in_string = escaped or byte != _QUOTE
+            escaped = not escaped and byte == _BACKSLASH
+        else:
+            in_string = byte == _QUOTE
+            depth += (byte in (_OPEN, _OPEN_OBJECT)) - (byte in (_CLOSE, _CLOSE_OBJECT))
+            deepest = max(deepest, depth)
+    return deepest
 
 
 @kernel

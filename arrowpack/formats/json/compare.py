@@ -30,8 +30,4 @@ def _is_same(written: Any, found: Any) -> bool:
         return len(written) == len(found) and all(map(_is_same, written, found))
     if isinstance(written, float) and isinstance(found, float):
         return math.isnan(written) and math.isnan(found)
-    return (
-        isinstance(written, str)
-        and type(found) is int
-        and written.lstrip("0") == str(found).lstrip("0")
-    )
+    return isinstance(written, str) and type(found) is int and int(written) == found

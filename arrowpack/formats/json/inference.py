@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 from arrowpack.errors import Arg, InvalidValueError, RowError, naming
 from arrowpack.formats.base import File, Inferred, Scan, Tick, Unit, reading
-from arrowpack.formats.json.columns import Block
+from arrowpack.formats.json.columns import converted
 from arrowpack.formats.json.lines import read_lines
 from arrowpack.formats.json.types import ConflictError, Seen
 
@@ -18,29 +18,29 @@ from arrowpack.formats.json.types import ConflictError, Seen
 class Survey(NamedTuple):
     rows: int
     columns: Seen
-    """The rows, as objects."""
+    """The rows, as objects with the selected columns."""
+    names: list[str]
     error: RowError | None
     """The first row that isn't JSON. The job reports it when it gets there."""
 
 
 def infer(units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> Inferred:
-    # Without columns there are no types to find, but the units of a split file need row numbers.
-    counted = {unit: unit for unit in units if columns == () and unit.extent is None}
-    units = [unit for unit in units if unit not in counted]
+    counted: dict[Unit, Unit] = {}
     surveys: list[Survey] = scan(partial(_survey, columns), units)
-    rows, names = dict[File, int](), dict[File, set[str]]()
+    rows, names = dict[File, int](), dict[File, list[str]]()
     errors: dict[File, RowError] = {}
     for unit, survey in zip(units, surveys, strict=True):
         first = rows.get(unit.file, 0)
         if survey.rows:
             counted[unit] = unit._replace(first_row=first, rows=survey.rows)
             rows[unit.file] = first + survey.rows
-            names.setdefault(unit.file, set()).update(survey.columns.fields)
+        if survey.names or (survey.rows and survey.error is None):
+            names[unit.file] = list(dict.fromkeys(names.get(unit.file, []) + survey.names))
         if survey.error is not None:
             errors.setdefault(unit.file, survey.error.at(first + survey.error.row))
 
     seen = reduce(or_, (survey.columns for survey in surveys), Seen())
-    if errors and not (seen.fields and seen.fields.keys() >= set(columns or ())):
+    if errors and not (names and seen.fields.keys() >= set(columns or ())):
         file, error = next(iter(errors.items()))
         with naming(file.name):
             raise error
@@ -50,25 +50,22 @@ def infer(units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> I
             if _conflict(before | survey.columns):
                 _raise_conflict(counted[unit], columns, before)
             before |= survey.columns
-    return Inferred(
-        seen.schema(), counted, {file: names[file] for file in names if file not in errors}
-    )
+    return Inferred(seen.schema(), counted, names)
 
 
 def _survey(columns: Sequence[str] | None, unit: Unit, tick: Tick) -> Survey:
-    rows, seen, error = 0, Seen(), None
+    rows, seen, names, error = 0, Seen(), dict[str, None](), None
     try:
         with reading(unit.file):
             for lines, share in read_lines(unit):
-                if columns != ():
-                    block = Block(lines, skip_bad=True)
-                    seen |= block.seen(columns)
-                    error = error or (block.error and block.error.at(rows + block.error.row))
+                (own, keys), errors = converted(lines, lambda one: (one.seen(columns), one.names))
+                seen, names = seen | own, names | dict.fromkeys(keys)
+                error = error or (errors[0].at(rows + errors[0].row) if errors else None)
                 rows += len(lines)
                 tick(share, 0)
     except RowError as found:
         rows, error = rows + 1, error or found.at(rows + found.row)
-    return Survey(rows, seen, error)
+    return Survey(rows, seen, list(names), error)
 
 
 def _conflict(seen: Seen) -> ConflictError | None:
@@ -84,7 +81,7 @@ def _raise_conflict(unit: Unit, columns: Sequence[str] | None, before: Seen) -> 
     row = unit.first_row
 
     def with_rows(lines: list[bytes]) -> Seen:
-        return before | Block(lines, skip_bad=True).seen(columns)
+        return before | converted(lines, lambda block: block.seen(columns))[0]
 
     for lines, _ in read_lines(unit):
         if _conflict(with_rows(lines)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -79,16 +79,12 @@ class Seen:
 
     def _column_type(self, name: str) -> pa.DataType:
         items = self.items
-        if (
-            name in INTEGER_COLUMNS
-            and self.types == {list}
-            and items
-            and items.types & {float, str}
-        ):
-            if items.types <= {int, float, str} and items.spell_integers:
-                return pa.list_(replace(items, types=frozenset([int]))._type(name))
-            if name == "input_ids":
-                raise ConflictError(name, "a token id that isn't an integer")
+        if name in INTEGER_COLUMNS and items and items.types - {list, dict}:
+            spell = (
+                self.types == {list} and items.types <= {int, float, str} and items.spell_integers
+            )
+            if spell or name == "input_ids":  # then a row with any other value is a bad row
+                return pa.list_(Seen(frozenset([int]), items.low, items.high)._type(name))
         return self._type(name)
 
     def _type(self, path: str) -> pa.DataType:
@@ -112,7 +108,10 @@ class Seen:
         return pa.string() if str in self.types else pa.bool_() if self.types else pa.null()
 
 
-def spells_integer(value: float | str) -> bool:
+def spells_integer(value: Any) -> bool:
+    """A null passes here, and is refused by the checks of packing."""
+    if not isinstance(value, float | str):
+        return value is None or type(value) is int
     if isinstance(value, float):
         return value.is_integer() and abs(value) <= _EXACT_IN_FLOAT
     digits = value.removeprefix("-")

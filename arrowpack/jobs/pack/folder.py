@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from arrowpack.columns.digest import digest_rows
+from arrowpack.columns.schema import SEQ_LENGTHS
+from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidTypeError, InvalidValueError, UnusableOutputError
 from arrowpack.formats.base import Tick, reading
 from arrowpack.formats.parquet import stored_schema
@@ -18,10 +22,19 @@ from arrowpack.jobs.runner import Runner, Task
 from arrowpack.options import Options
 from arrowpack.report import Report, summed
 from arrowpack.storage.claim import Claim, claimed
-from arrowpack.storage.destination import discard, find_earlier, remove_parts, resume_or_start
+from arrowpack.storage.destination import (
+    another_job,
+    discard,
+    find_earlier,
+    remove_parts,
+    resume_or_start,
+)
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import PART, Manifest, PartRecord, part_name
+from arrowpack.storage.reader import PackReader
 from arrowpack.storage.target import Target
+
+_TOKENS = {"input_ids", SEQ_LENGTHS, *IGNORED}
 
 
 class _Finished(NamedTuple):
@@ -32,7 +45,8 @@ class _Finished(NamedTuple):
     """Of a part that an earlier run wrote."""
 
 
-def write_folder(work: Work, folder: Target) -> Report:
+def write_folder(work: Work, folder: Target, rechecks: bool = False) -> Report:
+    """With `rechecks`, even a finished job goes through the steps of resuming."""
     job = Manifest(work.settings, work.inputs)
     if folder.scheme:  # a job that will be refused must not stop the one that is running
         find_earlier(folder, job, work.overwrite)
@@ -40,7 +54,11 @@ def write_folder(work: Work, folder: Target) -> Report:
         work.runner.claim = claim
         manifest = resume_or_start(folder, job, work.overwrite)
         try:
-            return _complete(work, folder, manifest, bool(job.input_difference(manifest)), claim)
+            found = _intact_parts(folder, manifest, work.runner)
+            if manifest.report and found.keys() == manifest.parts.keys() and not rechecks:
+                return manifest.report
+            inputs_changed = bool(job.input_difference(manifest))
+            return _complete(work, folder, manifest, found, inputs_changed, claim)
         except (InvalidValueError, InvalidTypeError) as error:
             has_parts = any(map(PART.fullmatch, folder.sizes()))
             if isinstance(error, UnusableOutputError) or not has_parts:
@@ -52,11 +70,13 @@ def write_folder(work: Work, folder: Target) -> Report:
 
 
 def _complete(
-    work: Work, folder: Target, manifest: Manifest, inputs_changed: bool, claim: Claim
+    work: Work,
+    folder: Target,
+    manifest: Manifest,
+    found: dict[str, _Finished],
+    inputs_changed: bool,
+    claim: Claim,
 ) -> Report:
-    found = _intact_parts(folder, manifest, work.runner)
-    if manifest.report is not None and found.keys() == manifest.parts.keys():
-        return manifest.report
     manifest.report = None
     partitioning = work.partition(claim.scratch)
     count = len(partitioning.keys)
@@ -71,6 +91,10 @@ def _complete(
         and manifest.origins.get(name, None if inputs_changed else planned[name]) == planned[name]
         and schema.equals(part.schema)  # a fix in one file can change a column's type in all parts
     }
+    if work.settings.has_old_rules and done:
+        done = _rechecked(
+            work, folder, done, partitioning.parts([names.index(one) for one in done])
+        )
     next_save = 0.0
 
     def save() -> None:
@@ -101,6 +125,33 @@ def _complete(
     manifest.report = report = work.total(partitioning, [done[name].report for name in names])
     save()
     return report
+
+
+def _rechecked(
+    work: Work, folder: Target, done: dict[str, _Finished], parts: list[Part]
+) -> dict[str, _Finished]:
+    """Make the parts of release 0.2 again. If they are the same, keep them, with new reports."""
+    options = work.settings.options
+    tasks = [
+        Task(partial(_report_if_same, part, folder.child(name), options), part.size)
+        for name, part in zip(done, parts, strict=True)
+    ]
+    reports = dict(zip(done, work.runner.run("Comparing", tasks), strict=True))
+    for name in (name for name in done if reports[name] is None):
+        raise another_job(folder, f"release 0.2 began it, and read rows of {name} differently")
+    return {name: part._replace(report=reports[name]) for name, part in done.items()}
+
+
+def _report_if_same(part: Part, path: Target, options: Options, tick: Tick) -> Report | None:
+    def digests(tables: Iterable[pa.Table]) -> bytes:
+        own = (one.select([name for name in one.schema.names if name in _TOKENS]) for one in tables)
+        return b"".join(digest_rows(table).tobytes() for table in own)
+
+    reports: list[Report] = []
+    made = (pa.Table.from_batches([batch]) for batch in part.batches(tick, reports.append))
+    reader = PackReader(path.files())
+    stored = (batch.table for batch in reader.batches(reader.units()))
+    return summed(reports, options) if digests(made) == digests(stored) else None
 
 
 def _write_part(

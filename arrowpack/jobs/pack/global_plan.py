@@ -26,7 +26,6 @@ from arrowpack.jobs.reading.lengths import measure
 from arrowpack.jobs.reading.reader import Reader
 from arrowpack.jobs.reading.scan import scan
 from arrowpack.jobs.reading.shards import shards_of
-from arrowpack.jobs.reading.stage import Tally
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill, table_writer
 from arrowpack.options import DEFAULT_WINDOW, Options
@@ -46,9 +45,9 @@ class GlobalPlan:
         self._options = options = settings.options
         self._column, self._scratch, self._runner = corpus.roles(options).column, scratch, runner
         self._shards = shards_of(corpus, settings.shard_size, options, runner)
-        self._tally = Tally()
+        self._tokenising = summed([], options)
         if settings.text is not None:
-            self._shards, self._tally = _tokenise_to_disk(
+            self._shards, self._tokenising = _tokenise_to_disk(
                 self._shards, corpus.schema, options, scratch, runner
             )
         self._lengths, groups, self._budgets, self._firsts, wide = measure(
@@ -107,7 +106,7 @@ class GlobalPlan:
 
     def total(self, reports: Sequence[Report]) -> Report:
         bound, packs = self._plan.lower_bound, sum(report.packs for report in reports)
-        report = self._tally.applied_to(self._cutting)
+        report = self._tokenising + self._cutting
         return replace(report, packs=packs, lower_bound=bound() if bound else None)
 
 
@@ -134,7 +133,7 @@ class _ShardSpill:
         reports: list[Report] = []
         reader = Reader(self.shard, self.column, tick)
         segments = spill(path, self._sorted_pieces(reader, reports.append), edges, wanted)
-        return segments, reader.tally.applied_to(summed(reports, self.options))
+        return segments, reader.ledger.applied_to(summed(reports, self.options))
 
     def _sorted_pieces(
         self, reader: Reader, on_report: OnReport
@@ -188,25 +187,25 @@ class _SpilledPart:
 
 def _tokenise_to_disk(
     shards: Sequence[Shard], schema: pa.Schema, options: Options, scratch: Target, runner: Runner
-) -> tuple[list[Shard], Tally]:
+) -> tuple[list[Shard], Report]:
     paths = [scratch.child(f"tokens-{number}.arrows") for number in range(len(shards))]
     tasks = [
         Task(partial(_write_tokens, shard, schema, options, path), shard.size)
         for shard, path in zip(shards, paths, strict=True)
     ]
-    tally = sum(runner.run("Tokenising", tasks), Tally())
+    report = summed(runner.run("Tokenising", tasks), options)
     files = [file for path in paths for file in path.files()]
     return [
         Shard.of([Unit(file, file.size // 8 + 1)], ReadOptions(schema)) for file in files
-    ], tally
+    ], report
 
 
 def _write_tokens(
     shard: Shard, schema: pa.Schema, options: Options, path: Target, tick: Tick
-) -> Tally:
+) -> Report:
     reader = Reader(shard, "input_ids", tick)
     with table_writer(path, schema) as writer:
         # `scan` checks the rows here, where an error can still name the source file.
         for window in scan(reader, options):
             writer.write_table(window.table)
-    return reader.tally
+    return reader.ledger.applied_to(summed([], options))

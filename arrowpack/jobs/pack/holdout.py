@@ -18,7 +18,8 @@ from arrowpack.columns.digest import combined, digest_rows, folded
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import counting_rows_from
 from arrowpack.formats.base import Batch, Batches, reading
-from arrowpack.jobs.reading.stage import Tally
+from arrowpack.jobs.reading.ledger import Ledger
+from arrowpack.jobs.reading.stage import Stage
 from arrowpack.jobs.spill import table_writer
 from arrowpack.options import Options
 from arrowpack.planning.pieces import Pieces
@@ -28,25 +29,26 @@ from arrowpack.windows import SMALL_WINDOW, windows
 
 
 @dataclass(frozen=True)
-class Holdout:
+class Holdout(Stage):
     share: float
     is_validation: bool
     options: Options
     column: str
     saved: Target | None = None
     """A folder in which the training split saves the held-out rows, to tokenise them only once."""
-    sequences_per_row = 1
 
-    def apply(self, batches: Batches, first_row: int, shard_name: str, tally: Tally) -> Batches:
-        """Empty rows belong to the training split."""
-        saved = self.saved and self.saved.child(f"held-out-{shard_name}.arrows")
-        found = self._windows((batch.table for batch in batches), first_row)
+    def apply(self, batches: Batches, ledger: Ledger) -> Batches:
+        """Empty rows belong to the training split, and so do the counts of earlier stages."""
+        saved = self.saved and self.saved.child(f"held-out-{ledger.shard_name}.arrows")
+        found = self._windows((batch.table for batch in batches), ledger)
         if self.is_validation:
+            others = 0
             tables = _read(saved) if saved and saved.exists() else (_only(*one) for one in found)
             for table in tables:
-                tally.other_rows += int((~_is_packed(Sequences(table, self.options))).sum())
+                others += int((~_is_packed(Sequences(table, self.options))).sum())
                 yield Batch(table, 0)
-            tally.special_rows = 0
+            ledger.clear_counts()
+            ledger.leave_out(others)
             return
         with ExitStack() as stack:
             writer = None
@@ -55,20 +57,26 @@ class Holdout:
                     schema = sequences.roles.pieces
                     writer = writer or stack.enter_context(table_writer(saved, schema))
                     writer.write_table(_only(sequences, held))
-                tally.other_rows += int((_is_packed(sequences) & held).sum())
+                ledger.leave_out(int((_is_packed(sequences) & held).sum()))
                 yield Batch(_only(sequences, ~held), 0)
 
     def _windows(
-        self, tables: Iterable[pa.Table], first_row: int
+        self, tables: Iterable[pa.Table], ledger: Ledger
     ) -> Iterator[tuple[Sequences, NDArray[np.bool_]]]:
         """All rows are checked, so that a bad one stops the job before either split is finished."""
+        first, is_last_held = ledger.first_sequence, False
         for table, _ in windows(tables, self.options, SMALL_WINDOW):
-            with counting_rows_from(first_row):
+            with counting_rows_from(first):
                 sequences = Sequences(table, self.options)
                 sequences.cut()
-            first_row += len(table)
             groups = None if sequences.groups is None else sequences.groups.ids
-            yield sequences, is_held_out(table[self.column], groups, self.share)
+            held = np.append(is_last_held, is_held_out(table[self.column], groups, self.share))
+            # The added sequences of a row repeat its first one, so they go where that goes.
+            own = np.arange(len(held))
+            own[np.isin(own + first - 1, ledger.added)] = 0
+            held = held[np.maximum.accumulate(own)]
+            first, is_last_held = first + len(table), held[-1]
+            yield sequences, held[1:]
 
     def only(self, names: Sequence[str]) -> Holdout | None:
         """Without the tokens, rows can only be counted."""

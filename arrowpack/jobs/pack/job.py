@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from arrowpack.errors import Arg, ExistsError, warn
-from arrowpack.formats.base import File
+from arrowpack.errors import Arg, ArrowpackError, ExistsError, warn
 from arrowpack.formats.parquet import require_writable
 from arrowpack.jobs.pack.advice import warn_of_windows
 from arrowpack.jobs.pack.folder import write_folder
-from arrowpack.jobs.pack.stages import choose_split, read_and_tokenise
-from arrowpack.jobs.pack.tokenise import Tokenise
+from arrowpack.jobs.pack.stages import Reading, choose_split
 from arrowpack.jobs.pack.work import Work, write_packs
 from arrowpack.jobs.spec import JobSpec
 from arrowpack.report import Report, deliver_report, summed
@@ -25,20 +24,30 @@ from arrowpack.storage.sources import find_files
 from arrowpack.storage.target import Target
 
 
-def run_job(spec: JobSpec, files: list[File] | None = None, text: Tokenise | None = None) -> Report:
-    settings, runner, path = spec.settings(text), spec.runner(), spec.destination
-    files = files or find_files(spec.sources)
+def run_job(spec: JobSpec) -> Report:
+    files = find_files(spec.sources)
     inputs = inputs_of(files)  # before any is read, so that a later change shows
-    corpus = read_and_tokenise(files, spec.columns, text, runner, settings.split_size)
-    require_writable(corpus.roles(spec.options).packed)
-    work = Work(corpus, inputs, settings, runner, spec.overwrite)
+    settings, runner, limit = spec.settings(), spec.runner(), spec.max_bad_rows
+    corpus = Reading(files, settings, runner, limit).tokens()
+    return write_output(spec, Work(corpus, inputs, settings, runner, spec.overwrite))
+
+
+def write_output(spec: JobSpec, work: Work) -> Report:
+    corpus, settings, path = work.corpus, work.settings, spec.destination
+    require_writable(corpus.roles(settings.options).packed)
     if spec.holdout is not None:
         report, path = _write_splits(work, path, spec.holdout), path.child(SPLITS[0])
     else:
         report = _write_file(work, path) if path.is_one_file else write_folder(work, path)
+    work.require_few_bad_rows(report)  # a finished job may have had a higher limit
+    if report.rows_skipped and settings.options.group_by in corpus.read_options.stored.names:
+        warn(
+            *(f"Rows that were skipped: {report.rows_skipped:,}. Their ", Arg("group_by")),
+            " groups are packed without them, and may be cut in two.",
+        )
     shards = len(corpus.shards(settings.shard_size))
     warn_of_windows(PackedOutput.open(path), len(spec.sources), shards)
-    deliver_report(report, spec.options, None)
+    deliver_report(report, settings.options, None)
     return report
 
 
@@ -46,11 +55,15 @@ def _write_splits(work: Work, folder: Target, share: float) -> Report:
     reports = []
     with claimed(folder, inside=True) as claim:
         make_room_for_splits(folder, work.overwrite)
+        # New rules could put a row of a finished split into the other one too.
+        rechecks = work.settings.has_old_rules and not all(
+            _is_whole(folder.child(one)) for one in SPLITS
+        )
         for name in SPLITS:
             settings = replace(work.settings, holdout=share, split=name)
             corpus = choose_split(work.corpus, settings, claim.scratch if settings.text else None)
             split = replace(work, corpus=corpus, settings=settings)
-            reports.append(write_folder(split, folder.child(name)))
+            reports.append(write_folder(split, folder.child(name), rechecks))
     total = summed(reports, work.settings.options)
     for name, report in zip(SPLITS, reports, strict=True):
         if total.packs and not report.packs:
@@ -60,6 +73,12 @@ def _write_splits(work: Work, folder: Target, share: float) -> Report:
                 f" gave it none of the {total.sequences:,} sequences. Choose another share.",
             )
     return total
+
+
+def _is_whole(folder: Target) -> bool:
+    with suppress(ArrowpackError):
+        return not any(PackedOutput.open(folder).damage())
+    return False
 
 
 def _write_file(work: Work, path: Target) -> Report:

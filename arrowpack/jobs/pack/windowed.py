@@ -40,6 +40,7 @@ class Windowed:
             digest(
                 [(inputs[unit.file.name].to_json(), unit.group) for unit in shard.units],
                 *(shard.first_row, shard.skip, shard.rows),
+                *filter(None, [shard.first_sequence]),
             )
             for shard in (part.shard for part in self._parts)
         ]
@@ -72,4 +73,4 @@ class _ShardPart:
             ):
                 tick(0, 0)
                 yield batch
-        on_report(tables.tally.applied_to(summed(reports, self.options)))
+        on_report(tables.ledger.applied_to(summed(reports, self.options)))

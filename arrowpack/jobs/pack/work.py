@@ -8,13 +8,14 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from arrowpack.errors import Arg, UnusableOutputError
+from arrowpack.errors import Arg, InvalidValueError, UnusableOutputError
 from arrowpack.formats.base import Tick
 from arrowpack.formats.parquet import PACKS_ROW_GROUP_BYTES, write_parquet
 from arrowpack.jobs.pack.global_plan import GlobalPlan
 from arrowpack.jobs.pack.parts import Part, Partitioning
 from arrowpack.jobs.pack.windowed import Windowed
 from arrowpack.jobs.reading.corpus import Corpus
+from arrowpack.jobs.reading.ledger import over_limit
 from arrowpack.jobs.runner import Runner
 from arrowpack.report import Report
 from arrowpack.storage.footer import report_entry, with_job
@@ -44,6 +45,7 @@ class Work:
 
     def total(self, partitioning: Partitioning, reports: Sequence[Report]) -> Report:
         report, settings = partitioning.total(reports), self.settings
+        self.require_few_bad_rows(report)
         if settings.text is not None and settings.split != SPLITS[1] and not report.tokens_trained:
             raise UnusableOutputError(
                 f"None of the {report.sequences:,} sequences from {self.corpus.files[0].name} has "
@@ -52,6 +54,11 @@ class Work:
                 " leaves room for it.",
             )
         return report
+
+    def require_few_bad_rows(self, report: Report) -> None:
+        if report.rows_skipped > (limit := self.corpus.read_options.max_bad_rows):
+            row = report.bad_rows[limit]
+            raise InvalidValueError(f"{row.file}: {row.cause}", *over_limit(limit))
 
 
 def write_packs(

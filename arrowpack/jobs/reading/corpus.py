@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import Any
 
 import pyarrow as pa
 
@@ -15,6 +16,7 @@ from arrowpack.columns.schema import (
     roles_of,
     with_features_only,
 )
+from arrowpack.columns.values import with_nested_fields
 from arrowpack.errors import InvalidValueError, naming
 from arrowpack.formats.base import Description, File, Format, Unit, reading, runs_of
 from arrowpack.jobs.reading.schemas import common_schema, storable
@@ -41,6 +43,7 @@ class ReadOptions:
     """For files of text: the columns that are read as Python values, beside the `stored` ones."""
     checked: bool = False
     """Whether to use `Format.read_checked`."""
+    max_bad_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class Shard:
     """Rows at the start of its units that belong to the shard before."""
     rows: int | None = None
     """How many rows are its own, if not all that follow."""
+    first_sequence: int | None = None
+    """Only if it doesn't follow from `first_row`."""
 
     @classmethod
     def of(cls, units: Sequence[Unit], read_options: ReadOptions, *stages: Stage) -> Shard:
@@ -73,7 +78,9 @@ class Shard:
             return self
         inferred = {one: _selected(schema, names) for one, schema in given.inferred.items()}
         stored, records = _selected(given.stored, names), given.records and ()
-        read_options = ReadOptions(stored, inferred, True, records, given.checked)
+        read_options = replace(
+            given, stored=stored, inferred=inferred, selects=True, records=records
+        )
         stages = filter(None, (stage.only(names) for stage in self.stages))
         return replace(self, read_options=read_options, stages=tuple(stages))
 
@@ -88,8 +95,8 @@ class Corpus:
     units: list[Unit]
     read_options: ReadOptions
     schema: pa.Schema
-    found_columns: Mapping[File, set[str]]
-    """For files that store no schema: the columns that any row has."""
+    found_columns: Mapping[File, list[str]]
+    """All columns of each file, selected or not. Without a schema, those that any row has."""
     stages: tuple[Stage, ...] = ()
 
     @classmethod
@@ -99,30 +106,33 @@ class Corpus:
         columns: Sequence[str] | None = None,
         runner: Runner | None = None,
         shard_size: int | None = None,
-        records: tuple[str, ...] | None = None,
+        is_text: bool = False,
     ) -> Corpus:
         """Read each footer, and all rows of untyped files. A `shard_size` splits large files."""
-        is_text = records is not None
         sized = None if is_text else columns  # the columns that count towards a unit's size
         unit_size = shard_size and min(max(shard_size // _UNITS_PER_SHARD, 1), _MAX_UNIT_SIZE)
         described = list(map_in_order(lambda file: _describe(file, sized, unit_size), files))
         stored = {file: schema for file, (schema, _) in zip(files, described, strict=True)}
         units = [unit for _, its_units in described for unit in its_units]
-        inferred, found_columns = dict[Format, pa.Schema](), dict[File, set[str]]()
+        inferred = dict[Format, pa.Schema]()
+        names = {file: schema.names for file, schema in stored.items() if schema is not None}
         for one in dict.fromkeys(file.format for file in files if stored[file] is None):
             own = [unit for unit in units if unit.file.format == one]
             found = one.infer(own, columns, (runner or Runner()).scan)
             empty = set(own) - found.units.keys()
             units = [found.units.get(unit, unit) for unit in units if unit not in empty]
             inferred |= {one: found.schema} if found.units else {}
-            found_columns |= {} if is_text else found.columns
+            names |= found.columns
 
         schemas, has_rows = {}, {unit.file for unit in units}
         for file, schema in stored.items():
             if schema is not None or file in has_rows:
                 with naming(file.name):
                     schema = inferred[file.format] if schema is None else schema
-                    _require_columns(file, schema, columns or (), None if is_text else "columns")
+                    schema = with_nested_fields(schema, columns or ()) if is_text else schema
+                    for name in (name for name in columns or () if name not in schema.names):
+                        others = [one for one in names.get(file, ()) if one != name]
+                        require_column(others, name, None if is_text else "columns")
                     schema = _selected(schema, columns)
                 # In a job on text, other metadata describes the text columns.
                 schemas[file.name] = with_features_only(schema) if is_text else schema
@@ -130,8 +140,13 @@ class Corpus:
             raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
         common = storable(common_schema(schemas.items()))
         inferred = {one: _selected(schema, columns) for one, schema in inferred.items()}
-        read_options = ReadOptions(common, inferred, columns is not None, records)
+        read_options = ReadOptions(common, inferred, columns is not None)
+        found_columns = {file: names[file] for file in files if file in names}
         return cls(files, units, read_options, common, found_columns)
+
+    def reading(self, **options: Any) -> Corpus:
+        """With other `ReadOptions`."""
+        return replace(self, read_options=replace(self.read_options, **options))
 
     def then(self, stage: Stage, schema: pa.Schema | None = None) -> Corpus:
         """The rows after one more stage, which may give them another schema."""
@@ -141,7 +156,7 @@ class Corpus:
         with naming(self.files[0].name):
             roles = roles_of(self.schema, options)
         for file, names in self.found_columns.items():
-            if roles.column not in names:
+            if roles.column not in names and self.read_options.records is None:
                 raise InvalidValueError(
                     f"No row of {file.name} has the column {roles.column!r}. Leave that file out."
                 )
@@ -154,15 +169,6 @@ class Corpus:
 def _describe(file: File, columns: Sequence[str] | None, unit_size: int | None) -> Description:
     with reading(file):
         return file.format.describe(file, columns, unit_size)
-
-
-def _require_columns(
-    file: File, schema: pa.Schema, columns: Sequence[str], option: str | None
-) -> None:
-    for name in (name for name in columns if name not in schema.names):
-        with reading(file):  # an inferred schema has only the selected columns
-            present = dict.fromkeys([*schema.names, *(file.format.column_names(file) or ())])
-        require_column([one for one in present if one != name], name, option)
 
 
 def _selected(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:

@@ -37,7 +37,7 @@ def measure(
     """With `sizes`, wide rows are read in full, to find their bytes."""
     roles, key = corpus.roles(options), options.group_by
     sizes = sizes and is_wide(corpus.schema, roles)
-    if not sizes:
+    if not (sizes or shards[0].read_options.max_bad_rows):  # any column can make a row bad
         names = list(dict.fromkeys([roles.column, *dict(options.budgets), *filter(None, [key])]))
         shards = [shard.only(names) for shard in shards]
         options = options.for_lengths(roles.column, shards[0].read_options.stored.names)

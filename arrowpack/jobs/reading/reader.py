@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import groupby
 from types import TracebackType
@@ -15,9 +14,8 @@ from arrowpack.columns.index import lengths_of
 from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_from
 from arrowpack.formats.base import Batch, Batches, File, Tick, Unit, reading
 from arrowpack.jobs.reading.corpus import ReadOptions, Shard
+from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.schemas import cast
-from arrowpack.jobs.reading.stage import Tally
-from arrowpack.util.arrays import Ints
 
 
 class Reader:
@@ -28,19 +26,15 @@ class Reader:
 
     def __init__(self, shard: Shard, column: str | None, tick: Tick) -> None:
         self._shard, self._column, self._tick = shard, column, tick
-        self._each = shard.sequences_per_row
-        self.first_row = shard.first_row * self._each
-        self.tally = Tally()
-        self._firsts: list[int] = []
-        self._origins: list[tuple[File, int]] = []
+        each, limit = shard.sequences_per_row, shard.read_options.max_bad_rows
+        self.first_row = shard.first_sequence or shard.first_row * each
+        self.ledger = Ledger(shard.name(), shard.first_row, self.first_row, each, limit)
 
     def __iter__(self) -> Iterator[pa.Table]:
-        shard, name = self._shard, self._column
-        batches, first_row = self._batches(), shard.first_row
-        for stage in shard.stages:
-            batches = stage.apply(batches, first_row, shard.name(), self.tally)
-            first_row *= stage.sequences_per_row
-        for table, _, _ in batches:
+        batches, first_row, name = self._batches(), self.first_row, self._column
+        for stage in self._shard.stages:
+            batches = stage.apply(batches, self.ledger)
+        for table, *_ in batches:
             with counting_rows_from(first_row):
                 self._tick(0, 0 if name is None else int(lengths_of(name, table[name]).sum()))
             first_row += len(table)
@@ -52,35 +46,25 @@ class Reader:
         stop = sys.maxsize if shard.rows is None else shard.first_row + shard.rows
         for file, group in groupby(shard.units, lambda unit: unit.file):
             units = list(group)
-            self._firsts.append(row * self._each)
-            self._origins.append((file, units[0].first_row))
+            self.ledger.start_file(row, file, units[0].first_row)
             batches = _read(units, shard.read_options)
             while row < stop:
                 try:
                     if (batch := next(batches, None)) is None:
                         break
                 except RowError as error:
-                    raise error.at((row + error.row) * self._each) from None
+                    raise self.ledger.located(error.at(row + error.row)) from None
                 self._tick(batch.share, 0)
                 size = len(batch.table)
                 own = slice(min(max(shard.first_row - row, 0), size), min(stop - row, size))
+                self.ledger.skip([one for one in batch.errors if one.row in range(size)[own]], row)
+                records = list(batch.records)
+                for error_row in (one.row for one in batch.errors if records):
+                    records[error_row] = None
                 table = _cast(batch.table, shard.read_options.stored, file)[own]
                 row += size
                 if len(table):
-                    yield Batch(table, batch.share, batch.records[own])
-
-    def origin(self, row: int) -> tuple[File, int]:
-        """The file that a row was read from, and its number there."""
-        index = bisect_right(self._firsts, row) - 1
-        file, first = self._origins[index]
-        return file, first + (row - self._firsts[index]) // self._each
-
-    def origins(self, rows: Ints) -> Iterator[tuple[File, slice, Ints]]:
-        """`origin` for ascending rows: each file, which of `rows` it has, and their numbers."""
-        cuts = [*np.searchsorted(rows, self._firsts).tolist(), len(rows)]
-        for index in np.flatnonzero(np.diff(cuts)):
-            (file, first), which = self._origins[index], slice(cuts[index], cuts[index + 1])
-            yield file, which, first + (rows[which] - self._firsts[index]) // self._each
+                    yield Batch(table, batch.share, records[own])
 
     def __enter__(self) -> Reader:
         return self
@@ -89,8 +73,8 @@ class Reader:
         self, _: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if isinstance(error, RowError):
-            file, row = self.origin(error.row)
-            raise InvalidValueError(f"{file.name}: ", *error.at(row).parts) from None
+            [row] = self.ledger.rows_of(np.array([error.row]))
+            raise self.ledger.located(error.at(row)) from None
 
 
 def _read(units: list[Unit], options: ReadOptions) -> Batches:

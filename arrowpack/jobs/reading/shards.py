@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,15 @@ class _Summary(NamedTuple):
 
 def shards_of(corpus: Corpus, size: int, options: Options, runner: Runner) -> list[Shard]:
     """Shards that split no group, and that know their first row if the output numbers rows."""
+    shards = _with_whole_groups(corpus, size, options, runner)
+    if options.row_index is None or not any(stage.adds_sequences for stage in corpus.stages):
+        return shards
+    tasks = [Task(partial(_summarise, shard, None), shard.size) for shard in shards[:-1]]
+    firsts = accumulate((summary.rows for summary in runner.run("Counting", tasks)), initial=0)
+    return [replace(shard, first_sequence=next(firsts)) for shard in shards]
+
+
+def _with_whole_groups(corpus: Corpus, size: int, options: Options, runner: Runner) -> list[Shard]:
     shards, key = corpus.shards(size), options.group_by
     reads, numbers_rows = corpus.read_options, options.row_index is not None
     if shards[0].sequences_per_row > 1:

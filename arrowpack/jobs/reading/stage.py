@@ -2,41 +2,47 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass
 
-from arrowpack.formats.base import Batches
-from arrowpack.report import Report
-
-
-@dataclass
-class Tally:
-    """What stages count, and packing can't see."""
-
-    special_rows: int = 0
-    """Rows of text that held the string of a special token. The training split counts them all."""
-    other_rows: int = 0
-    """Rows of the other split, which packing sees as empty."""
-
-    def __add__(self, other: Tally) -> Tally:
-        return Tally(self.special_rows + other.special_rows, self.other_rows + other.other_rows)
-
-    def applied_to(self, report: Report) -> Report:
-        return replace(
-            report,
-            sequences=report.sequences - self.other_rows,
-            sequences_empty=report.sequences_empty - self.other_rows,
-            sequences_with_special_tokens=self.special_rows,
-        )
+from arrowpack.columns.sequences import Sequences
+from arrowpack.columns.values import with_null_rows
+from arrowpack.errors import failing_rows
+from arrowpack.formats.base import Batch, Batches
+from arrowpack.jobs.reading.ledger import Ledger
+from arrowpack.options import Options
 
 
-class Stage(Protocol):
+class Stage(ABC):
     @property
-    def sequences_per_row(self) -> int: ...
+    def sequences_per_row(self) -> int:
+        return 1
 
-    def apply(self, batches: Batches, first_row: int, shard_name: str, tally: Tally) -> Batches:
-        """Change the rows of one shard. A `RowError` has a row number of the output."""
+    @property
+    def adds_sequences(self) -> bool:
+        """Whether a row may give more than that."""
+        return False
+
+    @abstractmethod
+    def apply(self, batches: Batches, ledger: Ledger) -> Batches:
+        """Change the rows of one shard. A `RowError` has the number of a sequence."""
 
     def only(self, names: Sequence[str]) -> Stage | None:
         """The stage for reading only these stored columns, if they need it."""
+        return None
+
+
+@dataclass(frozen=True)
+class SkipInvalid(Stage):
+    """Empties the rows of tokens that packing would refuse."""
+
+    options: Options
+
+    def apply(self, batches: Batches, ledger: Ledger) -> Batches:
+        first = ledger.first_row
+        for table, share, *_ in batches:
+            errors = failing_rows(lambda rows: Sequences(rows, self.options), table)
+            ledger.skip(errors, first)
+            first += len(table)
+            yield Batch(with_null_rows(table, errors), share)

@@ -9,13 +9,14 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import File
-from arrowpack.jobs.pack.stages import choose_split, read_and_tokenise
-from arrowpack.jobs.pack.tokenise import Tokenise
+from arrowpack.jobs.pack.stages import Reading, choose_split, tokenised
+from arrowpack.jobs.pack.transform import stored_options, stored_tokenizer
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
@@ -47,8 +48,9 @@ def verify(
     destination: Location,
     runner: Runner,
     tokenizer: str | None = None,
-    engine: str = "auto",
+    **given: Any,
 ) -> Verification:
+    """`given` has the options of tokenising that a job doesn't fix, such as `engine`."""
     folder = Source.parse(destination)
     folders = [folder.child(name) for name in SPLITS] if has_splits(folder) else [folder]
     if len(folders) > 1 and not all(one.child(MANIFEST).exists() for one in folders):
@@ -62,34 +64,39 @@ def verify(
         for name, one in zip(SPLITS, outputs, strict=True):
             if difference := one.settings.difference(replace(outputs[0].settings, split=name)):
                 total.problems.append(f"{one.source} is from another job: {difference}.")
+    skipped = outputs[0].report.rows_skipped
     for one in outputs:
-        for name, value in vars(_verify(source, one, runner, tokenizer, engine)).items():
+        files = find_files(parse_sources(source), one.settings.text is not None)
+        corpus = _source_of(one, Reading(files, one.settings, runner, skipped), tokenizer, given)
+        for name, value in vars(_verify(corpus, one, runner)).items():
             setattr(total, name, getattr(total, name) + value)
     return total
 
 
-def _verify(
-    source: Sequence[Location],
-    packed: PackedOutput,
-    runner: Runner,
-    tokenizer: str | None,
-    engine: str,
-) -> Verification:
+def _source_of(
+    packed: PackedOutput, reading: Reading, tokenizer: str | None, given: Mapping[str, Any]
+) -> Corpus:
+    settings = packed.settings
+    if isinstance(settings.transform, str):
+        raise InvalidValueError(
+            f"{packed.source} was tokenised by release 0.1.0, which didn't record its tokenizer's "
+            "content. To verify it, prepare it again."
+        )
+    if settings.text is None:
+        return choose_split(reading.tokens(), settings)
+    text = stored_options(settings, **given)
+    loaded = stored_tokenizer(settings, tokenizer, given.get("revision"), text.trust_remote_code)
+    rows, encoder = reading.text(loaded, text, settings.text)
+    return choose_split(tokenised(rows, encoder, settings.options), settings)
+
+
+def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verification:
     settings = packed.settings
     problems = [str(error) for error in packed.damage()]
     problems += [
         f"{packed.source}/{name} isn't a part of this job, but other programs would read it as one."
         for name in packed.strays()
     ]
-    if isinstance(settings.transform, str):
-        raise InvalidValueError(
-            f"{packed.source} was tokenised by release 0.1.0, which didn't record its tokenizer's "
-            "content. To verify it, prepare it again."
-        )
-    files = find_files(parse_sources(source), settings.text is not None)
-    text = Tokenise.from_settings(settings, files, tokenizer, engine) if settings.text else None
-    rows = read_and_tokenise(files, settings.columns, text, runner, settings.split_size)
-    corpus = choose_split(rows, settings)
     if not (parts := packed.files()):
         return Verification(problems)
     output = PackReader(parts)  # changed parts are read too, to find the wrong rows
@@ -102,7 +109,12 @@ def _verify(
         sides = [in_background(one, 2) for one in (expected.read(shards, tick), found.read(tick))]
         for digests in heapq.merge(*sides, key=lambda digests: digests.pieces):
             matchers[digests.fact].add(*digests.entries)
-    problems += [*found.problems, *_unmatched(matchers, corpus, output)]
+    problems += [*found.problems, *(unmatched := list(_unmatched(matchers, corpus, output)))]
+    if unmatched and settings.has_old_rules:
+        problems.append(
+            f"Release 0.2 wrote {packed.source}. It read some rows in another way, which "
+            "docs/upgrading.md lists. If that is the cause, prepare it again."
+        )
 
     report = replace(expected.report, packs=sum(found.packs.values()), tokens_out=found.tokens)
     problems += _false_counts(packed, report, found.packs)
@@ -148,7 +160,13 @@ def _false_counts(packed: PackedOutput, report: Report, packs: Mapping[File, int
             for column in stored | report.budgets:
                 if (one := stored.get(column)) != (other := report.budgets.get(column)):
                     yield f"The stored report has {one} for {column!r}, but the data has {other}."
-        elif stored not in (None, found := getattr(report, name)):
+        elif name == "bad_rows":
+            for listed_row, bad in zip(stored, report.bad_rows, strict=False):
+                if listed_row.row != bad.row:
+                    yield f"The job didn't skip this row of {bad.file}: {bad.cause}"
+        elif name == "row_formats" and stored and stored != report.row_formats:
+            yield f"The stored report has the rows {stored}, but the data has {report.row_formats}."
+        elif isinstance(stored, int | float) and stored != (found := getattr(report, name)):
             if name == "sequences_untrained" and report.sequences_split and stored < found:
                 continue  # releases before 0.3 counted whole sequences
             yield f"The stored report has {name} {stored:,}, but the data has {found:,}."

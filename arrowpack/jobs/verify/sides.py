@@ -20,7 +20,6 @@ from arrowpack.formats.base import File, Tick
 from arrowpack.jobs.reading.corpus import Corpus, Shard
 from arrowpack.jobs.reading.reader import Reader
 from arrowpack.jobs.reading.scan import scan
-from arrowpack.jobs.reading.stage import Tally
 from arrowpack.jobs.verify.matcher import OUTPUT, SOURCE
 from arrowpack.jobs.verify.rules import broken_rules
 from arrowpack.options import Options
@@ -70,7 +69,7 @@ class SourceSide:
     def read(self, shards: Sequence[Shard], tick: Tick) -> Iterator[Digests]:
         options = self._settings.options
         numbers = {file: number for number, file in enumerate(self._corpus.files)}
-        tally, count, tokens_before = Tally(), 0, 0
+        count = tokens_before = 0
         for shard in shards:
             if self._settings.window is not None:
                 tokens_before = 0  # each shard was a stream of its own
@@ -78,14 +77,13 @@ class SourceSide:
             reader = Reader(shard, self._corpus.roles(options).column, tick)
             for first, _, sequences, pieces in scan(reader, options, tokens_before=tokens_before):
                 for fact, digests, some in self._facts(sequences, pieces, first, count):
-                    for file, which, rows in reader.origins(some.rows + first):
+                    for file, which, rows in reader.ledger.origins(some.rows + first):
                         entries = SOURCE, digests[which], numbers[file], rows, some.starts[which]
                         yield Digests(count, fact, entries)
                 count += len(pieces.rows)
                 tokens_before += int(options.aligned(sequences.lengths).sum())
                 self.report += cutting_report(sequences, pieces)
-            tally += reader.tally
-        self.report = tally.applied_to(self.report)
+            self.report = reader.ledger.applied_to(self.report)
 
     def _facts(
         self, sequences: Sequences, pieces: Pieces, first: int, count: int

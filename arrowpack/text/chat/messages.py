@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from arrowpack.errors import BadRowError
 
 Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+MAX_DEPTH = 100
+_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight"}
+_SWITCHES = {
+    **dict.fromkeys(["weight", "loss", "loss_mask", "step_loss_mask"], 0),
+    **dict.fromkeys(["train", "training", "trainable"], 0),
+    "masked": 1,
+}
+"""The keys by which trainers switch a turn off, and the value that does it."""
 
 _ROLES = {
     "human": "user",
@@ -24,6 +32,10 @@ class Chat(NamedTuple):
     tools: list[dict[str, Any]] | None = None
     prompt_turns: int = 0
     """How many of the messages are a prompt, whose assistant turns aren't trained."""
+    arguments: Mapping[str, Any] = {}
+    """The row's `chat_template_kwargs`."""
+    columns: Mapping[str, Any] = {}
+    """Other columns that the template reads, such as `documents`."""
 
 
 def messages_of(given: Any) -> list[Message]:
@@ -40,9 +52,9 @@ def _message(given: Any) -> Message:
         raise BadRowError(f"A message needs a role and content, but found {given!r:.80}.")
     turn = {key: value for key, value in turn.items() if value is not None}
     if "role" not in turn and "from" in turn:
-        if turn["from"] not in _SHAREGPT_ROLES:
+        if not isinstance(turn["from"], str) or turn["from"] not in _SHAREGPT_ROLES:
             raise BadRowError(
-                f"A turn is from {turn['from']!r}, which is not a known role. Use one of "
+                f"A turn is from {turn['from']!r:.80}, which is not a known role. Use one of "
                 f"{', '.join(sorted(_SHAREGPT_ROLES))}."
             )
         turn = {{"from": "role", "value": "content"}.get(key, key): turn[key] for key in turn}
@@ -62,9 +74,29 @@ def _message(given: Any) -> Message:
         turn["content"] = _content(turn)
     if "content" not in turn and not turn.keys() & {"tool_calls", *REASONING_KEYS}:
         raise BadRowError(f"The {role} turn has no content: {given!r:.80}. Fill or remove it.")
-    if turn.get("weight", 1) not in (0, 1):
-        raise BadRowError(f"The weight of a turn must be 0 or 1, not {turn['weight']!r}.")
+    for key in sorted(turn.keys() & _SWITCHES.keys()) if len(turn) > 2 else ():
+        if turn[key] not in (0, 1):
+            raise BadRowError(f"The {key} of a turn must be 0 or 1, not {turn[key]!r:.80}.")
     return turn
+
+
+def is_off(turn: Message) -> bool:
+    """Whether the data says that this turn must not be trained."""
+    return len(turn) > 2 and any(turn.get(key) == off for key, off in _SWITCHES.items())
+
+
+def reasoning_keys(turn: Message) -> list[str]:
+    keys = REASONING_KEYS if len(turn) > 2 or "content" not in turn else ()
+    found = [key for key in keys if isinstance(turn.get(key), str) and turn[key].strip()]
+    return found if turn["role"] == "assistant" else []
+
+
+def other_keys(turn: Message) -> list[str]:
+    """The keys that hold something, and mean nothing to arrowpack."""
+    is_answer = turn["role"] == "assistant"
+    known = {*_KNOWN_KEYS, *reasoning_keys(turn), *["name"] * (turn["role"] == "tool")}
+    known |= {key for key, off in _SWITCHES.items() if is_answer or turn.get(key) == off}
+    return [key for key in turn if key not in known and turn[key] not in ("", [], {})]
 
 
 def _content(turn: Message) -> str | list[dict[str, Any]]:
@@ -106,9 +138,19 @@ def _call(given: Any) -> dict[str, Any]:
 def tools_of(given: Any) -> list[dict[str, Any]] | None:
     """From a list of definitions, or from JSON text."""
     tools = [_parsed(tool, "A tool") for tool in _as_list(given, "tools")]
-    if not all(isinstance(tool, dict) for tool in tools):
+    if not all(
+        isinstance(one, dict) and isinstance(one.get("function", {}), dict) for one in tools
+    ):
         raise BadRowError(f"Each of the tools must be an object, but found {given!r:.80}.")
     return tools or None
+
+
+def arguments_of(given: Any) -> dict[str, Any]:
+    """From an object, or from JSON text."""
+    arguments = _parsed(given or {}, "The value of chat_template_kwargs")
+    if not isinstance(arguments, dict):
+        raise BadRowError(f"chat_template_kwargs must be an object, not {given!r:.80}.")
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def _as_list(given: Any, name: str) -> list[Any]:
@@ -147,13 +189,26 @@ def with_texts(message: Message, change: Callable[[str], str]) -> Message:
     return message if content is None else {**message, "content": change(content)}
 
 
-def strings_in(value: Any) -> Iterator[str]:
-    """Every string in a JSON value, keys included."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from strings_in(item)
+def strings_in(values: list[Any]) -> list[str]:
+    """Every string in these JSON values, keys included."""
+    found: list[str] = []
+    for _ in range(MAX_DEPTH):
+        inner: list[Any] = []
+        for value in values:
+            if isinstance(value, str):
+                found.append(value)
+            elif isinstance(value, dict):
+                inner += value
+                inner += value.values()
+            elif isinstance(value, list):
+                inner += value
+        if not (values := inner):
+            return found
+    raise too_deep()
+
+
+def too_deep() -> BadRowError:
+    return BadRowError(f"It is nested over {MAX_DEPTH} levels deep, the limit. Remove the row.")
 
 
 def with_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+from arrowpack import notes
 from arrowpack.errors import Arg, BadRowError, InvalidValueError
 from arrowpack.text import sentinels
-from arrowpack.text.chat.messages import Chat, strings_in, with_strings
-from arrowpack.text.chat.template import PROBE_TOOLS, Template
-from arrowpack.text.chat.turns import TurnFinder
+from arrowpack.text.chat.calls import ANOTHER_TEMPLATE
+from arrowpack.text.chat.messages import Chat, is_off, other_keys, strings_in, with_strings
+from arrowpack.text.chat.template import PROBE_TOOLS, Template, variables_of
+from arrowpack.text.chat.turns import Split, TurnFinder
 from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.masks import Parts
 from arrowpack.text.tokens.tokenizer import Tokenizer
+
+_MANY_TURNS = 32
 
 
 class Rendered(NamedTuple):
@@ -27,75 +33,197 @@ class Rendered(NamedTuple):
     """For a chat, whether its data holds the string of a special token. None for other text."""
 
 
+def sources_of(tokenizer: Tokenizer, given: str | None) -> list[str]:
+    """The templates for chats without and with tools, if there are any."""
+    if not (given or tokenizer.auto.chat_template):
+        return []
+    return [tokenizer.auto.get_chat_template(given, tools) for tools in (None, PROBE_TOOLS)]
+
+
+def today(tokenizer: Tokenizer) -> str:
+    """The date that transformers would give a template."""
+    source, chat = "{{ strftime_now('%Y-%m-%d') }}", [{"role": "user", "content": ""}]
+    return str(tokenizer.auto.apply_chat_template(chat, chat_template=source, tokenize=False))
+
+
 class ChatRenderer:
-    def __init__(self, tokenizer: Tokenizer, chat_template: str | None) -> None:
-        auto, self._tokenizer = tokenizer.auto, tokenizer
-        if not (chat_template or auto.chat_template):
+    def __init__(self, tokenizer: Tokenizer, chat_template: str | None, date: str) -> None:
+        self._tokenizer, self._date = tokenizer, date
+        self._sources = sources_of(tokenizer, chat_template) or sources_of(
+            tokenizer, tokenizer.processor_template
+        )
+        if not self._sources:
             raise InvalidValueError(
                 f"{tokenizer.name} has no chat template. Pass ", Arg("chat_template", ...), "."
             )
-        # A tokenizer may have another template for chats with tools.
-        sources = [auto.get_chat_template(chat_template, tools) for tools in (None, PROBE_TOOLS)]
-        finders = {source: TurnFinder(Template(auto, source)) for source in sources}
-        self._plain, self._with_tools = (finders[source] for source in sources)
+        self._variables = variables_of(self._sources[0]) | variables_of(self._sources[1])
+        self._finder = lru_cache(64)(self._new_finder)
 
-    def texts(self, chats: Sequence[Chat], options: TextOptions) -> Iterator[Rendered]:
-        """Yields lazily, so the caller knows which row failed."""
-        # Chats without tools can share one call, which is faster.
-        template, renders = self._plain.template, dict[int, str]()
-        shared = [n for n, chat in enumerate(chats) if chat.messages and not chat.tools]
+    def _new_finder(self, source: str, arguments: str) -> TurnFinder:
+        """Arguments can change how a turn starts and ends, so each set is probed."""
+        return TurnFinder(Template(self._tokenizer.auto, source, json.loads(arguments), self._date))
+
+    def _finder_for(self, has_tools: bool, arguments: dict[str, Any]) -> TurnFinder:
+        read = {name: arguments[name] for name in arguments if name in self._variables}
+        return self._finder(
+            self._sources[has_tools], json.dumps(read, default=str) if read else "{}"
+        )
+
+    def renders(self, chats: Sequence[Chat], options: TextOptions) -> list[str | None]:
+        """The renders of those chats that can share one call, which is faster."""
+        template = self._finder_for(False, options.chat_template_kwargs or {}).template
+        shared = [
+            number
+            for number, chat in enumerate(chats)
+            if chat.messages and not (chat.tools or chat.arguments or chat.columns)
+        ]
+        found: dict[int, str] = {}
         with suppress(BadRowError):
             adapted = [template.adapted(chats[number].messages) for number in shared]
-            renders = dict(
-                zip(shared, template.render(adapted, None) if shared else [], strict=True)
-            )
-        for number, chat in enumerate(chats):
-            if chat.messages:
-                yield self._text(chat, renders.get(number), options)
-            else:
-                yield Rendered([""], False, False, False)
+            found = dict(zip(shared, template.render(adapted, None) if shared else [], strict=True))
+        return [found.get(number) for number in range(len(chats))]
 
-    def _text(self, chat: Chat, render: str | None, options: TextOptions) -> Rendered:
-        messages, tools, special = chat.messages, chat.tools, self._tokenizer.special_pattern
-        data = "\n".join(strings_in([messages, tools]))
+    def texts(
+        self, chat: Chat, render: str | None, options: TextOptions, noted: list[str]
+    ) -> list[Rendered]:
+        """The sequences of a chat. What is left out is added to `noted`."""
+        if not chat.messages:
+            return [Rendered([""], False, False, False)]
+        special, inputs = self._tokenizer.special_pattern, [chat.messages, chat.tools, chat.columns]
+        data = "\n".join(strings_in(inputs))
         if not data.isascii() and (found := sentinels.ANY.search(data)):
             raise BadRowError(
                 f"The chat has the Unicode noncharacter U+{ord(found[0]):X}. Remove it."
             )
         has_special = bool(special.search(data))
         if has_special and options.special_tokens == "text":
-            messages, tools = with_strings(
-                [messages, tools], lambda text: sentinels.broken(text, special, sentinels.QUOTE)
+            messages, tools, columns = with_strings(
+                inputs, lambda text: sentinels.broken(text, special, sentinels.QUOTE)
             )
-            render = None
-        finder = self._with_tools if tools else self._plain
-        if render is None:
-            [render] = finder.template.render([finder.template.adapted(messages)], tools)
+            chat, render = chat._replace(messages=messages, tools=tools, columns=columns), None
+        arguments = {**(options.chat_template_kwargs or {}), **chat.arguments}
+        noted += (
+            notes.note(notes.ARGUMENT, name) for name in arguments if name not in self._variables
+        )
+        finder = self._finder_for(bool(chat.tools), arguments)
+        render = finder.template.text(chat) if render is None else render
 
         trained = _trained_turns(chat, options.train_on)
-        if options.train_on == "all":
-            # The assistant's untrained turns are found instead, and the two roles are swapped.
-            skipped = [m["role"] == "assistant" and m.get("weight") == 0 for m in messages]
-            parts = ["", *finder.split(messages, tools, skipped, render)]
-        else:
-            parts = finder.split(messages, tools, trained, render)
-        eos = self._tokenizer.end_token
-        needs_end = not finder.boundaries.closes_turns
+        chat = _without_unread(finder.template, chat, render, noted)
+        spans = [(chat, trained, render)]
+        if options.reasoning == "split" and any(trained):
+            spans = list(self._spans(finder, chat, trained, render, noted))
+        texts, stripped = [], set[int]()
+        for number, (part, own, text) in enumerate(spans):
+            split = _split(finder, part, own, text, options.train_on)
+            texts.append(self._ended(finder, split.parts, own[-1], has_special and not number))
+            stripped |= {turn for turn in split.stripped if own[turn] or not trained[turn]}
+        noted += [notes.ACCEPTED_REASONING if options.reasoning else notes.REASONING] * len(
+            stripped
+        )
+        return texts
+
+    def _spans(
+        self, finder: TurnFinder, chat: Chat, trained: list[bool], render: str, noted: list[str]
+    ) -> Iterator[tuple[Chat, list[bool], str]]:
+        """Starts of the chat, each as long as its render only grows, and their trained turns."""
+        ends = [number + 1 for number, is_trained in enumerate(trained) if is_trained]
+        last, eos = ends[-1], self._tokenizer.end_token
+
+        def start(end: int) -> tuple[Chat, str]:
+            part = chat._replace(messages=chat.messages[:end])
+            return part, render if end == len(trained) else finder.template.text(part)
+
+        def extends(text: str, earlier: str) -> bool:
+            return text.startswith(earlier[: length_without_end(earlier, eos)].rstrip())
+
+        # Rendering each start takes quadratic time, so a long chat is first tried as a whole.
+        is_long = len(ends) > _MANY_TURNS and not finder.split(chat, trained, render).stripped
+        if is_long and all(extends(render, start(end)[1]) for end in (ends[0], *ends[-2:])):
+            ends = [last]
+        first, (part, text) = 0, start(ends[0])
+        for end in [*ends[1:], *[len(trained)] * (last < len(trained))]:
+            longer, longer_text = start(end)
+            if not extends(longer_text, text):
+                if end > last:
+                    noted.append(notes.LAST_TURNS)
+                    break
+                yield part, [False] * first + trained[first : len(part.messages)], text
+                first = len(part.messages)
+            part, text = longer, longer_text
+        yield part, [False] * first + trained[first : len(part.messages)], text
+
+    def _ended(
+        self, finder: TurnFinder, parts: Parts, trains_end: bool, has_special: bool
+    ) -> Rendered:
+        eos, needs_end = self._tokenizer.end_token, not finder.boundaries.closes_turns
         parts = _without_extra_end(parts, eos, needs_end)
-        if trained[-1] and len(parts) % 2 and len(parts) > 1 and parts[-1].strip() == eos:
+        if trains_end and len(parts) % 2 and len(parts) > 1 and parts[-1].strip() == eos:
             parts[-2:] = [parts[-2] + parts[-1]]  # Phi-3 ends the chat with an EOS of its own
-        return Rendered(parts, needs_end, trained[-1], has_special)
+        return Rendered(parts, needs_end, trains_end, has_special)
+
+
+def _split(finder: TurnFinder, chat: Chat, trained: list[bool], render: str, on: str) -> Split:
+    """The parts are alternately untrained and trained."""
+    if on == "all":  # the untrained turns are found instead
+        parts, stripped, _ = finder.split(chat, [not one for one in trained], render)
+        split = Split(["", *parts], stripped)
+    else:
+        split = finder.split(chat, trained, render)
+    if split.stripped or split.outside:
+        answers = [n for n, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
+        last = max((number for number in answers if trained[number]), default=None)
+        if last in split.stripped or last in split.outside:
+            is_earlier = last != len(trained) - 1
+            raise BadRowError(
+                f"The chat template leaves out the reasoning of turn {last}, the last one that is "
+                "trained, or doesn't train it. ",
+                *(("Pass ", Arg("reasoning", "split"), ". ") if is_earlier else ()),
+                "Remove the reasoning, set the template's arguments, or ",
+                *ANOTHER_TEMPLATE,
+            )
+    return split
 
 
 def _trained_turns(chat: Chat, train_on: str) -> list[bool]:
     if train_on == "all":
-        return [turn["role"] != "assistant" or turn.get("weight") != 0 for turn in chat.messages]
+        return [not is_off(turn) for turn in chat.messages]
     answers = [n for n, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
     chosen = set(answers[-1:] if train_on == "last" else answers)
     return [
-        number in chosen and number >= chat.prompt_turns and turn.get("weight") != 0
+        number in chosen and number >= chat.prompt_turns and not is_off(turn)
         for number, turn in enumerate(chat.messages)
     ]
+
+
+def _without_unread(template: Template, chat: Chat, render: str, noted: list[str]) -> Chat:
+    """Note the roles, keys and columns that make no difference to the render."""
+    keys = []
+    for turn in chat.messages:
+        if not template.knows_role(turn["role"]):
+            noted.append(notes.note(notes.ROLE, turn["role"]))
+        if len(turn) > 2:
+            keys += other_keys(turn)
+    for name in chat.columns:
+        others = {key: value for key, value in chat.columns.items() if key != name}
+        if template.try_text(chat._replace(columns=others)) == render:
+            noted.append(notes.note(notes.COLUMN, name))
+    if not keys:
+        return chat
+
+    def without(names: set[str]) -> Chat:
+        dropped = [names.intersection(other_keys(turn)) for turn in chat.messages]
+        turns = zip(chat.messages, dropped, strict=True)
+        return chat._replace(
+            messages=[{key: turn[key] for key in turn if key not in own} for turn, own in turns]
+        )
+
+    unread = set(keys)
+    if template.try_text(plain := without(unread)) != render:
+        plain = chat
+        unread = {key for key in unread if template.try_text(without({key})) == render}
+    noted += (notes.note(notes.TURN_KEY, key) for key in keys if key in unread)
+    return chat if template.has_marks else plain  # a key might move the marks
 
 
 def _without_extra_end(parts: Parts, eos: str, needs_end: bool) -> Parts:

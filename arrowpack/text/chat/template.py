@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import json
 import re
-from functools import cached_property
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property, lru_cache
 from typing import Any
 
 from arrowpack.errors import BadRowError
-from arrowpack.text.chat.messages import Message, texts_of
+from arrowpack.text.chat.messages import REASONING_KEYS, Chat, Message, reasoning_keys, texts_of
 from arrowpack.text.sentinels import MARK_END, MARK_START, wrapped
 
 Tools = list[dict[str, Any]] | None
 
-PROBE_TOOLS: Tools = [
+PROBE_TOOLS: list[dict[str, Any]] = [
     {
         "type": "function",
         "function": {
@@ -31,6 +34,8 @@ PROBE_TOOLS: Tools = [
         },
     }
 ]
+ROLES = "system", "user", "assistant", "tool"
+_RESERVED = {"messages", "tools", "add_generation_prompt", "raise_exception"}
 _GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 
 
@@ -46,15 +51,35 @@ def probe(role: str, number: int, calls: int = 0) -> Message:
     return {"role": role, "tool_calls": made}
 
 
+@lru_cache(16)
+def variables_of(source: str) -> frozenset[str]:
+    """The names that a template may take from its caller, beside the usual ones."""
+    from jinja2 import Environment, TemplateError, meta
+
+    with suppress(TemplateError):  # rendering will report it
+        environment = Environment(extensions=["jinja2.ext.loopcontrols"])
+        tree = environment.parse(_GENERATION.sub(_as_sentinel, source))
+        return frozenset(meta.find_undeclared_variables(tree) - _RESERVED)
+    return frozenset()
+
+
 class Template:
-    def __init__(self, tokenizer: Any, source: str) -> None:
+    def __init__(
+        self, tokenizer: Any, source: str, arguments: Mapping[str, Any], date: str
+    ) -> None:
         self._tokenizer, self._source = tokenizer, source
+        self._arguments = {**arguments, "strftime_now": datetime.fromisoformat(date).strftime}
         self._with_marks = _GENERATION.sub(_as_sentinel, source)
         self._reads_parts: dict[str, bool] = {}
-        self.knows_reasoning = bool(re.search("think|reasoning", source, re.IGNORECASE))
+        self._knows_role = dict.fromkeys(ROLES, True)
 
     def render(
-        self, chats: list[list[Message]], tools: Tools, prompt: bool = False, marks: bool = False
+        self,
+        chats: list[list[Message]],
+        tools: Tools,
+        prompt: bool = False,
+        marks: bool = False,
+        columns: Mapping[str, Any] = {},
     ) -> list[str]:
         """`prompt` adds the generation prompt. With `marks`, generation marks write sentinels."""
         try:
@@ -64,6 +89,7 @@ class Template:
                 chat_template=self._with_marks if marks else self._source,
                 add_generation_prompt=prompt,
                 tokenize=False,
+                **{**self._arguments, **columns},
             )
         except Exception as error:  # a template may raise anything
             raise BadRowError(
@@ -72,33 +98,75 @@ class Template:
             ) from None
         return texts
 
-    def try_render(self, chat: list[Message], tools: Tools = None, **how: bool) -> str:
-        """Render a probe chat. If the template refuses it, the text is empty."""
-        return self._try(self.adapted(chat), tools, **how)
+    def text(self, chat: Chat, marks: bool = False) -> str:
+        tools = chat.tools
+        if tools and not all("function" in one for one in tools) and not self._takes_bare_tools:
+            tools = [one if "function" in one else _as_function(one) for one in tools]
+        return self.render([self.adapted(chat.messages)], tools, False, marks, chat.columns)[0]
 
-    def _try(self, chat: list[Message], tools: Tools = None, **how: bool) -> str:
-        try:
-            return self.render([chat], tools, **how)[0]
-        except BadRowError:
-            return ""
+    def try_text(self, chat: Chat, marks: bool = False) -> str:
+        """If the template refuses the chat, the text is empty."""
+        with suppress(BadRowError):
+            return self.text(chat, marks)
+        return ""
+
+    def try_render(self, chat: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """`try_text` for a probe chat."""
+        return self._try(self.adapted(chat), tools, prompt)
+
+    def _try(self, chat: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        with suppress(BadRowError):
+            return self.render([chat], tools, prompt)[0]
+        return ""
+
+    def knows_role(self, role: str) -> bool:
+        """Whether it treats this role in another way than a made-up one."""
+        if role not in self._knows_role:
+            renders = [
+                [
+                    self.try_render([*before, probe(name, 2), probe("user", 3)]).lower()
+                    for name in ("zzrole", role)
+                ]
+                for before in ([], [probe("user", 0)], [probe("user", 0), probe("assistant", 1)])
+            ]
+            self._knows_role[role] = any(
+                made_up.replace("zzrole", role.lower()) != own for made_up, own in renders
+            )
+        return self._knows_role[role]
 
     @cached_property
     def has_marks(self) -> bool:
         chat = [probe("user", 0), probe("assistant", 1)]
-        return MARK_START in self.try_render(chat, marks=True)
+        return MARK_START in self.try_text(Chat(chat), marks=True)
 
     @cached_property
     def reads_tools(self) -> bool:
         return "probe_tool" in self.try_render([probe("user", 0)], PROBE_TOOLS)
 
+    @cached_property
+    def _takes_bare_tools(self) -> bool:
+        return "probe_tool" in self.try_render([probe("user", 0)], [PROBE_TOOLS[0]["function"]])
+
+    @cached_property
+    def _reasoning_keys(self) -> list[str]:
+        """Those under which it finds the reasoning of a last turn."""
+        text, answer = wrapped("x", 2), probe("assistant", 1)
+        chats = {key: [probe("user", 0), answer | {key: text}] for key in REASONING_KEYS}
+        return [
+            key for key in chats if text in self._try(list(map(self._with_content, chats[key])))
+        ]
+
     def adapted(self, chat: list[Message]) -> list[Message]:
         """Convert the parts of the messages that the template can't read as they are."""
-        return [
-            self._with_content(
-                _with_calls(turn, *self._call_form) if "tool_calls" in turn else turn
-            )
-            for turn in chat
-        ]
+        return list(map(self._adapted, chat))
+
+    def _adapted(self, turn: Message) -> Message:
+        keys = reasoning_keys(turn)
+        if keys and self._reasoning_keys and not {*keys} & {*self._reasoning_keys}:
+            turn = turn | {self._reasoning_keys[0]: turn[keys[0]]}
+        return self._with_content(
+            _with_calls(turn, *self._call_form) if "tool_calls" in turn else turn
+        )
 
     def _with_content(self, message: Message) -> Message:
         content = message.get("content")
@@ -138,6 +206,10 @@ class Template:
             if wrapped("x", 1) in text and "{'key'" not in text:
                 return form
         return False, True
+
+
+def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": tool}
 
 
 def _as_parts(message: Message) -> Message:

@@ -6,8 +6,12 @@ from arrowpack.text.rows.base import Row, RowFormat, Sample, chat_of, text_of, t
 
 
 class Alpaca(RowFormat):
-    name = "alpaca"
-    required, optional = ("instruction", "output"), ("input", "history", "tools", "system")
+    name, needs_template = "alpaca", True
+    required = "instruction", "output"
+
+    @property
+    def optional(self) -> tuple[str, ...]:
+        return "input", "history", *super().optional
 
     def read(self, row: Row) -> list[Sample]:
         self.required_values(row)
@@ -15,8 +19,8 @@ class Alpaca(RowFormat):
 
 
 def alpaca_prompt(row: Row) -> list[Message]:
-    earlier = []
-    for exchange in row.get("history") or ():
+    earlier, history = [], row.take("history") or []
+    for exchange in history if isinstance(history, list) else [history]:
         if not isinstance(exchange, list) or list(map(type, exchange)) != [str, str]:
             raise BadRowError(f"'history' must hold pairs of texts, not {exchange!r:.80}.")
         earlier += turns_of(exchange[0], "user") + turns_of(exchange[1], "assistant")

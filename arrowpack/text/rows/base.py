@@ -13,15 +13,36 @@ from arrowpack.errors import BadRowError
 from arrowpack.text.chat.messages import Chat, Message, messages_of, tools_of
 from arrowpack.text.options import TextOptions
 
+_TOOLS, _SYSTEM = ("tools", "functions"), ("system", "system_prompt")
+
 
 class Completion(NamedTuple):
     prompt: str
     completion: str
 
 
-Row = Mapping[str, Any]
+Record = Mapping[str, Any]
 Sample = Completion | Chat
 """What one sequence is tokenised from."""
+
+
+class Row:
+    """The values of one row, and the columns that hold something and have not been read yet."""
+
+    __slots__ = ("unread", "values")
+
+    def __init__(self, values: Record) -> None:
+        self.values = values
+        self.unread = {name for name, value in values.items() if value not in (None, "", [], {})}
+
+    def take(self, *names: str) -> Any:
+        """The value of the first of these columns that has one."""
+        value = None
+        for name in names:
+            if (value := self.values.get(name)) or name in self.unread:
+                self.unread.discard(name)
+                break
+        return value
 
 
 @dataclass(frozen=True)
@@ -32,6 +53,7 @@ class RowFormat(ABC):
     """The options that can give its columns other names."""
     mask: ClassVar[str | None] = "completion_mask"
     """The name of the loss mask in the output."""
+    needs_template: ClassVar[bool] = False
     sequences_per_row: ClassVar[int] = 1
     group_by: ClassVar[str | None] = None
     """The added column that keeps the sequences of a row in one pack."""
@@ -39,8 +61,6 @@ class RowFormat(ABC):
     """What `prepare` does by default with a sequence that is too long."""
 
     options: TextOptions
-    hidden: tuple[str, ...] = ()
-    """Columns that the user left out."""
 
     @property
     @abstractmethod
@@ -48,7 +68,7 @@ class RowFormat(ABC):
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return "tools", "system"
+        return *_TOOLS, *_SYSTEM
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -65,33 +85,27 @@ class RowFormat(ABC):
         """The output's columns beside the tokens and the mask."""
         return {}
 
-    def samples(self, row: Row) -> list[Sample]:
-        if self.hidden:
-            row = {name: row[name] for name in row if name not in self.hidden}
-        if not self.fits(row):
-            missing = next(name for name in self.required if name not in row)
-            raise BadRowError(
-                f"It has no column {missing!r}. All rows need the columns of the first: fix the "
-                "row, or prepare each row format in a job of its own."
-            )
-        return self.read(row)
+    def holds(self, row: Row) -> bool:
+        """Whether the row has a sample of this format, which is still unread."""
+        names = self.required
+        return not row.unread.isdisjoint(names) and None not in map(row.values.get, names)
 
     @abstractmethod
     def read(self, row: Row) -> list[Sample]:
-        """One sample for each sequence of a row that fits."""
+        """One sample for each sequence of a row."""
 
     def required_values(self, row: Row) -> list[Any]:
         for name in self.required:
-            if row[name] is None:
+            if row.values.get(name) is None:
                 raise BadRowError(f"Column {name!r} is null. Fill or remove the row.")
-        return [row[name] for name in self.required]
+        return [row.take(name) for name in self.required]
 
 
-def text_of(row: Row, name: str) -> str:
+def text_of(row: Row, *names: str) -> str:
     """A null or missing value is empty."""
-    value = row.get(name)
+    value = row.take(*names)
     if not isinstance(value, str | None):
-        raise BadRowError(f"Column {name!r} must hold text, not {value!r:.80}.")
+        raise BadRowError(f"Column {names[0]!r} must hold text, not {value!r:.80}.")
     return value or ""
 
 
@@ -103,6 +117,6 @@ def turns_of(value: Any, role: str) -> list[Message]:
 def chat_of(row: Row, prompt: list[Message], rest: list[Message]) -> Chat:
     """A chat of these turns, with the row's system prompt and tools."""
     messages = prompt + rest
-    if messages and messages[0]["role"] != "system" and (system := text_of(row, "system")):
+    if messages and messages[0]["role"] != "system" and (system := text_of(row, *_SYSTEM)):
         messages = turns_of(system, "system") + messages
-    return Chat(messages, tools_of(row.get("tools")), len(messages) - len(rest))
+    return Chat(messages, tools_of(row.take(*_TOOLS)), len(messages) - len(rest))

@@ -1,15 +1,16 @@
-"""A list of messages. A null is an empty sequence."""
+"""A list of messages. If it ends without an answer, a `completion` column may hold that."""
 
 from collections.abc import Collection, Sequence
 
 from arrowpack.text.chat.messages import Message, messages_of
-from arrowpack.text.rows.base import Row, RowFormat, Sample, chat_of
+from arrowpack.text.rows.base import Row, RowFormat, Sample, chat_of, turns_of
 
 CHAT_COLUMNS = ("messages", "conversations")
 
 
 class Chats(RowFormat):
     name, column_options, mask = "chat", ("messages_column",), "assistant_masks"
+    needs_template = True
 
     @property
     def required(self) -> tuple[str, ...]:
@@ -18,9 +19,17 @@ class Chats(RowFormat):
     def fits(self, present: Collection[str]) -> bool:
         return any(name in present for name in self.required)
 
+    def holds(self, row: Row) -> bool:
+        return not row.unread.isdisjoint(self.required)
+
     def read(self, row: Row) -> list[Sample]:
-        return [chat_of(row, [], first_chat(row, self.required))]
+        messages = first_chat(row, self.required)
+        is_open = messages and messages[-1]["role"] != "assistant"
+        if is_open and "completion" in row.unread and "prompt" not in row.unread:
+            return [chat_of(row, messages, turns_of(row.take("completion"), "assistant"))]
+        return [chat_of(row, [], messages)]
 
 
 def first_chat(row: Row, names: Sequence[str]) -> list[Message]:
-    return next((messages_of(row[name]) for name in names if row.get(name)), [])
+    given = row.take(*names)
+    return messages_of(given) if given not in (None, "") else []

@@ -23,7 +23,7 @@ class Pairs(RowFormat):
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return self._prompt_column, *CHAT_COLUMNS, "instruction", *Alpaca.optional
+        return self._prompt_column, *CHAT_COLUMNS, "instruction", *Alpaca(self.options).optional
 
     @property
     def _prompt_column(self) -> str:
@@ -44,16 +44,23 @@ class Pairs(RowFormat):
         row, side = np.divmod(np.arange(2 * rows, dtype=np.int64), 2)
         return {"pair": pa.array(first_row + row), "chosen": pa.array(side == 0)}
 
+    def holds(self, row: Row) -> bool:
+        return not row.unread.isdisjoint(self.required) or None not in map(
+            row.values.get, self.required
+        )
+
     def read(self, row: Row) -> list[Sample]:
         sides = self.required_values(row)
-        prompt: Any = row.get(self._prompt_column)
-        if prompt is None and row.get("instruction") is not None:
+        prompt: Any = row.take(self._prompt_column)
+        if prompt is None and row.values.get("instruction") is not None:
             prompt = alpaca_prompt(row)
         if prompt is None:
             prompt = first_chat(row, CHAT_COLUMNS) or None
         if all(isinstance(one, str) for one in (*sides, prompt or "")):
+            prompt = prompt if isinstance(prompt, str) else None
             if prompt is None:
                 prompt = _shared_words(*sides)
+            if all(side.startswith(prompt) for side in sides):
                 sides = [side[len(prompt) :] for side in sides]
             return [Completion(prompt, side) for side in sides]
 

@@ -1,4 +1,4 @@
-"""Plain text. Every token is trained, and a null is an empty sequence."""
+"""Plain text. Every token is trained."""
 
 from arrowpack.text.rows.base import Completion, Row, RowFormat, Sample, text_of
 

@@ -71,7 +71,7 @@ class Engine:
 
     def encode(self, texts: Sequence[str], as_text: bool) -> Encoded:
         """With `as_text`, the strings of special tokens become ordinary tokens."""
-        cut = [list(self._sections(text, as_text)) for text in texts]
+        cut = [list(self.sections(text, as_text)) for text in texts]
         sections = list(chain.from_iterable(cut))
         calls = np.cumsum([0, *map(len, sections)])[:-1] // _CHARACTERS_PER_CALL
         edges = np.append(np.flatnonzero(np.diff(calls, prepend=-1)), len(sections))
@@ -83,7 +83,7 @@ class Engine:
         )
         return Encoded(ids, offsets[offsets_of(np.fromiter(map(len, cut), np.int64, len(cut)))])
 
-    def _sections(self, text: str, as_text: bool) -> Iterator[str]:
+    def sections(self, text: str, as_text: bool) -> Iterator[str]:
         """Cut a long text between words, where the cut changes no id in the text around it."""
         start, at = 0, _CHARACTERS_PER_CALL
         while len(text) > at and (found := _BETWEEN_WORDS.search(text, at)):
@@ -138,7 +138,10 @@ class FastEngine(Engine):
         except ValueError:
             # It refuses a byte that has no token, for example. Find those texts by halving.
             if len(texts) == 1:
-                return super().encode(texts, as_text)
+                if len(sections := list(self.sections(texts[0], as_text))) == 1:
+                    return super().encode(texts, as_text)
+                ids = self._encode(sections, as_text).ids
+                return Encoded(ids, np.array([0, len(ids)]))
             halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
             return Encoded.joined([self._encode(half, as_text) for half in halves])
         return Encoded(np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64).copy())

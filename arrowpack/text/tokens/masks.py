@@ -10,13 +10,13 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from arrowpack.errors import BadRowError
+from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.text.sentinels import BREAK, QUOTE
 from arrowpack.text.tokens.engines import Encoded, Engine
 from arrowpack.util.arrays import Ints, offsets_of
@@ -70,6 +70,11 @@ class Masker:
     def _mask_from_offsets(self, parts: Parts, ids: NDArray[np.int32], as_text: bool) -> Mask:
         text = "".join(parts)
         if self._tokenizer.definition is not None:
+            if len(sections := list(self.engine.sections(text, as_text))) > 1:
+                # Offsets take much memory, and usually only one section needs them.
+                encoded = self.engine.encode(sections, as_text)
+                if np.array_equal(encoded.ids, ids):
+                    return self.mask(_cut(parts, sections), encoded, as_text)
             found = self.engine.call([text], as_text, return_offsets_mapping=True)
             return _overlapping(found["offset_mapping"][0], parts)
         # Without a Rust back end there are no offsets. Count the tokens before each edge instead.
@@ -94,9 +99,11 @@ class Masker:
     def _quoting(self) -> tuple[Any, NDArray[np.int32]]:
         """A copy of the tokenizer that matches a special token only after a `BREAK`."""
         if self._tokenizer.definition is None:
-            raise BadRowError(
+            raise InvalidValueError(
                 "In a chat, only a tokenizer with a Rust back end can keep a special token as "
-                "text. Remove the row."
+                "text. Pass ",
+                Arg("special_tokens", "control"),
+                ".",
             )
         import tokenizers
 
@@ -116,6 +123,17 @@ class Masker:
         for number, token in special.items():
             real_ids[backend.token_to_id(BREAK + token.content)] = number
         return backend, real_ids
+
+
+def _cut(parts: Parts, sections: Sequence[str]) -> list[Parts]:
+    """The parts of each section of their text."""
+    edges, start, found = np.cumsum([*map(len, parts)]), 0, []
+    for section in sections:
+        first, last = np.searchsorted(edges, [start, start + len(section)])
+        cuts = [0] * (1 + first % 2) + (edges[first:last] - start).tolist() + [len(section)]
+        found.append([section[a:b] for a, b in pairwise(cuts)])
+        start += len(section)
+    return found
 
 
 def _byte_level_table() -> dict[int, int]:

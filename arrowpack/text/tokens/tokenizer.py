@@ -7,12 +7,13 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from arrowpack.errors import InvalidTypeError, InvalidValueError, import_extra
+from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, import_extra, suggest
 
 HARD_STRINGS = (
     "Hello, world! It's 12345.678 o'clock; THEY'RE late, aren't they?",
@@ -40,30 +41,40 @@ class Tokenizer:
     """A name or an absolute path that loads it again."""
     is_shared: bool = False
     """Whether the caller has `auto` too, and may change it."""
+    revision: str | None = None
 
     @classmethod
-    def load(cls, given: Any) -> Tokenizer:
+    def load(
+        cls, given: Any, revision: str | None = None, trust_remote_code: bool = False
+    ) -> Tokenizer:
         """From a name on the Hugging Face Hub, a folder, or a transformers tokenizer."""
-        if is_named := isinstance(given, str | os.PathLike):
+        auto, is_named = given, isinstance(given, str | os.PathLike)
+        if is_named:
             loader = import_extra("transformers", "text").AutoTokenizer
+            how = {"trust_remote_code": trust_remote_code} | (
+                {"revision": revision} if revision else {}
+            )
             try:
-                given = loader.from_pretrained(os.fspath(given), trust_remote_code=False)
+                auto = loader.from_pretrained(os.fspath(given), **how)
             except (OSError, ValueError) as error:
                 raise InvalidValueError(f"Can't load the tokenizer {given}: {error}") from None
-        if not hasattr(given, "added_tokens_decoder"):
+        if not hasattr(type(auto), "added_tokens_decoder"):
             raise InvalidTypeError(
                 "A tokenizer is a name, a folder or a transformers tokenizer, not "
                 f"{type(given).__name__}. For a processor, pass its .tokenizer."
             )
-        name = str(given.name_or_path)
+        name = os.fspath(given) if is_named else str(auto.name_or_path)
+        if type(auto).__name__ == "MistralCommonBackend":
+            path = Path(auto.init_kwargs["tokenizer_path"])
+            auto, name = _converted(path), name or str(path.parent)
         name = str(Path(name).resolve()) if name and Path(name).is_dir() else name
-        return cls(given, name, not is_named)
+        return cls(auto, name, auto is given, revision)
 
     def owned(self) -> Tokenizer:
         """An equal tokenizer that the caller can't change."""
         if not self.is_shared:
             return self
-        own = Tokenizer(copy.deepcopy(self.auto), self.name)
+        own = Tokenizer(copy.deepcopy(self.auto), self.name, False, self.revision)
         if self.definition is not None:  # a copy rounds Unigram's scores, which changes some ids
             own.auto.backend_tokenizer.model = self.auto.backend_tokenizer.model
         vars(own).update(definition=self.definition, sha256=self.sha256)
@@ -103,9 +114,31 @@ class Tokenizer:
     def end_token(self) -> str:
         if not self.frame[1]:
             raise InvalidValueError(
-                f"{self.name} has no EOS token to end sequences with. Set its eos_token."
+                f"{self.name} has no EOS token to end sequences with. Name one with ",
+                Arg("eos_token"),
+                ".",
             )
         return str(self.auto.convert_ids_to_tokens(self.frame[1][0]))
+
+    def id_of(self, token: str) -> int:
+        number = self.auto.convert_tokens_to_ids(token)
+        if number is None or self.auto.convert_ids_to_tokens(number) != token:
+            raise InvalidValueError(
+                Arg("eos_token", token),
+                f" is not a token of {self.name}. ",
+                suggest(token, [*self.special][:20]),
+            )
+        return int(number)
+
+    @cached_property
+    def processor_template(self) -> str | None:
+        """Some vision-language models store their chat template only for their processor."""
+        from transformers.utils.hub import cached_file
+
+        with suppress(OSError):
+            if path := cached_file(self.name, "chat_template.json", revision=self.revision):
+                return str(json.loads(Path(path).read_bytes())["chat_template"])
+        return None
 
     @cached_property
     def special(self) -> dict[str, int]:
@@ -128,11 +161,21 @@ class Tokenizer:
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.auto, self.name, self.sha256)
+        return _unpickled, (self.auto, self.name, self.revision, self.sha256)
 
 
-def _unpickled(auto: Any, name: str, sha256: str) -> Tokenizer:
-    tokenizer = Tokenizer(auto, name)
+def _converted(path: Path) -> Any:
+    """Mistral's own back end has no offsets and no template. transformers converts it."""
+    from transformers import AutoTokenizer
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    if path.suffix == ".json":
+        return convert_tekken_tokenizer(str(path))
+    return AutoTokenizer.from_pretrained(path.parent, mistral_format=False)
+
+
+def _unpickled(auto: Any, name: str, revision: str | None, sha256: str) -> Tokenizer:
+    tokenizer = Tokenizer(auto, name, False, revision)
     if tokenizer.sha256 != sha256:
         raise InvalidValueError(
             f"The tokenizer {name} changed on its way to a worker. Install the same versions of "

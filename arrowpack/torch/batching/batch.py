@@ -18,10 +18,10 @@ from arrowpack.torch.batching.forms import Form, PaddedRows, boundaries
 from arrowpack.torch.batching.grid import Grid
 from arrowpack.torch.batching.guards import check_single_stream, refuse_dropped_inputs
 from arrowpack.torch.batching.link import Link, Setup
-from arrowpack.torch.batching.trainers import warn_of_grid, warn_of_removed_masks
 from arrowpack.torch.batching.masks import Attention
 from arrowpack.torch.batching.rows import PackedRows
 from arrowpack.torch.batching.settings import Settings, Traits, form_of
+from arrowpack.torch.batching.trainers import warn_of_grid, warn_of_removed_masks
 from arrowpack.torch.batching.vision import TOKEN_TYPES, Media
 from arrowpack.torch.results import SEQUENCE_IDS
 from arrowpack.util.arrays import Ints, offsets_of
@@ -34,7 +34,9 @@ PADDING_COST = (
 )
 
 
-def token_batch(settings: Settings, traits: Traits, given: PackedRows, link: Link, setup: Setup) -> dict[str, Any]:
+def token_batch(
+    settings: Settings, traits: Traits, given: PackedRows, link: Link, setup: Setup
+) -> dict[str, Any]:
     vision, form = traits.vision, form_of(settings, traits)
     handled = vision.columns | {TOKEN_TYPES} if vision else set()
     keep = [name for name in settings.keep if name not in handled]
@@ -50,7 +52,9 @@ def token_batch(settings: Settings, traits: Traits, given: PackedRows, link: Lin
             f"batch that has some gets a padded row of its own. {PADDING_COST}"
         )
 
-    grid, place = lay_out(given, form, settings.seq_length, form.packed and not traits.drops_padding)
+    grid, place = lay_out(
+        given, form, settings.seq_length, form.packed and not traits.drops_padding
+    )
     if form.packed and traits.inputs is not None:
         warn_of_grid(link, setup, grid)
     labels = _labels(given, media)
@@ -87,7 +91,9 @@ def token_batch(settings: Settings, traits: Traits, given: PackedRows, link: Lin
     return batch
 
 
-def lay_out(given: PackedRows, form: Form, width: int | None, keeps_padding: bool) -> tuple[Grid, Place]:
+def lay_out(
+    given: PackedRows, form: Form, width: int | None, keeps_padding: bool
+) -> tuple[Grid, Place]:
     if keeps_padding:
         segments = Segments(*map(np.concatenate, zip(*given.segments, strict=True)))
         counts = np.array([len(row.lengths) for row in given.segments])

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from arrowpack.torch.batching.batch import token_batch
 from arrowpack.torch.batching.forms import Positions
 from arrowpack.torch.batching.guards import log_unchecked, warn_if_positions_are_ignored
+from arrowpack.torch.batching.link import Link
 from arrowpack.torch.batching.rows import PackedRows
 from arrowpack.torch.batching.seq2seq import seq2seq_batch
 from arrowpack.torch.batching.settings import Settings, Traits, form_of
 from arrowpack.torch.batching.trainers import refuse_changed_model, refuse_slicing
-from arrowpack.torch.batching.link import Link
 
 
 @dataclass(frozen=True, kw_only=True)

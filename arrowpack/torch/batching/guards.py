@@ -10,7 +10,7 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS
+from arrowpack.columns.schema import POSITION_IDS
 from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidValueError, warn
 from arrowpack.torch.batching.rows import PackedRows

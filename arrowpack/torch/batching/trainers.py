@@ -69,7 +69,7 @@ def refuse_slicing(setup: Setup, traits: Traits, form: Form, batch: dict[str, An
     has_only_rows = (
         all(type(one) is not list and len(one) == rows for one in sliced)
         and not batch.keys() & BOUNDARIES
-        and np.ndim(batch.get(POSITION_IDS)) < 3
+        and np.ndim(batch.get(POSITION_IDS, 0)) < 3
     )
     if setup.dispatched_to > 1 or (setup.dispatched_to and not has_only_rows):
         raise InvalidValueError(
@@ -133,7 +133,9 @@ def refuse_second_sharding(sampler: object) -> None:
     is_sharded = (
         getattr(outer, "batch_sampler", None) is sampler and getattr(outer, "num_processes", 1) > 1
     )
-    if is_sharded or (outer is sampler and is_dispatcher(loader) and loader.state.num_processes > 1):
+    if is_sharded or (
+        outer is sampler and is_dispatcher(loader) and loader.state.num_processes > 1
+    ):
         raise InvalidValueError(
             "This loader is already sharded by rank, and accelerator.prepare would shard it again "
             "and lose packs. Don't pass the loader to accelerator.prepare; move each batch to the "

@@ -31,9 +31,10 @@ def plain_backend(model: Any) -> str:
 def using_backend(model: torch.nn.Module, name: str) -> Iterator[None]:
     """It affects only the `attention_modules`."""
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import flash_attention_mask
 
     AttentionInterface.register(LIKE_FLASH, _like_flash)
-    AttentionMaskInterface.register(LIKE_FLASH, AttentionMaskInterface()["flash_attention_2"])
+    AttentionMaskInterface.register(LIKE_FLASH, flash_attention_mask)
     configs: list[Any] = [vars(one).get("config") for one in model.modules()]
     # Outermost first, because a config passes the setting on to those inside it.
     saved = [(one, one._attn_implementation) for one in configs if hasattr(one, "sub_configs")]

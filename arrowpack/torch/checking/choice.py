@@ -13,15 +13,26 @@ import torch
 
 from arrowpack.errors import InvalidValueError, warn
 from arrowpack.torch.batching.batch import PADDING_COST
-from arrowpack.torch.batching.collator import AnyCollator, BaseCollator, traits_of, with_link, with_traits
+from arrowpack.torch.batching.collator import (
+    AnyCollator,
+    BaseCollator,
+    traits_of,
+    with_link,
+    with_traits,
+)
 from arrowpack.torch.batching.forms import PACKED_FORMS, Form, Masks, Positions
 from arrowpack.torch.batching.link import Link, backend_of, is_flash, packing_of, text_config
-from arrowpack.torch.checking.backends import LIKE_FLASH, attention_modules, plain_backend, using_backend
-from arrowpack.torch.checking.runnable import open_trial
 from arrowpack.torch.batching.settings import Decoder, Settings, Traits, form_of
 from arrowpack.torch.batching.vision import Vision
+from arrowpack.torch.checking.backends import (
+    LIKE_FLASH,
+    attention_modules,
+    plain_backend,
+    using_backend,
+)
 from arrowpack.torch.checking.images import find_examples, vision_of
 from arrowpack.torch.checking.probe import Probe, errors, pretrained_in
+from arrowpack.torch.checking.runnable import open_trial
 from arrowpack.torch.checking.trials import LONGEST, Crash, IsolationError, MediaTrial, Trial
 from arrowpack.util.declare import require_known
 

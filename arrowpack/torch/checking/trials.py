@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -19,9 +18,8 @@ from arrowpack.torch.batching.collator import BaseCollator, traits_of, with_link
 from arrowpack.torch.batching.link import Link, Setup
 from arrowpack.torch.batching.media import Array
 from arrowpack.torch.batching.vision import TOKEN_TYPES
-from arrowpack.torch.checking.images import MediaExample, find_examples
+from arrowpack.torch.checking.images import MediaExample
 from arrowpack.torch.checking.probe import Probe, errors
-from arrowpack.torch.checking.state import on_trial
 
 Collate = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 Inputs = Mapping[str, Array]

@@ -6,18 +6,16 @@ and models, and is saved with the model, so it is never changed. The module gets
 
 from __future__ import annotations
 
-import inspect
 import threading
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from arrowpack.torch.batching.link import backend_of, is_flash
-from arrowpack.torch.checking.backends import LIKE_FLASH
 from arrowpack.torch.batching.masks import layer_types
+from arrowpack.torch.checking.backends import LIKE_FLASH
 from arrowpack.torch.model.attention import Layer
 from arrowpack.torch.model.kernels import attend
 from arrowpack.torch.model.layout import Layout

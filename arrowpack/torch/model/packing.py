@@ -17,8 +17,8 @@ from transformers import PreTrainedModel
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch.batching.link import PACKING
-from arrowpack.torch.model.calls import CACHES, Rules, has_packs, pack_call
 from arrowpack.torch.checking.backends import attention_modules
+from arrowpack.torch.model.calls import CACHES, Rules, has_packs, pack_call
 from arrowpack.torch.model.dispatch import known_backend, route
 from arrowpack.torch.model.layout import Layout
 from arrowpack.torch.model.outputs import unpack_output

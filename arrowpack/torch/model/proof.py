@@ -13,12 +13,12 @@ import torch
 from transformers import Cache
 
 from arrowpack.torch.batching.collator import BaseCollator, with_traits
+from arrowpack.torch.checking.backends import attention_modules
 from arrowpack.torch.checking.choice import needs
 from arrowpack.torch.checking.probe import Probe, errors
+from arrowpack.torch.checking.runnable import open_trial
 from arrowpack.torch.checking.trials import Crash, Mismatch, Problem, crash
 from arrowpack.torch.model.calls import CACHES, OUTPUTS, Rules
-from arrowpack.torch.checking.backends import attention_modules
-from arrowpack.torch.checking.runnable import open_trial
 from arrowpack.torch.model.packing import Packing, backbone_of
 from arrowpack.torch.model.sequences import CantPackError, Counting, default_positions
 

@@ -21,7 +21,7 @@ class CantPackError(Exception):
 
 def default_positions(counting: Counting, ids: Ints, mask: NDArray[Any] | None, pad: int) -> Ints:
     if counting == "ids":
-        return np.where(ids == pad, 0, np.cumsum(ids != pad, axis=1)) + pad
+        return np.where(ids == pad, pad, np.cumsum(ids != pad, axis=1) + pad)
     cells = np.arange(ids.shape[1])
     if counting == "mask" and mask is not None:
         counted: Ints = np.maximum(cells - mask.argmax(axis=1)[:, None], 0)

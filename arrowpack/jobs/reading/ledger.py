@@ -1,0 +1,93 @@
+"""For one shard: where each sequence came from, and the counts that packing can't see."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from arrowpack.errors import Arg, InvalidValueError, RowError
+from arrowpack.formats.base import File
+from arrowpack.report import BadRow, Report
+from arrowpack.util.arrays import Ints
+
+_NOTHING = Report(seq_length=1)
+
+
+@dataclass
+class Ledger:
+    """Rows and sequences are numbered as in the corpus."""
+
+    shard_name: str
+    first_row: int
+    first_sequence: int
+    sequences_per_row: int
+    max_bad_rows: int
+    added: list[int] = field(default_factory=list)
+    """The sequences beyond `sequences_per_row` of their row, in ascending order."""
+    _starts: list[int] = field(default_factory=list)
+    _files: list[tuple[File, int]] = field(default_factory=list)
+    _errors: list[RowError] = field(default_factory=list)
+    _counts: Report = _NOTHING
+
+    def start_file(self, row: int, file: File, row_in_file: int) -> None:
+        self._starts.append(row)
+        self._files.append((file, row_in_file - row))
+
+    def rows_of(self, sequences: Ints) -> Ints:
+        own = sequences - self.first_sequence - np.searchsorted(self.added, sequences, "right")
+        return self.first_row + own // self.sequences_per_row
+
+    def origins(self, sequences: Ints) -> Iterator[tuple[File, slice, Ints]]:
+        """For ascending sequences: each file, which of them it has, and their rows there."""
+        rows = self.rows_of(sequences)
+        cuts = [*np.searchsorted(rows, self._starts).tolist(), len(rows)]
+        for index in np.flatnonzero(np.diff(cuts)):
+            (file, shift), which = self._files[index], slice(cuts[index], cuts[index + 1])
+            yield file, which, rows[which] + shift
+
+    def located(self, error: RowError, *advice: str | Arg) -> InvalidValueError:
+        """The error in a row, with its file and its number there."""
+        file, error = self._in_file(error)
+        return InvalidValueError(f"{file.name}: ", *error.parts, *advice)
+
+    def _in_file(self, error: RowError) -> tuple[File, RowError]:
+        file, shift = self._files[bisect_right(self._starts, error.row) - 1]
+        return file, error.at(error.row + shift)
+
+    def skip(self, errors: Sequence[RowError], first_row: int) -> None:
+        """List bad rows, which are numbered from `first_row`. The caller empties them."""
+        self._errors += (error.at(first_row + error.row) for error in errors)
+        if len(self._errors) > self.max_bad_rows:
+            raise self.located(self._errors[self.max_bad_rows], *over_limit(self.max_bad_rows))
+
+    def count(self, **counts: Any) -> None:
+        """Add to fields of the shard's report."""
+        self._counts += Report(seq_length=1, **counts)
+
+    def leave_out(self, sequences: int) -> None:
+        """Don't count this many of the sequences that packing sees as empty."""
+        self.count(sequences=-sequences, sequences_empty=-sequences)
+
+    def clear_counts(self) -> None:
+        self._errors, self._counts = [], _NOTHING
+
+    def applied_to(self, report: Report) -> Report:
+        found = map(self._in_file, sorted(self._errors, key=lambda error: error.row))
+        bad_rows = [BadRow(file.name, error.row, str(error)) for file, error in found]
+        skipped = len(bad_rows) * self.sequences_per_row
+        own = self._counts + Report(
+            seq_length=1, sequences=-skipped, sequences_empty=-skipped, bad_rows=bad_rows
+        )
+        total = report + replace(own, seq_length=report.seq_length)
+        return replace(total, lower_bound=report.lower_bound)
+
+
+def over_limit(limit: int) -> tuple[str | Arg, ...]:
+    """What follows the error of the first bad row that can't be skipped."""
+    if not limit:
+        return " To skip such rows, pass ", Arg("max_bad_rows", ...), "."
+    return " With it, more rows are bad than ", Arg("max_bad_rows", limit), " allows."
