@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, SupportsInt
 
-_SENTENCES = re.compile(r"(?<=\.)(?= (?:[A-Z]|$))")
+_SENTENCES = re.compile(r"(?<=\.)(?= (?:[A-Z]|$))|^(?= [A-Z])")
 
 
 class Arg(NamedTuple):

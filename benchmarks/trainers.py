@@ -5,17 +5,21 @@ import copy
 import io
 import json
 import tempfile
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow as pa
 import tokenizers
 import torch
 import transformers
 import trl
 
-from arrowpack.torch import enable_packing
+import arrowpack as ap
+from arrowpack.torch import Collator, enable_packing
 from benchmarks.measure import heading
-from benchmarks.steps import VOCABULARY, in_turns, report, small_model
+from benchmarks.steps import VOCABULARY, epoch, in_turns, report, small_model
 from benchmarks.text import SMOL
 from benchmarks.tight import DATA
 
@@ -43,7 +47,28 @@ def run(scale: float) -> None:
     real = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     found = times("DPO", real, transformers.AutoTokenizer.from_pretrained(SMOL), pairs[:8], 1)
     report("`DPOTrainer` on the real SmolLM2-135M, one step of GSM8K's pairs", *found)
+    split_chats(rows, small, tokenizer)
     torch.set_num_threads(threads)
+
+
+def split_chats(rows: list[Any], model: Any, tokenizer: Any) -> None:
+    """Eight chats of four problems. Qwen3's template strips the earlier solutions."""
+    turns = []
+    for one in rows[:32]:
+        reasoning, _, result = one["chosen"].rpartition("\n")
+        answer = {"role": "assistant", "content": result, "reasoning_content": reasoning}
+        turns += [{"role": "user", "content": one["prompt"]}, answer]
+    chats = {"messages": [turns[at : at + 8] for at in range(0, 64, 8)], "id": list(range(8))}
+    template = (Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text()
+    how = {"chat_template": template, "reasoning": "split", "keep": ["id"]}
+    packs = ap.pack(pa.table(ap.tokenize(chats, tokenizer, **how)), 4096, group_by="id")
+    works = {}
+    for shares in (False, True):
+        own = enable_packing(copy.deepcopy(model), share_prefixes=shares)
+        batches = [Collator.for_model(own)([pack]) for pack in packs.to_pylist()]
+        works[str(shares)] = partial(epoch, own, batches)
+    heading("Chats under `reasoning='split'`", "Work", "Without sharing", "With it", "Faster by")
+    report("Four turns with reasoning", *in_turns(works, 2).values())
 
 
 def small_tokenizer(texts: list[str]) -> Any:
@@ -60,7 +85,7 @@ def small_tokenizer(texts: list[str]) -> Any:
 
 def times(kind: str, model: Any, tokenizer: Any, pairs: list[Any], turns: int = 2) -> list[float]:
     """Of `trainer.train()`, without and with the line. The reference model packs too."""
-    settings = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+    settings = {"use_cpu": True, "bf16": False, "activation_checkpointing": False}
     settings |= {"num_train_epochs": 1, "per_device_train_batch_size": 8, "logging_steps": 1}
     settings |= {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
 

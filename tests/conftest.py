@@ -38,11 +38,12 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_collection_modifyitems(items):
-    """Property tests draw empty rows in groups, and tiny windows. Others test these warnings."""
+    """Property tests draw empty rows in groups, tiny windows and tiny packs, which warn."""
     for item in items:
         if is_hypothesis_test(getattr(item, "obj", None)):
             item.add_marker(pytest.mark.filterwarnings("ignore:.* sequences are empty, so their"))
             item.add_marker(pytest.mark.filterwarnings("ignore:Planning a window at a time"))
+            item.add_marker(pytest.mark.filterwarnings("ignore:Splitting left packs"))
 
 
 @pytest.fixture

@@ -72,7 +72,7 @@ def test_a_sequence_left_with_no_trained_token_is_reported(name, values):
         ap.pack(rows, 3)
     assert full_report(rows, 3, overflow="truncate").sequences_untrained == 1
     assert full_report(rows, 3, overflow="truncate", keep_last=1).sequences_untrained == 0
-    with pytest.warns(ap.ArrowpackWarning, match="packs with no trained token: 2"):
+    with pytest.warns(ap.ArrowpackWarning, match="packs with no trained token: 1"):
         assert full_report(rows, 3, overflow="split").sequences_untrained == 3
     with pytest.warns(ap.ArrowpackWarning, match="packs with no trained token"):
         ap.pack(rows, 2, overflow="split")

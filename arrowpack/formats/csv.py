@@ -62,7 +62,9 @@ class Csv(Format):
 
         options = (
             csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES),
-            csv.ParseOptions(self.delimiter, newlines_in_values=True, invalid_row_handler=skip),
+            csv.ParseOptions(
+                delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=skip
+            ),
             csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
         )
         try:

@@ -209,7 +209,7 @@ def test_one_warning_counts_the_rows_with_special_tokens(tmp_path, window):
     [
         ("null", "Can't read"),
         ('{"messages": [', "Can't read"),
-        ('{"text": "another format"}', "no column 'messages'"),
+        ('{"body": "no format"}', "no column 'messages'"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "'image'"),
         (json.dumps({"messages": [user("long " * 99)]}), "--overflow split"),
     ],

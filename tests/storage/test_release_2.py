@@ -9,7 +9,8 @@ import pytest
 
 import arrowpack as ap
 from arrowpack.text import rows
-from tests.helpers import need, read_packs
+from arrowpack.text.chat.renderer import Rendered
+from tests.helpers import contents, need, read_packs
 from tests.storage.test_format import identities
 
 STORED = Path(__file__).parent / "release-0.2"
@@ -120,3 +121,21 @@ def test_verifying_and_resuming_use_the_stored_row_format(job, cli, monkeypatch)
     monkeypatch.setattr("arrowpack.jobs.pack.stages.detect_formats", detect)
     stop(folder, source)()
     assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")
+
+
+@pytest.mark.parametrize("job", ["text/chat", "text/holdout"], indirect=True)
+def test_parts_that_are_now_read_differently_are_never_mixed_with_new_ones(job, cli, monkeypatch):
+    folder, source = job
+    monkeypatch.setattr(
+        "arrowpack.text.encoder.Encoder._text",
+        lambda _, one: Rendered(["", "".join(one)], True, True),
+    )
+    monkeypatch.setattr(
+        "arrowpack.text.chat.renderer._trained_turns", lambda chat, _: [True] * len(chat.messages)
+    )
+    assert "Release 0.2 wrote" in cli("verify", source, folder, "--tokenizer", TOKENIZER).err
+    resume = stop(folder, source)
+    before = list(map(contents, splits(folder)))
+    with pytest.raises(FileExistsError, match=r"release 0\.2 began it.*differently.*overwrite"):
+        resume()
+    assert list(map(contents, splits(folder))) == before

@@ -67,7 +67,7 @@ def test_a_long_text_is_tokenised_in_sections_with_the_same_ids(name, monkeypatc
     monkeypatch.setattr(engines, "_CHARACTERS_PER_CALL", 2000)
     texts = [row["text"] for row in read_rows(shared("text/rust_book.jsonl"))[:12]] + ["x" * 5000]
     engine = engines.new_engine(Tokenizer.load(load(name)), "tokenizers")
-    assert len(list(engine._sections(max(texts, key=len), False))) > 3
+    assert len(list(engine.sections(max(texts, key=len), False))) > 3
     found = engine.encode(texts, False)
     expected = load(name)(texts, add_special_tokens=False, verbose=False)["input_ids"]
     assert [found.row(n).tolist() for n in range(len(texts))] == expected

@@ -27,7 +27,7 @@ AGENT = [
     ],
 )
 def test_the_last_reasoning_is_never_lost(source, turn):
-    with pytest.raises(ValueError, match="row 0.*leaves out the reasoning of turn 1"):
+    with pytest.raises(ValueError, match=r"row 0.*leaves out the reasoning of turn 1"):
         tokenised({"messages": [user("Q"), turn]}, chat_template=source, reasoning="drop")
 
 

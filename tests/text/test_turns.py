@@ -142,6 +142,13 @@ def kept_chats(name):
     for (case, (chat, tools)), expected in zip(CHATS.items(), listed, strict=True):
         outcome, text, runs = ours(name, chat, tools)
         assert outcome == expected, case
+        if outcome == "omits" and case.endswith("reasoning"):
+            word, has_marks = (
+                re.search("yes1|maybe", str(chat))[0],
+                bool(MARKS.search(template(name))),
+            )
+            for render, trained in theirs(name, chat, tools, has_marks):
+                assert word not in "".join(trained if has_marks else render), case
         if outcome in ("kept", "counted"):
             if "reasoning" in case:  # it is all there, unless a loss was told
                 words = re.findall(r"yes\d|maybe", str(chat))
@@ -156,8 +163,12 @@ def without_end(text):
 
 
 def comparable(runs):
-    """Without whitespace, and without reasoning, which training templates render differently."""
-    text = re.sub(r"\s|maybe|</?think>|<\|channel>thought", "", "".join(runs))
+    """Without whitespace, and without reasoning, which training templates render differently.
+
+    Two stock templates have a turn's header inside their marks. It is never trained.
+    """
+    ignored = r"\s|maybe|</?think>|<\|channel>thought|<assistant>|<\|start\|>assistant"
+    text = re.sub(ignored, "", "".join(runs))
     return re.sub(r"(<E>|<\|im_end\|>|<\|user\|>|<\|observation\|>)$", "", text)
 
 
@@ -168,10 +179,10 @@ def test_a_stock_template_is_masked_as_its_training_version_is(name):
     for case, chat, tools, text, runs in kept_chats(name):
         assert re.findall(r"yes\d", " ".join(runs)) == re.findall(r"yes\d", text), case
         assert not re.search(r"no\d", " ".join(runs)), case
+        assert not runs[0].startswith(("<assistant>", "<|start|>")), case
         if not has_marks and QUOTES[:10] not in str(chat) and "reasoning" not in case:
-            # gpt-oss writes the role again inside a turn of several messages.
             header = re.search("assistant|(?<!_)model", "".join(runs), re.IGNORECASE)
-            assert not header or (name, case) == ("gptoss", "text and a call"), case
+            assert not header or (name.split("_")[0], case) in SEVERAL_MESSAGES, case
         if oracle not in [path.stem for path in TEMPLATES]:
             continue
         if (expected := next(theirs(oracle, chat, tools), None)) is None:
@@ -181,6 +192,8 @@ def test_a_stock_template_is_masked_as_its_training_version_is(name):
             assert comparable(runs) == comparable(expected[1]), case
 
 
+SEVERAL_MESSAGES = ("gptoss", "text and a call"), ("muse", "two calls")
+"""These write the role again inside a turn."""
 NO_THINKING = "qwen3_5_nothink", "reasoning"
 
 

@@ -132,7 +132,7 @@ def test_prefix_tuning_that_the_trainer_adds_is_refused(tmp_path):
     model, peft = tiny_model("llama"), need("peft")
     trainer = trl.SFTTrainer(
         model,
-        trl.SFTConfig(tmp_path, gradient_checkpointing=False, **QUIET, **RECIPES["SFTTrainer"]),
+        trl.SFTConfig(tmp_path, activation_checkpointing=False, **QUIET, **RECIPES["SFTTrainer"]),
         Collator.for_model(model),
         datasets.Dataset(ap.pack(rows("labels", 20), 40)),
         processing_class=copy.deepcopy(load(GPT2)),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.errors import Arg, InvalidValueError, RowError
+from arrowpack.errors import Arg, InvalidValueError, Placeholder, RowError
 from arrowpack.formats.base import File
 from arrowpack.report import BadRow, Report
 from arrowpack.util.arrays import Ints
@@ -89,5 +89,5 @@ class Ledger:
 def over_limit(limit: int) -> tuple[str | Arg, ...]:
     """What follows the error of the first bad row that can't be skipped."""
     if not limit:
-        return " To skip such rows, pass ", Arg("max_bad_rows", ...), "."
+        return " To skip such rows, pass ", Arg("max_bad_rows", Placeholder("N")), "."
     return " With it, more rows are bad than ", Arg("max_bad_rows", limit), " allows."

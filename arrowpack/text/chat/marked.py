@@ -118,7 +118,9 @@ class MarkedRender:
     def _ranges_of_marks(self, chosen: Sequence[bool]) -> list[Range]:
         header, marks = self._boundaries.own_header, []
         for start, stop in (found.span() for found in _MARKED.finditer(self._text)):
-            end = header.end_in(self._text, start + 1) if header.required else None
+            # A mark may hold the header, or the start of it that precedes reasoning.
+            shorter = (Header(header.text, atoms) for atoms in range(header.required, 0, -1))
+            end = next(filter(None, (one.end_in(self._text, start + 1) for one in shorter)), None)
             marks.append((end if end and end < stop else start, stop))
         wanted = [chosen[number] for number in self._answers]
         if all(wanted) or not any(wanted):

@@ -63,12 +63,26 @@ def variables_of(source: str) -> frozenset[str]:
     return frozenset()
 
 
+def _fixed_clock(date: str) -> str:
+    """A macro in the place of transformers' `strftime_now`. Templates can't be given functions."""
+    day = datetime.fromisoformat(date)
+    texts = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpRSTUwWxXyYzZ"}
+    texts |= {f"%-{code}": str(int(texts[f"%{code}"])) for code in "dHIjmMS"}
+    return (
+        "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+        f"{{% for code, text in {json.dumps(list(texts.items()))} if code in format %}}"
+        "{% set date.text = date.text.replace(code, text) %}{% endfor %}"
+        "{{ date.text }}{% endmacro %}\n"
+    )
+
+
 class Template:
     def __init__(
         self, tokenizer: Any, source: str, arguments: Mapping[str, Any], date: str
     ) -> None:
-        self._tokenizer, self._source = tokenizer, source
-        self._arguments = {**arguments, "strftime_now": datetime.fromisoformat(date).strftime}
+        if "strftime_now" in variables_of(source):
+            source = _fixed_clock(date) + source
+        self._tokenizer, self._source, self._arguments = tokenizer, source, arguments
         self._with_marks = _GENERATION.sub(_as_sentinel, source)
         self._reads_parts: dict[str, bool] = {}
         self._knows_role = dict.fromkeys(ROLES, True)

@@ -55,7 +55,7 @@ class Pairs(RowFormat):
         if prompt is None and row.values.get("instruction") is not None:
             prompt = alpaca_prompt(row)
         if prompt is None:
-            prompt = first_chat(row, CHAT_COLUMNS) or None
+            prompt = _chat_as_prompt(row, sides[0])
         if all(isinstance(one, str) for one in (*sides, prompt or "")):
             prompt = prompt if isinstance(prompt, str) else None
             if prompt is None:
@@ -73,6 +73,16 @@ class Pairs(RowFormat):
         turns = zip(*(chat[:-1] for chat in chats), strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], turns)))
         return [chat_of(row, chat[:shared], chat[shared:]) for chat in chats]
+
+
+def _chat_as_prompt(row: Row, side: Any) -> list[Message] | None:
+    unread = row.unread & {*CHAT_COLUMNS}
+    chat = first_chat(row, CHAT_COLUMNS)
+    if chat and chat[-1]["role"] == "assistant":
+        row.unread |= unread  # it is a sample too, which the user must be told
+        if any(turn["role"] == "user" for turn in turns_of(side, "assistant")[:1]):
+            return None
+    return chat or None
 
 
 def _holds(side: list[Message], prompt: Any) -> bool:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, import_extra, suggest
@@ -65,8 +66,7 @@ class Tokenizer:
             )
         name = os.fspath(given) if is_named else str(auto.name_or_path)
         if type(auto).__name__ == "MistralCommonBackend":
-            path = Path(auto.init_kwargs["tokenizer_path"])
-            auto, name = _converted(path), name or str(path.parent)
+            auto = _converted(auto, name, revision)
         name = str(Path(name).resolve()) if name and Path(name).is_dir() else name
         return cls(auto, name, auto is given, revision)
 
@@ -164,14 +164,21 @@ class Tokenizer:
         return _unpickled, (self.auto, self.name, self.revision, self.sha256)
 
 
-def _converted(path: Path) -> Any:
-    """Mistral's own back end has no offsets and no template. transformers converts it."""
-    from transformers import AutoTokenizer
-    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
-
-    if path.suffix == ".json":
-        return convert_tekken_tokenizer(str(path))
-    return AutoTokenizer.from_pretrained(path.parent, mistral_format=False)
+def _converted(own: Any, name: str, revision: str | None) -> Any:
+    """Mistral's own back end has no offsets and no template, so use transformers' form of it."""
+    loader = import_extra("transformers", "text").AutoTokenizer
+    with TemporaryDirectory() as folder:
+        if own.save_pretrained(folder)[0].endswith(".json"):  # only Tekken can be converted
+            own.save_pretrained(name := f"{folder}/converted", save_format="hf")
+        auto = loader.from_pretrained(name, revision=revision, mistral_format=False)
+    auto.add_bos_token = own.encode("a")[0] == own.bos_token_id
+    for text in HARD_STRINGS:
+        if len({tuple(one.encode(text, add_special_tokens=False)) for one in (own, auto)}) > 1:
+            raise InvalidValueError(
+                f"transformers and mistral-common give different ids for {text!r:.80}. Upgrade "
+                "both, or load the tokenizer yourself with mistral_format=False."
+            )
+    return auto
 
 
 def _unpickled(auto: Any, name: str, revision: str | None, sha256: str) -> Tokenizer:
