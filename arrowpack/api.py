@@ -8,6 +8,7 @@ from arrowpack.layouts.padded import pad, unpad
 from arrowpack.layouts.time_steps import lengths_from_batch_sizes
 from arrowpack.layouts.vocabulary import Vocabulary
 from arrowpack.loading.dataset import PackedDataset
+from arrowpack.loading.mix.api import Mix
 from arrowpack.planning.plans import Plan, plan
 from arrowpack.report import Report
 from arrowpack.stream import pack_stream, packed_schema
@@ -18,6 +19,7 @@ from arrowpack.unpacking import unpack
 __all__ = [
     "ArrowpackError",
     "ArrowpackWarning",
+    "Mix",
     "PackedDataset",
     "Plan",
     "Report",

@@ -12,7 +12,7 @@ from benchmarks import measure
 
 SUITES = [
     *("tables", "paths", "files", "real_ids", "inputs", "text"),
-    *("tight", "budgets", "balance", "layouts", "loading", "export", "training"),
+    *("tight", "budgets", "balance", "layouts", "loading", "mix", "export", "training"),
     *("steps", "trainers", "packers"),
 ]
 

@@ -64,6 +64,10 @@ def memory(field: str) -> int:
     return int(status[field].split()[0]) * 1024
 
 
+def bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
 def require(condition: bool, what: str) -> None:
     """A time means nothing if the result is wrong."""
     if not condition:

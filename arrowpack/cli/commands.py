@@ -23,7 +23,7 @@ from arrowpack.cli.flags import (
 )
 from arrowpack.cli.help import GroupedHelp
 from arrowpack.cli.messages import plain_messages
-from arrowpack.errors import FileError, import_extra
+from arrowpack.errors import FileError, InvalidValueError, import_extra
 from arrowpack.jobs.options import JOB, ExportFormat, JobOptions
 from arrowpack.options import OPTIONS, PLANNING, STRATEGIES, Options
 from arrowpack.text.options import TEXT, TEXT_OPTIONS, TextOptions
@@ -139,12 +139,23 @@ def inspect(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Show the lengths, and what each way of packing would give."""
-    from arrowpack.cli.display import show_inspection
+    """Show the lengths, and what each way of packing would give.
+
+    For packed output, show its report and options.
+    """
+    from arrowpack.cli.display import show_inspection, show_stored
     from arrowpack.cli.plot import new_figure, save_plot
-    from arrowpack.jobs.inspect import inspect_files
+    from arrowpack.jobs.inspect import inspect_files, stored_jobs
     from arrowpack.jobs.runner import Runner
 
+    if jobs := stored_jobs(source):
+        if seq_length or strategy or plot:
+            raise InvalidValueError(
+                f"{jobs[0].path} is packed. To compare ways to pack, inspect its source."
+            )
+        for job in jobs:
+            _print(as_json, show_stored, job)
+        return
     figure = plot and new_figure(plot)
     runner = Runner(options.pop("workers", None), progress=True)
     text = TextOptions.parse({name: options.pop(name) for name in TEXT_OPTIONS.keys() & options})
@@ -215,13 +226,13 @@ def export(
 ) -> None:
     """Write packs for Megatron, Megatron-Bridge or MDS."""
     from arrowpack.cli.display import say
-    from arrowpack.jobs.export import export_packs
+    from arrowpack.jobs.export import FORMATS, export_packs
     from arrowpack.jobs.runner import Runner
     from arrowpack.storage.target import Target
 
     target, dropped = Target.of(destination, options.get("scratch")), split_names(drop or [])
     usage = export_packs(packed, target, format, eod, dropped, tokens_as, Runner(progress=True))
-    say(f"Exported. Train with:\n{usage}")
+    say(f"Exported. Train with:\n{usage}\n{FORMATS[format].advice}".rstrip())
 
 
 @command("packed/ rows.parquet")

@@ -16,7 +16,7 @@ from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.sources import Source
 
 if TYPE_CHECKING:
-    from arrowpack.jobs.inspect import Inspection
+    from arrowpack.jobs.inspect import Inspection, StoredJob
     from arrowpack.jobs.verify.check import Verification
 
 
@@ -86,6 +86,22 @@ def show_job(report: Report, destination: str) -> None:
         own = PackedOutput.open(folder.child(name)).report
         sequences, packs = counted(own.sequences, "sequence"), counted(own.packs, "pack")
         say(f"{name}: {sequences}, {counted(own.tokens_out, 'token')}, {packs}")
+
+
+def show_stored(job: StoredJob) -> None:
+    say(job.path)
+    show_report(job.report)
+    options = {
+        **job.options,
+        **(text if isinstance(text := job.options["transform"], dict) else {}),
+        "transform": None,
+    }
+    say(
+        "Options: "
+        + ", ".join(
+            f"{name}={one!r:.80}" for name, one in options.items() if one not in (None, [], {})
+        )
+    )
 
 
 def _quality(packs: int, lower_bound: int) -> str:

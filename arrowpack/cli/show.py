@@ -24,6 +24,8 @@ def show_pack(pack: ShownPack, console: Console | None = None) -> None:
     console.print(Text.assemble(title, legend, " tokens are marked."), soft_wrap=True)
     for number, piece in enumerate(pack.pieces):
         carried = "".join(f", {name}={value!r:.60}" for name, value in piece.carried.items())
+        if piece.origin is not None:
+            carried += f", from {piece.origin[0]}, row {piece.origin[1]}"
         counts = f"{counted(piece.tokens, 'token')}, {piece.tokens_trained:,} trained"
         heading = Text(f"\n── Piece {number}: {counts}{_visible(carried)}", "bold cyan")
         console.print(heading, soft_wrap=True)

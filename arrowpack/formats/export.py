@@ -30,6 +30,8 @@ Read = Callable[[], Iterator[Any]]
 class Export(ABC):
     name: ClassVar[str]
     holds_any_column: ClassVar[bool] = False
+    advice: ClassVar[str] = ""
+    """What the command prints below `usage`."""
 
     seq_length: int
     column: str

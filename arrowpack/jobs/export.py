@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +26,12 @@ from arrowpack.formats.base import Tick, Unit, runs_of
 from arrowpack.formats.bridge import Bridge
 from arrowpack.formats.export import BOUNDARIES, LARGE_IDS, Export, Read, is_large
 from arrowpack.formats.mds import Mds
-from arrowpack.formats.megatron import Megatron
+from arrowpack.formats.megatron import Megatron, MegatronSequences
 from arrowpack.jobs.pack.transform import stored_tokenizer
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import INT32_MAX
 from arrowpack.storage.claim import claimed
+from arrowpack.storage.manifest import checksum
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.reader import PackReader
 from arrowpack.storage.sources import Location
@@ -39,7 +40,12 @@ from arrowpack.util.arrays import offsets_of
 from arrowpack.util.checks import column_name, column_names, integer, one_of
 from arrowpack.util.threads import map_in_order
 
-FORMATS: dict[str, type[Export]] = {"megatron": Megatron, "bridge": Bridge, "mds": Mds}
+FORMATS: dict[str, type[Export]] = {
+    "megatron": Megatron,
+    "megatron-sequences": MegatronSequences,
+    "bridge": Bridge,
+    "mds": Mds,
+}
 _TOKENS_PER_TASK = 1 << 20
 
 
@@ -76,9 +82,10 @@ def export_packs(
     columns, drops_ids = _columns(export, schema, tokens, drop), LARGE_IDS in drop
     names = export.files(destination.name)
     targets = {name: destination.parent.child(real) for name, real in names.items()}
-    with claimed(destination, inside=False) as claim:
-        for target in targets.values() or [destination]:
-            target.require_unused()
+    with ExitStack() as stack:
+        outputs = list(targets.values()) or [destination]
+        [claim, *_] = [stack.enter_context(claimed(one, inside=False)) for one in outputs]
+        outputs[-1].require_unused()  # a killed export may have written the others
         packed.require_intact()
         units = reader.units(columns)
         with runner.stage("Exporting", sum(unit.size for unit in units)) as tick:
@@ -93,7 +100,8 @@ def export_packs(
 
 def _eod(given: int | None, packed: PackedOutput) -> int:
     if given is None and packed.settings.text is not None:
-        given = stored_tokenizer(packed.settings).auto.eos_token_id
+        tokenizer, token = stored_tokenizer(packed.settings), packed.settings.text.get("eos_token")
+        given = tokenizer.id_of(token) if token else tokenizer.auto.eos_token_id
     if given is None:
         raise InvalidValueError(
             "Megatron needs the id of the token that ends a document. Pass ", Arg("eod", ...), "."
@@ -127,10 +135,23 @@ def _columns(
 
 
 def _write_files(export: Export, read: Read, targets: dict[str, Target]) -> None:
+    new = [target for target in targets.values() if not target.exists()]
+
+    @contextmanager
+    def create(name: str) -> Iterator[BinaryIO]:
+        """A file that is there already must have the same bytes."""
+        with (target := targets[name]).create() as file:
+            yield file
+            if target not in new:
+                file.seek(0)
+                with target.open() as earlier:
+                    if checksum(earlier) != checksum(file):
+                        target.require_unused()
+
     try:
-        export.write(read, lambda name: targets[name].create())
+        export.write(read, create)
     except BaseException:
-        for target in targets.values():
+        for target in new:
             with suppress(OSError):
                 target.remove()
         raise

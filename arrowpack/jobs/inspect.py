@@ -21,8 +21,9 @@ from arrowpack.planning.budgets import Budgets
 from arrowpack.planning.groups import Groups
 from arrowpack.planning.pack_plan import plan_packs
 from arrowpack.planning.pieces import count_cuts
-from arrowpack.report import BudgetUse
-from arrowpack.storage.settings import Settings
+from arrowpack.report import BudgetUse, Report
+from arrowpack.storage.packed import PackedOutput, has_splits
+from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.sources import Location, find_files, parse_sources
 from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.tokenizer import Tokenizer
@@ -64,6 +65,21 @@ class Inspection:
     """Of the sequences that aren't empty."""
     histogram: list[Bin]
     outcomes: list[Outcome]
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    path: str
+    options: dict[str, Any]
+    report: Report
+
+
+def stored_jobs(source: Sequence[Location]) -> list[StoredJob]:
+    """If the source is the output of a job: that job, or those of its two splits."""
+    [first, *others] = parse_sources(source)
+    paths = [first.child(name) for name in SPLITS] if has_splits(first) else [first]
+    outputs = [] if others else filter(None, map(PackedOutput.find, paths))
+    return [StoredJob(str(one.source), one.settings.to_json(), one.report) for one in outputs]
 
 
 def inspect_files(

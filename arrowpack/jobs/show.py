@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from arrowpack.jobs.reading.foreign import ForeignPacks
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.reader import PackBatch, PackReader
 from arrowpack.storage.sources import Location, Source
+from arrowpack.text.options import TextOptions
+from arrowpack.text.rows.reader import stored_formats
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.checks import integer
 
@@ -28,6 +30,8 @@ class ShownPiece:
     runs: list[tuple[str, bool]]
     """Its text in order, and whether each run is trained."""
     carried: dict[str, Any]
+    origin: tuple[str, int] | None = None
+    """Its input file, and its row there."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,18 @@ def decode_pack(
         _decoded(piece, column, packs.tokens, tokenizer)
         for piece in packs.pieces(packs.unpacked_schema()).to_pylist()
     ]
+    if packed and packed.input_rows:
+        pieces = [replace(piece, origin=_origin(piece, packed)) for piece in pieces]
     return ShownPack(number, count, len(table[column][0]) - int(packs.fills[0]), pieces)
+
+
+def _origin(piece: ShownPiece, packed: PackedOutput) -> tuple[str, int]:
+    settings, row = packed.settings, piece.carried[packed.settings.options.row_index or ""]
+    if settings.text is not None:
+        row //= stored_formats(settings.text["row_format"], TextOptions())[0].sequences_per_row
+    firsts = list(accumulate((rows for _, rows in packed.input_rows), initial=0))
+    at = bisect_right(firsts, row) - 1
+    return packed.input_rows[at][0], row - firsts[at]
 
 
 def _find(reader: PackReader, number: int) -> tuple[PackBatch, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -13,7 +14,7 @@ from arrowpack.columns.packs import Packs, require_packed
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
 from arrowpack.columns.sizes import Columns, extra_bytes, is_wide
-from arrowpack.errors import InvalidValueError, first_few, naming, warn
+from arrowpack.errors import Arg, InvalidValueError, first_few, naming, warn
 from arrowpack.formats.base import Tick, Unit, runs_of
 from arrowpack.formats.parquet import write_parquet
 from arrowpack.jobs.reading.foreign import ForeignPacks
@@ -22,10 +23,11 @@ from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.spill import bucket_edges, by_bucket, load, spill
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.destination import require_usable
-from arrowpack.storage.manifest import part_name
+from arrowpack.storage.footer import read_footer
+from arrowpack.storage.manifest import digest, part_name
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.reader import PackReader
-from arrowpack.storage.sources import Location, find_files, parse_sources
+from arrowpack.storage.sources import Location, Source, find_files, parse_sources
 from arrowpack.storage.target import Target
 from arrowpack.unpacking import by_input_row, require_index_to_keep
 from arrowpack.util.arrays import Ints, offsets_of
@@ -47,6 +49,7 @@ def unpack_files(
         if strays := packed.strays():
             warn(f"Skipped files in {packed.source} that aren't its parts: {first_few(strays)}.")
     reader = PackReader.of(packed) if packed else ForeignPacks(find_files(sources))
+    _check_jobs([packed] if packed else _jobs_of(reader, sources[0]), row_index)
     unpacker, rows = _Unpacker(reader, row_index, keep_index), 0
 
     def counted(batches: RowBatches) -> RowBatches:
@@ -72,6 +75,31 @@ def unpack_files(
                 for number, part in enumerate(parts):
                     write(folder.child(part_name(number, len(parts))), part)
     return rows
+
+
+def _jobs_of(reader: PackReader, source: Source) -> list[PackedOutput]:
+    """The jobs that wrote these files. A job's parts are in one folder, and have its settings."""
+    jobs: dict[str, PackedOutput] = {}
+    for file in reader.files:
+        if footer := read_footer(path := replace(source, path=file.path)):
+            path = path.parent if footer.part else path
+            earlier = jobs.get(key := digest(str(path), footer.settings.identity()))
+            report = earlier.report + footer.report if earlier else footer.report
+            jobs[key] = PackedOutput(path, footer.settings, report, ())
+    return list(jobs.values())
+
+
+def _check_jobs(jobs: list[PackedOutput], row_index: str | None) -> None:
+    if row_index is not None and len(jobs) > 1:
+        raise InvalidValueError(
+            f"{jobs[0].source} and {jobs[1].source} are from different jobs, whose row numbers "
+            "would join unrelated sequences. Unpack them one by one."
+        )
+    if row_index is None and (split := sum(job.report.sequences_split for job in jobs)):
+        remedy: tuple[str | Arg, ...] = ("The job had no row index, so they can't be joined.",)
+        if name := jobs[0].settings.options.row_index:
+            remedy = "To join them, pass ", Arg("row_index", name), "."
+        warn(f"Sequences that were split stay in pieces, one to a row: {split:,}. ", *remedy)
 
 
 class _Unpacker:

@@ -22,6 +22,7 @@ from arrowpack.columns.sizes import fixed_size
 from arrowpack.formats.base import reading
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.reader import PackReader, changed
+from arrowpack.util.jit import kernel
 from arrowpack.util.threads import map_in_order
 
 Pack = dict[str, NDArray[Any]]
@@ -44,11 +45,26 @@ class RowGroup:
         for name, (offsets, values) in self._columns.items():
             pack[name] = values[offsets[row] : offsets[row + 1]].copy()
         if pack.get(POSITION_IDS) is _NOTHING:
-            lengths = pack[SEQ_LENGTHS]
-            ends, start = np.add.accumulate(lengths, dtype=np.int32), self._position_start
-            pack[POSITION_IDS] = positions = np.arange(start, start + int(ends[-1]), dtype=np.int32)
-            positions -= (ends - lengths).repeat(lengths)
+            pack[POSITION_IDS] = _positions(pack[SEQ_LENGTHS], self._position_start)
         return pack
+
+
+def decoded_columns(stored: list[str]) -> set[str]:
+    """All but the positions, if `RowGroup` can compute those."""
+    added = stored[stored.index(SEQ_LENGTHS) :]
+    is_computed = POSITION_IDS in added and SEGMENT_IDS not in added
+    return set(stored) - ({POSITION_IDS} if is_computed else set())
+
+
+@kernel
+def _positions(lengths: NDArray[np.int32], start: int) -> NDArray[np.int32]:
+    lengths = np.maximum(lengths, 0)
+    positions, at = np.empty(lengths.sum(), np.int32), 0
+    for length in lengths:
+        piece, at = positions[at : at + length], at + length
+        for step in range(length):
+            piece[step] = start + step
+    return positions
 
 
 def _values(values: pa.Array) -> NDArray[Any]:
@@ -68,9 +84,7 @@ class RowGroups:
         for file, schema, found, packs in zip(files, schemas, rows, expected, strict=True):
             if sum(found) != packs or not schema.equals(self.schema):
                 raise changed(file)
-        added = self.schema.names[self.schema.get_field_index(SEQ_LENGTHS) :]
-        is_computed = POSITION_IDS in added and SEGMENT_IDS not in added
-        self._decoded = set(self.schema.names) - ({POSITION_IDS} if is_computed else set())
+        self._decoded = decoded_columns(self.schema.names)
         self.rows = np.array([count for counts in rows for count in counts], np.int64)
         stored = np.array([count for counts in values for count in counts], np.int64)
         mean = packed.report.tokens_out // max(packed.report.packs, 1)

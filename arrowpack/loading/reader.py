@@ -1,15 +1,17 @@
-"""From an epoch and an index to a pack, holding one row group for each lane in use."""
+"""`PackedDataset`: from an index to a pack, holding one row group for each lane in use."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from arrowpack.loading.epoch import Epoch
+from arrowpack.errors import InvalidValueError
+from arrowpack.loading.base import Epochs
+from arrowpack.loading.columns import common_columns, with_masks
 from arrowpack.loading.groups import Pack, RowGroup, RowGroups
 from arrowpack.loading.mixing import Schedule, Timeline, keep_lanes
 from arrowpack.loading.order import lane_count
@@ -31,26 +33,40 @@ class _Held(NamedTuple):
     rows: Ints
 
 
-class Epochs:
-    """The packs of every epoch. An epoch has `quotas[i]` packs of source `i`."""
+class DatasetEpochs(Epochs):
+    """An epoch has `quotas[i]` packs of source `i`."""
 
     def __init__(self, sources: Sequence[RowGroups], quotas: list[int], seed: int | None) -> None:
-        self.sources, self.quotas, self.seed, self.length = sources, quotas, seed, sum(quotas)
+        super().__init__(sum(quotas))
+        self.sources, self.quotas, self.seed = sources, quotas, seed
         self.lanes = 1 if seed is None else lane_count(sum(one.mean_bytes for one in sources))
-        self.current = Epoch()
+        self._columns = common_columns([(one.packed, one.schema.names) for one in sources])
         self._reader: _EpochReader | None = None
 
     def __getitem__(self, key: tuple[int, int]) -> Pack:
         (epoch, index), reader = key, self._reader
         if reader is None or reader.epoch != epoch:
             reader = self._reader = _EpochReader(self, epoch)
-        return reader.pack(index)
+        return with_masks(reader.pack(index), self._columns)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reader": None}
 
+    def identity(self, epoch: int, packs: int) -> dict[str, Any]:
+        """A single file has no sha256 for the fingerprint. States of 0.2 lack the second key."""
+        files = [one.packed.fingerprint for one in self.sources if not one.packed.parts]
+        return {"dataset": self._fingerprint, **({"files": files} if files else {})}
+
+    def require_same(self, state: Mapping[str, Any]) -> None:
+        own = self.identity(0, 0)
+        if "dataset" not in state or any(own[key] != state.get(key, own[key]) for key in own):
+            raise InvalidValueError(
+                "The state is of a dataset with other packs, shares, tokens or seed, so packs "
+                "would be lost and repeated. Open the same dataset, or start a new epoch."
+            )
+
     @cached_property
-    def fingerprint(self) -> str:
+    def _fingerprint(self) -> str:
         """A digest of all that decides the order. It stays the same if a folder is moved."""
         outputs = [(one.packed, one.rows.tolist()) for one in self.sources]
         contents = [
@@ -61,7 +77,7 @@ class Epochs:
 
 
 class _EpochReader:
-    def __init__(self, epochs: Epochs, epoch: int) -> None:
+    def __init__(self, epochs: DatasetEpochs, epoch: int) -> None:
         self.epoch, seed = epoch, epochs.seed
         self._sources, self._lanes, self._length = epochs.sources, epochs.lanes, epochs.length
         self._timelines = [

@@ -27,10 +27,11 @@ class Footer(NamedTuple):
     part: str | None
     """The part's key, if the file is a part."""
     schema: pa.Schema
+    input_rows: list[tuple[str, int]]
 
 
-def with_job(schema: pa.Schema, settings: Settings, **identity: str) -> pa.Schema:
-    """`identity` is `inputs` or `part`."""
+def with_job(schema: pa.Schema, settings: Settings, **identity: Any) -> pa.Schema:
+    """`identity` is `part`, or `inputs` and any `input_rows`."""
     version = format_version(settings.options)
     job = {"format_version": version, "options": settings.to_json(), **identity}
     job["splits_files"] = settings.splits_files
@@ -73,4 +74,6 @@ def read_footer(path: Source) -> Footer | None:
         raise NewerFormatError(f"{path}: {error}") from None
     except (OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException):
         return None
-    return Footer(settings, report, job.get("inputs"), job.get("part"), schema)
+    return Footer(
+        settings, report, job.get("inputs"), job.get("part"), schema, job.get("input_rows", [])
+    )

@@ -77,6 +77,8 @@ class _Stored(msgspec.Struct):
     splits_files: bool = False
     origins: dict[str, str] = {}
     failed: bool = False
+    columns: list[str] = []
+    input_rows: list[tuple[str, int]] = []
 
 
 @dataclass
@@ -90,6 +92,8 @@ class Manifest:
     """While it is unfinished: for each part, a digest of the input that goes into it."""
     failed: bool = False
     """Whether bad input stopped it."""
+    columns: list[str] = field(default_factory=list)
+    input_rows: list[tuple[str, int]] = field(default_factory=list)
 
     def input_difference(self, earlier: Manifest) -> str | None:
         """Describe how the inputs differ from the earlier job's, if they do."""
@@ -113,6 +117,8 @@ class Manifest:
             "options": self.settings.to_json(),
             "splits_files": self.settings.splits_files,
             "report": self.report and asdict(self.report),
+            "columns": self.columns,
+            **({"input_rows": self.input_rows} if self.input_rows else {}),
             "inputs": [item.to_json() for item in self.inputs],
             "parts": [vars(self.parts[name]) for name in sorted(self.parts)],
         }
@@ -147,7 +153,16 @@ class Manifest:
         settings = Settings.from_json(stored.options, stored.splits_files)
         report = report_from_json(stored.report) if stored.finished else None
         parts = {part.name: part for part in stored.parts}
-        return cls(settings, stored.inputs, parts, report, stored.origins, stored.failed)
+        return cls(
+            settings,
+            stored.inputs,
+            parts,
+            report,
+            stored.origins,
+            stored.failed,
+            stored.columns,
+            stored.input_rows,
+        )
 
 
 def inputs_of(files: Sequence[File]) -> list[Input]:
@@ -156,10 +171,18 @@ def inputs_of(files: Sequence[File]) -> list[Input]:
             file.name,
             file.size,
             file.modified_ns,
-            None if file.modified_ns is not None else checksum_of(file),
+            None if file.modified_ns is not None else _listed_sha256(file) or checksum_of(file),
         )
         for file in files
     ]
+
+
+def _listed_sha256(file: File) -> str | None:
+    """The Hugging Face Hub lists it for large files."""
+    fsspec = getattr(getattr(file.filesystem, "handler", None), "fs", None)
+    with reading(file):
+        lfs = fsspec.info(file.path).get("lfs") if fsspec else None
+    return lfs and lfs["sha256"]
 
 
 def checksum_of(file: File) -> str:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow.fs as pafs
 
 from arrowpack.errors import ArrowpackError, InvalidValueError, MissingFileError
 from arrowpack.formats.base import File
+from arrowpack.formats.parquet import Parquet
 from arrowpack.report import Report
 from arrowpack.storage.footer import read_footer
-from arrowpack.storage.manifest import MANIFEST, PART, Manifest, PartRecord, checksum_of
+from arrowpack.storage.manifest import MANIFEST, PART, Manifest, PartRecord, checksum_of, digest
 from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.sources import Location, Source
 from arrowpack.util.threads import map_in_order
@@ -30,6 +32,10 @@ class PackedOutput:
     report: Report
     parts: Sequence[PartRecord]
     """Empty for a single file."""
+    columns: Sequence[str] = ()
+    """Manifests before 0.3 don't list them."""
+    input_rows: Sequence[tuple[str, int]] = ()
+    """With `row_index`, the name of each input file, and its number of rows."""
 
     @classmethod
     def open(cls, location: Location | Source) -> PackedOutput:
@@ -49,9 +55,15 @@ class PackedOutput:
     def find(cls, source: Source) -> PackedOutput | None:
         """None if no job wrote it. Other programs, such as Spark, can store packs too."""
         if source.file_type() != pafs.FileType.Directory:
-            _require_part_intact(source)
-            footer = read_footer(source)
-            return footer and cls(source, footer.settings, footer.report, ())
+            manifest, footer = _manifest_of_part(source), read_footer(source)
+            return footer and cls(
+                source,
+                footer.settings,
+                footer.report,
+                (),
+                footer.schema.names,
+                (manifest or footer).input_rows,
+            )
         if (manifest := Manifest.load(source)) is None:
             if has_splits(source):
                 raise InvalidValueError(
@@ -64,7 +76,25 @@ class PackedOutput:
             raise UnfinishedError(
                 f"The job in {source} isn't finished. Run the same command again."
             )
-        return cls(source, manifest.settings, manifest.report, list(manifest.parts.values()))
+        parts, listed = list(manifest.parts.values()), (manifest.columns, manifest.input_rows)
+        return cls(source, manifest.settings, manifest.report, parts, *listed)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """It tells other packs from these, and stays the same if they are moved."""
+        if self.parts:
+            return digest([part.sha256 for part in self.parts])
+        return digest(self.settings.identity(), self.part_file(0).size, self.report.tokens_out)
+
+    def part_source(self, number: int) -> Source:
+        return self.source.child(self.parts[number].name) if self.parts else self.source
+
+    def part_file(self, number: int) -> File:
+        """As the manifest describes it, with no request."""
+        if not self.parts:
+            return self.source.files()[0]
+        one = self.part_source(number)
+        return File(str(one), self.parts[number].size, None, Parquet(), one.path, one.filesystem)
 
     def files(self) -> list[File]:
         """The parts that the manifest lists, without any that are missing."""
@@ -111,9 +141,10 @@ def has_splits(source: Source) -> bool:
     return is_folder and any(source.child(name).child(MANIFEST).exists() for name in SPLITS)
 
 
-def _require_part_intact(file: Source) -> None:
+def _manifest_of_part(file: Source) -> Manifest | None:
     """A part that is named alone is still checked against the manifest beside it."""
     manifest = Manifest.load(file.parent) if PART.fullmatch(file.name) else None
     part = manifest.parts.get(file.name) if manifest else None
     if part is not None and checksum_of(file.files()[0]) != part.sha256:
         raise InvalidValueError(f"{file} has changed since it was written. Pack it again.")
+    return manifest if part else None

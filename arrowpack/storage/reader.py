@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from arrowpack.storage.packed import PackedOutput
 from arrowpack.util.threads import map_in_order
 
 Columns = Sequence[str] | None
-_FOOTERS_KEPT = 256
+_FOOTERS_KEPT, _PARSED_BYTES_KEPT = 256, 6 << 20
 
 
 class PackBatch(NamedTuple):
@@ -37,14 +37,43 @@ class PackBatch(NamedTuple):
             yield
 
 
+class Footers:
+    """Recent footers. Parsed, one takes several times its bytes, so fewer are kept that way."""
+
+    def __init__(self, count: int = _FOOTERS_KEPT) -> None:
+        self._count = count
+        self._stored: OrderedDict[File, bytes] = OrderedDict()
+        self._parsed: dict[File, tuple[pq.FileMetaData, int]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Footers, (self._count,)
+
+    def get(self, file: File, read: Callable[[], bytes]) -> pq.FileMetaData:
+        """Threads may call it at once. It takes no lock, which a fork could inherit."""
+        self._stored[file] = stored = self._stored.pop(file, None) or read()
+        if len(self._stored) > self._count:
+            self._parsed.pop(self._stored.popitem(last=False)[0], None)
+        if (found := self._parsed.get(file)) is None:
+            found = pq.read_metadata(pa.BufferReader(stored)), len(stored)
+            # Lanes take turns, so evicting the oldest would evict the one that is needed next.
+            if sum(size for _, size in list(self._parsed.values())) < _PARSED_BYTES_KEPT:
+                self._parsed[file] = found
+        return found[0]
+
+
 class PackReader:
     """It reads a row group at a time, and holds no open file, so it can be forked and pickled."""
 
-    def __init__(self, files: Sequence[File], packed: PackedOutput | None = None) -> None:
+    def __init__(
+        self,
+        files: Sequence[File],
+        packed: PackedOutput | None = None,
+        footers: Footers | None = None,
+    ) -> None:
         """With `packed`, the files are its parts, and are checked against its manifest."""
         self.files, self._parts = files, packed.parts if packed else ()
         self._numbers = {file: number for number, file in enumerate(files)}
-        self._footers: OrderedDict[int, pq.FileMetaData] = OrderedDict()
+        self._footers = footers or Footers()
         has_page_checksums = not packed or packed.settings.splits_files  # 0.1 wrote none
         self._unchecked = set() if has_page_checksums else set(range(len(self._parts)))
 
@@ -52,9 +81,6 @@ class PackReader:
     def of(cls, packed: PackedOutput) -> PackReader:
         packed.require_intact(names=())
         return cls(packed.files(), packed)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_footers": OrderedDict()}
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -89,13 +115,10 @@ class PackReader:
         if part in self._unchecked and checksum_of(file) != self._parts[part].sha256:
             raise changed(file)
         self._unchecked.discard(part)
+        metadata = self.metadata(part)
         with reading(file), file.open() as stream:
             if stream.size() != file.size:
-                raise InvalidValueError(f"{file.name} changed after the dataset was opened.")
-            metadata = self._footers.pop(part, None) or self._footer(part, stream).metadata
-            self._footers[part] = metadata
-            if len(self._footers) > _FOOTERS_KEPT:
-                self._footers.popitem(last=False)
+                raise changed(file)
             parquet = pq.ParquetFile(stream, metadata=metadata, page_checksum_verification=True)
             paths = parquet.reader.column_paths
             leaves = [n for n, path in enumerate(paths) if columns is None or path[0] in columns]
@@ -103,16 +126,21 @@ class PackReader:
             _require_all_values(table, metadata.row_group(number), leaves)
         return table
 
-    def footer(self, part: int) -> pq.ParquetFile:
-        """A file's metadata, without its rows."""
-        with reading(file := self.files[part]), file.open() as stream:
-            return self._footer(part, stream)
+    def metadata(self, part: int) -> pq.FileMetaData:
+        with reading(file := self.files[part]):
+            return self._footers.get(file, lambda: self._footer_bytes(part))
 
-    def _footer(self, part: int, stream: pa.NativeFile) -> pq.ParquetFile:
-        stored = footer_bytes(stream)
+    def footer(self, part: int) -> pq.ParquetFile:
+        """A file's metadata and schema, without its rows. It isn't kept."""
+        with reading(self.files[part]):
+            return pq.ParquetFile(pa.BufferReader(self._footer_bytes(part)))
+
+    def _footer_bytes(self, part: int) -> bytes:
+        with self.files[part].open() as stream:
+            stored = footer_bytes(stream)
         if self._parts and self._parts[part].footer_crc32 not in (None, zlib.crc32(stored)):
             raise changed(self.files[part])
-        return pq.ParquetFile(pa.BufferReader(stored))
+        return stored
 
 
 def changed(file: File) -> InvalidValueError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -13,12 +14,13 @@ from typing import BinaryIO
 
 import pyarrow.fs as pafs
 
-from arrowpack.errors import ExistsError
+from arrowpack.errors import ExistsError, InvalidValueError
 from arrowpack.storage.sources import Location, Source
 from arrowpack.util.atomic import atomically, writing
 
 _UPLOAD_BYTES = 32 << 20
 _UNFINISHED = "UNFINISHED.parquet"
+_AZURE = "abfs", "abfss"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Target(Source):
 
     @classmethod
     def of(cls, destination: Location, scratch: Location | None) -> Target:
+        if (scheme := os.fspath(destination).partition("://"))[1] and scheme[0] in _AZURE:
+            raise InvalidValueError(
+                "Azure can't be a destination: pyarrow shows a file there before it is complete. "
+                "Write to a disk, and copy the finished output."
+            )
         return replace(
             cls.parse(destination), scratch=None if scratch is None else cls.parse(scratch)
         )
@@ -76,8 +83,10 @@ class Target(Source):
             self.remove()
 
     def make_folder(self) -> None:
-        with writing(self):
-            self.filesystem.create_dir(self.path)
+        """S3 needs none, and credentials for one prefix can't make the folders above it."""
+        if self.filesystem.type_name != "s3":
+            with writing(self):
+                self.filesystem.create_dir(self.path)
 
     def remove(self) -> None:
         """A file, or a folder with all that it holds."""

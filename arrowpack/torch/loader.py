@@ -10,7 +10,7 @@ from torch import distributed
 from torch.utils.data import DataLoader
 
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
-from arrowpack.loading.dataset import PackedDataset, epochs_of
+from arrowpack.loading.base import Dataset, epochs_of
 from arrowpack.loading.groups import Pack
 from arrowpack.util.checks import boolean, integer
 
@@ -32,7 +32,7 @@ class PackedLoader:
 
     def __init__(
         self,
-        dataset: PackedDataset,
+        dataset: Dataset,
         global_batch_size: int,
         *,
         rank: int | None = None,
@@ -41,9 +41,9 @@ class PackedLoader:
         drop_last: bool = True,
         **options: Any,
     ) -> None:
-        if not isinstance(dataset, PackedDataset):
+        if not isinstance(dataset, Dataset):
             raise InvalidTypeError(
-                f"Expected an arrowpack.PackedDataset, not a {type(dataset).__name__}."
+                f"Expected an arrowpack.PackedDataset or Mix, not a {type(dataset).__name__}."
             )
         if options.get("in_order") is False:
             raise InvalidValueError("With in_order=False, a resumed run would lose packs.")
@@ -53,6 +53,7 @@ class PackedLoader:
         self._drop_last = boolean("drop_last", drop_last)
         self._epoch, self._start, self._received = self._epochs.current.get(), 0, 0
         self._require_steps()
+        self._epochs.warn_of_ranks(self._ranks)
         self._loader = DataLoader(
             cast(Any, self._epochs),
             batch_sampler=_Batches(self),
@@ -75,15 +76,12 @@ class PackedLoader:
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and the packs in the steps that the loop has received. All ranks agree."""
         self._follow_epoch()
-        return {"epoch": self._epoch, "packs": self._received, "dataset": self._epochs.fingerprint}
+        epoch, packs = self._epoch, self._received
+        return {"epoch": epoch, "packs": packs, **self._epochs.identity(epoch, packs)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Iterating continues from there, with any ranks, workers and `global_batch_size`."""
-        if state.get("dataset") != self._epochs.fingerprint:
-            raise InvalidValueError(
-                "The state is of a dataset with other packs, shares, tokens or seed, so packs "
-                "would be lost and repeated. Open the same dataset, or start a new epoch."
-            )
+        self._epochs.require_same(state)
         self.set_epoch(state["epoch"])
         self._start = self._received = integer("packs", state["packs"], 0, len(self.dataset))
         self._require_steps()

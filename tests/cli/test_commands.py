@@ -130,3 +130,14 @@ def test_only_full_packs_are_shown_as_full(cli, tmp_path):
     shown = cli("pack", tmp_path / "in.parquet", tmp_path / "out", "--seq-length", 100_000).out
     assert "99.99%" in shown
     assert "1 pack, optimal" in shown
+
+
+@pytest.mark.parametrize("how", [["out"], ["out.parquet"], ["out", "--holdout", 0.5]])
+def test_inspect_shows_the_report_and_options_of_packed_output(cli, corpus, tmp_path, how):
+    out = tmp_path / how[0]
+    cli("pack", corpus, out, "--seq-length", 64, "--seed", 5, *how[1:])
+    shown = cli("inspect", out).out
+    assert "seed=5" in shown
+    assert "Efficiency" in shown
+    jobs = map(json.loads, cli("inspect", out, "--json").out.splitlines())
+    assert sum(job["report"]["sequences"] for job in jobs) == 600

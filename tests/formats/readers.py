@@ -14,14 +14,18 @@ from unittest.mock import MagicMock
 READERS = Path(__file__).resolve().parents[2] / ".venv" / "readers"
 
 
-def megatron(path, seq_length, eod):
+def megatron(
+    path, seq_length, eod, flags=("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
+):
     import numpy as np
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.indexed_dataset import IndexedDataset
     from megatron.core.datasets.utils import Split
 
     tokenizer = types.SimpleNamespace(eod=eod, vocab_size=1 << 20, unique_identifiers={"eod": eod})
-    flags = dict.fromkeys(["reset_position_ids", "reset_attention_mask", "eod_mask_loss"], True)
+    flags = dict.fromkeys(
+        ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"], False
+    ) | dict.fromkeys(flags, True)
     config = GPTDatasetConfig(
         random_seed=0, sequence_length=seq_length, tokenizer=tokenizer, **flags
     )
@@ -30,13 +34,22 @@ def megatron(path, seq_length, eod):
         items, path, np.arange(len(items), dtype=np.int32), None, Split.train, config
     )
     return [
-        {name: value.tolist() for name, value in dataset[i].items() if name != "attention_mask"}
-        for i in range(len(dataset))
+        {name: value.tolist() for name, value in dataset[i].items()} for i in range(len(dataset))
     ]
 
 
-def bridge(path, seq_length, eod):
-    # These packages import the whole trainer, which needs a GPU. The reader's code is all real.
+def megatron_sequences(path, seq_length, eod):
+    """With megatron-core 0.21, which is beside Bridge."""
+    sys.path[0] = str(READERS / "bridge")
+    leave_out_the_trainer()
+    # Its compiled helper is for another Python, so use that of the earlier release.
+    package = importlib.import_module("megatron.core.datasets")
+    package.__path__.append(str(READERS / "megatron/megatron/core/datasets"))
+    return megatron(path, seq_length, eod, ["inter_document_masking"])
+
+
+def leave_out_the_trainer():
+    """These packages import the whole trainer, which needs a GPU. The readers' code is all real."""
     typing.override = lambda method: method
     for name in ("bridge", "bridge.data", "bridge.utils", "bridge.training"):
         package = sys.modules[f"megatron.{name}"] = types.ModuleType(name)
@@ -48,6 +61,10 @@ def bridge(path, seq_length, eod):
         "bridge.utils.common_utils",
     ):
         sys.modules[f"megatron.{name}"] = MagicMock()
+
+
+def bridge(path, seq_length, eod):
+    leave_out_the_trainer()
     module = importlib.import_module("megatron.bridge.data.packing.parquet")
     dataset = module.GPTSFTPackedParquetDataset(
         path,

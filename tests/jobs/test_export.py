@@ -1,6 +1,7 @@
 import json
 import os
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,7 @@ PADDED = {"align": 4, "pad": True, "pad_values": {"input_ids": 1}}
 
 def read_with(reader, path):
     need("torch")
-    if not (READERS / reader).exists() and not os.environ.get("ARROWPACK_ALL_TESTS"):
+    if not READERS.exists() and not os.environ.get("ARROWPACK_ALL_TESTS"):
         pytest.skip("the readers come with ./scripts/test --all")
     result = python(ROOT / "tests" / "formats" / "readers.py", reader, path, LENGTH, EOD)
     assert result.returncode == 0, result.stderr
@@ -70,6 +71,49 @@ def test_every_megatron_sample_is_a_pack(packed, tmp_path, monkeypatch, last_id,
     assert found.total() == expected.total() - 1  # the last has no next token
     for one in samples:
         assert one["loss_mask"] == [token != EOD for token in one["tokens"]]
+        starts = np.arange(LENGTH) - one["position_ids"]
+        seen = np.tril(starts[:, None] == starts)
+        assert one["attention_mask"] == [(~seen).tolist()]
+
+
+@pytest.mark.slow
+def test_megatron_gives_its_kernels_the_boundaries_of_our_sequences(packed, tmp_path):
+    ids = [[1000 + row, EOD, *[9] * (row % 20), EOD] for row in range(100)]
+    flags = ap.export(packed({"input_ids": ids}, **PADDED), tmp_path / "out", "megatron-sequences")
+    assert flags.endswith("--seq-length 32 --dataloader-inter-document-masking")
+    samples = read_with("megatron_sequences", tmp_path / "out")
+    assert len(samples) == (sum(map(len, ids)) - 1) // LENGTH
+    for one in samples:
+        starts = [at for at, token in enumerate(one["tokens"]) if token >= 1000]
+        assert set(one["cu_seqlens"]) == {0, *starts, LENGTH}
+        for start, stop in pairwise(starts):
+            assert one["tokens"][start:stop] in ids
+
+
+KILLED = """
+import os, pathlib, sys, arrowpack as ap
+rename = pathlib.Path.replace
+pathlib.Path.replace = lambda old, new: os._exit(9) if new.name == sys.argv[3] else rename(old, new)
+ap.export(sys.argv[1], sys.argv[2], "megatron", eod=7)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["x.bin", "x.idx"])
+def test_a_killed_export_is_finished_by_the_same_command(packed, tmp_path, name):
+    folder = packed({"input_ids": documents()})
+    assert python("-c", KILLED, folder, tmp_path / "killed/x", name).returncode == 9
+    for place in ("killed", "whole"):
+        ap.export(folder, tmp_path / place / "x", "megatron", eod=EOD)
+    assert contents(tmp_path / "killed") == contents(tmp_path / "whole")
+
+
+def test_another_file_is_never_replaced(packed, tmp_path):
+    (tmp_path / "to").mkdir()
+    (tmp_path / "to/x.bin").write_bytes(b"other")
+    with pytest.raises(FileExistsError, match=r"x\.bin exists"):
+        ap.export(packed({"input_ids": documents()}), tmp_path / "to/x", "megatron", eod=EOD)
+    assert contents(tmp_path / "to") == {"x.bin": b"other"}
 
 
 @pytest.mark.slow
@@ -126,6 +170,7 @@ IDS = [[1, 2, EOD], [3, 4, EOD]]
         ("megatron", {"assistant_masks": [[1, 1, 1], [1, 0, 1]]}, "loss mask", "assistant_masks"),
         ("megatron", {"labels": [[1, 2, EOD], [3, -100, EOD]]}, "loss mask", "labels"),
         ("megatron", {"input_ids": [[1, 2, EOD], [3, 4]]}, "ends with the id 4", "boundaries"),
+        ("megatron", {"input_ids": [[EOD, 2, EOD], [3, EOD, EOD]]}, "before its end", "boundaries"),
         ("megatron", {"input_ids": [[1, 2, EOD], [1 << 31, EOD]]}, "2147483648", "large_ids"),
         ("bridge", {"input_ids": [[1, 2, EOD], [-1, EOD]]}, "the id -1", "large_ids"),
         ("bridge", {"labels": [[1, 2, EOD], [4, EOD, 0]]}, "of its own", "labels"),

@@ -157,3 +157,13 @@ def test_a_tokenizer_with_its_own_code_runs_only_when_that_is_allowed(tmp_path, 
     ):
         assert "trust_remote_code" in cli(*command).err
         assert cli(*command, "--trust-remote-code").code == 0
+
+
+@pytest.mark.parametrize("name", ["out", "out/part-00000.parquet", "out.parquet"])
+def test_show_names_the_file_and_row_of_each_piece(tmp_path, cli, name):
+    first = write_rows(tmp_path / "a.jsonl", [{"prompt": "P", "chosen": "A", "rejected": "B"}] * 2)
+    (second := tmp_path / "b.csv").write_text("prompt,chosen,rejected\nP,A,B\nP,A,Last\n")
+    prepare([first, second], tmp_path / name.partition("/")[0], row_index="row")
+    second.unlink()
+    [piece] = [one for one in cli("show", tmp_path / name).out.split("──") if "Last" in one]
+    assert f"from {second}, row 1" in piece

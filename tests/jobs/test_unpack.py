@@ -77,3 +77,25 @@ def test_a_part_of_only_single_tokens(cli, tmp_path, lengths):
     ap.pack_files(tmp_path / "in.parquet", tmp_path / "out", 8, shard_size=1, row_index="row")
     assert cli("unpack", tmp_path / "out", tmp_path / "rows", "--row-index", "row").code == 0
     assert read_packs(tmp_path / "rows").equals(table_of(lengths))
+
+
+@pytest.mark.parametrize(
+    ("index", "advice"), [([], "can't be joined"), (["--row-index", "row"], "pass --row-index row")]
+)
+def test_pieces_that_stay_apart_are_told(cli, corpus, tmp_path, index, advice):
+    cli("pack", corpus, tmp_path / "all/a", "--seq-length", 32, "--overflow", "split", *index)
+    for number, source in enumerate(["all/a", "all", "all/a/*.parquet"]):
+        told = cli("unpack", tmp_path / source, tmp_path / f"rows{number}").err
+        assert "split stay in pieces" in told
+        assert advice in told
+
+
+@pytest.mark.parametrize("suffix", ["", ".parquet"])
+def test_row_numbers_of_two_jobs_are_not_joined(cli, corpus, tmp_path, suffix):
+    for name in "01":
+        ap.pack_files(
+            corpus / f"{name}.parquet", tmp_path / f"all/{name}{suffix}", 64, row_index="row"
+        )
+    result = cli("unpack", tmp_path / "all", tmp_path / "rows", "--row-index", "row")
+    assert "from different jobs" in result.err
+    assert cli("unpack", tmp_path / "all", tmp_path / "rows").code == 0

@@ -13,6 +13,8 @@ from tests.helpers import ROOT
 
 WEED = shutil.which("weed", path=ROOT / ".venv" / "seaweedfs" / "bin") or shutil.which("weed")
 KEY, SECRET = "TESTACCESSKEY", "test/secret+value"
+LIMITED = "LIMITEDKEY"
+"""A key for one prefix."""
 
 
 class Server:
@@ -27,7 +29,13 @@ class Server:
             ports = {name: one.getsockname()[1] for name, one in zip(names, sockets, strict=True)}
         user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
         user["actions"] = ["Admin", "Read", "Write", "List"]
-        (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+        limited = {"name": "limited", "credentials": [{"accessKey": LIMITED, "secretKey": SECRET}]}
+        limited["actions"] = [
+            "Read:bucket/teams/ours/*",
+            "Write:bucket/teams/ours/*",
+            "List:bucket",
+        ]
+        (folder / "s3.json").write_text(json.dumps({"identities": [user, limited]}))
         self._folder, self._endpoint = folder, f"127.0.0.1:{ports['s3.port']}"
         self._command = [
             *(WEED, "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"),
@@ -65,9 +73,9 @@ class Server:
         self._process.kill()
         self._process.wait()
 
-    def uri(self, path, secret=SECRET):
+    def uri(self, path, secret=SECRET, key=KEY):
         options = f"scheme=http&region=us-east-1&endpoint_override={self._endpoint}"
-        return f"s3://{KEY}:{secret}@bucket/{path}?{options}"
+        return f"s3://{key}:{secret}@bucket/{path}?{options}"
 
     def list(self, folder):
         """The files below a folder, by their paths in it."""

@@ -2,12 +2,16 @@ import json
 
 import fsspec
 import pyarrow as pa
+import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset, DatasetDict
 
 import arrowpack as ap
-from tests.helpers import CORPUS, table_of
+from arrowpack.formats.base import File
+from arrowpack.formats.parquet import Parquet
+from arrowpack.storage.manifest import inputs_of
+from tests.helpers import CORPUS, need, table_of
 
 EXPECTED = ap.pack(CORPUS, 64).to_pylist()
 LINES = [json.dumps(row) for row in CORPUS.to_pylist()]
@@ -140,3 +144,21 @@ def test_a_change_is_noticed_in_a_file_without_a_modification_time(tmp_path, nam
     memory.pipe(f"/{tmp_path.name}/in.jsonl", b'{"input_ids": [2]}')
     with pytest.raises(FileExistsError, match="changed"):
         ap.pack_files(uri, tmp_path / name, 8)
+
+
+def test_azure_is_refused_as_a_destination_before_any_request(corpus, monkeypatch):
+    monkeypatch.setattr("arrowpack.storage.sources.open_uri", pytest.fail)
+    with pytest.raises(ValueError, match="Azure can't be a destination"):
+        ap.pack_files(corpus, "abfs://container/packed", 64)
+
+
+def test_the_sha256_that_the_hub_lists_is_used(monkeypatch):
+    """The Hub's own file system, on a listing that is given to it."""
+    hub = need("huggingface_hub")
+    lfs = hub.hf_api.BlobLfsInfo(size=5, sha256="listed", pointer_size=1)
+    monkeypatch.setattr(hub.HfFileSystem, "info", lambda *_: {"lfs": lfs})
+    filesystem = pafs.PyFileSystem(
+        pafs.FSSpecHandler(hub.HfFileSystem(endpoint="http://127.0.0.1:1"))
+    )
+    [found] = inputs_of([File("hf://a", 5, None, Parquet(), "datasets/a/b/c.parquet", filesystem)])
+    assert found.sha256 == "listed"

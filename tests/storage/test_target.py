@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
+from arrowpack.storage.reader import PackReader
 from arrowpack.storage.target import Target
 from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, contents, random_table
-from tests.storage.s3 import KEY, SECRET, WEED, Server
+from tests.storage.s3 import KEY, LIMITED, SECRET, WEED, Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not WEED, reason="needs SeaweedFS's weed")]
 FLAGS = ["--seq-length", 64, *SMALL_FLAGS]
@@ -191,3 +193,36 @@ def test_a_file_or_folder_that_failed_does_not_look_whole(s3, name, monkeypatch)
     fill(False)
     assert pq.read_table(f"bucket/{name}", filesystem=s3.client) == CORPUS
     assert s3.read(f"{name}/_large") == b"x" * 12_000_000
+
+
+def test_credentials_for_one_prefix_are_enough(cli, s3, corpus):
+    out, rows, single = (
+        s3.uri(f"teams/ours/{name}", key=LIMITED) for name in ("out", "rows", "one.parquet")
+    )
+    for command in (
+        ["pack", corpus, out, *FLAGS],
+        ["pack", corpus, single, *FLAGS],
+        ["verify", corpus, out],
+        ["unpack", out, rows],
+    ):
+        result = cli(*command)
+        assert result.code == 0, result.err
+    assert cli("pack", corpus, s3.uri("teams/other/out", key=LIMITED), *FLAGS).code == 1
+
+
+def test_a_mix_reads_ahead(s3, large, tmp_path, name, monkeypatch):
+    monkeypatch.setattr("arrowpack.jobs.pack.work.PACKS_ROW_GROUP_BYTES", 20_000)
+    places = s3.uri(name), tmp_path / "out"
+    for place in places:
+        ap.pack_files(large, place, 64)
+    remote, local = (ap.Mix({"a": place}, [(1500, {"a": 1})], lanes=2) for place in places)
+    expected, waited, read = [pack["id"].tolist() for pack in local], [], PackReader.row_group
+
+    def recording(*args):
+        waited.append(threading.current_thread() is threading.main_thread())
+        return read(*args)
+
+    monkeypatch.setattr(PackReader, "row_group", recording)
+    assert [pack["id"].tolist() for pack in remote] == expected
+    assert sum(waited) < len(waited) / 3
+    assert KEY not in remote.origin(0).part

@@ -122,6 +122,7 @@ def _complete(
         tasks.append(Task(write, part.size))
     work.runner.run("Packing", tasks, record)
 
+    manifest.columns, manifest.input_rows = schema.names, work.input_rows()
     manifest.report = report = work.total(partitioning, [done[name].report for name in names])
     save()
     return report

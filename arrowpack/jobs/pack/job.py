@@ -89,10 +89,8 @@ def _write_file(work: Work, path: Target) -> Report:
         if path.exists() and (report := _earlier_report(work, path, inputs)):
             return report
         partitioning = work.partition(claim.scratch)
-        parts, schema = (
-            partitioning.parts(range(len(partitioning.keys))),
-            work.schema(inputs=inputs),
-        )
+        parts, rows = partitioning.parts(range(len(partitioning.keys))), work.input_rows()
+        schema = work.schema(inputs=inputs, **({"input_rows": rows} if rows else {}))
         size = sum(part.size for part in parts)
         with work.runner.stage("Packing", size) as tick, path.create() as file:
             report = write_packs(file, schema, parts, partial(work.total, partitioning), tick)

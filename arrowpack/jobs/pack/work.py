@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -16,6 +16,7 @@ from arrowpack.jobs.pack.parts import Part, Partitioning
 from arrowpack.jobs.pack.windowed import Windowed
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import over_limit
+from arrowpack.jobs.reading.shards import rows_of_files
 from arrowpack.jobs.runner import Runner
 from arrowpack.report import Report
 from arrowpack.storage.footer import report_entry, with_job
@@ -40,8 +41,14 @@ class Work:
             return GlobalPlan(self.corpus, self.settings, scratch, self.runner)
         return Windowed(self.corpus, self.settings, self.settings.window, self.runner)
 
-    def schema(self, **identity: str) -> pa.Schema:
+    def schema(self, **identity: Any) -> pa.Schema:
         return with_job(self.corpus.roles(self.settings.options).packed, self.settings, **identity)
+
+    def input_rows(self) -> list[tuple[str, int]]:
+        """With `row_index`, what `show` needs to find the file and row of a sequence."""
+        if self.settings.options.row_index is None or self.corpus.adds_sequences:
+            return []
+        return [(file.name, rows) for file, rows in rows_of_files(self.corpus, self.runner).items()]
 
     def total(self, partitioning: Partitioning, reports: Sequence[Report]) -> Report:
         report, settings = partitioning.total(reports), self.settings

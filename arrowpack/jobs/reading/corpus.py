@@ -152,6 +152,10 @@ class Corpus:
         """The rows after one more stage, which may give them another schema."""
         return replace(self, stages=(*self.stages, stage), schema=schema or self.schema)
 
+    @property
+    def adds_sequences(self) -> bool:
+        return any(stage.adds_sequences for stage in self.stages)
+
     def roles(self, options: Options) -> Roles:
         with naming(self.files[0].name):
             roles = roles_of(self.schema, options)

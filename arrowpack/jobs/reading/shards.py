@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -11,7 +12,7 @@ import numpy as np
 
 from arrowpack.columns.digest import NULL
 from arrowpack.columns.keys import keys_of, starts_group
-from arrowpack.formats.base import Tick
+from arrowpack.formats.base import File, Tick
 from arrowpack.jobs.reading.corpus import Corpus, Shard
 from arrowpack.jobs.reading.reader import Reader
 from arrowpack.jobs.runner import Runner, Task
@@ -30,7 +31,7 @@ class _Summary(NamedTuple):
 def shards_of(corpus: Corpus, size: int, options: Options, runner: Runner) -> list[Shard]:
     """Shards that split no group, and that know their first row if the output numbers rows."""
     shards = _with_whole_groups(corpus, size, options, runner)
-    if options.row_index is None or not any(stage.adds_sequences for stage in corpus.stages):
+    if options.row_index is None or not corpus.adds_sequences:
         return shards
     tasks = [Task(partial(_summarise, shard, None), shard.size) for shard in shards[:-1]]
     firsts = accumulate((summary.rows for summary in runner.run("Counting", tasks)), initial=0)
@@ -72,6 +73,16 @@ def _with_whole_groups(corpus: Corpus, size: int, options: Options, runner: Runn
         )
         for (number, skip), (stop, more) in pairwise([*starts, (len(shards), 0)])
     ]
+
+
+def rows_of_files(corpus: Corpus, runner: Runner) -> Counter[File]:
+    unknown = [unit for unit in corpus.units if unit.rows is None]
+    shards = (Shard.of([unit], corpus.read_options).only([]) for unit in unknown)
+    tasks = [Task(partial(_summarise, shard, None), shard.size) for shard in shards]
+    counted, rows = iter(runner.run("Counting", tasks)), Counter[File]()
+    for unit in corpus.units:
+        rows[unit.file] += next(counted).rows if unit.rows is None else unit.rows
+    return rows
 
 
 def _summarise(shard: Shard, key: str | None, tick: Tick) -> _Summary:

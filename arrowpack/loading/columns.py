@@ -1,0 +1,81 @@
+"""Whether packed folders can be mixed, and the columns that all their packs then have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from arrowpack.columns.schema import SEGMENT_IDS, SEQ_LENGTHS, added_name, require_column
+from arrowpack.columns.trained import IGNORED
+from arrowpack.errors import Arg, InvalidValueError, warn
+from arrowpack.loading.groups import Pack
+from arrowpack.options import IGNORE_INDEX
+from arrowpack.storage.packed import PackedOutput
+
+
+def require_mixable(outputs: Sequence[PackedOutput]) -> None:
+    first: dict[str, tuple[Any, PackedOutput]] = {}
+    for packed in outputs:
+        options, text = packed.settings.options, packed.settings.text
+        properties = {
+            "seq_length": options.seq_length,
+            "budgets": dict(options.budgets),
+            "position_start": options.position_start,
+            "padding": options.pad or options.align > 1,
+        }
+        if text is not None:  # packs that were made from token ids name no tokenizer
+            properties["the tokenizer's sha256"] = text["tokenizer_sha256"]
+        for name, value in properties.items():
+            expected, other = first.setdefault(name, (value, packed))
+            if value != expected:
+                raise InvalidValueError(
+                    f"Can't mix {other.source} and {packed.source}: they differ in {name}, "
+                    f"{expected} and {value}. Pack both with the same options."
+                )
+
+
+def common_columns(
+    found: Sequence[tuple[PackedOutput, Sequence[str]]], wanted: Sequence[str] | None = None
+) -> list[str]:
+    """From the columns of each folder. Only a loss mask may be missing from some."""
+    names = list(dict.fromkeys(name for _, own in found for name in own))
+    if wanted is not None:
+        for name in (name for name in wanted if name not in IGNORED):
+            require_column(names, name, "columns")
+        marks = SEQ_LENGTHS, SEGMENT_IDS  # without these, sequences would see each other
+        kept = {*wanted, *marks, *(added_name(name, mark) for name in wanted for mark in marks)}
+        names = [name for name in dict.fromkeys([*names, *wanted]) if name in kept]
+    for packed, own in found:
+        for name in (name for name in names if name not in own):
+            if name not in IGNORED or "input_ids" not in {*own} & {*names}:
+                raise InvalidValueError(
+                    f"Can't mix the folders: they differ in the columns, since {packed.source} has "
+                    f"no {name!r}. In a Mix, name those to keep with ",
+                    Arg("columns", ...),
+                    ".",
+                )
+        lost = [name for name in own if name in IGNORED and name not in names]
+        if lost and packed.report.tokens_trained != packed.report.tokens_out:
+            warn(
+                Arg("columns"),
+                f" leaves out the loss mask {lost[0]!r} of {packed.source}, so the tokens that it "
+                "excludes are trained. To keep it, name it too.",
+            )
+    return names
+
+
+def with_masks(pack: Pack, names: Sequence[str]) -> Pack:
+    """Add each loss mask that the pack lacks, as one that trains every token."""
+    if len(pack) == len(names):
+        return pack
+    return {name: pack[name] if name in pack else _full_mask(name, pack) for name in names}
+
+
+def _full_mask(name: str, pack: Mapping[str, Any]) -> Any:
+    ids = pack["input_ids"]
+    is_token = pack[SEGMENT_IDS] != 0 if SEGMENT_IDS in pack else np.ones(len(ids), np.bool_)
+    if name == "labels":
+        return np.where(is_token, ids.astype(np.int64), IGNORE_INDEX)
+    return is_token.view(np.int8)

@@ -1,0 +1,231 @@
+"""`Mix`: sources in shares that change by stage."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from fractions import Fraction
+from functools import cached_property
+from numbers import Real
+from typing import Any, NamedTuple
+
+from arrowpack.errors import (
+    Arg,
+    FileError,
+    InvalidTypeError,
+    InvalidValueError,
+    NewerFormatError,
+    suggest,
+    warn,
+)
+from arrowpack.loading.base import Dataset, Epochs, key_of
+from arrowpack.loading.columns import common_columns, require_mixable, with_masks
+from arrowpack.loading.groups import Pack
+from arrowpack.loading.mix.reader import MixReader
+from arrowpack.loading.mix.schedule import Schedule, Shares
+from arrowpack.loading.mix.source import MixSource
+from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.reader import PackReader
+from arrowpack.storage.sources import Location, parse_sources
+from arrowpack.util.checks import column_names, integer
+from arrowpack.util.threads import map_in_order
+
+VERSION = 1
+"""Of the order. A loader's state has it."""
+DEFAULT_LANES, _MAX_LANES, _MAX_PACKS = 192, 1 << 16, 1 << 48
+
+
+class Origin(NamedTuple):
+    source: str
+    part: str
+    """The path or URI of its file."""
+    row: int
+
+
+class Mix(Dataset):
+    """Packs from several sources, shuffled and mixed. `mix[i]` is a dict of NumPy arrays.
+
+    No pack comes twice before its source is used up. The first n packs depend only on the seed, the
+    lanes, and the shares and sources up to n. So a run can go on from a checkpoint with other later
+    stages. Read it in rising order: a random index decodes a whole row group. See docs/loading.md.
+
+    Args:
+        sources: For each name, a packed folder or a list of them, local or remote.
+        stages: For each stage, its number of packs, and the share of tokens for each name.
+        seed: Chooses the order.
+        lanes: How many places are read at a time. Make it a multiple of the number of ranks.
+        columns: The columns to give. By default all, and then only loss masks may differ.
+    """
+
+    _epochs: _MixEpochs
+
+    def __init__(
+        self,
+        sources: Mapping[str, Location | Iterable[Location]],
+        stages: Iterable[tuple[int, Mapping[str, float]]],
+        *,
+        seed: int = 0,
+        lanes: int = DEFAULT_LANES,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
+            raise InvalidTypeError("The sources must be a dict from names to packed folders.")
+        seed, lanes = (
+            integer("seed", seed, 0, (1 << 64) - 1),
+            integer("lanes", lanes, 1, _MAX_LANES),
+        )
+        wanted = None if columns is None else column_names("columns", columns)
+        parsed = [_stage(number, stage, sources) for number, stage in enumerate(stages)]
+        if not (parsed := [(packs, shares) for packs, shares in parsed if packs]):
+            raise InvalidValueError("A mix needs a stage with at least one pack.")
+        used = {name for _, shares in parsed for name in shares}
+        opened = {name: _open(name, sources[name], seed) for name in sources if name in used}
+        own = [
+            (packs, {opened[name]: one for name, one in shares.items()}) for packs, shares in parsed
+        ]
+        self._names, self._epochs = list(sources), _MixEpochs(own, seed, lanes, wanted)
+
+    @property
+    def passes(self) -> dict[str, float]:
+        """How many times each source is read in all stages."""
+        drawn = self._epochs.schedule.drawn_before(len(self))
+        passes = {source.name: count / source.packs for source, count in drawn.items()}
+        return {name: passes.get(name, 0.0) for name in self._names}
+
+    def origin(self, index: int) -> Origin:
+        """Where `self[index]` is stored. It reads no file."""
+        epoch, index = key_of(self._epochs, index)
+        _, source, number, _ = self._epochs.schedule.locate(epoch * len(self) + index)
+        folder, part, row = source.part_of(number)
+        return Origin(source.name, str(source.folders[folder].part_source(part)), row)
+
+
+def _stage(number: int, stage: Any, names: Iterable[str]) -> tuple[int, dict[str, Fraction]]:
+    if not (isinstance(stage, Sequence) and len(stage) == 2 and isinstance(stage[1], Mapping)):
+        raise InvalidTypeError(
+            f"Stage {number} must be a number of packs and a dict of shares, not {stage!r:.80}."
+        )
+    for name, share in stage[1].items():
+        if name not in names:
+            raise InvalidValueError(
+                f"Stage {number} names {name!r}, which is no source. {suggest(name, names)}"
+            )
+        if not isinstance(share, Real) or not 0 <= float(share) < math.inf:
+            raise InvalidValueError(
+                f"In stage {number}, the share of {name!r} must be a number from 0, not {share!r}."
+            )
+    shares = {name: Fraction(str(float(one))) for name, one in sorted(stage[1].items()) if one}
+    if not (total := sum(shares.values())):
+        raise InvalidValueError(f"Stage {number} needs a share above 0.")
+    packs = integer(f"the packs of stage {number}", stage[0], 0, _MAX_PACKS)
+    return packs, {name: share / total for name, share in shares.items()}  # so 0.7 : 0.3 is 7 : 3
+
+
+def _open(name: str, folders: Location | Iterable[Location], seed: int) -> MixSource:
+    sources = parse_sources(folders)
+    if len(set(map(str, sources))) < len(sources):
+        raise InvalidValueError(f"The source {name!r} has a folder twice. Name it once.")
+    return MixSource(name, list(map_in_order(PackedOutput.open, sources)), seed)
+
+
+class _MixEpochs(Epochs):
+    """A later epoch has the stages again, and each source goes on where it stopped."""
+
+    def __init__(
+        self, stages: list[tuple[int, Any]], seed: int, lanes: int, wanted: Sequence[str] | None
+    ) -> None:
+        super().__init__(sum(packs for packs, _ in stages))
+        self._stages: list[tuple[int, Shares]] = stages
+        self._seed, self._lanes, self._wanted = seed, lanes, wanted
+        sources = dict.fromkeys(source for _, shares in stages for source in shares)
+        self._folders = [packed for source in sources for packed in source.folders]
+        require_mixable(self._folders)
+        is_known = all(packed.columns for packed in self._folders)
+        self._columns = self._find_columns() if is_known else None
+        self._readers: dict[int, MixReader] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: one for name, one in vars(self).items() if name != "schedule"} | {
+            "_readers": {}
+        }
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self._stages, self._lanes, self._seed)
+
+    def _find_columns(self) -> list[str]:
+        """Manifests before 0.3 don't list them. The parts of a finished stage may be gone."""
+        found = []
+        for packed in self._folders:
+            with suppress(FileError):
+                found.append(
+                    (packed, packed.columns or PackReader([packed.part_file(0)]).schema.names)
+                )
+        return common_columns(found, self._wanted)
+
+    def __getitem__(self, key: tuple[int, int]) -> Pack:
+        columns = self._columns = self._columns or self._find_columns()
+        if (reader := self._readers.get(os.getpid())) is None:  # a fork has none of its threads
+            is_remote = any(packed.source.scheme for packed in self._folders)
+            reader = MixReader(self.schedule, self._lanes, columns, is_remote)
+            self._readers = {os.getpid(): reader}
+        first = key[0] * self.length
+        return with_masks(reader.pack(first + key[1], first + self.length), columns)
+
+    def identity(self, epoch: int, packs: int) -> dict[str, Any]:
+        stop = epoch * self.length + packs
+        stages = [
+            [
+                stage.start,
+                {one.name: [str(share), one.fingerprint] for one, share in stage.shares.items()},
+            ]
+            for stage in self.schedule.stages_before(stop)
+        ]
+        past = {"seed": self._seed, "lanes": self._lanes, "packs": stop, "stages": stages}
+        return {"mix": {"version": VERSION, **past}}
+
+    def require_same(self, state: Mapping[str, Any]) -> None:
+        if "mix" not in state:
+            raise InvalidValueError("The state is not of a Mix. Open the dataset that it is of.")
+        if (version := state["mix"]["version"]) != VERSION:
+            raise NewerFormatError(
+                f"The state has version {version} of the order. Upgrade arrowpack."
+            )
+        if state["packs"] > self.length:
+            raise InvalidValueError(
+                f"The state is at pack {state['packs']:,}, but the stages have {self.length:,}. "
+                "Keep the earlier stages in the list."
+            )
+        own = self.identity(state["epoch"], state["packs"])["mix"]
+        if difference := _difference(state["mix"], own):
+            raise InvalidValueError(
+                f"The state has another past: {difference}. Packs would be lost and repeated. Keep "
+                f"all as it was up to pack {state['mix']['packs']:,}, and start a new stage there. "
+                "Give new folders a source of their own."
+            )
+
+    def warn_of_ranks(self, ranks: int) -> None:
+        if self._lanes % ranks:
+            suited = max(round(DEFAULT_LANES / ranks), 1) * ranks
+            warn(
+                *("With ", Arg("lanes", self._lanes), f", each of the {ranks} ranks reads "),
+                f"{ranks // math.gcd(ranks, self._lanes)} times its share of the bytes. With ",
+                *(Arg("lanes", suited), " it reads only its share. That changes the order, so "),
+                "choose it before a run starts.",
+            )
+
+
+def _difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    for name in ("seed", "lanes", "packs"):
+        if before[name] != now[name]:
+            return f"it has {name}={before[name]}, and this mix has {now[name]}"
+    old, new = dict(before["stages"]), dict(now["stages"])
+    for start in sorted(old.keys() | new.keys()):
+        shares = [{name: one[0] for name, one in own.get(start, {}).items()} for own in (old, new)]
+        if shares[0] != shares[1]:
+            return f"the shares or sources differ from pack {start:,} on"
+        for name in (name for name in old[start] if old[start][name][1] != new[start][name][1]):
+            return f"the source {name!r} has other packs"
+    return None
