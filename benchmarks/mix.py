@@ -25,6 +25,7 @@ from benchmarks.measure import (
 )
 from benchmarks.shapes import CHAT
 
+UNEVEN = {"max_sequences": 4}
 RANK = """
 import arrowpack as ap
 from arrowpack.torch import PackedLoader
@@ -50,7 +51,7 @@ print(time.perf_counter() - started)
 def run(scale: float) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for path, options in (("full", {}), ("uneven", {"max_sequences": 4})):
+        for path, options in (("full", {}), ("uneven", UNEVEN), ("shuffled", UNEVEN | {"seed": 0})):
             write_corpus(folder / "rows", CHAT, 1e8 * scale)
             ap.pack_files(
                 folder / "rows", folder / path, CHAT.seq_length, overflow="split", **options
@@ -91,7 +92,7 @@ def ranks(folder: Path) -> None:
         some, packs = dict(islice(sources.items(), count)), own * ranks
         code = RANK.format(part=part, sources=some, packs=packs, lanes=lanes, ranks=ranks)
         read, peak = map(int, in_new_process(code).split())
-        times, what = read / own / per_pack, f"{ranks} ranks, {count} sources of 10B tokens"
+        times, what = read / own / per_pack, f"ranks {ranks}, sources {count}"
         target(f"mix: memory, {what}", peak <= 512 << 20, peak <= 256 << 20)
         row(f"Memory of one rank: {what}", f"{peak / 2**20:,.0f} MiB")
         if ranks > 1:
@@ -100,7 +101,7 @@ def ranks(folder: Path) -> None:
 
 
 def opening(folder: Path) -> None:
-    large = linked(folder / "full", "large", 300_000)
+    large = linked(folder / "full", "large", 400_000)
     report = json.loads(Path(large, "_arrowpack.json").read_text())["report"]
     code = OPENING.format(folder=large, packs=report["packs"])
     seconds = min(float(in_new_process(code)) for _ in range(3))
@@ -125,6 +126,7 @@ def stored(mix: ap.Mix, indices: range, column: str) -> tuple[np.ndarray, np.nda
 
 def shares(folder: Path) -> None:
     kinds = {"full packs": "full", "packs from full to nearly empty": "uneven"}
+    kinds["those, packed with `seed`"] = "shuffled"
     for what, name in kinds.items():
         sources = {"a": str(folder / "source0"), "b": linked(folder / name, f"{name}-linked", 300)}
         mix = ap.Mix(sources, [(600_000, {"a": 0.7, "b": 0.3})])

@@ -44,15 +44,14 @@ class Input:
         return self == replace(earlier, sha256=earlier.sha256 or self.sha256)
 
 
-@dataclass(frozen=True)
-class PartRecord:
-    """A finished part."""
+class PartRecord(msgspec.Struct, frozen=True, gc=False):
+    """A finished part. A large folder has 100,000s, which a struct makes quick to load."""
 
     name: Annotated[str, msgspec.Meta(pattern=rf"^{PART.pattern}\Z")]
     size: int
     sha256: str
     packs: int
-    footer_crc32: int | None = field(default=None, compare=False)
+    footer_crc32: int | None = None
     """For readers that don't read the whole part. Release 0.1.0 stored none."""
 
     @classmethod
@@ -120,7 +119,7 @@ class Manifest:
             "columns": self.columns,
             **({"input_rows": self.input_rows} if self.input_rows else {}),
             "inputs": [item.to_json() for item in self.inputs],
-            "parts": [vars(self.parts[name]) for name in sorted(self.parts)],
+            "parts": [msgspec.structs.asdict(self.parts[name]) for name in sorted(self.parts)],
         }
         if self.report is None:
             stored |= {"failed": self.failed, "origins": self.origins}

@@ -83,7 +83,7 @@ class PackedOutput:
     def fingerprint(self) -> str:
         """It tells other packs from these, and stays the same if they are moved."""
         if self.parts:
-            return digest([part.sha256 for part in self.parts])
+            return digest("".join([part.sha256 for part in self.parts]))
         return digest(self.settings.identity(), self.part_file(0).size, self.report.tokens_out)
 
     def part_source(self, number: int) -> Source:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -22,7 +23,6 @@ from arrowpack.storage.packed import PackedOutput
 from arrowpack.util.threads import map_in_order
 
 Columns = Sequence[str] | None
-_FOOTERS_KEPT, _PARSED_BYTES_KEPT = 256, 6 << 20
 
 
 class PackBatch(NamedTuple):
@@ -38,15 +38,15 @@ class PackBatch(NamedTuple):
 
 
 class Footers:
-    """Recent footers. Parsed, one takes several times its bytes, so fewer are kept that way."""
+    """Recent footers. Parsed, one takes several times its bytes, so that has a limit too."""
 
-    def __init__(self, count: int = _FOOTERS_KEPT) -> None:
-        self._count = count
+    def __init__(self, count: int = 256, parsed_bytes: int = sys.maxsize) -> None:
+        self._count, self._parsed_bytes = count, parsed_bytes
         self._stored: OrderedDict[File, bytes] = OrderedDict()
         self._parsed: dict[File, tuple[pq.FileMetaData, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Footers, (self._count,)
+        return Footers, (self._count, self._parsed_bytes)
 
     def get(self, file: File, read: Callable[[], bytes]) -> pq.FileMetaData:
         """Threads may call it at once. It takes no lock, which a fork could inherit."""
@@ -56,7 +56,7 @@ class Footers:
         if (found := self._parsed.get(file)) is None:
             found = pq.read_metadata(pa.BufferReader(stored)), len(stored)
             # Lanes take turns, so evicting the oldest would evict the one that is needed next.
-            if sum(size for _, size in list(self._parsed.values())) < _PARSED_BYTES_KEPT:
+            if sum(size for _, size in list(self._parsed.values())) < self._parsed_bytes:
                 self._parsed[file] = found
         return found[0]
 

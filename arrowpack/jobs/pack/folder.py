@@ -172,8 +172,14 @@ def _intact_parts(folder: Target, manifest: Manifest, runner: Runner) -> dict[st
     return {
         part.file.name: part
         for part in runner.run("Checking", tasks)
-        if part is not None and manifest.parts.get(part.file.name, part.file) == part.file
+        if part is not None and _is_listed(part.file, manifest)
     }
+
+
+def _is_listed(found: PartRecord, manifest: Manifest) -> bool:
+    """Or it was finished after the manifest was saved."""
+    listed = manifest.parts.get(found.name, found)
+    return (listed.size, listed.sha256, listed.packs) == (found.size, found.sha256, found.packs)
 
 
 def _examine(path: Target, size: int, tick: Tick) -> _Finished | None:

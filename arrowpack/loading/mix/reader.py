@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import accumulate
 from weakref import WeakValueDictionary
-
-import numpy as np
 
 from arrowpack.formats.base import reading
 from arrowpack.loading.groups import Pack, RowGroup, decoded_columns
@@ -20,16 +19,24 @@ from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.reader import Footers, PackReader, changed
 
 _SLAB_TOKENS, _MAX_SLAB_TOKENS = 1 << 17, 1 << 19
-_DOWNLOADS = 8
+_DOWNLOADS, _PARSED_FOOTER_BYTES = 8, 6 << 20
 
 
-@dataclass
 class _Slab:
     """A row group, or some rows of a large one. They are numbered as in their source."""
 
-    start: int
-    stop: int
-    rows: RowGroup
+    def __init__(self, start: int, read: Callable[[], list[Pack]]) -> None:
+        self._read, self._is_reused = read, False
+        self._packs = dict(enumerate(read(), start))
+        self.start, self.stop = start, start + len(self._packs)
+
+    def take(self, number: int) -> Pack:
+        """It frees each pack that it gives, until one is needed again, as in a tiny source."""
+        if not self._is_reused and (pack := self._packs.pop(number, None)):
+            return pack
+        if not self._is_reused:
+            self._packs, self._is_reused = dict(enumerate(self._read(), self.start)), True
+        return {name: values.copy() for name, values in self._packs[number].items()}
 
 
 class _Part:
@@ -55,21 +62,20 @@ class _Part:
         start = row - (row - start) % size
         return range(start, min(start + size, stop))
 
-    def read(self, rows: range, columns: list[str]) -> RowGroup:
+    def read(self, rows: range, columns: list[str]) -> list[Pack]:
         group, names = (
             bisect_right(self._starts, rows.start) - 1,
             [one for one in columns if one in self._stored],
         )
         table = self._reader.row_group(0, group, decoded_columns(self._stored) & {*names})
-        if len(rows) < len(table):
-            table = table.take(np.array(rows) - self._starts[group])
-        return RowGroup(table, names, self._options.position_start)
+        packs = RowGroup(table, names, self._options.position_start)
+        return [packs[row - self._starts[group]] for row in rows]
 
 
 class MixReader:
     def __init__(self, schedule: Schedule, lanes: int, columns: list[str], is_remote: bool) -> None:
         self._schedule, self._lanes, self._columns = schedule, lanes, columns
-        footers = Footers(lanes + 64)
+        footers = Footers(lanes + 64, _PARSED_FOOTER_BYTES)
         self._part = lru_cache(2 * lanes + 64)(
             lambda source, folder, part: _Part(source.folders[folder], part, footers)
         )
@@ -98,7 +104,7 @@ class MixReader:
             held.append(slab := self._slab(source, number))
         if self._pool is not None:
             self._read_ahead(self._pool, index, index + self._lanes * source.chunk, stop)
-        return slab.rows[number - slab.start]
+        return slab.take(number)
 
     def _slab(self, source: MixSource, number: int) -> _Slab:
         folder, part_number, row = source.part_of(number)
@@ -106,7 +112,7 @@ class MixReader:
         rows = part.slab_of(row)
         start = number - row + rows.start
         if (slab := self._slabs.get((source, start))) is None:  # lanes that meet in it share it
-            slab = _Slab(start, start + len(rows), part.read(rows, self._columns))
+            slab = _Slab(start, partial(part.read, rows, self._columns))
             self._slabs[source, start] = slab
         return slab
 
