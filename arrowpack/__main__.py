@@ -1,4 +1,4 @@
-from arrowpack.cli import main
+from arrowpack.cli import run
 
 if __name__ == "__main__":
-    main()
+    run()

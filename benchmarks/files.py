@@ -102,7 +102,9 @@ def against_peers(folder: Path) -> None:
                 ours, _ = timed(["-m", "arrowpack", *pack_flags(source, out / name)], out, 3)
                 require(fingerprint(out / name) == expected, f"the job into {into}")
                 target(f"TRL, {into}, {cores} cores", trl >= 3 * ours)
-                target(f"rewrite, {into}, {cores} cores", True, rewrite >= ours)
+                target(
+                    f"rewrite, {into}, {cores} cores", rewrite >= 0.85 * ours, rewrite >= 1.2 * ours
+                )
                 peers = ((f"{peer:.1f} s", f"{peer / ours:.2f}×") for peer in (trl, rewrite))
                 row(cores, into, f"{ours:.1f} s", *(cell for pair in peers for cell in pair))
 

@@ -26,9 +26,15 @@ def run(scale: float) -> None:
         heading(title, "", *(shape.name for shape in SHAPES))
         for name in columns[0]:
             row(name, *(ms(column[name]) for column in columns))
-    heading("Batch by batch, on one core", "Shape", "TRL's private function", "`pack`", "Faster by")
+    heading(
+        "20 batches, all results kept, on one core",
+        "Shape",
+        "TRL's private function",
+        "`pack`",
+        "Faster by",
+    )
     for shape in SHAPES:
-        batch_by_batch(shape, batches_of(shape.table(scale)))
+        batch_by_batch(shape, batches_of(shape.table(scale))[:20])
 
 
 def batch_by_batch(shape: Shape, batches: list[pa.Table]) -> None:

@@ -99,7 +99,7 @@ def test_the_order_never_changes(source):
     for options in ({}, {"seed": 1, "lanes": 8}):
         found = order(ap.Mix(sources, stages, **options), [*range(20_000), *range(-500, 0)])
         digests.append(hashlib.sha256(json.dumps(found).encode()).hexdigest()[:16])
-    assert digests == 
+    assert digests == ["de4f17b36da6bd70", "87b408a9a14b8ffc"]
 
 
 @pytest.mark.parametrize("lanes", [8, 192])

@@ -128,3 +128,15 @@ def test_trainer_resumes_with_a_new_stage(sources, tmp_path, monkeypatch):
     first = train(ap.Mix(sources, [(40, FIRST)]), None)
     longer = ap.Mix(sources, [(24, FIRST), (32, LATER)])
     assert first[:24] + train(longer, "out/checkpoint-3") == numbers(longer)
+
+
+@pytest.mark.slow
+def test_a_trainer_that_shuffles_a_mix_is_refused(sources, tmp_path):
+    transformers, mix = need("transformers"), ap.Mix(sources, [(40, FIRST)])
+    from tests.torch.families import tiny_model
+
+    model = tiny_model("llama")
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, remove_unused_columns=False)
+    trainer = transformers.Trainer(model, arguments, Collator.for_model(model), mix)
+    with pytest.raises(ValueError, match="train_sampling_strategy='sequential'"):
+        trainer.data_collator([mix[0]])

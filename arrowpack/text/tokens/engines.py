@@ -6,7 +6,6 @@ Neither adds the tokenizer's own start and end tokens.
 from __future__ import annotations
 
 import importlib.util
-import json
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from contextlib import suppress
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -106,7 +106,9 @@ class FastEngine(Engine):
         if tokenizer.definition is None:
             raise ValueError("it has no Rust back end")
         library = import_extra("fastokens", "text")
-        self._fast = library.Tokenizer.from_json_str(json.dumps(tokenizer.definition))
+        self._fast = library.Tokenizer.from_json_str(
+            msgspec.json.encode(tokenizer.definition).decode()
+        )
 
     def check_hard_strings(self) -> None:
         added = [token.content for token in self.tokenizer.auto.added_tokens_decoder.values()]

@@ -6,13 +6,13 @@ with the text. Where that fails, as under a normalizer that changes the text, tr
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,7 +62,7 @@ class Masker:
                 tokens[number] = bytes.fromhex(found[1])
             else:
                 tokens[number] = token.replace("\u2581", " ").encode()
-        for added in definition["added_tokens"]:
+        for added in msgspec.json.decode(definition["added_tokens"]):
             tokens[added["id"]] = added["content"].encode()
         sizes = np.fromiter(map(len, tokens), np.int64, len(tokens))
         return np.frombuffer(b"".join(tokens), np.uint8), offsets_of(sizes)
@@ -107,7 +107,9 @@ class Masker:
             )
         import tokenizers
 
-        backend = tokenizers.Tokenizer.from_str(json.dumps(self._tokenizer.definition))
+        backend = tokenizers.Tokenizer.from_str(
+            msgspec.json.encode(self._tokenizer.definition).decode()
+        )
         backend.encode_special_tokens = True
         added = self._tokenizer.auto.added_tokens_decoder
         special = {number: token for number, token in added.items() if token.special}

@@ -9,13 +9,16 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import msgspec
+
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, import_extra, suggest
 
+_MANY_TOKENS = 10_000
 HARD_STRINGS = (
     "Hello, world! It's 12345.678 o'clock; THEY'RE late, aren't they?",
     "  two spaces,\ta tab,\r\nCRLF,\n\n\nblank lines \n and a trailing space ",
@@ -74,20 +77,24 @@ class Tokenizer:
         """An equal tokenizer that the caller can't change."""
         if not self.is_shared:
             return self
-        own = Tokenizer(copy.deepcopy(self.auto), self.name, False, self.revision)
+        # The vocabulary and merges hold only strings and numbers, and are slow to copy deeply.
+        large = (one for one in vars(self.auto).values() if isinstance(one, dict | list))
+        copied = {id(one): one.copy() for one in large if len(one) > _MANY_TOKENS}
+        own = Tokenizer(copy.deepcopy(self.auto, copied), self.name, False, self.revision)
         if self.definition is not None:  # a copy rounds Unigram's scores, which changes some ids
             own.auto.backend_tokenizer.model = self.auto.backend_tokenizer.model
         vars(own).update(definition=self.definition, sha256=self.sha256)
         return own
 
     @cached_property
-    def definition(self) -> dict[str, Any] | None:
-        """The JSON of its Rust back end, if any. It can differ from `tokenizer.json`."""
+    def definition(self) -> dict[str, msgspec.Raw] | None:
+        """The JSON of its Rust back end, if any, by key. It can differ from `tokenizer.json`."""
         if not hasattr(self.auto, "backend_tokenizer"):
             return None
         # The first two hold the arguments of the last call. `frame` does the post-processor's work.
-        unused = dict.fromkeys(["truncation", "padding", "post_processor"])
-        return {**json.loads(self.auto.backend_tokenizer.to_str()), **unused}
+        unused = dict.fromkeys(["truncation", "padding", "post_processor"], msgspec.Raw(b"null"))
+        text = self.auto.backend_tokenizer.to_str()
+        return msgspec.json.decode(text, type=dict[str, msgspec.Raw]) | unused
 
     @cached_property
     def sha256(self) -> str:
@@ -99,8 +106,7 @@ class Tokenizer:
             [auto.encode(text, verbose=False) for text in HARD_STRINGS],
         ]
         special = {name: str(token) for name, token in auto.special_tokens_map.items()}
-        content = [definition, special, self.frame, auto.chat_template]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        return _sha256(msgspec.json.encode([definition, special, self.frame, auto.chat_template]))
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -153,7 +159,7 @@ class Tokenizer:
 
     @cached_property
     def is_byte_level(self) -> bool:
-        return '"ByteLevel"' in json.dumps((self.definition or {}).get("pre_tokenizer"))
+        return b'"ByteLevel"' in bytes((self.definition or {}).get("pre_tokenizer", b""))
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
@@ -162,6 +168,13 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.auto, self.name, self.revision, self.sha256)
+
+
+@lru_cache(1)
+def _sha256(content: bytes) -> str:
+    """Manifests store it, so this form of the JSON must never change."""
+    text = json.dumps(msgspec.json.decode(content), sort_keys=True, check_circular=False)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _converted(own: Any, name: str, revision: str | None) -> Any:

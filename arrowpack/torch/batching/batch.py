@@ -41,6 +41,7 @@ def token_batch(
     handled = vision.columns | {TOKEN_TYPES} if vision else set()
     keep = [name for name in settings.keep if name not in handled]
     check_single_stream(given)
+    refuse_shuffled_mix(setup)
     warn_of_removed_masks(link, setup, given)
     refuse_dropped_inputs(given, {"token_type_ids", *handled, *keep}, traits.inputs)
     media = Media(vision, given) if vision else None

@@ -39,6 +39,7 @@ class Setup:
     sequence_parallelism: str | None = None
     removed_masks: frozenset[str] | None = None
     """The loss masks that `remove_unused_columns` may take from a trainer's data, if known."""
+    shuffles_mix: bool = False
 
 
 class Link:
@@ -125,6 +126,11 @@ class Link:
                 for one in wrappers
             ),
             removed_masks=frozenset(IGNORED.keys() & set().union(*columns)) if is_known else None,
+            shuffles_mix=any(
+                isinstance(one.train_dataset, _imported("arrowpack.loading.mix.api", "Mix"))
+                and getattr(one.args, "train_sampling_strategy", None) != "sequential"
+                for one in trainers
+            ),
         )
 
     def _is_ours(self, collate: Any) -> bool:

@@ -85,6 +85,14 @@ def refuse_slicing(setup: Setup, traits: Traits, form: Form, batch: dict[str, An
         )
 
 
+def refuse_shuffled_mix(setup: Setup) -> None:
+    if setup.shuffles_mix:
+        raise InvalidValueError(
+            "The trainer shuffles a Mix, which would lose its stages and read it slowly. Set "
+            "train_sampling_strategy='sequential'."
+        )
+
+
 def warn_of_removed_masks(link: Link, setup: Setup, given: PackedRows) -> None:
     if setup.removed_masks is None:
         if not given.names & {SEQ_LENGTHS, *IGNORED}:
