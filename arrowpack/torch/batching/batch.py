@@ -21,7 +21,11 @@ from arrowpack.torch.batching.link import Link, Setup
 from arrowpack.torch.batching.masks import Attention
 from arrowpack.torch.batching.rows import PackedRows
 from arrowpack.torch.batching.settings import Settings, Traits, form_of
-from arrowpack.torch.batching.trainers import warn_of_grid, warn_of_removed_masks
+from arrowpack.torch.batching.trainers import (
+    refuse_shuffled_mix,
+    warn_of_grid,
+    warn_of_removed_masks,
+)
 from arrowpack.torch.batching.vision import TOKEN_TYPES, Media
 from arrowpack.torch.results import SEQUENCE_IDS
 from arrowpack.util.arrays import Ints, offsets_of
