@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--scale", type=float, default=1, help="a share of the usual input size")
-    parser.add_argument("--picture", type=Path, help="draw the times of the tables suite here")
+    parser.add_argument("--picture", type=Path, help="draw the speeds of the steps suite here")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")

@@ -17,8 +17,8 @@ CORES = (1, 2)
 
 missed: list[str] = []
 missed_aims: list[str] = []
-headline: dict[tuple[str, str], float] = {}
-"""Seconds by packer and shape, for the picture."""
+headline: dict[str, list[float]] = {}
+"""For the picture: the tokens per second of each way to train, by shape."""
 
 
 def best(

@@ -14,7 +14,17 @@ import arrowpack as ap
 from arrowpack.torch import Collator, enable_packing
 from arrowpack.torch.model.layout import Layout
 from arrowpack.torch.model.sequences import default_positions, padded_sequences
-from benchmarks.measure import best, heading, in_new_process, memory, ms, require, row, target
+from benchmarks.measure import (
+    best,
+    heading,
+    headline,
+    in_new_process,
+    memory,
+    ms,
+    require,
+    row,
+    target,
+)
 from benchmarks.shapes import CHAT
 from benchmarks.tight import lengths_of
 
@@ -124,7 +134,8 @@ def packs() -> None:
         ratio, name = times["equal"] / times["line"], f"{shape} at {seq_length}"
         target(f"steps: packs of {name}", ratio >= 0.85, ratio >= 1)
         target(f"steps: memory, {name}", after <= before)
-        rates = (f"{sum(map(len, sequences)) / seconds:,.0f}" for seconds in times.values())
+        found = [sum(map(len, sequences)) / seconds for seconds in times.values()]
+        headline[f"{shape} lengths, {seq_length:,}"], rates = found, map("{:,.0f}".format, found)
         row(shape, f"{seq_length:,}", *rates, f"{ratio:.2f}×", f"{before:,}; {after:,} MiB")
 
 

@@ -22,7 +22,6 @@ from benchmarks.measure import (
     best,
     best_in_turns,
     heading,
-    headline,
     in_new_process,
     ms,
     on_cores,
@@ -87,8 +86,6 @@ def against_a_copy(shape: Shape, table: pa.Table) -> None:
             fresh = best(pack, before=release) / best(copy, before=release)
         ratio = ours / plain
         if cores == 1:
-            headline["A plain copy", shape.name] = plain
-            headline["ap.pack", shape.name] = ours
             target(f"copy, {shape.name}", *(ratio <= most for most in COPY_TARGETS[shape.name]))
         ratios = (f"{one:.1f}×" for one in (ratio, full / plain, fresh))
         row(shape.name, cores, ms(plain), ms(ours), *ratios)
@@ -135,10 +132,6 @@ def compare_public_calls(
             ours = timed(whole, runs=7)
         if cores == 1:
             target(f"pack_dataset, {what}", *(peer >= times * ours for times in targets))
-        if (cores, where) == (1, "in memory"):
-            headline["trl.pack_dataset", shape.name] = peer
-            headline["map(ap.pack)", shape.name] = by_map
-            headline["ap.pack_dataset", shape.name] = ours
         cells = (cell for one in (by_map, ours) for cell in (ms(one), f"{peer / one:.1f}×"))
         row(shape.name, where, cores, ms(peer), *cells)
 

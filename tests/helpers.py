@@ -91,9 +91,12 @@ def histogram(name):
     return np.random.default_rng(0).permutation(np.repeat(lengths, counts))
 
 
-def examples(page):
-    """The Python code blocks of a page of the docs."""
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+def examples(page, section=None):
+    """The Python code blocks of a page of the docs, or of one of its main sections."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    if section is not None:
+        [text] = [one for one in text.split("\n## ") if one.startswith(f"{section}\n")]
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
 def python(*args, env=None, **kwargs):

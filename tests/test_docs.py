@@ -9,7 +9,7 @@ from tests.helpers import CORPUS, ROOT, examples, need, python
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-# The examples of files.md and training.md run beside Spark and beside real models.
+# The other examples run beside Spark and beside real models.
 @pytest.mark.parametrize(
     "page",
     [
@@ -17,12 +17,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "docs/guide.md",
         "docs/budgets.md",
         "docs/layouts.md",
-        "docs/trl.md",
         pytest.param("docs/text.md", marks=pytest.mark.slow),
     ],
 )
 def test_the_examples_run(page):
-    code = "\n".join(examples(page)[page == "README.md" :])
+    code = "\n".join(one for one in examples(page) if "Trainer(" not in one)
     assert "assert " in code
     exec(code, {})
 
@@ -33,7 +32,7 @@ def test_the_readme_leads_from_chats_to_training(tmp_path):
     need("accelerate")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     command = re.search("^arrowpack prepare .*", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
-    training = examples("README.md")[0] + "print(open('/proc/self/status').read())"
+    training = examples("README.md")[-1] + "print(open('/proc/self/status').read())"
     for args in (["-m", *command[0].split()], ["-c", training]):
         result = python(*args, cwd=tmp_path, env={"HF_DATASETS_CACHE": "cache"})
         assert result.returncode == 0, result.stderr

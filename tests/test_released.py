@@ -161,6 +161,28 @@ COMMANDS_2 = {
     },
     "unpack source destination": {"--keep-index": SWITCH, "--scratch": None},
 }
+
+# What release 0.3 added.
+SIGNATURES_3 = {
+    "pack_files": lambda source, destination, seq_length, strategy="bfd", *, max_bad_rows=0: 0,
+    "Mix": lambda sources, stages, *, seed=0, lanes=192, columns=None: 0,
+    "Mix.origin": lambda self, index: 0,
+    "Mix.set_epoch": lambda self, epoch: 0,
+    "torch.enable_packing": lambda model, *, share_prefixes=True: 0,
+    "torch.disable_packing": lambda model: 0,
+}
+LOADING_FLAGS_3 = {"--revision": None, "--trust-remote-code": SWITCH}
+TEXT_FLAGS_3 = {
+    **LOADING_FLAGS_3, "--chat-template-kwargs": None, "--reasoning": None, "--eos-token": None,
+    "--max-bad-rows": "0",
+}
+COMMANDS_3 = {
+    "pack source... destination": {"--max-bad-rows": "0"},
+    "prepare source... destination": TEXT_FLAGS_3,
+    "inspect source...": TEXT_FLAGS_3,
+    "show packed": LOADING_FLAGS_3,
+    "verify source... destination": LOADING_FLAGS_3,
+}
 # fmt: on
 
 
@@ -168,7 +190,9 @@ def positional(parameters):
     return [one.name for one in parameters.values() if one.kind == one.POSITIONAL_OR_KEYWORD]
 
 
-@pytest.mark.parametrize(("name", "released"), [*SIGNATURES.items(), *SIGNATURES_2.items()])
+@pytest.mark.parametrize(
+    ("name", "released"), [*SIGNATURES.items(), *SIGNATURES_2.items(), *SIGNATURES_3.items()]
+)
 def test_a_released_call_still_binds(name, released):
     if name.startswith("torch."):
         need("torch")
@@ -182,7 +206,7 @@ def test_a_released_call_still_binds(name, released):
 
 
 def test_released_names_and_attributes_are_still_there():
-    exported = {name for name in SIGNATURES | SIGNATURES_2 if "." not in name}
+    exported = {name for name in SIGNATURES | SIGNATURES_2 | SIGNATURES_3 if "." not in name}
     assert {*exported, "Plan", "ArrowpackError", "ArrowpackWarning"} <= set(ap.__all__)
     assert issubclass(ap.ArrowpackError, Exception)
     assert issubclass(ap.ArrowpackWarning, UserWarning)
@@ -268,7 +292,8 @@ def test_a_released_command_keeps_its_flags(usage):
         if one.param_type_name == "option"
         for flag in [*one.opts, *one.secondary_opts]
     }
-    assert_only_added(COMMANDS.get(usage, {}) | COMMANDS_2.get(usage, {}), flags)
+    for released in (COMMANDS, COMMANDS_2, COMMANDS_3):
+        assert_only_added(released.get(usage, {}), flags)
 
 
 def test_the_version_flag(cli):

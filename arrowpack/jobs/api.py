@@ -106,7 +106,7 @@ def export(
 ) -> str:
     """Write packs in another trainer's format. The output appears whole or not at all.
 
-    What the format can't hold is an error, unless `drop` names it. See docs/export.md.
+    What the format can't hold is an error, unless `drop` names it. See docs/loading.md.
 
     Args:
         packed: A packed folder or file.

@@ -1,4 +1,4 @@
-"""The recipes of docs/enable-packing.md train as they do without the line."""
+"""The recipes of docs/training.md train as they do without the line."""
 
 import copy
 import json
@@ -42,7 +42,7 @@ def pairs(tmp_path, monkeypatch):
 
 
 def assert_trains_alike(name, make_scope):
-    code = next(one for one in examples("docs/enable-packing.md") if f"= {name}(" in one)
+    code = next(one for one in examples("docs/training.md", "One line") if f"= {name}(" in one)
 
     def train(line):
         scope = {"settings": SETTINGS, "enable_packing": line} | make_scope()

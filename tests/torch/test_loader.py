@@ -159,13 +159,12 @@ def test_trainer_reads_in_order_and_resumes(dataset, tmp_path, monkeypatch):
 
 def test_the_mix_of_the_docs(packed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("web", "code"):
+    for name in ("web-2025", "web-2026", "code"):
         (tmp_path / name).symlink_to(packed)
     scope = {}
     exec(examples("docs/loading.md")[0], scope)
-    assert scope["dataset"].passes["web/"] / scope["dataset"].passes["code/"] == pytest.approx(
-        7 / 3, 1e-4
-    )
+    passes = scope["dataset"].passes
+    assert 2 * passes["web"] / passes["code"] == pytest.approx(8.35 / 1.65, 1e-4)
 
 
 def test_the_dataset_owns_the_epoch(dataset):

@@ -1,4 +1,4 @@
-"""The recipes in docs/sequences.md equal their unpacked versions, in loss and gradients."""
+"""The recipes in docs/training.md equal their unpacked versions, in loss and gradients."""
 
 import copy
 
@@ -18,7 +18,7 @@ pytestmark = [
 
 
 def run(number, **scope):
-    setup, *recipes = examples("docs/sequences.md")
+    setup, *recipes = examples("docs/training.md", "Per-sequence results")
     exec(setup + recipes[number], scope)
     return scope
 

@@ -121,5 +121,12 @@ def test_the_recipe_starts_at_the_unpacked_loss(tmp_path, monkeypatch):
         "pairs": need("datasets").Dataset.from_dict(PAIRS),
         "settings": settings,
     }
-    exec(next(code for code in examples("docs/seq2seq-and-vision.md") if "labels" in code), scope)
+    exec(
+        next(
+            code
+            for code in examples("docs/budgets.md", "Encoder-decoder models")
+            if "labels" in code
+        ),
+        scope,
+    )
     assert scope["trainer"].state.log_history[-1]["train_loss"] == pytest.approx(expected, abs=1e-5)

@@ -136,5 +136,12 @@ def test_the_recipe_starts_at_the_unpacked_loss(tmp_path, monkeypatch):
     settings = {"use_cpu": True, "max_steps": 1, "report_to": "none"}
     scope = {"model": model, "rows": need("datasets").Dataset.from_list(rows), "settings": settings}
     expected = alone(model, rows)[1].item()
-    exec(next(code for code in examples("docs/seq2seq-and-vision.md") if "pixel" in code), scope)
+    exec(
+        next(
+            code
+            for code in examples("docs/budgets.md", "Vision-language models")
+            if "pixel" in code
+        ),
+        scope,
+    )
     assert scope["trainer"].state.log_history[-1]["train_loss"] == pytest.approx(expected, abs=1e-5)
