@@ -9,9 +9,12 @@ from collections.abc import Mapping
 from arrowpack.errors import Arg, warn
 
 COLUMN, FORMATS, TURN_KEY, ROLE = "column", "two formats", "turn key", "role"
-ARGUMENT, REASONING, ACCEPTED_REASONING = "template argument", "reasoning", "accepted reasoning"
-LAST_TURNS, EQUAL_PAIRS, UNGROUPED_PAIRS = "last turns", "equal pairs", "ungrouped pairs"
-UNTRAINED_PACKS = "untrained packs"
+ARGUMENT = "template argument"
+REASONING = "turns whose reasoning is stripped"
+ACCEPTED_REASONING = "turns whose reasoning is dropped"
+LAST_TURNS = "chats whose untrained last turns are left out"
+EQUAL_PAIRS, UNGROUPED_PAIRS = "pairs with equal sides", "sides of pairs packed apart"
+UNTRAINED_PACKS = "packs with no trained token"
 
 _MAX_NAMES = 12
 _WARNINGS: dict[str, tuple[str | Arg, ...]] = {

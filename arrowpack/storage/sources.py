@@ -198,7 +198,7 @@ class Source:
         if wanted and others:
             can_read = any(format_of(name, formats) for name in others)
             advice = " To read such a file too, name it as a source." * can_read
-            warn(f"Skipped non-data files in {self}: {first_few(others)}.{advice}")
+            warn(f"Skipped files in {self}: {first_few(others)}.{advice}")
         return [self._file(info, formats) for info in infos if info.path in wanted]
 
     def _table_markers(self, folder: str) -> list[str]:

@@ -40,6 +40,28 @@ def test_formats_mix_and_the_summary_names_them(tmp_path, cli):
     assert cli("verify", *sources, out).code == 0
 
 
+@pytest.mark.parametrize(
+    ("named", "name"),
+    [
+        ({"prompt_column": "q", "completion_column": "a"}, "completion"),
+        ({"text_column": "q"}, "text"),
+    ],
+)
+def test_named_columns_choose_the_format_of_the_files_that_have_them(tmp_path, cli, named, name):
+    sources, out = [write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}] * 2)], tmp_path / "out"
+    sources += [write_rows(tmp_path / "b.jsonl", [{"q": "Q", "a": "A", "messages": CHAT}])]
+    with pytest.warns(ap.ArrowpackWarning, match=f"{name} and chat"):
+        report = prepare(sources, out, row_index="row", **named)
+    assert report.row_formats == {"chat": 2, name: 1}
+    found = sequences(out)
+    assert load(SMOL).decode(found["input_ids"][2]).startswith("Q")
+    assert 0 < sum(found["assistant_masks"][0]) < len(found["input_ids"][0])
+    assert cli("verify", *sources, out).code == 0
+    sources += [write_rows(tmp_path / "c.jsonl", [{"body": "B"}])]
+    with pytest.raises(ValueError, match=r"c.jsonl.*'q', which the input lacks"):
+        prepare(sources, tmp_path / "other", **named)
+
+
 def test_pairs_are_a_job_of_their_own(tmp_path):
     chats = write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}])
     pairs = write_rows(tmp_path / "b.jsonl", [{"prompt": "P", "chosen": "A", "rejected": "B"}])

@@ -43,11 +43,11 @@ class Reading:
     ) -> tuple[Corpus, Encoder]:
         """Rows of text, and their encoder. `stored` may have an earlier job's formats and date."""
 
-        def formats(names: Sequence[str]) -> tuple[RowFormat, ...]:
+        def formats(names: Sequence[str], *files: Sequence[str]) -> tuple[RowFormat, ...]:
             if "row_format" in stored:
                 return stored_formats(stored["row_format"], text)
             with naming(self.files[0].name):
-                return detect_formats(names, text)
+                return detect_formats(names, text, files)
 
         columns, kept = self.settings.columns, [*text.keep]
         if columns is not None:
@@ -56,7 +56,8 @@ class Reading:
         rows = self._open(text.keep, is_text=True)
         present = [*dict.fromkeys(name for own in rows.found_columns.values() for name in own)]
         present = present if columns is None else [name for name in columns if name in present]
-        encoder = Encoder.of(tokenizer, formats(columns or present), present, stored.get("date"))
+        found = formats(columns) if columns else formats(present, *rows.found_columns.values())
+        encoder = Encoder.of(tokenizer, found, present, stored.get("date"))
         for file, names in rows.found_columns.items():
             with naming(file.name):
                 _require_readable(names, encoder)

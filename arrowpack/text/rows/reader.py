@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,8 +26,13 @@ _READ_ELSEWHERE = (
 """Columns that TRL, axolotl, LLaMA-Factory, ms-swift or OpenAI read as part of a sample."""
 
 
-def detect_formats(present: Sequence[str], options: TextOptions) -> tuple[RowFormat, ...]:
-    """Those that the rows can have. Naming a column chooses one, and pairs mix with no other."""
+def detect_formats(
+    present: Sequence[str], options: TextOptions, files: Iterable[Collection[str]] = ()
+) -> tuple[RowFormat, ...]:
+    """Those that the rows can have. Pairs mix with no other.
+
+    Naming a column chooses the format of the files that have it. `files` has the columns of each.
+    """
     named = options.named_columns()
     for option, name in named.items():
         require_column(present, name, option)
@@ -40,7 +45,13 @@ def detect_formats(present: Sequence[str], options: TextOptions) -> tuple[RowFor
     if not found:
         raise no_format(present)
     found[0].check_columns(present)
-    return tuple(found[:1] if named or found[0].sequences_per_row > 1 else found)
+    if found[0].sequences_per_row > 1:
+        return (found[0],)
+    if not named:
+        return tuple(found)
+    others = [names for names in files if {*named.values()}.isdisjoint(names)]
+    mixable = (one(options) for one in FORMATS if one.sequences_per_row == 1)
+    return tuple(one for one in mixable if one == found[0] or any(map(one.fits, others)))
 
 
 def no_format(present: Sequence[str]) -> InvalidValueError:
@@ -82,8 +93,13 @@ class RowReader:
     @cached_property
     def _others(self) -> list[RowFormat]:
         """The formats that a row might also fit, unless the user has chosen."""
-        options = self.options
-        return [] if options.named_columns() else [one(options) for one in FORMATS]
+        has_chosen = self.options.named_columns() and len(self.formats) == 1
+        return [] if has_chosen else [one(self.options) for one in FORMATS]
+
+    @cached_property
+    def _chosen_first(self) -> list[RowFormat]:
+        named = self.options.named_columns().keys()
+        return sorted(self.formats, key=lambda one: named.isdisjoint(one.column_options))
 
     @cached_property
     def _template_columns(self) -> list[str]:
@@ -115,7 +131,7 @@ class RowReader:
     def samples(self, record: Record, noted: list[str]) -> list[Sample]:
         """The samples of a row. Its format, and what is left of it, are added to `noted`."""
         row = Row(record)
-        for found in self.formats:
+        for found in self._chosen_first:
             if found.holds(row):
                 samples = found.read(row)
                 noted.append(f"{FORMAT}: {found.name}")
