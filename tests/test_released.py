@@ -292,8 +292,9 @@ def test_a_released_command_keeps_its_flags(usage):
         if one.param_type_name == "option"
         for flag in [*one.opts, *one.secondary_opts]
     }
-    for released in (COMMANDS, COMMANDS_2, COMMANDS_3):
-        assert_only_added(released.get(usage, {}), flags)
+    assert_only_added(
+        COMMANDS.get(usage, {}) | COMMANDS_2.get(usage, {}) | COMMANDS_3.get(usage, {}), flags
+    )
 
 
 def test_the_version_flag(cli):

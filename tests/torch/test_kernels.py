@@ -65,9 +65,13 @@ def test_varlen_attn_takes_the_layers_that_it_can(gpu, name, version):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_with_flash_attention_keeps_its_kernel(gpu, monkeypatch, name):
-    found = kernel_calls(
-        MODELS[name](), lambda model: enable_packing(stand_ins.use_flash(model, monkeypatch))
-    )
+    def prepare(model):
+        gpu(stand_ins.varlen_2_13)  # a flash model on the CPU is proved without its kernel
+        enable_packing(stand_ins.use_flash(model, monkeypatch))
+        gpu(failing)
+        return model
+
+    found = kernel_calls(MODELS[name](), prepare)
     assert found == [REAL if name == "encoder" else distinct(ROWS)] * LAYERS
 
 
