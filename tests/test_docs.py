@@ -46,8 +46,8 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists()
         if anchor:
             text = (page.parent / target).read_text(encoding="utf-8")
-            headings = re.findall(r"^#+ (.*)", text.replace("`", "").lower(), re.MULTILINE)
-            assert anchor in [heading.replace(" ", "-").replace(",", "") for heading in headings]
+            headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
 
 
 def test_the_demo_packs_a_file(tmp_path):

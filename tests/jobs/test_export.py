@@ -90,6 +90,12 @@ def test_megatron_gives_its_kernels_the_boundaries_of_our_sequences(packed, tmp_
             assert one["tokens"][start:stop] in ids
 
 
+def test_an_eod_that_only_pads_can_make_the_ids_wider(packed, tmp_path):
+    folder = packed({"input_ids": [[1, 2]]}, 4)
+    ap.export(folder, tmp_path / "x", "megatron", eod=70_000, drop=["boundaries"])
+    assert np.fromfile(tmp_path / "x.bin", "<i4").tolist() == [1, 2, 70_000, 70_000]
+
+
 KILLED = """
 import os, pathlib, sys, arrowpack as ap
 rename = pathlib.Path.replace

@@ -43,6 +43,12 @@ def test_each_pack_comes_once_per_epoch(folder, packs):
     assert orders[0] != orders[1] or packs <= 2
 
 
+def test_a_source_that_repeats_has_a_new_order_each_time(folder):
+    order = firsts(ap.PackedDataset({folder("a", [20] * 384): 1}, seed=0, tokens=2 * 20 * 384))
+    assert sorted(order[:384]) == sorted(order[384:])
+    assert order[:384] != order[384:]
+
+
 @pytest.mark.slow
 def test_a_pack_depends_on_nothing_but_its_index(folder, tmp_path):
     paths = [folder("a", [20] * 4000), folder("b", [30] * 50, 10**6)]

@@ -55,6 +55,12 @@ def test_a_chat_has_one_bos_whether_or_not_the_template_writes_it(bos):
     assert (text, runs) == ("<s>user: Q1</s>\nassistant: A1</s>", [" A1</s>"])
 
 
+@pytest.mark.parametrize(("train_on", "mask"), [("all", [1, 1, 1, 1]), ("assistant", [0, 0, 1, 1])])
+def test_the_bos_is_in_the_mask_only_if_all_tokens_are(train_on, mask):
+    found = ap.tokenize({"prompt": ["a"], "completion": [" b"]}, ROBERTA, train_on=train_on)
+    assert found["completion_mask"] == [mask]
+
+
 def test_a_template_without_an_end_of_turn_gets_an_eos():
     source = "{% for m in messages %}### {{ m.role }}\n{{ m.content }}\n{% endfor %}"
     [(text, runs)] = tokenised({"messages": CHAT}, name=GPT2, chat_template=source)

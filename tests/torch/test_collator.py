@@ -37,6 +37,12 @@ def test_padding_is_one_segment_that_cu_seq_lens_covers():
     assert batch["labels"].tolist() == [[-100, 2, 6, *[-100] * 5]]
 
 
+def test_token_types_stay_with_their_tokens():
+    columns = {"input_ids": [[5, 6, 7], [8, 9]], "token_type_ids": [[0, 1, 1], [0, 1]]}
+    batch = Collator()(packs(columns, **PAD))
+    assert batch["token_type_ids"].tolist() == [[0, 1, 1, 0, 1, 0, 0, 0]]
+
+
 def test_no_attention_mask_turns_isolation_off():
     batch = Collator()(packs({"input_ids": [[1, 2], [3, 4]], "attention_mask": [[1, 1], [1, 1]]}))
     assert batch["position_ids"].tolist() == [[0, 1, 0, 1]]

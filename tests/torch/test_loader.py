@@ -56,6 +56,11 @@ def test_a_step_is_the_same_for_any_ranks_and_workers(dataset, ranks, workers):
     assert steps(dataset, 8, ranks, num_workers=workers) == expected
 
 
+def test_a_rank_keeps_its_lanes_when_the_ranks_dont_divide_the_batch(dataset):
+    loader = PackedLoader(dataset, 8, rank=1, world_size=3)
+    assert [number for batch in loader for number in numbers(batch)] == numbers(dataset)[1:32:3]
+
+
 def test_the_last_step_is_counted_kept_or_refused(dataset):
     loader = PackedLoader(dataset, 8)
     assert (len(loader), loader.packs_dropped) == (4, 6)
