@@ -219,7 +219,9 @@ def test_wrong_arguments_and_damage(packed, tmp_path):
         with pytest.raises(ap.ArrowpackError, match=message):
             ap.export(folder, tmp_path / "out", name, **options)
     part = folder / "part-00000.parquet"
-    part.write_bytes(part.read_bytes().replace(b"input_ids", b"input_idz"))
-    with pytest.raises(ap.ArrowpackError, match="has changed"):
-        ap.export(folder, tmp_path / "out", "mds", drop=["text"])
+    whole = part.read_bytes()
+    for damaged in (whole.replace(b"input_ids", b"input_idz"), whole[:4] + b"x" + whole[5:]):
+        part.write_bytes(damaged)
+        with pytest.raises(ap.ArrowpackError, match="has changed"):
+            ap.export(folder, tmp_path / "out", "mds", drop=["text"])
     assert not (tmp_path / "out").exists()
