@@ -1,10 +1,12 @@
 """The settings of trainers that break packs, on real processes over loopback."""
 
 import json
+import os
 
 import pytest
 
 import arrowpack as ap
+from tests.formats.readers import READERS
 from tests.helpers import need, on_ranks
 
 torch, accelerate = need("torch"), need("accelerate")
@@ -39,6 +41,21 @@ def test_a_sharded_loader_gives_every_pack_or_refuses_to_be_prepared(results):
 @pytest.mark.parametrize("setting", ["cp_size", "sp_size"])
 def test_cutting_rows_among_ranks_is_refused(results, setting):
     assert all(f"Set {setting}=1" in rank[setting] for rank in results)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "flash_attention_2"])
+def test_under_deepspeeds_ulysses_a_batch_is_right_or_refused(backend):
+    if not READERS.exists() and not os.environ.get("ARROWPACK_ALL_TESTS"):
+        pytest.skip("DeepSpeed comes with ./scripts/test --all")
+    for rank in on_ranks(2, "-m", "tests.torch.ulysses_ranks", backend):
+        assert rank.returncode == 0, rank.stderr
+        found = json.loads(rank.stdout.splitlines()[-1])
+        assert "Set sp_size=1" in found["proved"] == found["with the line"]
+        if backend == "sdpa":
+            assert found["flat"] == found["proved"]
+            assert found["unguarded"] > 0.05
+        else:
+            assert found["flat"] < 0.005
 
 
 @pytest.mark.parametrize("settings", [{}, {"flash_attention": True}, {"keep": ["id"]}])

@@ -21,10 +21,22 @@ _WASTE, _WIDTH = 4, 256
 """Attention is worth a warning from this factor on, in rows of at least this many cells."""
 _LEAK = "so packed sequences would see each other"
 _NEW_COLLATOR = "Make a new collator with Collator.for_model(model)."
+_WHEN_ROWS_ARE_CUT = {
+    "cp_size": "pass packed=False to the collator",
+    "sp_size": "use flash attention with Collator(flatten=True)",
+}
 
 
 def refuse_changed_model(setup: Setup, traits: Traits, form: Form) -> None:
     """Call this for each packed batch."""
+    # First, as Ulysses changes the back end too. Under flash, it reads the positions of one row.
+    reads_positions = form.flatten and not (form.mask or form.flash_attention or traits.inputs)
+    setting = setup.sequence_parallelism
+    if setting and not (setting == "sp_size" and reads_positions and _ulysses_uses_flash()):
+        raise InvalidValueError(
+            f"accelerate's {setting} above 1 cuts each row into parts and drops its boundaries, "
+            f"{_LEAK}. Set {setting}=1, or {_WHEN_ROWS_ARE_CUT[setting]}."
+        )
     if traits.needs_packing and setup.has_packing is False:
         raise InvalidValueError(
             f"This collator was made for a model with enable_packing, {_LEAK}. {_NEW_COLLATOR}"
@@ -39,15 +51,6 @@ def refuse_changed_model(setup: Setup, traits: Traits, form: Form) -> None:
         raise InvalidValueError(
             f"PEFT's {setup.row_adapter} takes each row for one sequence, {_LEAK}. Pass "
             "packed=False to the collator, or use plain LoRA as the peft_config."
-        )
-    # Under flash attention, Ulysses reads the positions of a single row.
-    reads_positions = form.flatten and not (form.mask or form.flash_attention or traits.inputs)
-    if (setting := setup.sequence_parallelism) == "cp_size" or (
-        setting and not (reads_positions and _ulysses_uses_flash())
-    ):
-        raise InvalidValueError(
-            f"accelerate's {setting} above 1 cuts each row into parts and drops its boundaries, "
-            f"{_LEAK}. Set {setting}=1, or pass packed=False to the collator."
         )
 
 
