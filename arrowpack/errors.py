@@ -37,6 +37,9 @@ class Placeholder(str):
         return str(self)
 
 
+NO_SHUFFLE = Arg("seed", Placeholder("None"))
+
+
 class _Message(Exception):
     """A message in parts: text, and the options that it names."""
 
@@ -117,7 +120,7 @@ class NewerFormatError(InvalidValueError):
 
 
 class MissingExtraError(ArrowpackError, ImportError):
-    """An optional dependency isn't installed."""
+    """An optional dependency isn't installed, or is too old."""
 
 
 def import_extra(module: str, extra: str) -> Any:
@@ -128,6 +131,18 @@ def import_extra(module: str, extra: str) -> Any:
             f"This needs {error.name}, which comes with arrowpack's {extra!r} extra. "
             f"From the checkout, run: pip install '.[{extra}]'"
         ) from None
+
+
+def require_version(what: str, package: str, allowed: str, why: str) -> None:
+    """For a feature that needs a newer release than arrowpack's install does."""
+    from packaging.specifiers import SpecifierSet
+
+    found = importlib.import_module(package).__version__
+    if not SpecifierSet(allowed).contains(found, prereleases=True):
+        raise MissingExtraError(
+            f"{what} needs {package}{allowed}, but this is {found}, in which {why}. Run: pip "
+            f"install '{package}{allowed}'"
+        )
 
 
 @contextmanager

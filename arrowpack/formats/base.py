@@ -87,11 +87,26 @@ class Inferred(NamedTuple):
     """Those that any row of a file has, selected or not."""
 
 
+class ColumnNames(NamedTuple):
+    """The names that a job looks for."""
+
+    known: tuple[str, ...] = ()
+    """Those that mean something to a row format."""
+    given: tuple[str, ...] = ()
+    """Those that the user gave."""
+    samples: tuple[tuple[str, ...], ...] = ()
+    """Each set of columns that is enough for a sample."""
+
+
 @dataclass(frozen=True)
 class Format(ABC):
     suffixes: ClassVar[tuple[str, ...]]
     compressible: ClassVar[bool] = False
     """Whether a suffix of `CODECS` may follow."""
+
+    def looking_for(self, wanted: ColumnNames) -> Format:
+        """This format for one job. It differs if people type the column names in such files."""
+        return self
 
     @abstractmethod
     def describe(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -25,8 +26,25 @@ Create = Callable[[str], AbstractContextManager[BinaryIO]]
 Read = Callable[[], Iterator[Any]]
 """Each call reads the packs from the start, and gives what `encode` makes of each batch."""
 
+_TRAINING_WORDS = re.compile(
+    r"\b(chosen|rejected|weight|advantage|reward|return|label|target|mask|loss|logp"
+    r"|log ?prob|logit|pixel|image|video|audio|grid thw|input (feature|value)|embed|decoder"
+    r"|prompt len(gth)?|(completion|response|answer) start)s?\b"
+)
+_METADATA_ENDING = re.compile(r"\b(id|name|source|url|score|count)$")
 
-@dataclass(frozen=True)
+
+def changes_training(column: str) -> bool:
+    """Whether the name of a carried column says that training needs it.
+
+    >>> [changes_training(name) for name in ("sampleWeight", "pixel_values", "image_id", "score")]
+    [True, True, False, False]
+    """
+    words = " ".join(re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", column)).lower()
+    return bool(_TRAINING_WORDS.search(words)) and not _METADATA_ENDING.search(words)
+
+
+@dataclass
 class Export(ABC):
     name: ClassVar[str]
     holds_any_column: ClassVar[bool] = False
@@ -53,7 +71,7 @@ class Export(ABC):
 
     @abstractmethod
     def usage(self, destination: str) -> str:
-        """The settings with which the trainer reads the export."""
+        """The settings with which the trainer reads the export. Call it after `write`."""
 
     def ids(self, packs: Packs) -> NDArray[Any]:
         """Of all pieces, without padding."""

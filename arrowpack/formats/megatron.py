@@ -1,8 +1,8 @@
 """Megatron-Core's `.bin` and `.idx`.
 
-`GPTDataset` joins the stored items and cuts them every `seq_length` tokens. So a pack stays whole
-only as an item of exactly that length, padded with the end-of-document token (EOD). But its fast
-kernels know only the boundaries of items, so for those each sequence must be an item.
+`GPTDataset` joins the stored items and cuts them every `seq_length` tokens. Only the boundaries of
+items reach its fast kernels and all pipeline stages, so by default each sequence is an item. A pack
+stays whole only as an item of exactly that length, padded with the end-of-document token (EOD).
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import shlex
 import struct
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,34 +27,56 @@ class _TooNarrowError(Exception):
     pass
 
 
-class MegatronSequences(Export):
+class _Items(NamedTuple):
+    ids: NDArray[Any]
+    lengths: Ints
+    eods: int
+    """How many ids of the sequences are the EOD."""
+    final_eods: int
+    """How many of those end a sequence."""
+
+
+class Megatron(Export):
+    """Each sequence is an item."""
+
     name = "Megatron"
-    advice = "Megatron joins and cuts the sequences itself. The last flag needs megatron-core 0.21."
-    _flags = "--dataloader-inter-document-masking"
+    advice = (
+        "Megatron joins and cuts the sequences itself. --dataloader-inter-document-masking keeps "
+        "them apart. It needs Transformer Engine, and megatron-core 0.19 or later."
+    )
+    _eod_marks_ends = False
+    """Whether the EOD ends sequences, and is nowhere else. `write` finds that out."""
 
     def files(self, destination: str) -> dict[str, str]:
         return {suffix: destination + suffix for suffix in (".bin", ".idx")}
 
-    def encode(self, packs: Packs) -> tuple[NDArray[Any], Ints]:
-        """The tokens of the items, and their lengths."""
+    def encode(self, packs: Packs) -> _Items:
         ids = self.ids(packs)
         for name, excluded in self.masks(packs, ids):
             if excluded.any():
                 raise self.cant_hold(packs, excluded, name, "is a loss mask that excludes tokens")
-        return ids.astype(
-            "<u2" if max(int(ids.max()), self.eod or 0) < 1 << 16 else "<i4"
-        ), packs.lengths
+        dtype = "<u2" if int(ids.max()) < 1 << 16 else "<i4"
+        ids = ids.astype(dtype)
+        if self.eod is None:
+            return _Items(ids, packs.lengths, 0, 0)
+        eods = np.count_nonzero(ids == self.eod)
+        final_eods = np.count_nonzero(ids[np.cumsum(packs.lengths) - 1] == self.eod)
+        return _Items(ids, packs.lengths, int(eods), int(final_eods))
 
     def write(self, read: Read, create: Create) -> None:
         for dtype in _TYPE_CODES:  # a large vocabulary almost always shows in the first batch
             with suppress(_TooNarrowError), create(".bin") as file:
                 found = [np.empty(0, "<i4")]
-                for ids, own in read():
-                    if not np.can_cast(ids.dtype, dtype):
+                eods = final_eods = 0
+                for items in read():
+                    if not np.can_cast(items.ids.dtype, dtype):
                         raise _TooNarrowError
-                    file.write(ids.astype(dtype, copy=False).data)
-                    found.append(own.astype("<i4"))
+                    file.write(items.ids.astype(dtype, copy=False).data)
+                    found.append(items.lengths.astype("<i4"))
+                    eods += items.eods
+                    final_eods += items.final_eods
                 break
+        self._eod_marks_ends = 0 < final_eods == eods
         count = len(lengths := np.concatenate(found))
         with create(".idx") as file:
             file.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, _TYPE_CODES[dtype], count, count + 1))
@@ -63,33 +85,43 @@ class MegatronSequences(Export):
             file.write(np.arange(count + 1, dtype="<i8").data)  # each item is a document
 
     def usage(self, destination: str) -> str:
-        return (
-            f"--data-path {shlex.quote(destination)} --seq-length {self.seq_length} {self._flags}"
-        )
+        # Without --split, Megatron holds out the last 3.1% of the items.
+        data = f"--data-path {shlex.quote(destination)} --split 100,0,0"
+        return f"{data} --seq-length {self.seq_length} {self._boundary_flags()}"
+
+    def _boundary_flags(self) -> str:
+        # --eod-mask-loss removes the target after each EOD. Inside a sequence, that one is needed.
+        if self._eod_marks_ends:
+            return "--eod-mask-loss --dataloader-inter-document-masking"
+        return "--dataloader-inter-document-masking"
 
 
-class Megatron(MegatronSequences):
+class MegatronPacks(Megatron):
     """Each pack is an item."""
 
     advice = (
-        "The last two flags choose unfused attention. Only that keeps these documents apart: "
-        "Transformer Engine's flash and fused attention, the default, ignore the mask. For those, "
-        "export with --format megatron-sequences."
-    )
-    _flags = (
-        "--eod-mask-loss --reset-position-ids --reset-attention-mask "
-        "--transformer-impl local --no-masked-softmax-fusion"
+        "This layout keeps documents apart only with unfused attention, which the last two flags "
+        "choose, at most two pipeline stages, and no --window-size. In any other set-up they "
+        "attend to each other, with no error. For those, export with --format megatron."
     )
 
-    def encode(self, packs: Packs) -> tuple[NDArray[Any], Ints]:
-        ids, _ = super().encode(packs)
+    def encode(self, packs: Packs) -> _Items:
+        sequences = super().encode(packs)
+        ids = sequences.ids
         if self.keeps_boundaries:
             self._require_eod_between_pieces(packs, ids)
             self._refuse_eod_inside_pieces(packs, ids)
-        items = np.full((len(packs.fills), self.seq_length), self.eod, ids.dtype)
+        dtype = ids.dtype if (self.eod or 0) < 1 << 16 else np.dtype("<i4")
+        items = np.full((len(packs.fills), self.seq_length), self.eod, dtype)
         cells = np.arange(self.seq_length, dtype=np.int32)
         items[cells < packs.fills.astype(np.int32)[:, None]] = ids
-        return items, np.full(len(items), self.seq_length)
+        return sequences._replace(ids=items, lengths=np.full(len(items), self.seq_length))
+
+    def _boundary_flags(self) -> str:
+        return (
+            "--eod-mask-loss --reset-position-ids --reset-attention-mask "
+            "--transformer-impl local --no-masked-softmax-fusion"
+        )
 
     def _refuse_eod_inside_pieces(self, packs: Packs, ids: NDArray[Any]) -> None:
         """One at the start is a BOS, and cuts off nothing else."""
@@ -100,7 +132,7 @@ class Megatron(MegatronSequences):
                 f"A sequence has the EOD id, {self.eod}, before its end in",
                 np.searchsorted(np.cumsum(packs.fills), is_inside.argmax(), "right"),
                 ". Megatron cuts there, so the rest couldn't see the start. Pass ",
-                *(Arg("format", "megatron-sequences"), ". To accept such cuts, pass "),
+                *(Arg("format", "megatron"), ". To accept such cuts, pass "),
                 *(Arg("drop", [BOUNDARIES]), "."),
             )
 

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import pyarrow as pa
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.formats.base import MAX_ROW_BYTES, Batch, Batches, Description, File, Format, Unit
+from arrowpack.formats.base import (
+    MAX_ROW_BYTES,
+    Batch,
+    Batches,
+    Description,
+    File,
+    Format,
+    Unit,
+    reading,
+)
+from arrowpack.util.long_text import LONG, LongText, decoded_chunks
 
 
 class TextFile(Format):
@@ -22,17 +32,37 @@ class TextFile(Format):
 
     def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
         [unit] = units
-        with unit.file.open() as raw:
-            stream = pa.input_stream(raw, compression=unit.file.codec)
-            try:
-                text = io.TextIOWrapper(stream, "utf-8-sig").read(MAX_ROW_BYTES + 1)
-            except UnicodeError as error:
-                raise InvalidValueError(
-                    f"{unit.file.name} isn't UTF-8 text ({error}). Save it as UTF-8."
-                ) from None
-        if len(text) > MAX_ROW_BYTES:
+        yield Batch(pa.table({"text": [str(_text_of(unit.file))]}), unit.size)
+
+    def read_records(
+        self, units: Sequence[Unit], schema: pa.Schema, names: Sequence[str]
+    ) -> Batches:
+        [unit] = units
+        text = _text_of(unit.file)
+        kept = pa.table({"text": [str(text) if len(schema) else None]}).select(schema.names)
+        yield Batch(kept, unit.size, [{"text": text} if "text" in names else {}])
+
+
+def _text_of(file: File) -> str | LongText:
+    """A long text is only checked here. It is read again when it is tokenised."""
+    start, length = [], 0
+    for chunk in _chunks(file):
+        length += len(chunk)
+        if length <= LONG:
+            start.append(chunk)
+        if length > MAX_ROW_BYTES:
             raise InvalidValueError(
-                f"{unit.file.name} has over {MAX_ROW_BYTES:,} characters, the limit for one "
+                f"{file.name} has over {MAX_ROW_BYTES:,} characters, the limit for one "
                 "document. Split it into several files."
             )
-        yield Batch(pa.table({"text": [text]}), unit.size)
+    return "".join(start) if length <= LONG else LongText(partial(_chunks, file))
+
+
+def _chunks(file: File) -> Iterator[str]:
+    with reading(file), file.open() as raw:
+        try:
+            yield from decoded_chunks(pa.input_stream(raw, file.codec), "utf-8-sig", None)
+        except UnicodeError as error:
+            raise InvalidValueError(
+                f"{file.name} isn't UTF-8 text ({error}). Save it as UTF-8."
+            ) from None

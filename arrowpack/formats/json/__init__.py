@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files that hold one array of rows.
+"""JSON Lines, and JSON files that hold one array of rows, or indented objects.
 
 JSON stores no types, so a job reads it twice: `infer` finds the types of the selected columns in
 all rows, and `read` then converts them. Other columns are only checked to be valid JSON.
@@ -16,7 +16,8 @@ from arrowpack.formats.base import Batch, Batches, Description, File, Format, In
 from arrowpack.formats.json.columns import converted, parse_line, with_empty_rows
 from arrowpack.formats.json.compare import compare_with_text
 from arrowpack.formats.json.inference import infer
-from arrowpack.formats.json.lines import is_array, read_lines
+from arrowpack.formats.json.layouts import JsonLayout, layout_of
+from arrowpack.formats.json.lines import read_lines
 
 _BYTES_PER_TOKEN, _COMPRESSED_BYTES_PER_TOKEN = 6, 2
 
@@ -29,7 +30,7 @@ class Json(Format):
         self, file: File, columns: Sequence[str] | None, unit_size: int | None = None
     ) -> Description:
         size = file.size // (_COMPRESSED_BYTES_PER_TOKEN if file.codec else _BYTES_PER_TOKEN) + 1
-        if unit_size is None or size <= unit_size or file.codec or is_array(file):
+        if unit_size is None or size <= unit_size or not _can_split(file):
             return None, [Unit(file, size)]
         step = unit_size * _BYTES_PER_TOKEN
         extents = (range(at, min(at + step, file.size)) for at in range(0, file.size, step))
@@ -65,6 +66,10 @@ class Json(Format):
         for lines, share in _lines_of(units):
             both, errors = converted(lines, lambda one: (one.table(schema), one.records(names)))
             yield Batch(both[0], share, both[1], errors)
+
+
+def _can_split(file: File) -> bool:
+    return not file.codec and layout_of(file) is JsonLayout.LINES
 
 
 def _lines_of(units: Sequence[Unit]) -> Iterator[tuple[list[bytes], float]]:

@@ -23,9 +23,11 @@ from arrowpack.columns.copying.gather import offsets_buffer
 from arrowpack.columns.index import as_arrow
 from arrowpack.columns.values import root_of
 from arrowpack.errors import RowError, failing_rows
+from arrowpack.formats.json.long_strings import long_string
 from arrowpack.formats.json.types import INTEGER_COLUMNS, Seen, spells_integer
 from arrowpack.util.arrays import Ints
 from arrowpack.util.jit import kernel, unsigned
+from arrowpack.util.long_text import LONG
 
 _ROW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _INT64_LIST = pa.list_(pa.int64())
@@ -48,8 +50,8 @@ def parse_line(line: bytes, row: int) -> dict[str, Any]:
         raise RowError(
             "Can't read",
             row,
-            f": {str(error).replace('line 1 ', '')}. A file must be UTF-8, and hold one JSON "
-            "object per line or one array of objects. Fix that row.",
+            f": {str(error).replace('line 1 ', '')}. A file must be UTF-8, and hold JSON objects: "
+            "one per line, all indented, or in one array. Fix that row.",
         ) from None
     return value
 
@@ -59,12 +61,12 @@ def _too_deep(row: int) -> RowError:
     return RowError("Can't read", row, after)
 
 
-def converted(lines: list[bytes], convert: Callable[[Block], _T]) -> tuple[_T, list[RowError]]:
+def converted(lines: list[bytes], convert: Callable[[LineBlock], _T]) -> tuple[_T, list[RowError]]:
     """The result with an empty row in the place of each bad row, and the errors of those."""
     with suppress(RowError):
-        return convert(Block(lines)), []
-    errors = failing_rows(lambda some: convert(Block(some)), lines)
-    return convert(Block(with_empty_rows(lines, errors))), errors
+        return convert(LineBlock(lines)), []
+    errors = failing_rows(lambda some: convert(LineBlock(some)), lines)
+    return convert(LineBlock(with_empty_rows(lines, errors))), errors
 
 
 def with_empty_rows(lines: list[bytes], errors: Sequence[RowError]) -> list[bytes]:
@@ -72,10 +74,11 @@ def with_empty_rows(lines: list[bytes], errors: Sequence[RowError]) -> list[byte
     return [b"{}" if row in bad else line for row, line in enumerate(lines)] if bad else lines
 
 
-class Block:
+class LineBlock:
     """Some lines, as the JSON text of each value. `converted` gives its errors their rows."""
 
     def __init__(self, lines: Sequence[bytes]) -> None:
+        self._has_long_line = max(map(len, lines), default=0) > LONG
         self._rows: list[Mapping[str, Any]]
         try:
             self._rows = list(map(_ROW.decode, lines))
@@ -142,11 +145,16 @@ class Block:
         """Each row's own keys among `names`, with the values as they are written."""
         records: list[dict[str, Any]] = [{} for _ in self._rows]
         for name in set(names) & set(self.names):
-            values = self._values(self._text(name))
-            for record, row, value in zip(records, self._rows, values, strict=True):
+            for record, row, value in zip(records, self._rows, self._column(name), strict=True):
                 if name in row:
                     record[name] = value
         return records
+
+    def _column(self, name: str) -> list[Any]:
+        if not self._has_long_line:
+            return self._values(self._text(name))
+        texts = (row.get(name, b"null") for row in self._rows)
+        return [long_string(text) or self._values(text)[0] for text in texts]
 
     def _text(self, name: str) -> bytes:
         if "." in name:
