@@ -32,6 +32,7 @@ NO_LIMIT = 1 << 62
 """A count that no input reaches. Adding a real count to it doesn't overflow 64 bits."""
 IGNORE_INDEX = -100
 DEFAULT_WINDOW = 1 << 23
+DEFAULT_SEED = 0
 PLANNING, PADDING, COLUMNS = "Planning", "Padding", "Columns"
 
 
@@ -110,7 +111,7 @@ class Options:
         partial(one_of, choices=OVERFLOWS),
         f"What to do with a sequence that is too long: {', '.join(OVERFLOWS)}.",
         PLANNING,
-        shown_default="truncate, and warn",
+        shown_default="pack truncates; prepare splits plain text and refuses other rows",
     )
     keep_last: int = option(
         0, partial(integer, low=0), "How many final tokens truncation keeps.", PLANNING
@@ -142,7 +143,11 @@ class Options:
         (), _pad_values, "What to pad with.", PADDING, metavar="COLUMN=VALUE"
     )
     seed: int | None = option(
-        None, partial(integer, low=0), "Shuffle the packs. Default order: longest first.", PLANNING
+        None,
+        partial(integer, low=0),
+        "Chooses the order of the packs.",
+        PLANNING,
+        shown_default=f"{DEFAULT_SEED}; sequential and wrapped keep the input's order",
     )
     multiple_of: int = option(
         1, partial(integer, low=1), "For balanced: the number of packs is a multiple.", PLANNING
@@ -150,6 +155,9 @@ class Options:
     budgets: tuple[tuple[str, int], ...] = option(
         (), _budgets, "Another limit on each pack: labels=448.", PLANNING, metavar="COLUMN=SIZE"
     )
+
+    needs_targets: bool = False
+    """Whether packs with nothing to train are left out. `prepare` sets it; it is no option."""
 
     @classmethod
     def parse(cls, seq_length: SupportsIndex, strategy: str, given: Mapping[str, Any]) -> Options:
@@ -169,9 +177,21 @@ class Options:
         options._refuse_conflicts()
         return options
 
+    @classmethod
+    def for_reading_in_order(
+        cls, seq_length: SupportsIndex, strategy: str, given: Mapping[str, Any]
+    ) -> Options:
+        """`parse` for files and streams. Nothing shuffles those later, so the default does."""
+        options = cls.parse(seq_length, strategy, given)
+        if "seed" in given or options.keeps_order:
+            return options
+        return replace(options, seed=DEFAULT_SEED)
+
     def to_json(self) -> dict[str, Any]:
         """What `parse` takes to give these options again."""
-        return {**vars(self), "pad_values": dict(self.pad_values), "budgets": dict(self.budgets)}
+        values = {**vars(self), "pad_values": dict(self.pad_values), "budgets": dict(self.budgets)}
+        del values["needs_targets"]
+        return values
 
     @property
     def truncates(self) -> bool:

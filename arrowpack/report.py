@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from arrowpack.errors import Arg, InvalidValueError, warn
-from arrowpack.notes import warn_of_notes
+from arrowpack.notes import EQUAL_PAIRS, UNTRAINED_PACKS
 from arrowpack.options import NO_LIMIT, Options
 from arrowpack.util.checks import integer
 
@@ -66,7 +66,7 @@ class Report:
     sequences_split: int = 0
     sequences_dropped: int = 0
     sequences_untrained: int = 0
-    """Packed pieces in which `labels` and the loss masks leave no token to train on."""
+    """Pieces in which `labels` and the loss masks leave no token to train on."""
     tokens_trained: int | None = field(default=0, compare=False)
     """Packed tokens that no loss mask excludes. None if release 0.1.0 wrote part of the output."""
     sequences_with_special_tokens: int | None = field(default=0, compare=False)
@@ -81,7 +81,7 @@ class Report:
     eos_token: str | None = field(default=None, compare=False)
     """The token that was added to text without a chat template."""
     notes: dict[str, int] = field(default_factory=dict, compare=False)
-    """What else was left out or assumed, and how often."""
+    """What else was left out, and how often. See `arrowpack.notes`."""
     rows_skipped: int = field(init=False, compare=False)
     bad_rows: list[BadRow] = field(default_factory=list, compare=False, repr=False)
     """Those that `max_bad_rows` skipped. They are not among `sequences`."""
@@ -176,17 +176,27 @@ def report_from_json(stored: Mapping[str, Any]) -> Report:
     return report
 
 
+def _warn_of_spoiled_rows(notes: Mapping[str, int]) -> None:
+    remedy = Arg("seq_length"), ", or pass ", Arg("overflow", "drop"), "."
+    if pairs := notes.get(EQUAL_PAIRS):
+        warn(
+            "Truncation left the two sides of a pair equal, so it teaches nothing. Pairs: "
+            f"{pairs:,}. Raise ",
+            *remedy,
+        )
+    if packs := notes.get(UNTRAINED_PACKS):
+        warn(
+            f"Splitting left packs with no trained token: {packs:,}. A batch of only those has no "
+            "loss, or NaN. To keep each answer with its prompt, raise ",
+            *remedy,
+        )
+
+
 def deliver_report(report: Report, options: Options, on_report: OnReport | None) -> None:
     """Give the report to the caller, and warn of losses that the caller didn't choose."""
     if on_report is not None:
         on_report(report)
-    warn_of_notes(report.notes)
-    if options.group_by is not None and report.sequences_empty:
-        warn(
-            f"{report.sequences_empty:,} of {report.sequences:,} sequences are empty, so their ",
-            Arg("group_by"),
-            " groups are packed without them. To keep only complete groups, remove those first.",
-        )
+    _warn_of_spoiled_rows(report.notes)
     if options.overflow is not None:
         return
     losses = [

@@ -13,11 +13,12 @@ from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.schema import roles_of
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import InvalidTypeError, InvalidValueError, counting_rows_from
+from arrowpack.notes import EQUAL_PAIRS, UNTRAINED_PACKS
 from arrowpack.options import DEFAULT_WINDOW, NO_LIMIT, Keywords, Options, Strategy, parse_window
 from arrowpack.planning.pack_plan import PackPlan, assign, shuffled
 from arrowpack.planning.pieces import cut
 from arrowpack.report import OnReport, Report, deliver_report, summed
-from arrowpack.table import cutting_report, full_report
+from arrowpack.table import cutting_report, full_report, without_untrained_packs
 from arrowpack.util.arrays import Ints
 from arrowpack.windows import byte_limit, row_limit, windows
 
@@ -36,10 +37,11 @@ def pack_stream(
 ) -> Iterator[pa.RecordBatch]:
     """Pack a stream of record batches in bounded memory.
 
-    The packs depend on the rows alone, not on how they were cut into batches.
+    The packs depend on the rows alone, not on how they were cut into batches. Those of each window
+    are shuffled, unless `seed=None`.
 
     >>> batches = [pa.record_batch({"input_ids": [row]}) for row in ([1, 2], [3, 4, 5], [6])]
-    >>> pa.Table.from_batches(pack_stream(batches, seq_length=4))["input_ids"].to_pylist()
+    >>> pa.Table.from_batches(pack_stream(batches, 4, seed=None))["input_ids"].to_pylist()
     [[3, 4, 5, 6], [1, 2]]
 
     Args:
@@ -50,7 +52,7 @@ def pack_stream(
         on_report: Called with the `Report` when the stream ends.
         **options: See docs/reference.md.
     """
-    parsed = Options.parse(seq_length, strategy, options)
+    parsed = Options.for_reading_in_order(seq_length, strategy, options)
     tokens = parse_window("window", window)
     parsed.require_one_plan(tokens)
     return _pack_and_report(_tables(batches), parsed, tokens or NO_LIMIT, on_report)
@@ -108,9 +110,11 @@ def pack_windows(
         )
         done = shuffled(plan.take(np.delete(np.arange(len(plan)), unfilled)), options)
         if is_last and not leftover:
-            on_report(full_report(sequences, plan, exact))
+            report = full_report(sequences, plan, exact)
         else:
-            on_report(replace(cutting_report(sequences, plan.pieces, old, exact), packs=len(done)))
+            report = replace(cutting_report(sequences, plan.pieces, old, exact), packs=len(done))
+        done, change = without_untrained_packs(sequences, done)
+        on_report(replace(report + change, lower_bound=None) if change.packs else report)
         yield from Assembly(sequences, done, numbers).batches()
         if is_last:
             return
@@ -162,8 +166,7 @@ def _pack_and_report(
     def warn_of_new_losses() -> None:
         nonlocal warned
         dropped = total.tokens_dropped + sum(use.total_dropped for use in total.budgets.values())
-        emptied = total.sequences_empty * (options.group_by is not None)
-        losses = dropped, emptied, sum(total.notes.values())
+        losses = dropped, total.notes.get(EQUAL_PAIRS, 0), total.notes.get(UNTRAINED_PACKS, 0)
         if losses != warned:
             deliver_report(total, options, None)
             warned = losses

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -10,11 +11,11 @@ import pyarrow as pa
 
 from arrowpack.batches import through_arrow
 from arrowpack.columns.assemble import Assembly
-from arrowpack.columns.pairs import has_pairs, pair_notes
+from arrowpack.columns.pairs import count_equal_pairs
 from arrowpack.columns.sequences import Sequences
-from arrowpack.columns.trained import count_trained, untrained_pieces
+from arrowpack.columns.trained import count_trained, has_target, untrained_pieces
 from arrowpack.errors import counting_rows_from
-from arrowpack.notes import UNTRAINED_PACKS
+from arrowpack.notes import EQUAL_PAIRS, LEFT_OUT_PACKS, PADDING, UNTRAINED_PACKS
 from arrowpack.options import Keywords, Options, Strategy
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.planning.pieces import Pieces, count_cuts
@@ -77,7 +78,7 @@ def report_if_needed(assembly: Assembly, on_report: OnReport | None) -> None:
     """A report reads the loss masks, so make one only for a callback or a warning."""
     sequences, plan, options = assembly.sequences, assembly.plan, assembly.sequences.options
     truncated = options.overflow is None and plan.pieces.lengths.sum() < sequences.lengths.sum()
-    may_spoil = options.group_by is not None or options.overflow == "split" or has_pairs(sequences)
+    may_spoil = options.group_by is not None or options.overflow == "split"
     if on_report or truncated or may_spoil or options.budgets:
         deliver_report(full_report(sequences, plan, bool(on_report)), options, on_report)
 
@@ -98,14 +99,32 @@ def cutting_report(
         pieces = pieces.take(np.flatnonzero(pieces.rows >= from_row))
         own = pieces._replace(rows=pieces.rows - from_row)
     options, untrained = sequences.options, untrained_pieces(sequences, pieces)
-    notes = pair_notes(sequences, pieces)
-    if options.overflow == "split" and len(untrained):
+    notes = Counter({EQUAL_PAIRS: count_equal_pairs(sequences, pieces), PADDING: sequences.padding})
+    if options.overflow == "split" and len(untrained) and not options.needs_targets:
         rows, lengths = pieces.rows[untrained], pieces.lengths[untrained]
         fills_pack = (lengths == options.max_piece_length) & (lengths < sequences.lengths[rows])
-        notes |= {UNTRAINED_PACKS: int(fills_pack.sum())} if fills_pack.any() else {}
+        notes[UNTRAINED_PACKS] = int(fills_pack.sum())
     return replace(
         count_cuts(sequences.lengths[from_row:], own, options, budgets),
         sequences_untrained=len(untrained),
         tokens_trained=count_trained(sequences, pieces) if exact else None,
-        notes=notes,
+        notes=dict(+notes),
+    )
+
+
+def without_untrained_packs(sequences: Sequences, plan: PackPlan) -> tuple[PackPlan, Report]:
+    """The packs that give a loss, and what leaving out the others adds to the report."""
+    options = sequences.options
+    if not options.needs_targets:
+        return plan, Report(seq_length=options.seq_length)
+    is_kept = plan.totals(has_target(sequences, plan.pieces).astype(np.int64)) > 0
+    if is_kept.all():
+        return plan, Report(seq_length=options.seq_length)
+    left_out = plan.take(np.flatnonzero(~is_kept))
+    return plan.take(np.flatnonzero(is_kept)), Report(
+        seq_length=options.seq_length,
+        packs=-len(left_out),
+        tokens_out=-left_out.tokens,
+        tokens_trained=-count_trained(sequences, plan.pieces.take(left_out.order)),
+        notes={LEFT_OUT_PACKS: len(left_out)},
     )

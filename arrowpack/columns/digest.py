@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.index import is_list
+from arrowpack.columns.index import as_numpy, is_list
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.jit import kernel, unsigned
 
@@ -48,7 +48,10 @@ def _digest(array: pa.Array) -> Ints:
         digests = combined(fields) if fields else np.zeros(len(array), np.int64)
     elif is_list(dtype):
         lengths = array.value_lengths().fill_null(0).to_numpy().astype(np.int64)
-        digests = folded(_digest(array.flatten()), offsets_of(lengths))
+        items = array.flatten()
+        # An integer is its own digest, so token ids need no wider copy.
+        are_ids = items.type == pa.int32() and len(items) and not items.null_count
+        digests = folded(as_numpy(items) if are_ids else _digest(items), offsets_of(lengths))
     elif pa.types.is_boolean(dtype):
         digests = _digest(array.cast(pa.int8()))
     else:

@@ -23,7 +23,7 @@ from arrowpack.columns.schema import (
 )
 from arrowpack.columns.segments import decode_segments
 from arrowpack.columns.validity import check_buffers
-from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError, warn
+from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 
 _ADDED = (SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS)
@@ -204,9 +204,10 @@ class Packs:
         ):
             return True
         if len(self.lengths):
-            warn(
+            raise InvalidValueError(
                 "Every piece is one token long and the table has lost its metadata, so column "
-                f"{name!r} could be per token or per sequence. It was unpacked as per sequence."
+                f"{name!r} could be per token or per sequence. Remove it, or unpack more packs at "
+                "a time."
             )
         return False
 

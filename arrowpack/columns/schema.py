@@ -77,6 +77,12 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
     tokens = tuple(name for name in lists if name not in streams)
     carried = tuple(name for name in names if name not in lists)
     column = _planned_column(schema, tokens, options)
+    if options.group_by is None and has_pairs(schema):
+        raise InvalidValueError(
+            "The rows are the sides of preference pairs, which would be packed apart. Pass ",
+            Arg("group_by", "pair"),
+            ". To pack them as single sequences, remove the column 'pair'.",
+        )
     if options.group_by is not None:
         require_column(names, options.group_by, "group_by")
         if options.group_by in lists:
@@ -125,6 +131,11 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
     packed, pieces = pa.schema(fields, metadata), pa.schema(plain, schema.metadata)
     pads = pad_values(schema, lists, [column, *streams], options)
     return Roles(column, tokens, streams, carried, adds_positions, pads, packed, pieces)
+
+
+def has_pairs(schema: pa.Schema) -> bool:
+    """Whether it has the columns that `tokenize` adds to preference pairs."""
+    return {"pair", "chosen"} <= set(schema.names) and schema.field("chosen").type == pa.bool_()
 
 
 def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) -> str:

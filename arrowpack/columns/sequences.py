@@ -11,12 +11,13 @@ import pyarrow as pa
 from arrowpack.columns.budgets import measure_budgets
 from arrowpack.columns.copying.gather import Runs
 from arrowpack.columns.copying.kernels import INDEX_BITS
-from arrowpack.columns.index import Column, index_lists, index_values
+from arrowpack.columns.index import Column, index_lists, index_values, is_number
 from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.padding import interleaved, pad_chunk
 from arrowpack.columns.rows import build_rows
-from arrowpack.columns.schema import roles_of
+from arrowpack.columns.schema import has_pairs, roles_of
 from arrowpack.columns.sizes import extra_bytes, is_wide, within_bytes
+from arrowpack.columns.unpadding import ATTENTION_MASK, is_all_ones, real_ranges
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import Arg, Placeholder, RowError
 from arrowpack.options import Options
@@ -36,7 +37,8 @@ class Sequences:
         self.options = options
         self.roles = roles = roles_of(table.schema, options)
         check_buffers(table)
-        self._table, self.columns = table, dict[str, Column]()
+        self.table = table
+        self.columns: dict[str, Column] = {}
         self._selection = slice(None) if selection is None else selection
 
         names = [roles.column, *(name for name in roles.tokens if name != roles.column)]
@@ -46,6 +48,8 @@ class Sequences:
         for name, (column, lengths) in zip(names[1:], indexed, strict=True):
             self._require_aligned(name, lengths)
             self.columns[name] = column
+        self.padding = self._remove_padding()
+        """How many of the table's tokens are not in `lengths`."""
         for name in roles.carried:
             self.columns[name] = self._selected(index_values(table.column(name)))
         self.groups = None if options.group_by is None else self._groups(table, options.group_by)
@@ -77,9 +81,26 @@ class Sequences:
             for name, one in self.streams.items()
         ]
 
+    def _remove_padding(self) -> int:
+        mask = self.columns.get(ATTENTION_MASK)
+        if mask is None or not is_number(mask.gatherer.dtype):
+            return 0
+        has_all_rows = len(self.lengths) == len(self.table)
+        if has_all_rows and is_all_ones(self.table[ATTENTION_MASK]):
+            return 0
+        starts, lengths = real_ranges(mask, self.lengths)
+        padding = int(self.lengths.sum() - lengths.sum())
+        if padding:
+            self.lengths = lengths
+            for name, (gatherer, locations) in self.columns.items():
+                self.columns[name] = Column(gatherer, locations + starts)
+        return padding
+
     def _groups(self, table: pa.Table, name: str) -> Groups:
-        starts, column = starts_group(keys_of(table, name)[self._selection]), self.columns[name]
-        return Groups(starts.cumsum(), lambda row: column.at(np.array([row]))[0].as_py())
+        ids = starts_group(keys_of(table, name)[self._selection]).cumsum()
+        column = self.columns[name]
+        are_pairs = has_pairs(table.schema)
+        return Groups(ids, lambda row: column.at(np.array([row]))[0].as_py(), are_pairs)
 
     def _selected(self, column: Column) -> Column:
         return Column(column.gatherer, column.locations[self._selection])
@@ -140,9 +161,9 @@ class Sequences:
 
     @cached_property
     def _extra_bytes(self) -> tuple[Ints, Ints] | None:
-        if not is_wide(self._table.schema, self.roles):
+        if not is_wide(self.table.schema, self.roles):
             return None
-        return extra_bytes(self._table, self.roles, self.lengths)
+        return extra_bytes(self.table, self.roles, self.lengths)
 
     def in_batches(self, pieces: Pieces) -> list[slice]:
         """Ranges of the pieces that are small enough to extract. A split repeats carried values."""

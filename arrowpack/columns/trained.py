@@ -14,7 +14,13 @@ from arrowpack.planning.pieces import Pieces
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.threads import map_in_order
 
-IGNORED = {"labels": IGNORE_INDEX, "completion_mask": 0, "assistant_masks": 0}
+_TRAINED_PARTS = (
+    *("completion", "assistant", "assistant_tokens", "loss", "label", "labels", "target"),
+    *("train", "response", "answer", "output", "action"),
+)
+IGNORED = {"labels": IGNORE_INDEX} | {
+    f"{part}_{mask}": 0 for part in _TRAINED_PARTS for mask in ("mask", "masks")
+}
 """The columns that take tokens out of the loss, and the value by which each does."""
 _BYTES_PER_TOKEN = 128.0  # overstated, which keeps a block small enough for the CPU cache
 
@@ -49,37 +55,54 @@ def _targets(sequences: Sequences, pieces: Pieces) -> tuple[Sequences, Pieces]:
 def _masks(sequences: Sequences) -> list[str]:
     return [
         name
-        for name in IGNORED
-        if name in sequences.roles.tokens and is_number(sequences.columns[name].gatherer.dtype)
+        for name in sequences.roles.tokens
+        if name in IGNORED and is_number(sequences.columns[name].gatherer.dtype)
     ]
 
 
 def untrained_pieces(sequences: Sequences, pieces: Pieces) -> Ints:
     """The indices of those in which no token is trained."""
     sequences, pieces = _targets(sequences, pieces)
-    masks = _masks(sequences)
-    if not masks:
+    if not _masks(sequences):
         return np.empty(0, np.int64)
+    # Nothing predicts the token after a cut.
+    follows_cut = (pieces.starts > 0) & (sequences.options.overflow == "split")
+    return np.flatnonzero(~_has_trained_token(sequences, pieces, follows_cut))
+
+
+def has_target(sequences: Sequences, pieces: Pieces) -> NDArray[np.bool_]:
+    """Whether each piece gives a causal model a loss: it has a trained token after its first."""
+    if not _masks(sequences):
+        return pieces.lengths > 1
+    return _has_trained_token(sequences, pieces, pieces.lengths > 0)
+
+
+def _has_trained_token(
+    sequences: Sequences, pieces: Pieces, skips_first: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
+    masks = _masks(sequences)
     fragments = sequences.fragments(pieces)
-    if sequences.options.overflow == "split":  # nothing predicts the token after a cut
-        is_later = pieces.starts > 0
-        fragments = Pieces(pieces.rows, pieces.starts + is_later, pieces.lengths - is_later)
-    has_target = np.zeros(len(fragments.rows), np.bool_)
+    if skips_first.any():
+        skipped = np.zeros_like(fragments.lengths)
+        skipped[:: len(skipped) // len(skips_first)] = skips_first
+        skipped = np.minimum(skipped, fragments.lengths)
+        fragments = Pieces(fragments.rows, fragments.starts + skipped, fragments.lengths - skipped)
+    has_token = np.zeros(len(fragments.rows), np.bool_)
     unknown = np.flatnonzero(fragments.lengths)
 
     # Answers come last, so checking the last token is enough for most sequences.
     rows, starts, lengths, _ = (
-        fragments if len(unknown) == len(has_target) else fragments.take(unknown)
+        fragments if len(unknown) == len(has_token) else fragments.take(unknown)
     )
     found = _trained(sequences, masks, Pieces(rows, starts + lengths - 1, np.ones_like(lengths)))
-    has_target[unknown], unknown = found, unknown[~found]
+    has_token[unknown], unknown = found, unknown[~found]
     for start, stop in block_ranges(fragments.lengths[unknown] * 8.0) if len(unknown) else ():
         part = fragments.take(unknown[start:stop])
         trained, firsts = _trained(sequences, masks, part), offsets_of(part.lengths)[:-1]
-        has_target[unknown[start:stop]] = np.logical_or.reduceat(trained, firsts)
-    if len(has_target) > len(pieces.rows):
-        has_target = has_target[::2] | has_target[1::2]
-    return np.flatnonzero(~has_target)
+        has_token[unknown[start:stop]] = np.logical_or.reduceat(trained, firsts)
+    if len(has_token) > len(pieces.rows):
+        has_token = has_token[::2] | has_token[1::2]
+    return has_token
 
 
 def _trained(sequences: Sequences, masks: list[str], fragments: Pieces) -> NDArray[np.bool_]:

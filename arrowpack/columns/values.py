@@ -12,15 +12,16 @@ import pyarrow as pa
 
 from arrowpack.columns.index import is_list
 from arrowpack.errors import RowError
+from arrowpack.util.long_text import LONG, LongText, decoded_chunks
 
 
 def python_values(name: str, column: pa.Array | pa.ChunkedArray) -> list[Any]:
     """A struct gives every row the keys of all rows, so its nulls are dropped, at every depth.
 
-    Values of the JSON type are parsed, and keep their nulls.
+    Values of the JSON type are parsed, and keep their nulls. A long string becomes a `LongText`.
     """
     try:
-        values: list[Any] = column.to_pylist()
+        values = _as_python(column)
     except UnicodeDecodeError:
         row = next(row for row, value in enumerate(column) if not _is_utf8(value))
         raise RowError(
@@ -33,6 +34,17 @@ def python_values(name: str, column: pa.Array | pa.ChunkedArray) -> list[Any]:
         except (ValueError, RecursionError) as error:
             raise RowError(f"Column {name!r} has invalid JSON in", row, f": {error}.") from None
     return values
+
+
+def _as_python(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    is_text = column.type in (pa.string(), pa.large_string())
+    if not is_text or column.nbytes <= LONG:
+        return list(column.to_pylist())
+    if len(column) > 1:
+        half = len(column) // 2
+        return _as_python(column[:half]) + _as_python(column[half:])
+    data = column[0].as_buffer()
+    return [LongText(lambda: decoded_chunks(pa.BufferReader(data), "utf-8", "")).checked()]
 
 
 def records_of(columns: Mapping[str, Sequence[Any]], rows: int) -> list[dict[str, Any]]:

@@ -29,7 +29,7 @@ def pack_dataset(
 
     A `Dataset` is planned as a whole, which gives fewer packs than `map` does batch by batch. It
     is written to the cache in bounded batches if it is backed by files. An `IterableDataset` is
-    packed as it is read, a window at a time.
+    packed as it is read, a window at a time, and each window is shuffled unless `seed=None`.
 
     >>> from datasets import Dataset
     >>> dataset = Dataset.from_dict({"input_ids": [[1, 2], [3, 4, 5], [6]]})
@@ -56,7 +56,8 @@ def pack_dataset(
         if isinstance(split, datasets.Dataset):
             packed = pack_map_style(split, parsed, how, on_report)
         elif isinstance(split, datasets.IterableDataset):
-            packed = pack_iterable(split, parsed, how, on_report)
+            shuffling = Options.for_reading_in_order(seq_length, strategy, options)
+            packed = pack_iterable(split, shuffling, parsed, how, on_report)
         else:
             raise InvalidTypeError(
                 "pack_dataset takes a Dataset, an IterableDataset or a dict of them from the "

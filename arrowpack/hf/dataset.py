@@ -20,7 +20,6 @@ from arrowpack.errors import counting_rows_from
 from arrowpack.hf.internals import cache_file, fingerprint_of, selected_rows, set_fingerprint
 from arrowpack.hf.map_options import MapOptions
 from arrowpack.options import Options
-from arrowpack.planning.groups import Groups
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.report import OnReport, Report, deliver_report, report_from_json
 from arrowpack.table import full_report, report_if_needed
@@ -89,7 +88,9 @@ def _plan(dataset: Dataset, options: Options, how: MapOptions) -> Assembly:
 
 def _plan_batch(sequences: Sequences, start: int, stop: int) -> PackPlan:
     whole = sequences.groups
-    groups = whole and Groups(whole.ids[start:stop], lambda row: whole.label(start + row))
+    groups = whole and whole._replace(
+        ids=whole.ids[start:stop], label=lambda row: whole.label(start + row)
+    )
     budgets = sequences.budgets and sequences.budgets.take(slice(start, stop))
     with counting_rows_from(start):
         plan = plan_packs(sequences.lengths[start:stop], sequences.options, groups, budgets)

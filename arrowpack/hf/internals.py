@@ -42,6 +42,7 @@ class Step(_BaseExamplesIterable):  # type: ignore[misc]
         raise NotImplementedError
 
     def first_state(self) -> dict[str, Any]:
+        """It needs the key `type`. Loading a state replaces only the keys that the state has."""
         raise NotImplementedError
 
     @property
@@ -51,7 +52,7 @@ class Step(_BaseExamplesIterable):  # type: ignore[misc]
 
     def _init_state_dict(self) -> dict[str, Any]:
         self.ex_iterable._init_state_dict()
-        self._state_dict: dict[str, Any] = {**self.first_state(), "type": type(self).__name__}
+        self._state_dict: dict[str, Any] = self.first_state()
         return self._state_dict
 
     def shuffle_data_sources(self, *args: Any, **kwargs: Any) -> Step:

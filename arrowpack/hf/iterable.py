@@ -17,6 +17,7 @@ from datasets.arrow_writer import TypedSequence
 from datasets.table import table_cast
 
 from arrowpack.columns.schema import roles_of
+from arrowpack.errors import Arg, InvalidValueError, Placeholder, require_version
 from arrowpack.hf.internals import Step, last_step, with_step
 from arrowpack.hf.map_options import MapOptions
 from arrowpack.options import DEFAULT_WINDOW, NO_LIMIT, Options
@@ -25,16 +26,26 @@ from arrowpack.table import pack_table
 from arrowpack.windows import windows
 
 _ROWS_PER_CHECKPOINT = 1000
+_TYPE = "packed with seed "
+_TYPE_WITHOUT_SEED = "_Packed"
+"""In the states of release 0.3 and earlier, which shuffled only if a seed was given."""
 
 
 def pack_iterable(
-    dataset: IterableDataset, options: Options, how: MapOptions, on_report: OnReport | None
+    dataset: IterableDataset,
+    options: Options,
+    given: Options,
+    how: MapOptions,
+    on_report: OnReport | None,
 ) -> IterableDataset:
+    """`given` has the options without the default seed."""
+    why = "a resumed stream repeats or skips rows"
+    require_version("Packing an IterableDataset", "datasets", ">=4.8.5,!=5.0.0", why)
     info = dataset.info.copy()
     if dataset.features is not None:
         kept = Features({name: dataset.features[name] for name in how.kept([*dataset.features])})
         info.features = Features.from_arrow_schema(roles_of(kept.arrow_schema, options).packed)
-    step = _Packed(last_step(dataset), dataset.features, options, how, on_report)
+    step = _Packed(last_step(dataset), dataset.features, options, given, how, on_report)
     return with_step(dataset, step, info)
 
 
@@ -44,15 +55,21 @@ class _Packed(Step):
         source: Any,
         features: Features | None,
         options: Options,
+        given: Options,
         how: MapOptions,
         on_report: OnReport | None,
     ) -> None:
         super().__init__(source)
-        self._input_features, self._options, self._how = features, options, how
+        self._input_features = features
+        self._options = options
+        self._given = given
+        self._how = how
         self._on_report = on_report
 
     def over(self, source: Any) -> _Packed:
-        return _Packed(source, self._input_features, self._options, self._how, self._on_report)
+        return _Packed(
+            source, self._input_features, self._options, self._given, self._how, self._on_report
+        )
 
     def first_state(self) -> dict[str, Any]:
         return {
@@ -60,7 +77,21 @@ class _Packed(Step):
             "checkpoint_row": 0,  # the row that the source yields next from that state
             "window_row": 0,  # the first row of the current window
             "packs_given": 0,  # how many packs of that window were yielded
+            "type": f"{_TYPE}{self._options.seed}",
         }
+
+    def _options_for(self, state: dict[str, Any]) -> Options:
+        """Those that give the order in which the state was saved."""
+        if state["type"] == _TYPE_WITHOUT_SEED:
+            return self._given
+        seed = state["type"].removeprefix(_TYPE)
+        if seed != str(self._options.seed):
+            raise InvalidValueError(
+                "The state was saved with another seed, so packs would be lost and repeated. Pass ",
+                Arg("seed", Placeholder(seed)),
+                ".",
+            )
+        return self._options
 
     @property
     def iter_arrow(self) -> Any:
@@ -86,6 +117,7 @@ class _Packed(Step):
         """Each window's packs, with the state that holds after all of them are yielded."""
         if state["checkpoint"] is not None:
             self.ex_iterable.load_state_dict(state["checkpoint"])
+        options = self._options_for(state)
         first_row = state["window_row"]
         latest: dict[str, Any] = {}
 
@@ -98,8 +130,8 @@ class _Packed(Step):
                 row += len(table)
 
         source, rows = tables(state["checkpoint_row"], first_row), self._how.batch_size
-        for window, _ in windows(source, self._options, NO_LIMIT if rows else DEFAULT_WINDOW, rows):
-            packs = pack_table(window, self._options, self._on_report, first_row)
+        for window, _ in windows(source, options, NO_LIMIT if rows else DEFAULT_WINDOW, rows):
+            packs = pack_table(window, options, self._on_report, first_row)
             first_row += len(window)
             yield packs, {**latest, "window_row": first_row, "packs_given": 0}
 

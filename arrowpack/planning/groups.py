@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
@@ -17,11 +18,40 @@ class Groups(NamedTuple):
     """The group of each row. Ids never decrease."""
     label: Callable[[int], object] = lambda row: "?"
     """The value that a row is grouped by, for errors."""
+    are_pairs: bool = False
+    """Whether the rows are the sides of preference pairs."""
 
 
 def run_offsets(ids: Ints) -> Ints:
     """The offsets of the runs of equal ids."""
     return np.append(np.flatnonzero(np.diff(ids, prepend=-1)), len(ids))
+
+
+def in_whole_groups(
+    is_empty: NDArray[np.bool_], groups: Groups, options: Options
+) -> NDArray[np.bool_]:
+    """For each row, False if its group lacks a member. That is an error, except under `drop`."""
+    offsets = run_offsets(groups.ids)
+    members = np.diff(offsets)
+    empty = np.diff(offsets_of(is_empty.astype(np.int64))[offsets])
+    lacks_side = groups.are_pairs & (members % 2 == 1)
+    is_torn = (empty < members) & ((empty > 0) | lacks_side)
+    if is_torn.any() and options.overflow != "drop":
+        group = int(is_torn.argmax())
+        first = int(offsets[group])
+        problem = (
+            "has only one side of a pair. Don't shuffle the sides or cut them into batches"
+            if lacks_side[group]
+            else "has an empty or skipped sequence, and would be packed without it. Fix the group"
+        )
+        raise RowError(
+            f"The group with {options.group_by!r} = {groups.label(first)!r:.80} that starts in",
+            first,
+            f" {problem}. To leave out such groups, pass ",
+            Arg("overflow", "drop"),
+            ".",
+        )
+    return np.repeat(~is_torn, members)
 
 
 def fit_groups(rows: Ints, lengths: Ints, groups: Groups, options: Options) -> Ints:

@@ -10,7 +10,7 @@ import numpy as np
 from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
 from arrowpack.planning.budgets import Budgets, fit_budgets
-from arrowpack.planning.groups import Groups, fit_groups
+from arrowpack.planning.groups import Groups, fit_groups, in_whole_groups
 from arrowpack.report import BudgetUse, Report
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 
@@ -61,6 +61,11 @@ def cut(
 
     `tokens_before` matters to `wrapped`, whose cuts count from the start of the stream.
     """
+    if groups is not None:
+        sizes = lengths if budgets is None else budgets.beside(lengths).sum(axis=1)
+        is_kept = in_whole_groups(sizes == 0, groups, options)
+        lengths = lengths * is_kept
+        budgets = budgets and budgets._replace(sizes=budgets.sizes * is_kept[:, None])
     if budgets is not None:
         rows, sizes = fit_budgets(lengths, budgets, options, groups)
         pieces = Pieces.shortened(rows, lengths[rows], sizes[:, 0].copy(), options)
