@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -11,13 +11,13 @@ import pyarrow as pa
 from arrowpack.batches import columns_of, is_list_of_rows, require_columns, through_arrow
 from arrowpack.columns.schema import require_column, require_unique, with_features_only
 from arrowpack.columns.values import python_values, records_of, root_of, with_nested
-from arrowpack.errors import counting_rows_from, warn
-from arrowpack.notes import warn_of_notes
+from arrowpack.errors import InvalidValueError, counting_rows_from
 from arrowpack.text.cache import load_cached
-from arrowpack.text.chat.messages import Chat
-from arrowpack.text.encoder import SPECIAL, Encoder, Tokenised, warn_of_special_tokens
+from arrowpack.text.encoder import Encoder
 from arrowpack.text.options import SpecialTokens, TextOptions, TrainOn
 from arrowpack.text.rows.reader import detect_formats
+from arrowpack.text.tokenised import Tokenised
+from arrowpack.util.checks import column_names
 from arrowpack.util.fingerprint import version, versioned
 
 
@@ -30,6 +30,7 @@ def tokenize(
     chat_template: str | None = None,
     special_tokens: SpecialTokens | None = None,
     keep: Sequence[str] = (),
+    columns: Sequence[str] | None = None,
     **options: Any,
 ) -> Any:
     """Tokenise rows of text, chats, prompts with completions, or preference pairs.
@@ -42,8 +43,10 @@ def tokenize(
         train_on: Every `"assistant"` turn, only the `"last"` one, or `"all"` tokens.
         chat_template: The text of a template to use instead of the tokenizer's.
         special_tokens: Whether a string such as `<|endoftext|>` in the data becomes a `"control"`
-            token or ordinary `"text"`. By default it becomes a control token, with a warning.
+            token or ordinary `"text"`. By default it is text in a message, and elsewhere an error.
         keep: Columns to carry along.
+        columns: The columns to read. By default, one that may hold a part of the sample and that
+            no format reads is an error.
         **options: `chat_template_kwargs`, `reasoning`, `eos_token`, `engine`, `revision`,
             `trust_remote_code`, and the names of the columns: `text_column`, `prompt_column`,
             `completion_column` and `messages_column`.
@@ -52,16 +55,16 @@ def tokenize(
         The same kind for a dict or a dataset, and a pyarrow `Table` for anything else.
     """
     given = {"train_on": train_on, "chat_template": chat_template, "keep": keep, **options}
-    call = _Call(tokenizer, TextOptions.parse({**given, "special_tokens": special_tokens}))
-    result = call.any(table)
-    warn_of_special_tokens(call.notes[SPECIAL], call.options)
-    warn_of_notes(call.notes)
-    return result
+    parsed = TextOptions.parse({**given, "special_tokens": special_tokens})
+    chosen = None if columns is None else column_names("columns", columns)
+    return _Call(tokenizer, parsed, chosen).any(table)
 
 
+@dataclass(frozen=True)
 class _Call:
-    def __init__(self, tokenizer: Any, options: TextOptions) -> None:
-        self.tokenizer, self.options, self.notes = tokenizer, options, Counter[str]()
+    tokenizer: Any
+    options: TextOptions
+    columns: Sequence[str] | None
 
     def any(self, rows: Any) -> Any:
         kinds = {
@@ -83,6 +86,9 @@ class _Call:
         require_unique(names)
         for name in self.options.keep:
             require_column(names, root_of(name, names), "keep")
+        for name in self.columns or ():
+            require_column(names, name, "columns")
+        names = self.columns or names
         formats = detect_formats(names, self.options)
         return Encoder.of(load_cached(self.tokenizer, self.options), formats, names)
 
@@ -92,7 +98,6 @@ class _Call:
         found = encoder.encode(records_of(columns, 0), kept, first_row)
         if found.errors:
             raise found.errors[0]
-        self.notes += found.notes
         return found
 
     def _table(self, encoder: Encoder, rows: pa.Table, first_row: int = 0) -> pa.Table:
@@ -111,7 +116,7 @@ class _Call:
         encoder, keep = self._encoder(list(batch)), self.options.keep
         columns = {name: _as_list(batch[name]) for name in encoder.reader.columns}
         found = self._encode(encoder, columns, pa.table({}))
-        _warn_if_nulls_were_added(encoder, columns)
+        _refuse_added_nulls(encoder, columns)
         encoder.schema(pa.schema([(name, pa.null()) for name in keep]))  # no name may clash
         kept = {name: _nested_values(batch, name) for name in keep}
         rows = found.rows.tolist()
@@ -121,13 +126,13 @@ class _Call:
         }
 
     def _dataset(self, dataset: Any) -> Any:
-        """It is never loaded from the cache, which has no warnings to give."""
         from datasets.fingerprint import Hasher
 
         encoder, rows = self._encoder(dataset.column_names), dataset.with_format("arrow")
         if not len(dataset):
             return type(dataset)(self._table(encoder, rows[:]))
-        key = dataset, encoder.tokenizer.sha256, repr(self.options), encoder.date, version()
+        options = repr(self.options), self.columns
+        key = dataset, encoder.tokenizer.sha256, options, encoder.date, version()
         return rows.map(
             lambda batch, numbers: self._table(encoder, batch, numbers[0]),
             batched=True,
@@ -158,21 +163,22 @@ def _as_list(values: Any) -> list[Any]:
     return [one.tolist() if hasattr(one, "tolist") else one for one in values]
 
 
-def _warn_if_nulls_were_added(encoder: Encoder, columns: Mapping[str, list[Any]]) -> None:
-    """Warn if Arrow structs seem to have given each tool call the arguments of all calls."""
-    if encoder.row_format.mask is None:
-        return
-    calls = [
-        call["function"]
-        for row in records_of(columns, 0)
-        for sample in encoder.reader.samples(row, [])
-        for message in (sample.messages if isinstance(sample, Chat) else ())
-        for call in message.get("tool_calls", ())
-    ]
-    nulls = {tuple(k for k, v in call["arguments"].items() if v is None) for call in calls}
-    if len(nulls) > 1 and len({tuple(call["arguments"]) for call in calls}) == 1:
-        warn(
-            "All tool calls have the same argument names, and some values are None. Those are "
-            "rendered as null. If Arrow added them, as in a streamed dataset, call "
-            "with_format('arrow') before map, and they are dropped."
+def _refuse_added_nulls(encoder: Encoder, columns: Mapping[str, list[Any]]) -> None:
+    """Raise if Arrow structs seem to have given each tool call the arguments of all calls."""
+    arguments = list(_argument_objects(list(columns.values()))) if encoder.row_format.mask else []
+    nulls = {tuple(name for name in given if given[name] is None) for given in arguments}
+    if len(nulls) > 1 and len(set(map(tuple, arguments))) == 1:
+        raise InvalidValueError(
+            "All tool calls have the same argument names, and some values are None. If Arrow added "
+            "those, as in a streamed dataset, call with_format('arrow') before map, and they are "
+            "dropped. If they are meant as null, give the arguments as JSON text."
         )
+
+
+def _argument_objects(value: Any) -> Iterator[dict[str, Any]]:
+    """The arguments of the tool calls in a value, unless they are JSON text."""
+    if isinstance(value, dict) and isinstance(value.get("arguments"), dict):
+        yield value["arguments"]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _argument_objects(item)

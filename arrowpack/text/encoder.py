@@ -2,46 +2,48 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from arrowpack.columns.copying.kernels import INDEX_BITS
-from arrowpack.columns.index import as_arrow, list_array
-from arrowpack.errors import Arg, BadRowError, InvalidValueError, RowError, warn
-from arrowpack.layouts.ragged import copy_runs
+from arrowpack.errors import Arg, BadRowError, InvalidValueError, RowError
 from arrowpack.text.cache import cache_for
 from arrowpack.text.chat.messages import Chat, too_deep
 from arrowpack.text.chat.renderer import Rendered, length_without_end, sources_of, today
 from arrowpack.text.chat.template import variables_of
+from arrowpack.text.frame import Frame
 from arrowpack.text.options import TextOptions
-from arrowpack.text.rows.base import Completion, Record, RowFormat, Sample
+from arrowpack.text.rows.base import Completion, Document, Record, RowFormat, Sample
 from arrowpack.text.rows.reader import RowReader
+from arrowpack.text.tokenised import ENDED, SPECIAL, Tokenised, bad_row
+from arrowpack.text.tokens.documents import Ids, ids_in_sections
 from arrowpack.text.tokens.engines import Encoded
 from arrowpack.text.tokens.masks import Mask
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.long_text import LongText
 
-SPECIAL, ENDED = "special tokens", "ended"
-"""Notes that count rows with the string of a special token, and texts that got an end token."""
 _EMPTY = Rendered([""], False, False)
-_CANT = "Can't tokenise"
 _ANY_DATE = "2000-01-01"
 
 
-class Tokenised(NamedTuple):
-    table: pa.Table
-    rows: Ints
-    """For each sequence, the row that it is from."""
-    notes: Counter[str]
-    errors: list[RowError]
-    """Of the bad rows. Their sequences are empty."""
+@dataclass
+class _Rows:
+    """A batch on its way to tokens. The first two fields have an entry for each row."""
+
+    texts: list[list[Rendered]]
+    noted: list[list[str]]
+    errors: dict[int, RowError] = field(default_factory=dict)
+    documents: dict[int, dict[str, pa.Array]] = field(default_factory=dict)
+    """The token columns of each long text. It has an empty entry in `texts`."""
+
+    def fail(self, row: int, error: Exception) -> None:
+        cause = error if isinstance(error, BadRowError) else too_deep()
+        self.errors[row] = bad_row(row, *cause.parts)
 
 
 @dataclass(frozen=True)
@@ -88,81 +90,101 @@ class Encoder:
         """What ends a text without a chat template."""
         return self.options.eos_token or self.tokenizer.end_token
 
+    @cached_property
+    def _frame(self) -> Frame:
+        return Frame(self.tokenizer, self.options)
+
     def schema(self, kept: pa.Schema) -> pa.Schema:
         fields = [pa.field("input_ids", pa.list_(pa.int32()))]
         if self.row_format.mask is not None:
             fields.append(pa.field(self.row_format.mask, pa.list_(pa.int8())))
         fields += pa.table(self.row_format.added_columns(0, 0)).schema
-        for field in fields:
-            if field.name in kept.names:
+        for name in (made.name for made in fields):
+            if name in kept.names:
                 raise InvalidValueError(
                     Arg("keep"),
-                    f" names {field.name!r}, but tokenising makes a column of that name.",
+                    f" names {name!r}, but tokenising makes a column of that name.",
                 )
         return pa.schema([*fields, *kept], kept.metadata)
 
     def encode(
-        self, rows: Sequence[Record | None], kept: pa.Table, first_row: int = 0
+        self, records: Sequence[Record | None], kept: pa.Table, first_row: int = 0
     ) -> Tokenised:
         """`kept` has the columns to carry along. `first_row` numbers the rows. None is no row."""
-        by_row, noted, errors = self._texts(rows)
+        rows = self._rendered(records)
         try:
-            encoded, mask = self._tokens(texts := [text for own in by_row for text in own])
+            texts = [text for own in rows.texts for text in own]
+            encoded, mask = self._tokens(texts)
         except (UnicodeError, TypeError):
-            for number, own in enumerate(by_row):
-                if error := _unicode_error(own, number):
-                    errors[number], noted[number] = error, []
-                    by_row[number] = [_EMPTY] * self.row_format.sequences_per_row
-            encoded, mask = self._tokens(texts := [text for own in by_row for text in own])
-        sources = np.repeat(np.arange(len(rows)), np.fromiter(map(len, by_row), np.int64))
-        starts, lengths = self._without_bos(encoded)
-        columns = self._with_bos_and_eos(texts, encoded.ids, mask, starts, lengths)
-        columns += self.row_format.added_columns(first_row, len(rows)).values()
-        if len(texts) > len(rows) and kept.num_columns:
+            self._empty_broken_rows(rows)
+            texts = [text for own in rows.texts for text in own]
+            encoded, mask = self._tokens(texts)
+        sources = np.repeat(np.arange(len(records)), np.fromiter(map(len, rows.texts), np.int64))
+        starts = self._frame.body_starts(encoded)
+        columns = self._frame.columns(texts, encoded, mask, starts)
+        columns += self.row_format.added_columns(first_row, len(records)).values()
+        if len(texts) > len(records) and kept.num_columns:
             kept = kept.take(sources)
         table = pa.Table.from_arrays([*columns, *kept.columns], schema=self.schema(kept.schema))
-        notes = Counter(note for own in noted for note in own)
-        notes[SPECIAL] = len(np.unique(sources[self._has_special(texts, encoded, starts)]))
-        notes[ENDED] = sum(text.needs_end and text.has_special is None for text in texts)
-        return Tokenised(table, sources, +notes, [errors[number] for number in sorted(errors)])
 
-    def _texts(
-        self, rows: Sequence[Record | None]
-    ) -> tuple[list[list[Rendered]], list[list[str]], dict[int, RowError]]:
-        """The texts and the notes of each row, and the errors by row."""
-        noted: list[list[str]] = [[] for _ in rows]
-        errors: dict[int, RowError] = {}
-
-        def fail(number: int, error: Exception) -> None:
-            cause = error if isinstance(error, BadRowError) else too_deep()
-            errors[number], noted[number] = RowError(_CANT, number, ". ", *cause.parts), []
-
-        by_row: list[list[Sample]] = [[] for _ in rows]
-        for number, row in enumerate(rows):
-            try:
-                by_row[number] = [] if row is None else self.reader.samples(row, noted[number])
-            except (BadRowError, RecursionError) as error:
-                fail(number, error)
-        options, chats = self.options, [one for own in by_row for one in own if type(one) is Chat]
-        if chats:
-            renderer = cache_for(self.tokenizer).renderer(
-                options.chat_template, self.date or _ANY_DATE
+        errors = [rows.errors[row] for row in sorted(rows.errors)]
+        found = Tokenised(table, self.row_format, sources, rows.noted, errors)
+        special = self._special_tokens(texts, encoded, starts)
+        by_row = {int(sources[number]): token for number, token in special.items()}
+        if self.options.special_tokens is None:
+            found = found.with_errors(
+                [bad_row(row, *_unclear(token).parts) for row, token in by_row.items()]
             )
-            renders = dict(zip(map(id, chats), renderer.renders(chats, options), strict=True))
-        texts = []
-        for number, samples in enumerate(by_row):
-            found: list[Rendered] = []
+        for row in by_row:
+            rows.noted[row].append(SPECIAL)
+        for row, own in rows.documents.items():
+            found = found.with_sequence(row, own)
+        return found
+
+    def _rendered(self, records: Sequence[Record | None]) -> _Rows:
+        rows = _Rows([], [[] for _ in records])
+        by_row: list[list[Sample]] = [[] for _ in records]
+        for row, record in enumerate(records):
             try:
-                for one in samples:
-                    if isinstance(one, Chat):
-                        found += renderer.texts(one, renders[id(one)], options, noted[number])
-                    else:
-                        found.append(self._text(one))
+                by_row[row] = [] if record is None else self.reader.samples(record, rows.noted[row])
             except (BadRowError, RecursionError) as error:
-                fail(number, error)
-                found = []
-            texts.append(found or [_EMPTY] * self.row_format.sequences_per_row)
-        return texts, noted, errors
+                rows.fail(row, error)
+
+        options = self.options
+        chats = [sample for samples in by_row for sample in samples if type(sample) is Chat]
+        if chats:
+            cache = cache_for(self.tokenizer)
+            renderer = cache.renderer(options.chat_template, self.date or _ANY_DATE)
+            renders = dict(zip(map(id, chats), renderer.renders(chats, options), strict=True))
+        empty = [_EMPTY] * self.row_format.sequences_per_row
+        for row, samples in enumerate(by_row):
+            noted = rows.noted[row]
+            texts: list[Rendered] = []
+            try:
+                for sample in samples:
+                    if isinstance(sample, Chat):
+                        texts += renderer.texts(sample, renders[id(sample)], options, noted)
+                    elif isinstance(sample, Document):
+                        sections = self._sections(sample.text, noted)
+                        mask = self.row_format.mask
+                        rows.documents[row] = self._frame.document_columns(sections, mask)
+                    else:
+                        texts.append(self._text(sample))
+                        if texts[-1].needs_end:
+                            noted.append(ENDED)
+            except (BadRowError, RecursionError) as error:
+                rows.fail(row, error)
+                texts = []
+            rows.texts.append(texts if len(texts) >= len(empty) else empty)
+        return rows
+
+    def _empty_broken_rows(self, rows: _Rows) -> None:
+        for row, texts in enumerate(rows.texts):
+            try:
+                _require_unicode("".join(part for text in texts for part in text.parts))
+            except BadRowError as error:
+                rows.fail(row, error)
+                rows.texts[row] = [_EMPTY] * self.row_format.sequences_per_row
 
     def _text(self, sample: Completion) -> Rendered:
         parts = ["", "".join(sample)] if self.options.train_on == "all" else list(sample)
@@ -173,13 +195,37 @@ class Encoder:
             parts[1] = parts[1][:length]
         return Rendered(parts, True, True)
 
+    def _sections(self, text: LongText, noted: list[str]) -> Iterator[Ids]:
+        """The ids of a long plain text, without its frame."""
+        engine = cache_for(self.tokenizer).masker(self.options.engine).engine
+        as_text = self.options.special_tokens == "text"
+
+        def encode(section: str) -> Ids:
+            _require_unicode(section)
+            return engine.encode([section], as_text).ids
+
+        chunks = text.chunks() if as_text else _without_end(text.chunks(), self.eos_token)
+        for number, ids in enumerate(ids_in_sections(chunks, encode)):
+            if number == 0:
+                ids = ids[self._frame.body_starts(Encoded(ids, np.array([0, len(ids)])))[0] :]
+            special = ids[self._frame.special_places(ids)]
+            if len(special) and self.options.special_tokens is None:
+                raise _unclear(self.tokenizer.auto.convert_ids_to_tokens(int(special[0])))
+            if len(special) and not as_text and SPECIAL not in noted:
+                noted.append(SPECIAL)
+            yield ids
+        noted.append(ENDED)
+
     def _tokens(self, texts: Sequence[Rendered]) -> tuple[Encoded, Mask | None]:
         """The ids and the mask. The special tokens that a template wrote stay special."""
         masker = cache_for(self.tokenizer).masker(self.options.engine)
-        as_text = self.options.special_tokens == "text"
-        quoted_rows = [n for n, one in enumerate(texts) if as_text and one.has_special is not None]
-        if len(quoted_rows) == len(texts):
-            as_text, quoted_rows = False, [n for n in quoted_rows if texts[n].has_special]
+        choice = self.options.special_tokens
+        as_text = choice == "text" and any(text.needs_end and not text.is_chat for text in texts)
+        quoted_rows = [
+            number
+            for number, text in enumerate(texts)
+            if text.is_chat and (as_text or (text.has_special and choice != "control"))
+        ]
         parts = [text.parts for text in texts]
         for number in quoted_rows:
             parts[number] = [""]
@@ -198,89 +244,51 @@ class Encoder:
         encoded = Encoded(np.insert(encoded.ids, at, ids), offsets_of(lengths))
         return encoded, np.insert(mask, at, masks)
 
-    def _without_bos(self, encoded: Encoded) -> tuple[Ints, Ints]:
-        """Each text's range of ids, without the BOS tokens that the tokenizer will add anyway."""
-        starts, stops = encoded.offsets[:-1].copy(), encoded.offsets[1:]
-        rows = np.flatnonzero(starts < stops)
-        while len(rows := rows[np.isin(encoded.ids[starts[rows]], self.tokenizer.frame[0])]):
-            starts[rows] += 1
-            rows = rows[starts[rows] < stops[rows]]
-        return starts, stops - starts
-
-    def _has_special(
+    def _special_tokens(
         self, texts: Sequence[Rendered], encoded: Encoded, starts: Ints
-    ) -> NDArray[np.bool_]:
-        found = np.zeros(len(texts), np.bool_)
+    ) -> dict[int, str]:
+        """The texts in which a string of the data became a special token, and one such token."""
         if self.options.special_tokens == "text":
-            return found
-        special = self.tokenizer.special
-        ids = [number for number in special.values() if number != self.tokenizer.unknown_id]
-        low, high = min(ids, default=0), max(ids, default=-1)
-        at = np.flatnonzero((encoded.ids >= low) & (encoded.ids <= high))
-        at = at[np.isin(encoded.ids[at], ids)]
-        rows = np.searchsorted(encoded.offsets, at, "right") - 1
-        found[rows[at >= starts[rows]]] = True
-        for number, text in enumerate(texts):
-            if text.has_special is not None:
-                found[number] = text.has_special
-        return found
-
-    def _with_bos_and_eos(
-        self,
-        texts: Sequence[Rendered],
-        ids: NDArray[np.int32],
-        mask: Mask | None,
-        starts: Ints,
-        lengths: Ints,
-    ) -> list[pa.Array]:
-        """The token columns, with the start and end tokens around each body."""
-        (first, chat_end), eos = self.tokenizer.frame, self.options.eos_token
-        text_end = chat_end if eos is None else [self.tokenizer.id_of(eos)]
-        last, is_text = (
-            chat_end + text_end,
-            np.array([one.has_special is None for one in texts], bool),
+            return {}
+        found = {}
+        if self.options.special_tokens == "control":
+            found = {number: "" for number, text in enumerate(texts) if text.has_special}
+        places = self._frame.special_places(encoded.ids)
+        numbers = np.searchsorted(encoded.offsets, places, "right") - 1
+        is_chat = np.array([text.is_chat for text in texts], np.bool_)
+        in_data = (places >= starts[numbers]) & ~is_chat[numbers]
+        numbers, firsts = np.unique(numbers[in_data], return_index=True)
+        tokens = self.tokenizer.auto.convert_ids_to_tokens(
+            encoded.ids[places[in_data][firsts]].tolist()
         )
-        needs_end = np.array([text.needs_end for text in texts], np.bool_)
-        is_sequence, ends = (
-            needs_end | (lengths > 0),
-            np.where(is_text, len(text_end), len(chat_end)),
-        )
-        runs = np.stack([len(first) * is_sequence, lengths, ends * needs_end], axis=1)
-        locations = np.full_like(runs, 1 << INDEX_BITS)
-        locations[:, 1] = starts
-        locations[:, 2] += len(first) + len(chat_end) * is_text
-        offsets = offsets_of(runs.sum(axis=1))
-
-        def column(values: NDArray[Any], around: list[int]) -> pa.Array:
-            sources = [values, np.array(around, values.dtype)]
-            array = as_arrow(copy_runs(sources, locations.ravel(), runs.ravel()))
-            return list_array(pa.list_(array.type), offsets, array)
-
-        columns = [column(ids, first + last)]
-        if mask is not None:
-            locations[:, 2] += len(last) * np.array([text.trains_end for text in texts], np.int64)
-            trains_start = int(self.options.train_on == "all")
-            columns.append(
-                column(mask, [trains_start] * len(first) + [0] * len(last) + [1] * len(last))
-            )
-        return columns
+        return found | dict(zip(numbers.tolist(), tokens, strict=True))
 
 
-def _unicode_error(texts: Sequence[Rendered], row: int) -> RowError | None:
+def _unclear(token: str) -> BadRowError:
+    """Outside a message, the text may quote the token, or a chat template may have written it."""
+    return BadRowError(
+        f"Its text holds {token!r}, the string of a special token. Pass ",
+        *(Arg("special_tokens", "text"), " to tokenise such strings as ordinary text, or "),
+        *(Arg("special_tokens", "control"), " to make them those tokens."),
+    )
+
+
+def _without_end(chunks: Iterator[str], eos: str) -> Iterator[str]:
+    """Without a final run of EOS tokens, which may cross the edge of the last chunk."""
+    held = deque[str]()
+    for chunk in chunks:
+        held.append(chunk)
+        if len(held) > 2:
+            yield held.popleft()
+    end = "".join(held)
+    yield end[: length_without_end(end, eos)]
+
+
+def _require_unicode(text: str) -> None:
     try:
-        "".join(part for text in texts for part in text.parts).encode()
+        text.encode()
     except UnicodeEncodeError as error:
-        half = f"U+{ord(error.object[error.start]):X}"
-        after = f". It has {half}, which is half of a surrogate pair. Fix or remove the row."
-        return RowError(_CANT, row, after)
-    return None
-
-
-def warn_of_special_tokens(rows: int, options: TextOptions) -> None:
-    if rows and options.special_tokens is None:
-        warn(
-            f"The text of {rows:,} {'row' if rows == 1 else 'rows'} holds the string of a special "
-            "token, which became that control token. Pass ",
-            *(Arg("special_tokens", "text"), " to tokenise such strings as ordinary text, or "),
-            *(Arg("special_tokens", "control"), " to accept this."),
-        )
+        raise BadRowError(
+            f"It has U+{ord(text[error.start]):X}, which is half of a surrogate pair. Fix or "
+            "remove the row."
+        ) from None

@@ -69,7 +69,7 @@ class TextOptions:
         partial(one_of, choices=get_args(Reasoning)),
         "If the template strips the reasoning of earlier turns: split, drop.",
         TEXT,
-        shown_default="drop, and warn",
+        shown_default="split, where reasoning would be lost",
     )
     eos_token: str | None = option(
         None, _text, "The token that ends plain text.", TEXT, shown_default="the tokenizer's"
@@ -79,7 +79,7 @@ class TextOptions:
         partial(one_of, choices=get_args(SpecialTokens)),
         "What a string such as <|endoftext|> in the data becomes: control, text.",
         TEXT,
-        shown_default="control, and warn",
+        shown_default="text in a message; elsewhere an error",
     )
     keep: tuple[str, ...] = option((), column_names, "Columns to carry along: a,b.", TEXT)
     engine: EngineName = option(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from arrowpack.errors import BadRowError
 
@@ -36,6 +36,8 @@ class Chat(NamedTuple):
     """The row's `chat_template_kwargs`."""
     columns: Mapping[str, Any] = {}
     """Other columns that the template reads, such as `documents`."""
+    side: Literal["chosen", "rejected"] | None = None
+    """Which side of a preference pair it is."""
 
 
 def messages_of(given: Any) -> list[Message]:
@@ -85,10 +87,20 @@ def is_off(turn: Message) -> bool:
     return len(turn) > 2 and any(turn.get(key) == off for key, off in _SWITCHES.items())
 
 
+def is_blank(turn: Message) -> bool:
+    """Whether it has no text, tool call or reasoning."""
+    return not ("".join(texts_of(turn)).strip() or "tool_calls" in turn or reasoning_keys(turn))
+
+
 def reasoning_keys(turn: Message) -> list[str]:
     keys = REASONING_KEYS if len(turn) > 2 or "content" not in turn else ()
     found = [key for key in keys if isinstance(turn.get(key), str) and turn[key].strip()]
     return found if turn["role"] == "assistant" else []
+
+
+def switches_on(key: str, value: Any) -> bool:
+    """Whether this key of a turn asks for the turn to be trained."""
+    return key in _SWITCHES and value != _SWITCHES[key]
 
 
 def other_keys(turn: Message) -> list[str]:

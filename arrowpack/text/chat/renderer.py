@@ -12,9 +12,10 @@ from arrowpack import notes
 from arrowpack.errors import Arg, BadRowError, InvalidValueError
 from arrowpack.text import sentinels
 from arrowpack.text.chat.calls import ANOTHER_TEMPLATE
-from arrowpack.text.chat.messages import Chat, is_off, other_keys, strings_in, with_strings
+from arrowpack.text.chat.messages import Chat, is_blank, is_off, strings_in, with_strings
 from arrowpack.text.chat.template import PROBE_TOOLS, Template, variables_of
 from arrowpack.text.chat.turns import Split, TurnFinder
+from arrowpack.text.chat.unread import require_known_arguments, without_metadata
 from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.masks import Parts
 from arrowpack.text.tokens.tokenizer import Tokenizer
@@ -29,8 +30,9 @@ class Rendered(NamedTuple):
     needs_end: bool
     """Whether the tokenizer's end token is added."""
     trains_end: bool
-    has_special: bool | None = None
-    """For a chat, whether its data holds the string of a special token. None for other text."""
+    is_chat: bool = False
+    has_special: bool = False
+    """For a chat, whether its data holds the string of a special token."""
 
 
 def sources_of(tokenizer: Tokenizer, given: str | None) -> list[str]:
@@ -86,9 +88,13 @@ class ChatRenderer:
     def texts(
         self, chat: Chat, render: str | None, options: TextOptions, noted: list[str]
     ) -> list[Rendered]:
-        """The sequences of a chat. What is left out is added to `noted`."""
+        """The sequences of a chat; none if it is empty or switched off. It adds to `noted`."""
         if not chat.messages:
-            return [Rendered([""], False, False, False)]
+            return []
+        trained = _trained_turns(chat, options.train_on)
+        if not any(trained) and any(map(is_off, chat.messages[chat.prompt_turns :])):
+            noted.append(notes.SWITCHED_OFF)
+            return []
         special, inputs = self._tokenizer.special_pattern, [chat.messages, chat.tools, chat.columns]
         data = "\n".join(strings_in(inputs))
         if not data.isascii() and (found := sentinels.ANY.search(data)):
@@ -96,32 +102,49 @@ class ChatRenderer:
                 f"The chat has the Unicode noncharacter U+{ord(found[0]):X}. Remove it."
             )
         has_special = bool(special.search(data))
-        if has_special and options.special_tokens == "text":
+        if has_special and options.special_tokens != "control":
             messages, tools, columns = with_strings(
                 inputs, lambda text: sentinels.broken(text, special, sentinels.QUOTE)
             )
             chat, render = chat._replace(messages=messages, tools=tools, columns=columns), None
         arguments = {**(options.chat_template_kwargs or {}), **chat.arguments}
-        noted += (
-            notes.note(notes.ARGUMENT, name) for name in arguments if name not in self._variables
-        )
+        require_known_arguments(arguments, self._variables)
         finder = self._finder_for(bool(chat.tools), arguments)
         render = finder.template.text(chat) if render is None else render
+        chat = without_metadata(finder.template, chat, trained, render, noted)
+        _require_answers(chat, trained)
 
-        trained = _trained_turns(chat, options.train_on)
-        chat = _without_unread(finder.template, chat, render, noted)
-        spans = [(chat, trained, render)]
-        if options.reasoning == "split" and any(trained):
-            spans = list(self._spans(finder, chat, trained, render, noted))
         texts, stripped = [], set[int]()
-        for number, (part, own, text) in enumerate(spans):
-            split = _split(finder, part, own, text, options.train_on)
-            texts.append(self._ended(finder, split.parts, own[-1], has_special and not number))
+        for own, split in self._sequences(finder, chat, trained, render, options, noted):
+            texts.append(self._ended(finder, split.parts, own[-1], has_special))
             stripped |= {turn for turn in split.stripped if own[turn] or not trained[turn]}
-        noted += [notes.ACCEPTED_REASONING if options.reasoning else notes.REASONING] * len(
-            stripped
-        )
+        noted += [notes.DROPPED_REASONING] * len(stripped)
+        if len(texts) > 1:
+            noted.append(notes.SPLIT_CHATS)
         return texts
+
+    def _sequences(
+        self,
+        finder: TurnFinder,
+        chat: Chat,
+        trained: list[bool],
+        render: str,
+        options: TextOptions,
+        noted: list[str],
+    ) -> Iterator[tuple[list[bool], Split]]:
+        """The trained turns and the parts of each sequence."""
+        if options.reasoning != "split":
+            whole = _split(finder, chat, trained, render, options.train_on)
+            is_lost = any(trained[turn] for turn in whole.stripped)
+            can_split = chat.side is None and options.train_on != "all"
+            if options.reasoning == "drop" or not (is_lost and can_split):
+                _require_reasoning(chat, trained, whole, options)
+                yield trained, whole
+                return
+        for part, own, text in self._spans(finder, chat, trained, render, noted):
+            split = _split(finder, part, own, text, options.train_on)
+            _require_reasoning(part, own, split, options, is_last=not any(trained[len(own) :]))
+            yield own, split
 
     def _spans(
         self, finder: TurnFinder, chat: Chat, trained: list[bool], render: str, noted: list[str]
@@ -160,29 +183,42 @@ class ChatRenderer:
         parts = _without_extra_end(parts, eos, needs_end)
         if trains_end and len(parts) % 2 and len(parts) > 1 and parts[-1].strip() == eos:
             parts[-2:] = [parts[-2] + parts[-1]]  # Phi-3 ends the chat with an EOS of its own
-        return Rendered(parts, needs_end, trains_end, has_special)
+        return Rendered(parts, needs_end, trains_end, True, has_special)
 
 
 def _split(finder: TurnFinder, chat: Chat, trained: list[bool], render: str, on: str) -> Split:
     """The parts are alternately untrained and trained."""
     if on == "all":  # the untrained turns are found instead
         parts, stripped, _ = finder.split(chat, [not one for one in trained], render)
-        split = Split(["", *parts], stripped)
-    else:
-        split = finder.split(chat, trained, render)
-    if split.stripped or split.outside:
-        answers = [n for n, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
-        last = max((number for number in answers if trained[number]), default=None)
-        if last in split.stripped or last in split.outside:
-            is_earlier = last != len(trained) - 1
-            raise BadRowError(
-                f"The chat template leaves out the reasoning of turn {last}, the last one that is "
-                "trained, or doesn't train it. ",
-                *(("Pass ", Arg("reasoning", "split"), ". ") if is_earlier else ()),
-                "Remove the reasoning, set the template's arguments, or ",
-                *ANOTHER_TEMPLATE,
-            )
-    return split
+        return Split(["", *parts], stripped)
+    return finder.split(chat, trained, render)
+
+
+def _require_reasoning(
+    chat: Chat, trained: list[bool], split: Split, options: TextOptions, is_last: bool = True
+) -> None:
+    """Only `reasoning="drop"` may lose any, and never that of the row's last trained turn."""
+    if not (split.stripped or split.outside):
+        return
+    answers = [n for n, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
+    last = max((number for number in answers if trained[number]), default=None)
+    if last in split.outside or (is_last and last in split.stripped):
+        is_earlier = last != len(trained) - 1
+        raise BadRowError(
+            f"The chat template leaves out the reasoning of turn {last}, the last one that is "
+            "trained, or doesn't train it. ",
+            *(("Pass ", Arg("reasoning", "split"), ". ") if is_earlier else ()),
+            "Remove the reasoning, set the template's arguments, or ",
+            *ANOTHER_TEMPLATE,
+        )
+    lost = [turn for turn in split.stripped if trained[turn]]
+    if lost and options.reasoning != "drop":
+        raise BadRowError(
+            f"The chat template leaves out the reasoning of turn {lost[0]}. To train that turn "
+            "without it, pass ",
+            Arg("reasoning", "drop"),
+            ".",
+        )
 
 
 def _trained_turns(chat: Chat, train_on: str) -> list[bool]:
@@ -196,34 +232,17 @@ def _trained_turns(chat: Chat, train_on: str) -> list[bool]:
     ]
 
 
-def _without_unread(template: Template, chat: Chat, render: str, noted: list[str]) -> Chat:
-    """Note the roles, keys and columns that make no difference to the render."""
-    keys = []
-    for turn in chat.messages:
-        if not template.knows_role(turn["role"]):
-            noted.append(notes.note(notes.ROLE, turn["role"]))
-        if len(turn) > 2:
-            keys += other_keys(turn)
-    for name in chat.columns:
-        others = {key: value for key, value in chat.columns.items() if key != name}
-        if template.try_text(chat._replace(columns=others)) == render:
-            noted.append(notes.note(notes.COLUMN, name))
-    if not keys:
-        return chat
-
-    def without(names: set[str]) -> Chat:
-        dropped = [names.intersection(other_keys(turn)) for turn in chat.messages]
-        turns = zip(chat.messages, dropped, strict=True)
-        return chat._replace(
-            messages=[{key: turn[key] for key in turn if key not in own} for turn, own in turns]
-        )
-
-    unread = set(keys)
-    if template.try_text(plain := without(unread)) != render:
-        plain = chat
-        unread = {key for key in unread if template.try_text(without({key})) == render}
-    noted += (notes.note(notes.TURN_KEY, key) for key in keys if key in unread)
-    return chat if template.has_marks else plain  # a key might move the marks
+def _require_answers(chat: Chat, trained: list[bool]) -> None:
+    if not any(trained):
+        raise BadRowError("It has no assistant turn to train. Add the answer, or remove the row.")
+    if chat.side == "rejected":  # an empty answer is a fair one to reject
+        return
+    for number, turn in enumerate(chat.messages):
+        if trained[number] and turn["role"] == "assistant" and is_blank(turn):
+            raise BadRowError(
+                f"Its turn {number} is an empty answer, which would teach the model to stop at "
+                "once. Fill or remove the row."
+            )
 
 
 def _without_extra_end(parts: Parts, eos: str, needs_end: bool) -> Parts:

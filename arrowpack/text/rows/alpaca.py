@@ -14,7 +14,7 @@ class Alpaca(RowFormat):
         return "input", "history", *super().optional
 
     def read(self, row: Row) -> list[Sample]:
-        self.required_values(row)
+        row.take_all(self.required)
         return [chat_of(row, alpaca_prompt(row), turns_of(text_of(row, "output"), "assistant"))]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,11 @@ import pyarrow as pa
 from arrowpack.errors import BadRowError
 from arrowpack.text.chat.messages import Chat, Message, messages_of, tools_of
 from arrowpack.text.options import TextOptions
+from arrowpack.util.long_text import LongText
 
 _TOOLS, _SYSTEM = ("tools", "functions"), ("system", "system_prompt")
+_STARTS_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
 
 
 class Completion(NamedTuple):
@@ -21,8 +25,14 @@ class Completion(NamedTuple):
     completion: str
 
 
+class Document(NamedTuple):
+    """Plain text that is tokenised in sections."""
+
+    text: LongText
+
+
 Record = Mapping[str, Any]
-Sample = Completion | Chat
+Sample = Completion | Chat | Document
 """What one sequence is tokenised from."""
 
 
@@ -42,7 +52,13 @@ class Row:
             if (value := self.values.get(name)) or name in self.unread:
                 self.unread.discard(name)
                 break
-        return value
+        return str(value) if isinstance(value, LongText) else value
+
+    def take_all(self, names: Sequence[str]) -> list[Any]:
+        for name in names:
+            if self.values.get(name) is None:
+                raise BadRowError(f"Column {name!r} is null. Fill or remove the row.")
+        return [self.take(name) for name in names]
 
 
 @dataclass(frozen=True)
@@ -57,8 +73,6 @@ class RowFormat(ABC):
     sequences_per_row: ClassVar[int] = 1
     group_by: ClassVar[str | None] = None
     """The added column that keeps the sequences of a row in one pack."""
-    overflow: ClassVar[str | None] = None
-    """What `prepare` does by default with a sequence that is too long."""
 
     options: TextOptions
 
@@ -94,12 +108,6 @@ class RowFormat(ABC):
     def read(self, row: Row) -> list[Sample]:
         """One sample for each sequence of a row."""
 
-    def required_values(self, row: Row) -> list[Any]:
-        for name in self.required:
-            if row.values.get(name) is None:
-                raise BadRowError(f"Column {name!r} is null. Fill or remove the row.")
-        return [row.take(name) for name in self.required]
-
 
 def text_of(row: Row, *names: str) -> str:
     """A null or missing value is empty."""
@@ -109,6 +117,12 @@ def text_of(row: Row, *names: str) -> str:
     return value or ""
 
 
+def text_or_messages(value: Any) -> Any:
+    """Parse a text that is a list of messages. A spreadsheet has no other way to hold one."""
+    is_chat = isinstance(value, str) and _STARTS_LIST.match(value) and _ROLE.search(value)
+    return messages_of(value) if is_chat else value
+
+
 def turns_of(value: Any, role: str) -> list[Message]:
     """From messages, or from a text, which is one turn with this role."""
     return [{"role": role, "content": value}] if isinstance(value, str) else messages_of(value)
@@ -116,6 +130,11 @@ def turns_of(value: Any, role: str) -> list[Message]:
 
 def chat_of(row: Row, prompt: list[Message], rest: list[Message]) -> Chat:
     """A chat of these turns, with the row's system prompt and tools."""
+    if prompt and rest and prompt[-1]["role"] == "user" and rest[0]["role"] in ("system", "user"):
+        raise BadRowError(
+            f"Its prompt ends with a user turn, and a {rest[0]['role']} turn follows in the place "
+            "of the answer. If that repeats the prompt, remove one of the two."
+        )
     messages = prompt + rest
     if messages and messages[0]["role"] != "system" and (system := text_of(row, *_SYSTEM)):
         messages = turns_of(system, "system") + messages

@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 
 from arrowpack.columns.schema import require_column
-from arrowpack.text.rows.base import Completion, Row, RowFormat, Sample, chat_of, turns_of
+from arrowpack.text.rows.base import (
+    Completion,
+    Row,
+    RowFormat,
+    Sample,
+    chat_of,
+    text_or_messages,
+    turns_of,
+)
 
 
 class Completions(RowFormat):
@@ -19,7 +27,7 @@ class Completions(RowFormat):
             require_column(present, name, option)
 
     def read(self, row: Row) -> list[Sample]:
-        prompt, completion = self.required_values(row)
+        prompt, completion = map(text_or_messages, row.take_all(self.required))
         if isinstance(prompt, str) and isinstance(completion, str):
             return [Completion(prompt, completion)]
         return [chat_of(row, turns_of(prompt, "user"), turns_of(completion, "assistant"))]

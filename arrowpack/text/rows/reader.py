@@ -1,4 +1,4 @@
-"""Reading rows of several formats, and noting what is left of each row."""
+"""Reading rows of several formats, and refusing a row of which a part is left."""
 
 from __future__ import annotations
 
@@ -9,21 +9,23 @@ from functools import cached_property
 from arrowpack import notes
 from arrowpack.columns.schema import require_column
 from arrowpack.errors import Arg, BadRowError, InvalidValueError, NewerFormatError
-from arrowpack.text.chat.messages import Chat, arguments_of, strings_in
+from arrowpack.text.chat.messages import Chat, arguments_of
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows import FORMATS
-from arrowpack.text.rows.base import Completion, Record, Row, RowFormat, Sample
+from arrowpack.text.rows.base import Record, Row, RowFormat, Sample
+from arrowpack.text.rows.unread import (
+    SAMPLE_COLUMNS,
+    WEIGHT,
+    first_unread,
+    is_switched_off,
+    require_answer,
+)
 
 FORMAT = "format"
 """The kind of note that counts a row's format."""
-_ARGUMENTS = "chat_template_kwargs"
-_READ_ELSEWHERE = (
-    *("prompts", "completions", "query", "question", "context", "response", "answer", "documents"),
-    *("conversation", "segments", "image", "images", "videos", "audios", "label", "kto_tag"),
-    *("rejected_response", "rejected_messages", "preferred_output", "non_preferred_output"),
-    *("margin", "loss_scale"),
-)
-"""Columns that TRL, axolotl, LLaMA-Factory, ms-swift or OpenAI read as part of a sample."""
+ARGUMENTS = "chat_template_kwargs"
+_OTHER_SAMPLES = {name for kind in FORMATS for name in kind(TextOptions()).required}
+"""Naming the columns of one format leaves these out."""
 
 
 def detect_formats(
@@ -58,8 +60,7 @@ def no_format(present: Sequence[str]) -> InvalidValueError:
     return InvalidValueError(
         f"The rows have the columns {list(present)!s:.500}. Say which hold the text, with ",
         *(Arg("text_column"), ", ", Arg("prompt_column"), " and ", Arg("completion_column")),
-        *(", or ", Arg("messages_column"), ". A CSV file must start with its header, and have "),
-        "commas between its cells; a TSV file tabs.",
+        *(", or ", Arg("messages_column"), ". A CSV file needs a header row."),
     )
 
 
@@ -91,15 +92,24 @@ class RowReader:
         return {name for one in self.formats for name in one.columns}
 
     @cached_property
-    def _others(self) -> list[RowFormat]:
-        """The formats that a row might also fit, unless the user has chosen."""
-        has_chosen = self.options.named_columns() and len(self.formats) == 1
-        return [] if has_chosen else [one(self.options) for one in FORMATS]
+    def _watched(self) -> set[str]:
+        """The names, in lower case, of the columns that must not be left unread."""
+        formats = [row_format(self.options) for row_format in FORMATS]
+        names = SAMPLE_COLUMNS.union(*(row_format.columns for row_format in formats))
+        if self.formats[0].mask is not None:
+            return names
+        # A class says nothing about plain text. With a named column, neither does anything else.
+        return set() if self.options.named_columns() else names - {"label"}
 
     @cached_property
     def _chosen_first(self) -> list[RowFormat]:
+        return sorted(self.formats, key=lambda row_format: row_format is not self._named_format)
+
+    @cached_property
+    def _named_format(self) -> RowFormat | None:
+        """The one whose columns the user has named."""
         named = self.options.named_columns().keys()
-        return sorted(self.formats, key=lambda one: named.isdisjoint(one.column_options))
+        return next((own for own in self.formats if not named.isdisjoint(own.column_options)), None)
 
     @cached_property
     def _template_columns(self) -> list[str]:
@@ -108,17 +118,18 @@ class RowReader:
 
     @cached_property
     def _read(self) -> set[str]:
-        for_chats = [_ARGUMENTS, *self._template_columns] if self.formats[0].mask else []
-        return {*self._own_columns, *for_chats}
+        for_chats = [ARGUMENTS, *self._template_columns] if self.formats[0].mask else []
+        return {*self._own_columns, *for_chats, WEIGHT}
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
-        """Those that are read, and those that would be worth a warning."""
-        watched = {*_READ_ELSEWHERE, *(name for one in self._others for name in one.columns)}
-        if self.formats[0].mask is None:  # a class label says nothing about plain text
-            watched = watched - {"label"} if self._others else set()
-        wanted = self._read | watched - {*self.options.keep}
-        return tuple(name for name in self.present if name in wanted)
+        """Those that are read, and those that are checked."""
+        return tuple(
+            name
+            for name in self.present
+            if name in self._read
+            or (name.strip().lower() in self._watched and name not in self.options.keep)
+        )
 
     @property
     def unread(self) -> list[str]:
@@ -129,53 +140,63 @@ class RowReader:
         return any(one.fits(names) for one in self.formats)
 
     def samples(self, record: Record, noted: list[str]) -> list[Sample]:
-        """The samples of a row. Its format, and what is left of it, are added to `noted`."""
+        """The samples of a row; none if it is empty or switched off. Its format is noted."""
         row = Row(record)
-        for found in self._chosen_first:
-            if found.holds(row):
-                samples = found.read(row)
-                noted.append(f"{FORMAT}: {found.name}")
+        if WEIGHT in row.unread and is_switched_off(row):
+            noted.append(notes.SWITCHED_OFF)
+            return []
+        samples: list[Sample] = []
+        for row_format in self._chosen_first:
+            if row_format.holds(row):
+                samples = row_format.read(row)
+                noted.append(f"{FORMAT}: {row_format.name}")
+                if row.unread and row_format is self._named_format:
+                    row.unread -= _OTHER_SAMPLES
                 break
         else:
-            samples = self._without_sample(row)
-        if row.unread and isinstance(samples[0], Chat):
+            self._require_empty(row)
+        if samples and self.options.train_on != "all":
+            require_answer(samples[0])  # an empty answer is a fair one to reject
+        if row.unread and samples and isinstance(samples[0], Chat):
             samples = self._with_template_inputs(row, samples)
         if row.unread:
-            self._note_rest(row, found, samples, noted)
+            self._require_all_read(row, samples)
         return samples
 
-    def _without_sample(self, row: Row) -> list[Sample]:
-        for one in self.formats:
-            if one.sequences_per_row > 1 and not one.fits(row.values):
+    def _require_empty(self, row: Row) -> None:
+        """For a row that has no sample in any format."""
+        for row_format in self.formats:
+            is_pairs = row_format.sequences_per_row > 1
+            if is_pairs and not all(name in row.values for name in row_format.required):
                 raise BadRowError("It is no pair, and pairs need a job of their own. Remove it.")
-            if one.sequences_per_row > 1 or not row.unread.isdisjoint(one.required):
-                one.required_values(row)
+            if is_pairs or not row.unread.isdisjoint(row_format.required):
+                row.take_all(row_format.required)
         if not self.fits(row.values):
             missing = next(name for name in self.formats[0].required if name not in row.values)
             raise BadRowError(f"It has no column {missing!r}, and no other sample. Fix the row.")
-        return [Completion("", "")]
 
     def _with_template_inputs(self, row: Row, chats: list[Sample]) -> list[Sample]:
         """A switch among the columns is an argument, since it can change how a turn starts."""
         given = {name: row.take(name) for name in self._template_columns if name in row.unread}
         arguments = {name: value for name, value in given.items() if isinstance(value, bool)}
         columns = {name: value for name, value in given.items() if name not in arguments}
-        arguments |= arguments_of(row.take(_ARGUMENTS))
+        arguments |= arguments_of(row.take(ARGUMENTS))
         return [
             one._replace(arguments=arguments, columns=columns) if isinstance(one, Chat) else one
             for one in chats
         ]
 
-    def _note_rest(
-        self, row: Row, used: RowFormat, samples: list[Sample], noted: list[str]
-    ) -> None:
+    def _require_all_read(self, row: Row, samples: list[Sample]) -> None:
         row.unread -= {*self.options.keep}
-        for other in self._others:
-            if other.name != used.name and other.holds(row) and other.fits(row.values):
-                noted.append(notes.note(notes.FORMATS, f"{used.name} and {other.name}"))
-                row.unread -= {*other.required}
-        text = "\n".join(strings_in([[*one] for one in samples])) if row.unread else ""
-        for name in row.unread:
-            value = row.values[name]
-            if not (isinstance(value, str) and value.strip() in text):  # else it is only a copy
-                noted.append(notes.note(notes.COLUMN, name))
+        name = first_unread(row, samples)
+        if name is not None:
+            read = [column for column in self.present if column in self._read - row.unread]
+            raise BadRowError(
+                f"Column {name!r} may hold a part of the sample, a second sample or a weight, and "
+                "it isn't read. Move its content into the sample. Or name the columns to read, as "
+                "in ",
+                Arg("columns", read),
+                ". To carry it along, pass ",
+                Arg("keep", [name]),
+                ".",
+            )

@@ -6,10 +6,10 @@ Neither adds the tokenizer's own start and end tokens.
 from __future__ import annotations
 
 import importlib.util
-import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -18,13 +18,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrowpack.errors import Arg, InvalidValueError, UnusableOutputError, import_extra
+from arrowpack.text.tokens.documents import ids_in_sections
 from arrowpack.text.tokens.tokenizer import HARD_STRINGS, Tokenizer
 from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.long_text import CHUNK, LongText
 from arrowpack.util.threads import allow_stop
 
-_CHARACTERS_PER_CALL = 1 << 19  # tokenizers takes about 170 bytes of memory per character
-_CONTEXT = 1000  # characters on each side of a place where a long text may be cut
-_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)|(?<=\S)\n(?=\S)")
 _CHECKED_SHARE, _MIN_CHECKED = 1 / 1000, 200  # of the characters in a batch
 
 
@@ -71,31 +70,28 @@ class Engine:
 
     def encode(self, texts: Sequence[str], as_text: bool) -> Encoded:
         """With `as_text`, the strings of special tokens become ordinary tokens."""
-        cut = [list(self.sections(text, as_text)) for text in texts]
-        sections = list(chain.from_iterable(cut))
-        calls = np.cumsum([0, *map(len, sections)])[:-1] // _CHARACTERS_PER_CALL
-        edges = np.append(np.flatnonzero(np.diff(calls, prepend=-1)), len(sections))
-        ids, offsets = Encoded.joined(
-            [
-                Encoded.of(self.call(sections[start:stop], as_text)["input_ids"])
-                for start, stop in pairwise(edges)
-            ]
-        )
-        return Encoded(ids, offsets[offsets_of(np.fromiter(map(len, cut), np.int64, len(cut)))])
+        calls = np.cumsum([0, *map(len, texts)])[:-1] // CHUNK
+        edges = np.append(np.flatnonzero(np.diff(calls, prepend=-1)), len(texts))
+        parts = []
+        for start, stop in pairwise(edges):
+            *short, last = texts[start:stop]  # only the last of a call can be long
+            if len(last) <= CHUNK:
+                short.append(last)
+            if short:
+                parts.append(self._in_one_call(short, as_text))
+            if len(last) > CHUNK:
+                parts.append(_in_sections(last, partial(self._in_one_call, as_text=as_text)))
+        return Encoded.joined(parts)
 
-    def sections(self, text: str, as_text: bool) -> Iterator[str]:
-        """Cut a long text between words, where the cut changes no id in the text around it."""
-        start, at = 0, _CHARACTERS_PER_CALL
-        while len(text) > at and (found := _BETWEEN_WORDS.search(text, at)):
-            at = found.start()
-            left, right = text[max(at - _CONTEXT, start) : at], text[at : at + _CONTEXT]
-            first, second, both = self.call([left, right, left + right], as_text)["input_ids"]
-            if first + second == both:
-                yield text[start:at]
-                start, at = at, at + _CHARACTERS_PER_CALL
-            else:
-                at += _CHARACTERS_PER_CALL // 16
-        yield text[start:]
+    def _in_one_call(self, texts: Sequence[str], as_text: bool) -> Encoded:
+        """tokenizers takes about 170 bytes of memory for each character of a call."""
+        return Encoded.of(self.call(texts, as_text)["input_ids"])
+
+
+def _in_sections(text: str, encode: Callable[[list[str]], Encoded]) -> Encoded:
+    sections = ids_in_sections(LongText.of(text).chunks(), lambda section: encode([section]).ids)
+    ids = np.concatenate(list(sections))
+    return Encoded(ids, np.array([0, len(ids)]))
 
 
 class FastEngine(Engine):
@@ -134,18 +130,28 @@ class FastEngine(Engine):
 
     def _encode(self, texts: Sequence[str], as_text: bool) -> Encoded:
         try:
-            ids, offsets = self._fast.encode_batch_flat(list(texts), False, as_text)
+            return self._encode_fast(texts, as_text)
         except UnicodeError:
             raise
         except ValueError:
             # It refuses a byte that has no token, for example. Find those texts by halving.
             if len(texts) == 1:
-                if len(sections := list(self.sections(texts[0], as_text))) == 1:
-                    return super().encode(texts, as_text)
-                ids = self._encode(sections, as_text).ids
-                return Encoded(ids, np.array([0, len(ids)]))
+                return self._encode_refused(texts[0], as_text)
             halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
             return Encoded.joined([self._encode(half, as_text) for half in halves])
+
+    def _encode_refused(self, text: str, as_text: bool) -> Encoded:
+        """Leave to transformers only the sections that fastokens refuses."""
+
+        def encode_section(texts: list[str]) -> Encoded:
+            with suppress(ValueError):
+                return self._encode_fast(texts, as_text)
+            return self._in_one_call(texts, as_text)
+
+        return _in_sections(text, encode_section)
+
+    def _encode_fast(self, texts: Sequence[str], as_text: bool) -> Encoded:
+        ids, offsets = self._fast.encode_batch_flat(list(texts), False, as_text)
         return Encoded(np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64).copy())
 
     def _compare(self, text: str, ids: NDArray[np.int32], as_text: bool) -> None:

@@ -7,7 +7,7 @@ with the text. Where that fails, as under a normalizer that changes the text, tr
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
@@ -21,6 +21,7 @@ from arrowpack.text.sentinels import BREAK, QUOTE
 from arrowpack.text.tokens.engines import Encoded, Engine
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.jit import kernel, unsigned
+from arrowpack.util.long_text import CHUNK
 
 Parts = list[str]
 """A text, cut into parts that are alternately untrained and trained. The first is untrained."""
@@ -28,6 +29,8 @@ Mask = NDArray[np.int8]
 Bytes = NDArray[np.uint8]
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_CONTEXT = 1000  # characters on each side of a place where a long text may be cut
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)|(?<=\S)\n(?=\S)")
 
 
 class Masker:
@@ -70,7 +73,7 @@ class Masker:
     def _mask_from_offsets(self, parts: Parts, ids: NDArray[np.int32], as_text: bool) -> Mask:
         text = "".join(parts)
         if self._tokenizer.definition is not None:
-            if len(sections := list(self.engine.sections(text, as_text))) > 1:
+            if len(sections := list(_sections(text, self.engine, as_text))) > 1:
                 # Offsets take much memory, and usually only one section needs them.
                 encoded = self.engine.encode(sections, as_text)
                 if np.array_equal(encoded.ids, ids):
@@ -125,6 +128,21 @@ class Masker:
         for number, token in special.items():
             real_ids[backend.token_to_id(BREAK + token.content)] = number
         return backend, real_ids
+
+
+def _sections(text: str, engine: Engine, as_text: bool) -> Iterator[str]:
+    """Cut a long text between words, where the cut changes no id in the text around it."""
+    start, at = 0, CHUNK
+    while len(text) > at and (found := _BETWEEN_WORDS.search(text, at)):
+        at = found.start()
+        left, right = text[max(at - _CONTEXT, start) : at], text[at : at + _CONTEXT]
+        first, second, both = engine.call([left, right, left + right], as_text)["input_ids"]
+        if first + second == both:
+            yield text[start:at]
+            start, at = at, at + CHUNK
+        else:
+            at += CHUNK // 16
+    yield text[start:]
 
 
 def _cut(parts: Parts, sections: Sequence[str]) -> list[Parts]:

@@ -16,7 +16,14 @@ from typing import Any
 
 import msgspec
 
-from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, import_extra, suggest
+from arrowpack.errors import (
+    Arg,
+    InvalidTypeError,
+    InvalidValueError,
+    import_extra,
+    require_version,
+    suggest,
+)
 
 _MANY_TOKENS = 10_000
 HARD_STRINGS = (
@@ -52,6 +59,9 @@ class Tokenizer:
         cls, given: Any, revision: str | None = None, trust_remote_code: bool = False
     ) -> Tokenizer:
         """From a name on the Hugging Face Hub, a folder, or a transformers tokenizer."""
+        import_extra("transformers", "text")
+        why = "reasoning keys and some tokenizers' spaces are lost"
+        require_version("Tokenising", "transformers", ">=5.16", why)
         auto, is_named = given, isinstance(given, str | os.PathLike)
         if is_named:
             loader = import_extra("transformers", "text").AutoTokenizer

@@ -1,0 +1,107 @@
+"""The parts of a chat that make no difference to its render. Only metadata may be such a part."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from arrowpack import notes
+from arrowpack.errors import Arg, BadRowError
+from arrowpack.text.chat.calls import ANOTHER_TEMPLATE
+from arrowpack.text.chat.messages import REASONING_KEYS, Chat, other_keys, strings_in, switches_on
+from arrowpack.text.chat.template import Template
+
+_CONTENT_KEY = re.compile(
+    "(text|value|content|context|document|thought|analysis|rationale|refusal|image|video|audio"
+    f"|tool|function|function_call|loss_scale|{'|'.join(REASONING_KEYS)})s?",
+    re.IGNORECASE,
+)
+_METADATA_KEY = re.compile("(?<![a-z])(id|source|meta|url|time|date|header)", re.IGNORECASE)
+_WORDS_OF_PROSE = 5
+
+
+def require_known_arguments(arguments: Iterable[str], variables: Collection[str]) -> None:
+    for name in arguments:
+        if name not in variables:
+            raise BadRowError(
+                *("The chat template doesn't read ", Arg("chat_template_kwargs")),
+                f" {name!r}. It reads {sorted(variables) or 'none'}. Correct or remove the name.",
+            )
+
+
+def without_metadata(
+    template: Template, chat: Chat, trained: list[bool], render: str, noted: list[str]
+) -> Chat:
+    """The chat without the keys that the template ignores. Those are added to `noted`."""
+    keys: list[str] = []
+    for number, turn in enumerate(chat.messages):
+        if not trained[number] and not template.knows_role(turn["role"]):
+            raise BadRowError(
+                f"The chat template doesn't know the role {turn['role']!r:.80} of turn {number}, "
+                "so it can't tell whether to train it. Use system, user, assistant or tool, or ",
+                *ANOTHER_TEMPLATE,
+            )
+        if len(turn) > 2:
+            keys += other_keys(turn)
+    _require_columns_read(template, chat, render)
+    if not keys:
+        return chat
+
+    unread = set(keys)
+    plain = _without_keys(chat, unread)
+    if template.try_text(plain) != render:
+        plain = chat
+        unread = {key for key in unread if template.try_text(_without_keys(chat, {key})) == render}
+    for number, turn in enumerate(chat.messages):
+        for key in sorted(unread.intersection(other_keys(turn))):
+            _require_metadata(key, turn[key], number, trained[number])
+            noted.append(notes.note(notes.TURN_KEY, key))
+    return chat if template.has_marks else plain  # a key might move the marks
+
+
+def _require_columns_read(template: Template, chat: Chat, render: str) -> None:
+    """A number or a word may be a setting that has its default value."""
+    for name in chat.columns:
+        others = {key: value for key, value in chat.columns.items() if key != name}
+        if (
+            _may_be_content(name, chat.columns[name])
+            and template.try_text(chat._replace(columns=others)) == render
+        ):
+            raise BadRowError(
+                f"The chat template leaves out the column {name!r}. Move its content into the "
+                "messages, or leave it out with ",
+                Arg("columns", ...),
+                ".",
+            )
+
+
+def _without_keys(chat: Chat, names: set[str]) -> Chat:
+    messages = []
+    for turn in chat.messages:
+        dropped = names.intersection(other_keys(turn))
+        messages.append({key: value for key, value in turn.items() if key not in dropped})
+    return chat._replace(messages=messages)
+
+
+def _require_metadata(key: str, value: Any, number: int, is_trained: bool) -> None:
+    if switches_on(key, value) and not is_trained:
+        raise BadRowError(
+            f"The key {key!r} asks to train turn {number}, which is not the assistant's. Remove "
+            "the key, or pass ",
+            Arg("train_on", "all"),
+            ".",
+        )
+    if _may_be_content(key, value):
+        raise BadRowError(
+            f"The key {key!r} of turn {number} may hold a part of the sample, and the chat "
+            "template doesn't read it. Move it into the content or into 'metadata', or ",
+            *ANOTHER_TEMPLATE,
+        )
+
+
+def _may_be_content(key: str, value: Any) -> bool:
+    if _CONTENT_KEY.fullmatch(key):
+        return True
+    is_prose = any(len(text.split()) >= _WORDS_OF_PROSE for text in strings_in([value]))
+    return is_prose and not _METADATA_KEY.search(key)

@@ -1,0 +1,65 @@
+"""`Tokenised`: what the encoder makes of a batch of rows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from arrowpack.errors import Arg, RowError
+from arrowpack.text.rows.base import RowFormat
+from arrowpack.util.arrays import Ints
+
+SPECIAL, ENDED = "special tokens", "ended"
+"""Notes that count rows with a special token in their text, and texts that got an end token."""
+
+
+def bad_row(row: int, *cause: str | Arg) -> RowError:
+    return RowError("Can't tokenise", row, ". ", *cause)
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    table: pa.Table
+    row_format: RowFormat
+    rows: Ints
+    """For each sequence, the row that it is from."""
+    noted: Sequence[Sequence[str]]
+    """The notes of each row."""
+    errors: Sequence[RowError] = ()
+    """Of the bad rows, in order. Their sequences are empty."""
+
+    @property
+    def notes(self) -> Counter[str]:
+        noted = list(self.noted)
+        for error in self.errors:
+            noted[error.row] = ()
+        return Counter(chain.from_iterable(noted))
+
+    def with_errors(self, errors: Sequence[RowError]) -> Tokenised:
+        """Make more rows bad. Each keeps the usual number of sequences, which are null."""
+        if not errors:
+            return self
+        is_bad = np.isin(self.rows, [error.row for error in errors])
+        place_in_row = np.arange(len(self.rows)) - np.searchsorted(self.rows, self.rows)
+        kept = np.flatnonzero(~is_bad | (place_in_row < self.row_format.sequences_per_row))
+        table = self.table.take(kept)
+        for name in filter(None, ["input_ids", self.row_format.mask]):
+            column = self.table[name].take(pa.array(kept, mask=is_bad[kept]))
+            table = table.set_column(table.schema.get_field_index(name), name, column)
+        errors = sorted([*self.errors, *errors], key=lambda error: error.row)
+        return replace(self, table=table, rows=self.rows[kept], errors=errors)
+
+    def with_sequence(self, row: int, columns: Mapping[str, pa.Array]) -> Tokenised:
+        """Replace the token columns of a row that has one sequence, without copying them."""
+        table = self.table
+        at = int(np.searchsorted(self.rows, row))
+        for name, own in columns.items():
+            chunks = [*table[name][:at].chunks, own, *table[name][at + 1 :].chunks]
+            index = table.schema.get_field_index(name)
+            table = table.set_column(index, name, pa.chunked_array(chunks))
+        return replace(self, table=table)
