@@ -10,7 +10,7 @@ from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from arrowpack.jobs.options import ExportFormat
-from arrowpack.options import DEFAULT_WINDOW, Keywords, Strategy
+from arrowpack.options import DEFAULT_SEED, DEFAULT_WINDOW, Keywords, Strategy
 from arrowpack.report import Report
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ def pack_files(
     **options: Unpack[Keywords],
 ) -> Report:
     """Pack files of any size into Parquet. After a crash, the same call resumes the job.
+
+    The packs of each window are shuffled, unless `seed=None`.
 
     Args:
         source: Files, folders, globs or URIs, of Parquet, Arrow IPC or JSON Lines.
@@ -78,8 +80,9 @@ def prepare(
 ) -> Report:
     """Tokenise files of text or chats, and pack them into Parquet, in one pass.
 
-    It resumes as `pack_files` does. Plain text that is too long is split. Other rows are truncated,
-    with a warning. The two sides of a preference pair stay in one pack. See docs/text.md.
+    It resumes as `pack_files` does. Plain text that is too long is split. Any other such row is an
+    error, unless `overflow` is given. The two sides of a preference pair stay in one pack. See
+    docs/text.md.
 
     Args:
         source: Files, folders, globs or URIs.
@@ -102,6 +105,7 @@ def export(
     eod: int | None = None,
     drop: Sequence[str] = (),
     tokens_as: str | None = None,
+    seed: int | None = DEFAULT_SEED,
     scratch: Location | None = None,
 ) -> str:
     """Write packs in another trainer's format. The output appears whole or not at all.
@@ -111,10 +115,13 @@ def export(
     Args:
         packed: A packed folder or file.
         destination: For Megatron, the path before `.bin` and `.idx`. Otherwise a new folder.
-        format: The trainer's format.
+        format: The trainer's format. `"megatron-packs"` keeps documents apart only with unfused
+            attention, at most two pipeline stages, and no window.
         eod: For Megatron, the id that ends a document. By default, the job's tokenizer's EOS.
         drop: Columns to leave out, `"boundaries"`, or `"large_ids"`.
         tokens_as: For MDS, another name for the column of token ids.
+        seed: Shuffles the packs, unless their job shuffled them all together or was told not to
+            shuffle. None keeps the stored order.
         scratch: A folder for temporary files.
 
     Returns:
@@ -125,4 +132,4 @@ def export(
     from arrowpack.storage.target import Target
 
     target = Target.of(destination, scratch)
-    return export_packs(packed, target, format, eod, drop, tokens_as, Runner())
+    return export_packs(packed, target, format, eod, drop, tokens_as, seed, Runner())

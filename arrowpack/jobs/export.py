@@ -13,7 +13,6 @@ import pyarrow as pa
 from arrowpack.columns.index import as_numpy
 from arrowpack.columns.packs import Packs
 from arrowpack.columns.schema import (
-    POSITION_IDS,
     SEGMENT_IDS,
     SEQ_LENGTHS,
     packed_column,
@@ -21,12 +20,13 @@ from arrowpack.columns.schema import (
     require_column,
     streams_in,
 )
-from arrowpack.errors import Arg, InvalidValueError, RowError, first_few, warn
-from arrowpack.formats.base import Tick, Unit, runs_of
+from arrowpack.errors import Arg, InvalidValueError, first_few, warn
+from arrowpack.formats.base import Tick, Unit
 from arrowpack.formats.bridge import Bridge
-from arrowpack.formats.export import BOUNDARIES, LARGE_IDS, Export, Read, is_large
+from arrowpack.formats.export import BOUNDARIES, LARGE_IDS, Export, Read, changes_training, is_large
 from arrowpack.formats.mds import Mds
-from arrowpack.formats.megatron import Megatron, MegatronSequences
+from arrowpack.formats.megatron import Megatron, MegatronPacks
+from arrowpack.jobs.export_order import needs_shuffle, runs_in_order, selections
 from arrowpack.jobs.pack.transform import stored_tokenizer
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import INT32_MAX
@@ -42,11 +42,12 @@ from arrowpack.util.threads import map_in_order
 
 FORMATS: dict[str, type[Export]] = {
     "megatron": Megatron,
-    "megatron-sequences": MegatronSequences,
+    "megatron-sequences": Megatron,
+    "megatron-packs": MegatronPacks,
     "bridge": Bridge,
     "mds": Mds,
 }
-_TOKENS_PER_TASK = 1 << 20
+_NEED_EOD = ("megatron", "megatron-packs")
 
 
 def export_packs(
@@ -56,13 +57,14 @@ def export_packs(
     eod: int | None,
     drop: Sequence[str],
     tokens_as: str | None,
+    seed: int | None,
     runner: Runner,
 ) -> str:
     """Returns the settings for the trainer."""
     format_type = FORMATS[one_of("format", format_name, list(FORMATS))]
     drop = column_names("drop", drop)
     for name, value, owner in (("eod", eod, "megatron"), ("tokens_as", tokens_as, "mds")):
-        if value is not None and format_name != owner:
+        if value is not None and not issubclass(format_type, FORMATS[owner]):
             raise InvalidValueError(Arg(name), " applies only to ", Arg("format", owner), ".")
     packed = PackedOutput.open(source)
     if destination.is_inside(packed.source):
@@ -75,11 +77,13 @@ def export_packs(
     export = format_type(
         options.seq_length,
         packed_column(schema, options),
-        _eod(eod, packed) if format_type is Megatron else None,
+        _eod(eod, packed) if eod is not None or format_name in _NEED_EOD else None,
         BOUNDARIES not in drop,
         None if tokens_as is None else column_name("tokens_as", tokens_as),
     )
     columns, drops_ids = _columns(export, schema, tokens, drop), LARGE_IDS in drop
+    if seed is not None:
+        seed = integer("seed", seed, 0) if needs_shuffle(packed) else None
     names = export.files(destination.name)
     targets = {name: destination.parent.child(real) for name, real in names.items()}
     with ExitStack() as stack:
@@ -89,7 +93,7 @@ def export_packs(
         packed.require_intact()
         units = reader.units(columns)
         with runner.stage("Exporting", sum(unit.size for unit in units)) as tick:
-            read = partial(_encoded, reader, units, columns, export, drops_ids, tick)
+            read = partial(_encoded, reader, units, seed, columns, export, drops_ids, tick)
             if targets:
                 _write_files(export, read, targets)
             else:
@@ -124,10 +128,11 @@ def _columns(
         raise InvalidValueError(
             f"{export.name} holds one stream of tokens, but the packs have {streams[0]!r} too."
         )
-    if lost := [name for name in kept if name not in (*tokens, *needed, POSITION_IDS)]:
-        warn(
-            f"{export.name} holds no values per sequence, so the export lacks {first_few(lost)}. "
-            "To accept that, pass ",
+    carried = [name for name in kept if name not in (*tokens, *needed)]
+    if lost := [name for name in carried if changes_training(name)]:
+        raise InvalidValueError(
+            f"{export.name} holds no values per sequence, so training would ignore "
+            f"{first_few(lost)}. To train on every sequence as plain tokens, pass ",
             Arg("drop", lost),
             ".",
         )
@@ -160,30 +165,33 @@ def _write_files(export: Export, read: Read, targets: dict[str, Target]) -> None
 def _encoded(
     reader: PackReader,
     units: list[Unit],
+    seed: int | None,
     columns: list[str],
     export: Export,
     drops_ids: bool,
     tick: Tick,
 ) -> Iterator[Any]:
-    def encode(run: list[Unit]) -> tuple[list[Any], int]:
+    runs = runs_in_order(units, seed)
+
+    def encode(run: int) -> tuple[list[Any], int]:
         encoded, left_out = [], 0
-        for batch in reader.batches(run, columns, tick):
-            with batch.locating_errors():
-                packs, rows = Packs(batch.table), np.arange(len(batch.table))
-                if drops_ids:
-                    large = is_large(as_numpy(packs.unpadded(export.column)))
-                    rows = rows[~np.logical_or.reduceat(large, offsets_of(packs.fills)[:-1])]
-                    packs = Packs(batch.table.take(rows))
-                try:
-                    encoded += [export.encode(packs)] if len(rows) else []
-                except RowError as error:
-                    raise error.at(rows[error.row]) from None
-            left_out += len(batch.table) - len(rows)
+        for selection in selections(reader.batches(runs[run], columns, tick), seed, run):
+            with selection.locating_errors():
+                packs = Packs(selection.table())
+            if drops_ids:
+                large = is_large(as_numpy(packs.unpadded(export.column)))
+                has_large = np.logical_or.reduceat(large, offsets_of(packs.fills)[:-1])
+                left_out += int(has_large.sum())
+                selection = selection._replace(rows=selection.rows[~has_large])
+                packs = Packs(selection.table())
+            if len(selection.rows):
+                with selection.locating_errors():
+                    encoded.append(export.encode(packs))
             tick(0, int(packs.fills.sum()))
         return encoded, left_out
 
     total = 0
-    for batches, left_out in map_in_order(encode, runs_of(units, _TOKENS_PER_TASK)):
+    for batches, left_out in map_in_order(encode, range(len(runs))):
         yield from batches
         total += left_out
     if total:

@@ -12,7 +12,7 @@ from arrowpack.options import COLUMNS, DEFAULT_WINDOW, PLANNING, parse_window
 from arrowpack.util.checks import column_names, integer, share
 from arrowpack.util.declare import declarations, option
 
-ExportFormat = Literal["megatron", "megatron-sequences", "bridge", "mds"]
+ExportFormat = Literal["megatron", "megatron-sequences", "megatron-packs", "bridge", "mds"]
 
 MAX_DEFAULT_WORKERS = 8  # each worker holds a window in memory
 JOB = "Job"

@@ -14,6 +14,7 @@ from arrowpack.columns.trained import IGNORED, is_trained
 from arrowpack.errors import Arg, InvalidValueError, naming
 from arrowpack.jobs.pack.transform import stored_tokenizer
 from arrowpack.jobs.reading.foreign import ForeignPacks
+from arrowpack.notes import SPLIT_CHATS
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.reader import PackBatch, PackReader
 from arrowpack.storage.sources import Location, Source
@@ -69,7 +70,7 @@ def decode_pack(
         _decoded(piece, column, packs.tokens, tokenizer)
         for piece in packs.pieces(packs.unpacked_schema()).to_pylist()
     ]
-    if packed and packed.input_rows:
+    if packed and packed.input_rows and SPLIT_CHATS not in packed.report.notes:
         pieces = [replace(piece, origin=_origin(piece, packed)) for piece in pieces]
     return ShownPack(number, count, len(table[column][0]) - int(packs.fills[0]), pieces)
 

@@ -14,7 +14,7 @@ from arrowpack.columns.packs import Packs, require_packed
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
 from arrowpack.columns.sizes import Columns, extra_bytes, is_wide
-from arrowpack.errors import Arg, InvalidValueError, first_few, naming, warn
+from arrowpack.errors import Arg, InvalidValueError, Placeholder, first_few, naming, warn
 from arrowpack.formats.base import Tick, Unit, runs_of
 from arrowpack.formats.parquet import write_parquet
 from arrowpack.jobs.reading.foreign import ForeignPacks
@@ -37,19 +37,37 @@ RowBatches = Iterator[pa.RecordBatch]
 
 
 def unpack_files(
-    source: Location, path: Target, row_index: str | None, keep_index: bool, runner: Runner
+    source: Location,
+    path: Target,
+    row_index: str | None,
+    keep_index: bool,
+    runner: Runner,
+    pieces: bool = False,
 ) -> int:
     """Returns the number of rows. The destination appears complete or not at all."""
     require_index_to_keep(row_index, keep_index)
+    if pieces and row_index is not None:
+        raise InvalidValueError(Arg("row_index"), " can't be used with ", Arg("pieces"), ".")
     sources = parse_sources(source)
     require_usable(sources, path)
     packed = PackedOutput.find(sources[0])
     if packed is not None:
         packed.require_intact()
         if strays := packed.strays():
-            warn(f"Skipped files in {packed.source} that aren't its parts: {first_few(strays)}.")
+            raise InvalidValueError(
+                f"{packed.source} holds files that aren't its parts: {first_few(strays)}. Move "
+                "them out of the folder."
+            )
     reader = PackReader.of(packed) if packed else ForeignPacks(find_files(sources))
-    _check_jobs([packed] if packed else _jobs_of(reader, sources[0]), row_index)
+    jobs = [packed] if packed else _jobs_of(reader, sources[0])
+    if row_index is None and not pieces:
+        row_index = _index_to_join_by(jobs)
+        keep_index = row_index is not None
+    if row_index is not None and len(jobs) > 1:
+        raise InvalidValueError(
+            f"{jobs[0].source} and {jobs[1].source} are from different jobs, whose row numbers "
+            "would join unrelated sequences. Unpack them one by one."
+        )
     unpacker, rows = _Unpacker(reader, row_index, keep_index), 0
 
     def counted(batches: RowBatches) -> RowBatches:
@@ -89,17 +107,23 @@ def _jobs_of(reader: PackReader, source: Source) -> list[PackedOutput]:
     return list(jobs.values())
 
 
-def _check_jobs(jobs: list[PackedOutput], row_index: str | None) -> None:
-    if row_index is not None and len(jobs) > 1:
+def _index_to_join_by(jobs: list[PackedOutput]) -> str | None:
+    """The jobs' own row index, if they have split any sequence."""
+    splitting = [job for job in jobs if job.report.sequences_split]
+    unjoinable = [job for job in splitting if job.settings.options.row_index is None]
+    if not unjoinable:
+        return splitting[0].settings.options.row_index if splitting else None
+    problem = (
+        f"{unjoinable[0].source} holds the pieces of {unjoinable[0].report.sequences_split:,} "
+        "split sequences, and has no row index to join them by."
+    )
+    if not all(job.settings.old_release for job in unjoinable):
         raise InvalidValueError(
-            f"{jobs[0].source} and {jobs[1].source} are from different jobs, whose row numbers "
-            "would join unrelated sequences. Unpack them one by one."
+            *(f"{problem} Pack again with ", Arg("row_index", Placeholder("NAME"))),
+            *(". To get one row for each piece, pass ", Arg("pieces"), "."),
         )
-    if row_index is None and (split := sum(job.report.sequences_split for job in jobs)):
-        remedy: tuple[str | Arg, ...] = ("The job had no row index, so they can't be joined.",)
-        if name := jobs[0].settings.options.row_index:
-            remedy = "To join them, pass ", Arg("row_index", name), "."
-        warn(f"Sequences that were split stay in pieces, one to a row: {split:,}. ", *remedy)
+    warn(f"{problem} Each piece becomes a row.")
+    return None
 
 
 class _Unpacker:

@@ -16,8 +16,9 @@ from pathlib import Path
 from filelock import FileLock, SoftFileLock, Timeout
 
 from arrowpack.errors import FileError
-from arrowpack.storage.manifest import MANIFEST, PART, digest
-from arrowpack.storage.target import Target
+from arrowpack.storage.folders import UNFINISHED
+from arrowpack.storage.manifest import PART, digest
+from arrowpack.storage.target import MANIFEST, Target
 from arrowpack.util.atomic import partial_files, writing
 
 LOCK, SCRATCH = ".arrowpack.lock", ".arrowpack.scratch"
@@ -98,7 +99,8 @@ def _locked(destination: Path, folder: Path, prefix: str) -> Iterator[None]:
 
     def clean_up() -> None:
         for path, name in partial_files(folder):
-            if name == destination.name if prefix else PART.fullmatch(name) or name == MANIFEST:
+            is_in_folder = PART.fullmatch(name) or name in (MANIFEST, UNFINISHED)
+            if name == destination.name if prefix else is_in_folder:
                 path.unlink(missing_ok=True)
 
     try:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pyarrow.fs as pafs
 
 from arrowpack.errors import (
+    NO_SHUFFLE,
     Arg,
     ArrowpackError,
     ExistsError,
@@ -17,11 +18,12 @@ from arrowpack.errors import (
     first_few,
 )
 from arrowpack.storage.claim import LOCK, SCRATCH
+from arrowpack.storage.folders import UNFINISHED
 from arrowpack.storage.footer import read_footer
-from arrowpack.storage.manifest import MANIFEST, PART, Manifest
-from arrowpack.storage.settings import SPLITS
+from arrowpack.storage.manifest import PART, Manifest
+from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.sources import Source
-from arrowpack.storage.target import Target
+from arrowpack.storage.target import MANIFEST, Target
 
 
 def require_usable(sources: Sequence[Source], destination: Target) -> None:
@@ -44,14 +46,6 @@ def require_usable(sources: Sequence[Source], destination: Target) -> None:
         raise ExistsError(f"{destination} is {found}, but this job writes {wanted}.")
 
 
-def splits_files(destination: Target) -> bool:
-    """False only if the folder holds a job of release 0.1."""
-    with suppress(ArrowpackError):
-        if not destination.is_one_file and (earlier := Manifest.load(destination)):
-            return earlier.settings.splits_files
-    return True
-
-
 def earlier_job(destination: Target) -> Manifest | None:
     """The job at the destination. Of one file, only the settings are known."""
     with suppress(ArrowpackError):
@@ -67,6 +61,7 @@ def resume_or_start(folder: Target, job: Manifest, overwrite: bool) -> Manifest:
     if earlier is not None and resumes:
         return earlier
     discard(folder, earlier)
+    folder.mark_unfinished()
     job.save(folder)
     return job
 
@@ -83,11 +78,19 @@ def make_room_for_splits(folder: Target, overwrite: bool) -> None:
     if earlier is not None and not (overwrite or earlier.failed):
         raise another_job(folder, "it had no holdout")
     _refuse_others(folder, [MANIFEST, *_own_parts(folder, earlier), *SPLITS], overwrite)
-    discard(folder, earlier)
+    if folder.child(MANIFEST).exists():
+        discard(folder, earlier)
+    if overwrite or not all(_is_finished(folder.child(name)) for name in SPLITS):
+        folder.mark_unfinished()
     if overwrite:
         # Now, so that a new training set never stands beside an old validation set.
         validation = folder.child(SPLITS[1])
         discard(validation, _load(validation, overwrite))
+
+
+def _is_finished(folder: Target) -> bool:
+    manifest = _load(folder, overwrite=False)
+    return manifest is not None and manifest.report is not None
 
 
 def _load(folder: Target, overwrite: bool) -> Manifest | None:
@@ -100,7 +103,7 @@ def _load(folder: Target, overwrite: bool) -> Manifest | None:
 
 
 def _refuse_others(folder: Target, ours: Sequence[str], overwrite: bool) -> None:
-    others = sorted(folder.sizes().keys() - {LOCK, SCRATCH, *ours})
+    others = sorted(folder.sizes().keys() - {LOCK, SCRATCH, UNFINISHED, *ours})
     if any(name in SPLITS and folder.child(name).child(MANIFEST).exists() for name in others):
         raise ExistsError(
             f"{folder} holds the output of a job with ",
@@ -117,13 +120,30 @@ def _refuse_others(folder: Target, ours: Sequence[str], overwrite: bool) -> None
 
 def _is_replaced(earlier: Manifest, job: Manifest, folder: Target) -> bool:
     """Whether `job` starts again. An unfinished job resumes even if some inputs have changed."""
-    options, inputs = job.settings.difference(earlier.settings), job.input_difference(earlier)
     shares_input = {one.path for one in job.inputs} & {one.path for one in earlier.inputs}
-    if earlier.failed and (options or not shares_input):
+    is_other = job.settings.difference(earlier.settings) or not shares_input
+    if earlier.failed and is_other and not earlier.settings.old_release:
         return True  # the remedy for bad input may be another option
-    if difference := options or (inputs if earlier.report or not shares_input else None):
+    require_same_settings(folder, job.settings, earlier.settings)
+    difference = job.input_difference(earlier)
+    if difference and (earlier.report or not shares_input):
         raise another_job(folder, difference)
     return False
+
+
+def require_same_settings(destination: Target, now: Settings, earlier: Settings) -> None:
+    if (difference := now.difference(earlier)) is None:
+        return
+    seed = earlier.options.seed
+    if replace(now, options=replace(now.options, seed=seed)).difference(earlier):
+        raise another_job(destination, difference)
+    raise ExistsError(
+        f"{destination} holds the output of this job in another order: {difference}. Pass ",
+        NO_SHUFFLE if seed is None else Arg("seed", seed),
+        " to keep that order and the finished work. Or pass ",
+        Arg("overwrite", True),
+        " to start again.",
+    )
 
 
 def another_job(destination: Target, difference: str) -> ExistsError:
@@ -137,9 +157,11 @@ def another_job(destination: Target, difference: str) -> ExistsError:
 def discard(folder: Target, manifest: Manifest | None) -> None:
     """Remove what arrowpack wrote. The remaining files never look like a finished job."""
     if manifest is not None and manifest.report is not None:
+        folder.mark_unfinished()
         replace(manifest, report=None).save(folder)
     remove_parts(folder, manifest, keep=())
     folder.child(MANIFEST).remove()
+    folder.child(UNFINISHED).remove()
 
 
 def remove_parts(folder: Target, manifest: Manifest | None, keep: Sequence[str]) -> None:

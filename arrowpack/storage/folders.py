@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
 
-from arrowpack.errors import InvalidValueError, warn
+from arrowpack.errors import InvalidValueError
+
+UNFINISHED = "UNFINISHED.parquet"
+"""A folder holds this file while it is being written. No reader can open it, and its name sorts
+before the parts, so a stream fails before its first row."""
 
 _TABLES = {
     r"(.*?)/_delta_log(/|$)": "a Delta table",
@@ -14,7 +17,6 @@ _TABLES = {
     r"(.*?)/\.hoodie(/|$)": "a Hudi table",
 }
 _CACHE_FILE = re.compile(r"cache-([0-9a-f]{16})[^/]*\.arrow$")
-_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 
 
 def refuse_tables(paths: Iterable[str], data: Sequence[str]) -> None:
@@ -40,16 +42,11 @@ def refuse_caches(source: str, data: Sequence[str]) -> None:
         )
 
 
-def warn_of_mixed_splits(source: str, base: str, names: Sequence[str]) -> None:
-    """`names` are the data files' paths below `base`."""
-    examples: dict[str, tuple[str, int]] = {}
-    for name in names:
-        if found := list(_SPLIT.finditer(name.lower())):
-            examples.setdefault(found[-1][1], (name, found[-1].end()))
-    if len(examples) > 1:
-        name, end = examples.get("train") or next(iter(examples.values()))
-        rest = "/**" if name[end : end + 1] == "/" else "*/**" if "/" in name[end:] else "*"
-        warn(
-            f"{source} has files of the splits {' and '.join(sorted(examples))}, and all are read. "
-            f"For one split, name a glob such as '{base}/{PurePosixPath(name[:end])}{rest}'."
-        )
+def refuse_unfinished(paths: Iterable[str]) -> None:
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        if name == UNFINISHED:
+            raise InvalidValueError(
+                f"The job that writes {folder} isn't finished: the folder holds {UNFINISHED}. "
+                "Wait for that job, or run its command again."
+            )

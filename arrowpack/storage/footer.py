@@ -35,6 +35,7 @@ def with_job(schema: pa.Schema, settings: Settings, **identity: Any) -> pa.Schem
     version = format_version(settings.options)
     job = {"format_version": version, "options": settings.to_json(), **identity}
     job["splits_files"] = settings.splits_files
+    job["rules"] = settings.rules
     return schema.with_metadata({**schema.metadata, _JOB_KEY: json.dumps(job)})
 
 
@@ -68,7 +69,9 @@ def read_footer(path: Source) -> Footer | None:
         schema, metadata = parquet.schema_arrow, parquet.metadata.metadata
         job = json.loads(metadata[_JOB_KEY.encode()])
         require_known_format(job["format_version"])
-        settings = Settings.from_json(job["options"], job.get("splits_files") is True)
+        settings = Settings.from_json(
+            job["options"], job.get("splits_files") is True, job.get("rules")
+        )
         report = report_from_json(json.loads(metadata[_REPORT_KEY.encode()]))
     except NewerFormatError as error:
         raise NewerFormatError(f"{path}: {error}") from None

@@ -20,10 +20,9 @@ from arrowpack.report import Report, report_from_json
 from arrowpack.storage.footer import footer_bytes
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.sources import Source
-from arrowpack.storage.target import Target
+from arrowpack.storage.target import MANIFEST, Target
 from arrowpack.util.fingerprint import version
 
-MANIFEST = "_arrowpack.json"
 PART = re.compile(r"part-[0-9]{5,}\.parquet")
 _DAMAGE = msgspec.ValidationError, ValueError, TypeError, KeyError, OverflowError, RecursionError
 
@@ -74,6 +73,7 @@ class _Stored(msgspec.Struct):
     parts: list[PartRecord]
     report: Any = None
     splits_files: bool = False
+    rules: int | None = None
     origins: dict[str, str] = {}
     failed: bool = False
     columns: list[str] = []
@@ -115,6 +115,7 @@ class Manifest:
             "finished": self.report is not None,
             "options": self.settings.to_json(),
             "splits_files": self.settings.splits_files,
+            "rules": self.settings.rules,
             "report": self.report and asdict(self.report),
             "columns": self.columns,
             **({"input_rows": self.input_rows} if self.input_rows else {}),
@@ -149,7 +150,7 @@ class Manifest:
     def _from_json(cls, given: Any) -> Manifest:
         require_known_format(msgspec.convert(given, _Version).format_version)
         stored = msgspec.convert(given, _Stored)
-        settings = Settings.from_json(stored.options, stored.splits_files)
+        settings = Settings.from_json(stored.options, stored.splits_files, stored.rules)
         report = report_from_json(stored.report) if stored.finished else None
         parts = {part.name: part for part in stored.parts}
         return cls(

@@ -13,9 +13,10 @@ from arrowpack.formats.base import File
 from arrowpack.formats.parquet import Parquet
 from arrowpack.report import Report
 from arrowpack.storage.footer import read_footer
-from arrowpack.storage.manifest import MANIFEST, PART, Manifest, PartRecord, checksum_of, digest
+from arrowpack.storage.manifest import PART, Manifest, PartRecord, checksum_of, digest
 from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.sources import Location, Source
+from arrowpack.storage.target import MANIFEST
 from arrowpack.util.threads import map_in_order
 
 

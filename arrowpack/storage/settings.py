@@ -19,7 +19,10 @@ _FORMAT_1_OPTIONS = (
 """These are always stored, in this order. Never change it: part keys depend on it."""
 SPLITS = ("train", "validation")
 RULES = "rules"
-"""The key in `transform` for the version of the rules by which rows are read."""
+"""The key for the version of the rules by which rows are read. A text job has it in `transform`."""
+CURRENT_RULES = 3
+_RELEASES = {1: "0.2", 2: "0.3"}
+"""The last release with each earlier version of the rules."""
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,17 @@ class Settings:
     holdout: float | None = None
     split: str | None = None
     """With a holdout, which of `SPLITS` this output is."""
+    rules: int = CURRENT_RULES
+    """A job keeps the version that it began with, and that version's defaults. It is no option."""
 
     @property
     def text(self) -> dict[str, Any] | None:
         return self.transform if isinstance(self.transform, dict) else None
 
     @property
-    def has_old_rules(self) -> bool:
-        """Whether release 0.2 began this job on text. It read some rows in another way."""
-        return self.text is not None and RULES not in self.text
+    def old_release(self) -> str | None:
+        """The release that began this job, if it read some rows in another way than this one."""
+        return _RELEASES.get(self.rules)
 
     @property
     def split_size(self) -> int | None:
@@ -78,11 +83,13 @@ class Settings:
     def _values(self) -> dict[str, Any]:
         options = replace(self.options, overflow=self.options.overflow or "truncate")
         values = {**options.to_json(), **vars(self), "window": self.window or "all"}
-        del values["options"], values["splits_files"]
+        del values["options"], values["splits_files"], values["rules"]
         return dict(json.loads(json.dumps(values)))
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any], splits_files: bool) -> Settings:
+    def from_json(
+        cls, stored: Mapping[str, Any], splits_files: bool, rules: int | None
+    ) -> Settings:
         _require_known(stored)
         values = dict(stored)
         window = parse_window("window", values.pop("window"))
@@ -94,7 +101,13 @@ class Settings:
             split = one_of("split", values.pop("split"), SPLITS)
         options = Options.parse(values.pop("seq_length"), values.pop("strategy"), values)
         kept = None if columns is None else column_names("columns", columns)
-        return cls(options, window, shard_size, kept, transform, splits_files, holdout, split)
+        if isinstance(transform, dict):
+            rules = integer(RULES, transform.get(RULES, 1), 1)
+            options = replace(options, needs_targets=rules >= CURRENT_RULES)
+        rules = integer(RULES, rules or 2, 1)
+        return cls(
+            options, window, shard_size, kept, transform, splits_files, holdout, split, rules
+        )
 
     def difference(self, earlier: Settings) -> str | None:
         now, before = (one._anonymous()._values() for one in (self, earlier))

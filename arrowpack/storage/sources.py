@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, cast
@@ -13,25 +13,19 @@ from typing import TYPE_CHECKING, Any, cast
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from arrowpack.errors import (
-    FileError,
-    InvalidTypeError,
-    InvalidValueError,
-    MissingFileError,
-    first_few,
-    warn,
-)
+from arrowpack.errors import FileError, InvalidTypeError, InvalidValueError, MissingFileError
 from arrowpack.formats import DOCUMENTS, SHEETS, TABLES, format_of
 from arrowpack.formats.base import CODECS, File, Format
-from arrowpack.storage.folders import refuse_caches, refuse_tables, warn_of_mixed_splits
+from arrowpack.storage.folders import refuse_caches, refuse_tables, refuse_unfinished
+from arrowpack.storage.globs import WILDCARD, Listing, matches
+from arrowpack.storage.selection import select_files
+from arrowpack.storage.splits import refuse_mixed_splits
 from arrowpack.storage.uris import open_uri, without_credentials
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 Location = str | os.PathLike[str]
-
-_WILDCARD = re.compile(r"[*?[]")
 
 
 @dataclass(frozen=True)
@@ -92,10 +86,11 @@ class Source:
         try:
             info = self.filesystem.get_file_info(self.path)
             if info.type == pafs.FileType.File:
+                refuse_unfinished([str(self)])
                 return [self._file(info, formats)]
             if info.type == pafs.FileType.Directory:
                 found = self._in_folder(formats)
-            elif _WILDCARD.search(self.path):
+            elif WILDCARD.search(self.path):
                 found = self._matching(formats)
             else:
                 raise MissingFileError(f"There is no file or folder {self}.")
@@ -104,7 +99,10 @@ class Source:
         except OSError as error:
             raise FileError(f"Can't list {self}: {error}") from None
         if not found:
-            raise MissingFileError(f"There is no data file in {self}. {_known(formats)}")
+            raise MissingFileError(
+                f"There is no data file in {self}. {_known(formats)} "
+                "A description, such as a README, is read only if you name it."
+            )
         return found
 
     def covers(self, other: Source) -> bool:
@@ -134,18 +132,7 @@ class Source:
             )
         if "state.json" in listed and "dataset_info.json" in listed:
             return self._saved_dataset(listed)
-        # Beside other data, a .json or a text file is a description of it.
-        tables = [name for name in listed if format_of(name)]
-        has_other = any(not name.endswith(".json") for name in tables)
-        wanted = [name for name in tables if not (has_other and name.endswith(".json"))]
-        wanted = wanted or _text_files(listed, formats)
-        return self._data(
-            self.path,
-            everything,
-            [*listed.values()],
-            {listed[name].path for name in wanted},
-            formats,
-        )
+        return self._data(self.path, everything, [*listed.values()], formats)
 
     def _saved_dataset(self, listed: dict[str, pafs.FileInfo]) -> list[File]:
         """Such a folder also collects cache files, so read only the files that it lists."""
@@ -164,13 +151,11 @@ class Source:
         base, pattern = self._glob()
         everything = self._list(base, recursive="/" in pattern or "**" in pattern)
         infos = [info for info in _visible(everything, base) if _matches(pattern, info.path, base)]
-        wanted = {info.path for info in infos if format_of(info.path)}
-        wanted = wanted or {*_text_files([info.path for info in infos], formats)}
-        return self._data(base, everything, infos, wanted, formats)
+        return self._data(base, everything, infos, formats)
 
     def _glob(self) -> tuple[str, str]:
         """The folder before the first wildcard, and the pattern below it."""
-        base = _WILDCARD.split(self.path)[0].rpartition("/")[0]
+        base = WILDCARD.split(self.path)[0].rpartition("/")[0]
         return base, self.path[len(base) + 1 :]
 
     def _list(self, folder: str, recursive: bool) -> list[pafs.FileInfo]:
@@ -182,24 +167,24 @@ class Source:
         base: str,
         everything: list[pafs.FileInfo],
         infos: list[pafs.FileInfo],
-        wanted: set[str],
         formats: Sequence[Format],
     ) -> list[File]:
-        paths = sorted(wanted)
-        refuse_tables([*(info.path for info in everything), *self._table_markers(base)], paths)
-        refuse_caches(str(self), paths)
-        names = [path[len(base) + 1 :] for path in paths]
-        warn_of_mixed_splits(str(self), self._shown(base), names)
-        others = [
-            info.base_name
-            for info in infos
-            if info.path not in wanted and not info.path.endswith(".md")
-        ]
-        if wanted and others:
-            can_read = any(format_of(name, formats) for name in others)
-            advice = " To read such a file too, name it as a source." * can_read
-            warn(f"Skipped files in {self}: {first_few(others)}.{advice}")
-        return [self._file(info, formats) for info in infos if info.path in wanted]
+        """The data files among `infos`. `everything` is all that was listed in `base`."""
+        readable = [info.path for info in infos if format_of(info.path, formats)]
+        folders = {path.rpartition("/")[0] for path in readable}
+        beside = [info.path for info in everything if info.path.rpartition("/")[0] in folders]
+        refuse_unfinished(map(self._shown, beside))
+        refuse_tables([*(info.path for info in everything), *self._table_markers(base)], readable)
+        refuse_caches(str(self), readable)
+
+        listed = {info.path[len(base) + 1 :]: info for info in infos}
+        visible = {info.path[len(base) + 1 :] for info in _visible(everything, base)}
+        listing = Listing(str(self), self._shown(base), visible - listed.keys())
+        names = select_files(
+            listing, list(listed), formats, lambda name: self._file(listed[name], formats)
+        )
+        refuse_mixed_splits(listing, names)
+        return [self._file(listed[name], formats) for name in names]
 
     def _table_markers(self, folder: str) -> list[str]:
         """A source may be a table's `data` folder, or one of its partitions."""
@@ -219,17 +204,6 @@ class Source:
         if info.type != pafs.FileType.File:
             raise MissingFileError(f"{name} is a broken link, or isn't a regular file.")
         return File(name, info.size, info.mtime_ns, file_format, info.path, self.filesystem)
-
-
-def _text_files(names: Collection[str], formats: Sequence[Format]) -> list[str]:
-    """The documents, since a CSV file beside them describes them. But a README describes it."""
-    readable = [name for name in names if format_of(name, formats)]
-    documents = [name for name in readable if format_of(name, DOCUMENTS)]
-    sheets = [name for name in readable if format_of(name, SHEETS)]
-    is_described = all(
-        PurePosixPath(name).stem.upper() in ("README", "LICENSE") for name in documents
-    )
-    return sheets if sheets and is_described else documents
 
 
 def _visible(infos: list[pafs.FileInfo], folder: str) -> list[pafs.FileInfo]:
@@ -267,12 +241,5 @@ def find_files(sources: Sequence[Source], as_text: bool = False) -> list[File]:
 
 
 def _matches(pattern: str, path: str, base: str) -> bool:
-    from fsspec.utils import glob_translate
-
     prefix = base.rstrip("/") + "/"
-    try:
-        return path.startswith(prefix) and bool(
-            re.match(glob_translate(pattern), path[len(prefix) :])
-        )
-    except ValueError as error:
-        raise InvalidValueError(f"The glob {pattern!r} can't be used: {error}") from None
+    return path.startswith(prefix) and matches(pattern, path[len(prefix) :])

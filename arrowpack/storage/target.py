@@ -15,11 +15,12 @@ from typing import BinaryIO
 import pyarrow.fs as pafs
 
 from arrowpack.errors import ExistsError, InvalidValueError
+from arrowpack.storage.folders import UNFINISHED
 from arrowpack.storage.sources import Location, Source
 from arrowpack.util.atomic import atomically, writing
 
+MANIFEST = "_arrowpack.json"
 _UPLOAD_BYTES = 32 << 20
-_UNFINISHED = "UNFINISHED.parquet"
 _AZURE = "abfs", "abfss"
 
 
@@ -99,17 +100,30 @@ class Target(Source):
 
     def require_unused(self) -> None:
         """An empty folder is unused, and so is one that `new_folder` didn't finish."""
-        if self.file_type() == pafs.FileType.File or (
-            (names := self.sizes()) and _UNFINISHED not in names
-        ):
-            raise ExistsError(f"{self} exists. Move it, or choose another destination.")
+        if self.file_type() != pafs.FileType.File:
+            names = self.sizes()
+            if not names or (UNFINISHED in names and not self._holds_job()):
+                return
+        raise ExistsError(f"{self} exists. Move it, or choose another destination.")
+
+    def _holds_job(self) -> bool:
+        selector = pafs.FileSelector(self.path, recursive=True)
+        return any(info.base_name == MANIFEST for info in self.filesystem.get_file_info(selector))
+
+    def mark_unfinished(self) -> None:
+        """Make other programs fail on this folder, so that they can't take it for a whole one."""
+        self.make_folder()
+        with self.child(UNFINISHED).create() as file:
+            file.write(b"arrowpack hasn't finished this folder. Run the same command again.\n")
+
+    def mark_finished(self) -> None:
+        self.child(UNFINISHED).remove()
 
     @contextmanager
     def new_folder(self, beside: Target) -> Iterator[Target]:
         """Yields a folder to fill. `beside` is an unused name on the same disk.
 
-        An object store can't rename a folder. There, a file that no reader can open is written
-        first, and removed last.
+        An object store can't rename a folder. There, it is marked as unfinished meanwhile.
         """
         if not self.scheme:
             beside.make_folder()
@@ -117,10 +131,8 @@ class Target(Source):
             with writing(self):
                 Path(beside.path).replace(self.path)
             return
-        self.make_folder()
-        with self.child(_UNFINISHED).create() as file:
-            file.write(b"arrowpack hasn't finished this folder. Run the same command again.\n")
-        for name in self.sizes().keys() - {_UNFINISHED}:
+        self.mark_unfinished()
+        for name in self.sizes().keys() - {UNFINISHED}:
             self.child(name).remove()
         yield self
-        self.child(_UNFINISHED).remove()
+        self.mark_finished()

@@ -1,4 +1,4 @@
-"""Warnings about what planning a window at a time has cost a finished job."""
+"""A warning about what planning a window at a time has cost a finished job."""
 
 from __future__ import annotations
 
@@ -22,21 +22,12 @@ from arrowpack.util.arrays import offsets_of
 _ALLOWED = 0.005
 _MAX_ITEMS = 1 << 21  # a larger histogram is scaled down
 _BASE = MAX_SEQ_LENGTH + 1
-_ONE_PLAN = Arg("window", "all")
 
 
-def warn_of_windows(packed: PackedOutput, sources: int, shards: int) -> None:
+def warn_of_windows(packed: PackedOutput, shards: int) -> None:
     settings, report, options = packed.settings, packed.report, packed.settings.options
     if settings.window is None or report.lower_bound is not None:
         return
-    if options.seed is not None and sources > 1:
-        warn(
-            Arg("seed"),
-            f" shuffles within each window, so the {sources} sources still follow one another. To "
-            "mix them, pass ",
-            _ONE_PLAN,
-            ".",
-        )
     packs = report.packs
     floor = report.tokens_out / options.seq_length
     if options.keeps_order or options.budgets or not _is_excess(packs, shards, floor):
@@ -46,7 +37,7 @@ def warn_of_windows(packed: PackedOutput, sources: int, shards: int) -> None:
         warn(
             f"Planning a window at a time gave {packs:,} packs, {packs / fewest - 1:.1%} more than "
             f"the {fewest:,} of one plan for all rows. To get those, pass ",
-            _ONE_PLAN,
+            Arg("window", "all"),
             ".",
         )
 

@@ -19,6 +19,7 @@ from arrowpack.formats.parquet import stored_schema
 from arrowpack.jobs.pack.parts import Part
 from arrowpack.jobs.pack.work import Work, write_packs
 from arrowpack.jobs.runner import Runner, Task
+from arrowpack.notes import SPLIT_CHATS
 from arrowpack.options import Options
 from arrowpack.report import Report, summed
 from arrowpack.storage.claim import Claim, claimed
@@ -56,6 +57,7 @@ def write_folder(work: Work, folder: Target, rechecks: bool = False) -> Report:
         try:
             found = _intact_parts(folder, manifest, work.runner)
             if manifest.report and found.keys() == manifest.parts.keys() and not rechecks:
+                folder.mark_finished()  # the job may have stopped just before this step
                 return manifest.report
             inputs_changed = bool(job.input_difference(manifest))
             return _complete(work, folder, manifest, found, inputs_changed, claim)
@@ -64,6 +66,7 @@ def write_folder(work: Work, folder: Target, rechecks: bool = False) -> Report:
             if isinstance(error, UnusableOutputError) or not has_parts:
                 discard(folder, manifest)
                 raise
+            folder.mark_unfinished()
             replace(manifest, report=None, failed=True).save(folder)
             kept = " The finished parts are kept: after the fix, run the same command again."
             raise type(error)(*error.parts, kept) from None
@@ -91,7 +94,7 @@ def _complete(
         and manifest.origins.get(name, None if inputs_changed else planned[name]) == planned[name]
         and schema.equals(part.schema)  # a fix in one file can change a column's type in all parts
     }
-    if work.settings.has_old_rules and done:
+    if work.settings.old_release and done:
         done = _rechecked(
             work, folder, done, partitioning.parts([names.index(one) for one in done])
         )
@@ -111,6 +114,7 @@ def _complete(
         if time.monotonic() >= next_save:
             save()
 
+    folder.mark_unfinished()
     remove_parts(folder, manifest, keep=list(done))
     manifest.inputs, manifest.origins, manifest.failed = work.inputs, planned, False
     save()
@@ -122,24 +126,29 @@ def _complete(
         tasks.append(Task(write, part.size))
     work.runner.run("Packing", tasks, record)
 
-    manifest.columns, manifest.input_rows = schema.names, work.input_rows()
-    manifest.report = report = work.total(partitioning, [done[name].report for name in names])
+    report = work.total(partitioning, [done[name].report for name in names])
+    manifest.columns = schema.names
+    manifest.input_rows = [] if SPLIT_CHATS in report.notes else work.input_rows()
+    manifest.report = report
     save()
+    folder.mark_finished()
     return report
 
 
 def _rechecked(
     work: Work, folder: Target, done: dict[str, _Finished], parts: list[Part]
 ) -> dict[str, _Finished]:
-    """Make the parts of release 0.2 again. If they are the same, keep them, with new reports."""
+    """Make an earlier release's parts again. If they are the same, keep them, with new reports."""
     options = work.settings.options
     tasks = [
         Task(partial(_report_if_same, part, folder.child(name), options), part.size)
         for name, part in zip(done, parts, strict=True)
     ]
     reports = dict(zip(done, work.runner.run("Comparing", tasks), strict=True))
-    for name in (name for name in done if reports[name] is None):
-        raise another_job(folder, f"release 0.2 began it, and read rows of {name} differently")
+    for name, report in reports.items():
+        if report is None:
+            began = f"release {work.settings.old_release} began it"
+            raise another_job(folder, f"{began}, and read rows of {name} differently")
     return {name: part._replace(report=reports[name]) for name, part in done.items()}
 
 

@@ -18,6 +18,7 @@ import pyarrow as pa
 from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.index import as_arrow
 from arrowpack.columns.sequences import Sequences
+from arrowpack.columns.trained import count_trained
 from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import Tick, Unit
 from arrowpack.jobs.pack.parts import Part
@@ -28,6 +29,7 @@ from arrowpack.jobs.reading.scan import scan
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill, table_writer
+from arrowpack.notes import LEFT_OUT_PACKS
 from arrowpack.options import DEFAULT_WINDOW, Options
 from arrowpack.planning.budgets import Budgets
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
@@ -36,7 +38,7 @@ from arrowpack.report import OnReport, Report, summed
 from arrowpack.storage.manifest import Input, digest
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.target import Target
-from arrowpack.table import cutting_report
+from arrowpack.table import cutting_report, without_untrained_packs
 from arrowpack.util.arrays import Ints
 
 
@@ -105,9 +107,17 @@ class GlobalPlan:
         return parts
 
     def total(self, reports: Sequence[Report]) -> Report:
-        bound, packs = self._plan.lower_bound, sum(report.packs for report in reports)
-        report = self._tokenising + self._cutting
-        return replace(report, packs=packs, lower_bound=bound() if bound else None)
+        written = summed(reports, self._options)
+        report = replace(self._tokenising + self._cutting, packs=written.packs)
+        if LEFT_OUT_PACKS in written.notes:
+            return replace(
+                report,
+                tokens_out=written.tokens_out,
+                tokens_trained=written.tokens_trained,
+                notes=report.notes | written.notes,
+            )
+        bound = self._plan.lower_bound
+        return replace(report, lower_bound=bound() if bound else None)
 
 
 def _sizes(lengths: Ints, budgets: Budgets | None) -> Ints:
@@ -176,13 +186,15 @@ class _SpilledPart:
         last = table.num_columns - 1
         numbers = table.column(last).to_numpy().astype(np.int64)
         sequences = Sequences(table.remove_column(last), self.options)
-        plan = PackPlan(sequences.whole(), order, self.offsets)
+        planned = PackPlan(sequences.whole(), order, self.offsets)
+        plan, change = without_untrained_packs(sequences, planned)
         for batch in Assembly(sequences, plan, numbers).batches():
             share = self.size * len(batch) / len(plan)
             tick(share, round(share))
             yield batch
         kept = count_cuts(sequences.lengths, plan.pieces, self.options, sequences.budgets)
-        on_report(replace(kept, sequences=0, packs=len(plan)))  # its rows are pieces
+        kept = replace(kept, sequences=0, packs=len(planned))  # its rows are pieces
+        on_report(replace(kept, tokens_trained=count_trained(sequences, plan.pieces)) + change)
 
 
 def _tokenise_to_disk(

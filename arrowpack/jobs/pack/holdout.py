@@ -21,6 +21,7 @@ from arrowpack.formats.base import Batch, Batches, reading
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stage import Stage
 from arrowpack.jobs.spill import table_writer
+from arrowpack.notes import PADDING
 from arrowpack.options import Options
 from arrowpack.planning.pieces import Pieces
 from arrowpack.storage.target import Target
@@ -53,6 +54,7 @@ class Holdout(Stage):
         with ExitStack() as stack:
             writer = None
             for sequences, held in found:
+                ledger.count(notes={PADDING: sequences.padding})
                 if saved is not None:
                     schema = sequences.roles.pieces
                     writer = writer or stack.enter_context(table_writer(saved, schema))
@@ -70,7 +72,8 @@ class Holdout(Stage):
                 sequences = Sequences(table, self.options)
                 sequences.cut()
             groups = None if sequences.groups is None else sequences.groups.ids
-            held = np.append(is_last_held, is_held_out(table[self.column], groups, self.share))
+            real = sequences.extract(sequences.whole()) if sequences.padding else table
+            held = np.append(is_last_held, is_held_out(real[self.column], groups, self.share))
             # The added sequences of a row repeat its first one, so they go where that goes.
             own = np.arange(len(held))
             own[np.isin(own + first - 1, ledger.added)] = 0
@@ -107,6 +110,9 @@ def _is_packed(sequences: Sequences) -> NDArray[np.bool_]:
 
 
 def _only(sequences: Sequences, kept: NDArray[np.bool_]) -> pa.Table:
+    is_plain = sequences.table.schema == sequences.roles.pieces and not sequences.padding
+    if is_plain and kept.all():  # a huge document is then not copied
+        return sequences.table
     budgets = sequences.budgets
     budgets = budgets and budgets._replace(sizes=budgets.sizes * kept[:, None])
     table = sequences.extract(Pieces.whole(sequences.lengths * kept, budgets))

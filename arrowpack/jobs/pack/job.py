@@ -13,12 +13,14 @@ from arrowpack.jobs.pack.folder import write_folder
 from arrowpack.jobs.pack.stages import Reading, choose_split
 from arrowpack.jobs.pack.work import Work, write_packs
 from arrowpack.jobs.spec import JobSpec
+from arrowpack.notes import SPLIT_CHATS
 from arrowpack.report import Report, deliver_report, summed
 from arrowpack.storage.claim import claimed
-from arrowpack.storage.destination import another_job, make_room_for_splits
+from arrowpack.storage.destination import another_job, make_room_for_splits, require_same_settings
+from arrowpack.storage.folders import UNFINISHED
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import digest, inputs_of
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.sources import find_files
 from arrowpack.storage.target import Target
@@ -40,30 +42,33 @@ def write_output(spec: JobSpec, work: Work) -> Report:
     else:
         report = _write_file(work, path) if path.is_one_file else write_folder(work, path)
     work.require_few_bad_rows(report)  # a finished job may have had a higher limit
-    if report.rows_skipped and settings.options.group_by in corpus.read_options.stored.names:
-        warn(
-            *(f"Rows that were skipped: {report.rows_skipped:,}. Their ", Arg("group_by")),
-            " groups are packed without them, and may be cut in two.",
-        )
     shards = len(corpus.shards(settings.shard_size))
-    warn_of_windows(PackedOutput.open(path), len(spec.sources), shards)
+    warn_of_windows(PackedOutput.open(path), shards)
     deliver_report(report, settings.options, None)
     return report
 
 
 def _write_splits(work: Work, folder: Target, share: float) -> Report:
-    reports = []
+    reports: list[Report] = []
     with claimed(folder, inside=True) as claim:
         make_room_for_splits(folder, work.overwrite)
         # New rules could put a row of a finished split into the other one too.
-        rechecks = work.settings.has_old_rules and not all(
+        rechecks = bool(work.settings.old_release) and not all(
             _is_whole(folder.child(one)) for one in SPLITS
         )
-        for name in SPLITS:
-            settings = replace(work.settings, holdout=share, split=name)
-            corpus = choose_split(work.corpus, settings, claim.scratch if settings.text else None)
-            split = replace(work, corpus=corpus, settings=settings)
-            reports.append(write_folder(split, folder.child(name), rechecks))
+        saved = claim.scratch if work.settings.text else None
+        try:
+            for name in SPLITS:
+                settings = replace(work.settings, holdout=share, split=name)
+                corpus = choose_split(work.corpus, settings, saved)
+                has_split = any(SPLIT_CHATS in report.notes for report in reports)
+                split = replace(work, corpus=corpus, settings=settings, has_split_chats=has_split)
+                reports.append(write_folder(split, folder.child(name), rechecks))
+        except ArrowpackError:
+            if not has_splits(folder):  # nothing was kept
+                folder.child(UNFINISHED).remove()
+            raise
+        folder.mark_finished()
     total = summed(reports, work.settings.options)
     for name, report in zip(SPLITS, reports, strict=True):
         if total.packs and not report.packs:
@@ -107,7 +112,7 @@ def _earlier_report(work: Work, path: Target, inputs: str) -> Report | None:
         )
     if work.overwrite:
         return None
-    changed = "its inputs were different, or have changed" if earlier.inputs != inputs else None
-    if difference := work.settings.difference(earlier.settings) or changed:
-        raise another_job(path, difference)
+    require_same_settings(path, work.settings, earlier.settings)
+    if earlier.inputs != inputs:
+        raise another_job(path, "its inputs were different, or have changed")
     return earlier.report

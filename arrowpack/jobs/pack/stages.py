@@ -9,12 +9,13 @@ from typing import Any
 from arrowpack.columns.schema import require_column, require_unique
 from arrowpack.errors import InvalidValueError, RowError, naming
 from arrowpack.formats.base import File, reading
+from arrowpack.jobs.pack.column_names import with_column_names
 from arrowpack.jobs.pack.holdout import Holdout
 from arrowpack.jobs.pack.tokenise import Tokenise
+from arrowpack.jobs.pack.transform import CUTS_ONLY_TEXT
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.stage import SkipInvalid
 from arrowpack.jobs.runner import Runner
-from arrowpack.options import Options
 from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.target import Target
 from arrowpack.text.encoder import Encoder
@@ -42,7 +43,12 @@ class Reading:
         self, tokenizer: Tokenizer, text: TextOptions, stored: Mapping[str, Any]
     ) -> tuple[Corpus, Encoder]:
         """Rows of text, and their encoder. `stored` may have an earlier job's formats and date."""
+        files = with_column_names(self.files, text, self.settings)
+        return replace(self, files=files)._text(tokenizer, text, stored)
 
+    def _text(
+        self, tokenizer: Tokenizer, text: TextOptions, stored: Mapping[str, Any]
+    ) -> tuple[Corpus, Encoder]:
         def formats(names: Sequence[str], *files: Sequence[str]) -> tuple[RowFormat, ...]:
             if "row_format" in stored:
                 return stored_formats(stored["row_format"], text)
@@ -51,7 +57,8 @@ class Reading:
 
         columns, kept = self.settings.columns, [*text.keep]
         if columns is not None:
-            kept += (name for name in columns if name not in formats(columns)[0].columns)
+            read = {name for row_format in formats(columns) for name in row_format.columns}
+            kept += (name for name in columns if name not in read)
         text = replace(text, keep=tuple(dict.fromkeys(kept + self._named_columns(text))))
         rows = self._open(text.keep, is_text=True)
         present = [*dict.fromkeys(name for own in rows.found_columns.values() for name in own)]
@@ -65,7 +72,8 @@ class Reading:
 
     def _open(self, columns: Sequence[str] | None, is_text: bool = False) -> Corpus:
         corpus = Corpus.open(self.files, columns, self.runner, self.settings.split_size, is_text)
-        return corpus.reading(max_bad_rows=self.max_bad_rows)
+        has_groups = self.settings.options.group_by in corpus.schema.names
+        return corpus.reading(max_bad_rows=self.max_bad_rows, has_groups=has_groups)
 
     def _named_columns(self, text: TextOptions) -> list[str]:
         """`carry`, `budgets` and `group_by` name columns of the source, unless it is added."""
@@ -100,9 +108,12 @@ def column_names(files: Sequence[File]) -> list[str]:
     raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
 
 
-def tokenised(rows: Corpus, encoder: Encoder, options: Options | None = None) -> Corpus:
+def tokenised(rows: Corpus, encoder: Encoder, settings: Settings | None = None) -> Corpus:
+    stage = Tokenise(encoder)
+    if settings is not None:
+        stage = Tokenise(encoder, settings.options, CUTS_ONLY_TEXT in (settings.text or ()))
     with naming(rows.files[0].name):
-        return rows.then(Tokenise(encoder, options), encoder.schema(rows.schema))
+        return rows.then(stage, encoder.schema(rows.schema))
 
 
 def choose_split(corpus: Corpus, settings: Settings, saved: Target | None = None) -> Corpus:

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.index import as_arrow, as_numpy, list_array
+from arrowpack.columns.index import as_arrow, as_numpy, lengths_of, list_array
 from arrowpack.columns.sequences import Sequences
-from arrowpack.errors import Arg, InvalidValueError, counting_rows_from
+from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_from
 from arrowpack.formats.base import Batch, Batches
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stage import Stage
 from arrowpack.notes import note
 from arrowpack.options import Options
-from arrowpack.text.encoder import ENDED, SPECIAL, Encoder
+from arrowpack.text.encoder import Encoder
 from arrowpack.text.rows.base import RowFormat
+from arrowpack.text.rows.plain import PlainText
 from arrowpack.text.rows.reader import FORMAT
+from arrowpack.text.tokenised import ENDED, SPECIAL, Tokenised
 from arrowpack.util.arrays import offsets_of, ranges
 
 
@@ -27,6 +29,8 @@ class Tokenise(Stage):
     encoder: Encoder
     options: Options | None = None
     """How the sequences will be packed."""
+    cuts_only_text: bool = False
+    """Whether a row that doesn't fit a pack is bad, unless it is plain text and can be split."""
 
     @property
     def sequences_per_row(self) -> int:
@@ -34,21 +38,28 @@ class Tokenise(Stage):
 
     @property
     def adds_sequences(self) -> bool:
-        return self.encoder.options.reasoning == "split"
+        text = self.encoder.options
+        has_chats = self.encoder.row_format.mask is not None and self.sequences_per_row == 1
+        return has_chats and text.reasoning != "drop" and text.train_on != "all"
 
     def apply(self, batches: Batches, ledger: Ledger) -> Batches:
         row_format, options = self.encoder.row_format, self.options
         first_row, first_sequence = ledger.first_row, ledger.first_sequence
         for kept, share, records, _ in batches:
-            table, rows, notes, errors = self.encoder.encode(records, kept, first_row)
-            ledger.skip(errors, first_row)
-            self._count(notes, ledger)
+            found = self.encoder.encode(records, kept, first_row)
+            if options and self.cuts_only_text:
+                found = found.with_errors(_long_rows(found, options))
+            ledger.skip(found.errors, first_row)
+            self._count(found.notes, ledger)
             if self.adds_sequences:
-                ledger.added += (first_sequence + 1 + np.flatnonzero(np.diff(rows) == 0)).tolist()
+                added = first_sequence + 1 + np.flatnonzero(np.diff(found.rows) == 0)
+                ledger.added += added.tolist()
+            table = found.table
             if row_format.mask and options and options.keep_last and options.truncates:
                 with counting_rows_from(first_sequence):
                     table = _with_kept_ends_masked(table, row_format, options)
-            first_row, first_sequence = first_row + len(kept), first_sequence + len(table)
+            first_row += len(kept)
+            first_sequence += len(table)
             yield Batch(table, share)
 
     def _count(self, notes: Counter[str], ledger: Ledger) -> None:
@@ -60,6 +71,27 @@ class Tokenise(Stage):
             sequences_with_special_tokens=notes.pop(SPECIAL, 0),
             notes=notes,
         )
+
+
+def _long_rows(found: Tokenised, options: Options) -> list[RowError]:
+    sizes = options.aligned(lengths_of("input_ids", found.table["input_ids"]))
+    share_pack = options.group_by is not None
+    needed = np.zeros(len(found.noted), np.int64)
+    (np.add if share_pack else np.maximum).at(needed, found.rows, sizes)
+    errors = []
+    for row in np.flatnonzero(needed > options.max_piece_length).tolist():
+        if options.overflow == "split" and note(FORMAT, PlainText.name) in found.noted[row]:
+            continue
+        errors.append(
+            RowError(
+                "Can't pack",
+                row,
+                f". It has {needed[row]:,} tokens, but a pack holds {options.max_piece_length:,}. ",
+                *("Raise ", Arg("seq_length"), ". Or pass ", Arg("overflow", "drop")),
+                *(" to leave out such rows, or ", Arg("overflow", "truncate"), " to cut them."),
+            )
+        )
+    return errors
 
 
 def _with_kept_ends_masked(table: pa.Table, row_format: RowFormat, options: Options) -> pa.Table:

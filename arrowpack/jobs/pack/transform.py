@@ -2,49 +2,59 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from arrowpack.errors import Arg, InvalidValueError, NewerFormatError
-from arrowpack.storage.settings import RULES, Settings
+from arrowpack.storage.settings import CURRENT_RULES, RULES, Settings
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.options import TEXT_OPTIONS, TextOptions
 from arrowpack.text.tokens.tokenizer import Tokenizer
 
-_RULES_VERSION = 2
+CUTS_ONLY_TEXT = "cuts_only_text"
+"""The key of a job that has other rows than plain text, and that wasn't given `overflow`."""
+_OLD_DEFAULTS: dict[str, Any] = {"special_tokens": "control", "reasoning": "drop"}
+"""Those of releases 0.2 and 0.3."""
 _NOT_STORED = {"engine", "trust_remote_code"}
 """The first doesn't change the ids. The second must be the choice of whoever reads the job."""
-_NOT_OPTIONS = {"tokenizer", "tokenizer_sha256", "row_format", "date", RULES}
+_NOT_OPTIONS = {"tokenizer", "tokenizer_sha256", "row_format", "date", RULES, CUTS_ONLY_TEXT}
 
 
-def transform_of(encoder: Encoder) -> dict[str, Any]:
-    tokenizer, text = encoder.tokenizer, vars(encoder.options)
-    return {
-        "tokenizer": tokenizer.name,
-        "tokenizer_sha256": tokenizer.sha256,
-        "row_format": "+".join(one.name for one in encoder.reader.formats),
-        **{
-            name: value
-            for name, value in text.items()
-            if name not in _NOT_STORED and value != TEXT_OPTIONS[name].default
-            if (name, value) not in (("special_tokens", "control"), ("reasoning", "drop"))
-        },
-        **({"date": encoder.date} if encoder.date else {}),
-        RULES: _RULES_VERSION,
+def with_defaults_of(settings: Settings, text: TextOptions) -> TextOptions:
+    """Fill in the defaults of the release that began the job."""
+    if not settings.old_release:
+        return text
+    return replace(text, **{name: vars(text)[name] or old for name, old in _OLD_DEFAULTS.items()})
+
+
+def transform_of(encoder: Encoder, settings: Settings) -> dict[str, Any]:
+    """`settings` have the options as they were given. Part keys depend on the order of the keys."""
+    defaults = vars(with_defaults_of(settings, TextOptions()))
+    transform = {
+        "tokenizer": encoder.tokenizer.name,
+        "tokenizer_sha256": encoder.tokenizer.sha256,
+        "row_format": "+".join(row_format.name for row_format in encoder.reader.formats),
     }
-
-
-def as_in_release_2(transform: dict[str, Any]) -> dict[str, Any]:
-    return {name: transform[name] for name in transform if name not in ("date", RULES)}
+    for name, value in vars(encoder.options).items():
+        if name not in _NOT_STORED and value != defaults[name]:
+            transform[name] = value
+    later: dict[str, Any] = {"date": encoder.date} if encoder.date else {}
+    later[RULES] = settings.rules
+    has_answers = encoder.row_format.mask is not None
+    if has_answers and settings.options.overflow is None and not settings.old_release:
+        later[CUTS_ONLY_TEXT] = True
+    return transform if settings.old_release == "0.2" else transform | later
 
 
 def stored_options(settings: Settings, **given: Any) -> TextOptions:
     stored = settings.text or {}
     options = {name: stored[name] for name in stored.keys() - _NOT_OPTIONS}
     unknown = [f"the option {name!r}" for name in options.keys() - TEXT_OPTIONS.keys()]
-    unknown += ["newer rules for rows"] * (stored.get(RULES, 1) not in (1, _RULES_VERSION))
+    if settings.rules > CURRENT_RULES:
+        unknown.append("newer rules for rows")
     if unknown:
         raise NewerFormatError(f"The job used {unknown[0]}. To read it, upgrade arrowpack.")
-    return TextOptions.parse(options | given)
+    return with_defaults_of(settings, TextOptions.parse(options | given))
 
 
 def stored_tokenizer(

@@ -35,6 +35,8 @@ class Work:
     settings: Settings
     runner: Runner
     overwrite: bool
+    has_split_chats: bool = False
+    """Whether some rows are known to give several sequences."""
 
     def partition(self, scratch: Target) -> Partitioning:
         if self.settings.window is None:
@@ -46,7 +48,7 @@ class Work:
 
     def input_rows(self) -> list[tuple[str, int]]:
         """With `row_index`, what `show` needs to find the file and row of a sequence."""
-        if self.settings.options.row_index is None or self.corpus.adds_sequences:
+        if self.settings.options.row_index is None or self.has_split_chats:
             return []
         return [(file.name, rows) for file, rows in rows_of_files(self.corpus, self.runner).items()]
 

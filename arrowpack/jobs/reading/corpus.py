@@ -44,6 +44,8 @@ class ReadOptions:
     checked: bool = False
     """Whether to use `Format.read_checked`."""
     max_bad_rows: int = 0
+    has_groups: bool = False
+    """Whether a stored column groups the rows. A row that can't be read then can't be skipped."""
 
 
 @dataclass(frozen=True)

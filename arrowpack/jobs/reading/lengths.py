@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrowpack.columns.sizes import extra_bytes, is_wide
+from arrowpack.columns.unpadding import ATTENTION_MASK
 from arrowpack.formats.base import Tick
 from arrowpack.jobs.reading.corpus import Corpus, Shard
 from arrowpack.jobs.reading.reader import Reader
@@ -38,7 +39,8 @@ def measure(
     roles, key = corpus.roles(options), options.group_by
     sizes = sizes and is_wide(corpus.schema, roles)
     if not (sizes or shards[0].read_options.max_bad_rows):  # any column can make a row bad
-        names = list(dict.fromkeys([roles.column, *dict(options.budgets), *filter(None, [key])]))
+        needed = {roles.column, key, ATTENTION_MASK, *dict(options.budgets)}
+        names = [name for name in corpus.schema.names if name in needed]
         shards = [shard.only(names) for shard in shards]
         options = options.for_lengths(roles.column, shards[0].read_options.stored.names)
     tasks = [

@@ -57,7 +57,11 @@ class Reader:
                 self._tick(batch.share, 0)
                 size = len(batch.table)
                 own = slice(min(max(shard.first_row - row, 0), size), min(stop - row, size))
-                self.ledger.skip([one for one in batch.errors if one.row in range(size)[own]], row)
+                errors = [error for error in batch.errors if error.row in range(size)[own]]
+                if errors and shard.read_options.has_groups:
+                    reason = " Its group is unknown, so it can't be skipped."
+                    raise self.ledger.located(errors[0].at(row + errors[0].row), reason)
+                self.ledger.skip(errors, row)
                 records = list(batch.records)
                 for error_row in (one.row for one in batch.errors if records):
                     records[error_row] = None

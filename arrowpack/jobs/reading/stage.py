@@ -45,4 +45,8 @@ class SkipInvalid(Stage):
             errors = failing_rows(lambda rows: Sequences(rows, self.options), table)
             ledger.skip(errors, first)
             first += len(table)
-            yield Batch(with_null_rows(table, errors), share)
+            emptied = with_null_rows(table, errors)
+            if (key := self.options.group_by) is not None:  # so that the group shows its loss
+                at = table.schema.get_field_index(key)
+                emptied = emptied.set_column(at, table.field(at), table[key])
+            yield Batch(emptied, share)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import File
 from arrowpack.jobs.pack.stages import Reading, choose_split, tokenised
@@ -22,16 +23,19 @@ from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.verify.matcher import SOURCE, Matcher
 from arrowpack.jobs.verify.sides import Fact, OutputSide, SourceSide
+from arrowpack.notes import LEFT_OUT_PACKS
 from arrowpack.report import Report
-from arrowpack.storage.manifest import MANIFEST
 from arrowpack.storage.packed import PackedOutput, UnfinishedError, has_splits
 from arrowpack.storage.reader import PackReader
 from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.sources import Location, Source, find_files, parse_sources
+from arrowpack.storage.target import MANIFEST
 from arrowpack.util.arrays import Ints
 from arrowpack.util.threads import in_background
 
 _MAX_SHOWN = 5
+_FIRST_MASKS = {"labels", "completion_mask", "assistant_masks"}
+"""The reports of release 0.3 and earlier count no other loss mask."""
 
 
 @dataclass
@@ -87,7 +91,7 @@ def _source_of(
     text = stored_options(settings, **given)
     loaded = stored_tokenizer(settings, tokenizer, given.get("revision"), text.trust_remote_code)
     rows, encoder = reading.text(loaded, text, settings.text)
-    return choose_split(tokenised(rows, encoder, settings.options), settings)
+    return choose_split(tokenised(rows, encoder, settings), settings)
 
 
 def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verification:
@@ -109,22 +113,32 @@ def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verificatio
         sides = [in_background(one, 2) for one in (expected.read(shards, tick), found.read(tick))]
         for digests in heapq.merge(*sides, key=lambda digests: digests.pieces):
             matchers[digests.fact].add(*digests.entries)
-    problems += [*found.problems, *(unmatched := list(_unmatched(matchers, corpus, output)))]
-    if unmatched and settings.has_old_rules:
+    left_out = expected.without_target if LEFT_OUT_PACKS in packed.report.notes else []
+    unmatched = list(_unmatched(matchers, corpus, output, left_out))
+    problems += [*found.problems, *unmatched]
+    if unmatched and settings.old_release:
         problems.append(
-            f"Release 0.2 wrote {packed.source}. It read some rows in another way, which "
-            "docs/upgrading.md lists. If that is the cause, prepare it again."
+            f"Release {settings.old_release} wrote {packed.source}. It read some rows in another "
+            "way, which docs/upgrading.md lists. If that is the cause, prepare it again."
         )
 
     report = replace(expected.report, packs=sum(found.packs.values()), tokens_out=found.tokens)
+    if settings.options.needs_targets:
+        report = replace(report, tokens_trained=found.tokens_trained)
+    if settings.old_release and IGNORED.keys() & {*output.schema.names} - _FIRST_MASKS:
+        stored = packed.report
+        report = replace(report, tokens_trained=stored.tokens_trained)
+        report = replace(report, sequences_untrained=stored.sequences_untrained)
     problems += _false_counts(packed, report, found.packs)
     return Verification(problems, found.pieces, report.packs, report.tokens_in, report.tokens_out)
 
 
 def _unmatched(
-    matchers: Mapping[Fact, Matcher], corpus: Corpus, output: PackReader
+    matchers: Mapping[Fact, Matcher], corpus: Corpus, output: PackReader, left_out: list[Ints]
 ) -> Iterator[str]:
-    missing, extra = matchers[Fact.PIECE].cancel()
+    """`left_out` has the digests of the pieces that the output may lack."""
+    absent, extra = matchers[Fact.PIECE].cancel()
+    missing = absent[~np.isin(absent[:, 0], np.concatenate(left_out))] if left_out else absent
     for file, row, piece in _first(extra):
         yield (
             f"{output.files[file].name}: piece {piece} of row {row} isn't in the source, or is "
@@ -137,8 +151,8 @@ def _unmatched(
         )
     if max(len(missing), len(extra)) > _MAX_SHOWN:
         yield f"In all, {len(missing):,} pieces are missing and {len(extra):,} are extra."
-    if len(missing):
-        return  # a missing piece would show below too
+    if len(absent):
+        return  # an absent piece would show below too
     for file, row, _ in _first(matchers[Fact.NEIGHBOUR].cancel()[SOURCE]):
         yield (
             f"{corpus.files[file].name}: row {row} doesn't follow the row before it in its group, "

@@ -10,19 +10,20 @@ import pyarrow as pa
 from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.digest import digest_rows
 from arrowpack.columns.packs import Packs
-from arrowpack.columns.schema import SEQ_LENGTHS, Roles
+from arrowpack.columns.schema import SEQ_LENGTHS
 from arrowpack.columns.sequences import Sequences
-from arrowpack.options import Options
+from arrowpack.columns.unpadding import ATTENTION_MASK
 from arrowpack.planning.pack_plan import PackPlan
 from arrowpack.util.arrays import offsets_of
 
 
-def broken_rules(
-    table: pa.Table, packs: Packs, pieces: pa.Table, roles: Roles, options: Options
-) -> Iterator[tuple[str, int]]:
-    """Each broken rule, in words that follow "row 3", with the first pack that breaks it."""
-    sequences = Sequences(pieces.select(roles.pieces.names), options)
-    plan = PackPlan(sequences.whole(), np.arange(len(pieces)), packs.offsets)
+def broken_rules(table: pa.Table, packs: Packs, sequences: Sequences) -> Iterator[tuple[str, int]]:
+    """Each broken rule, in words that follow "row 3", with the first pack that breaks it.
+
+    `sequences` has a row for each piece of the packs.
+    """
+    roles, options = sequences.roles, sequences.options
+    plan = PackPlan(sequences.whole(), np.arange(len(sequences.lengths)), packs.offsets)
     sizes, capacities = options.sizes(packs.lengths)[:, None], [options.capacity_units]
     if sequences.budgets is not None:
         sizes, in_units = sequences.budgets.in_units(packs.lengths, options)
@@ -38,6 +39,9 @@ def broken_rules(
         **{rule: total > most for rule, total, most in zip(rules, totals, capacities, strict=True)},
         f"has more than {options.max_pieces:,} pieces": packs.counts > options.max_pieces,
     }
+    if sequences.padding:
+        padded = plan.totals(packs.lengths - sequences.lengths)
+        limits[f"holds padding that {ATTENTION_MASK!r} marks"] = padded > 0
     broken = [(rule, int(where.argmax())) for rule, where in limits.items() if where.any()]
     yield from broken
     if broken:

@@ -15,6 +15,7 @@ from arrowpack.columns.index import as_arrow
 from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.packs import Packs
 from arrowpack.columns.sequences import Sequences
+from arrowpack.columns.trained import count_trained, has_target
 from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import File, Tick
 from arrowpack.jobs.reading.corpus import Corpus, Shard
@@ -65,6 +66,8 @@ class SourceSide:
         self._corpus, self._settings = corpus, settings
         self.report = summed([], settings.options)
         """What packing the source gives, but for the packs."""
+        self.without_target: list[Ints] = []
+        """The digests of the pieces that a job may leave out."""
 
     def read(self, shards: Sequence[Shard], tick: Tick) -> Iterator[Digests]:
         options = self._settings.options
@@ -96,6 +99,8 @@ class SourceSide:
             parts.append(digest_rows(rows))
         digests = np.concatenate(parts)
         yield Fact.PIECE, digests, pieces
+        if options.needs_targets:
+            self.without_target.append(digests[~has_target(sequences, pieces)])
         if sequences.groups is not None:
             follows = np.flatnonzero(np.diff(sequences.groups.ids[pieces.rows], prepend=-1) == 0)
             yield Fact.NEIGHBOUR, _pairs(digests)[follows], pieces.take(follows)
@@ -117,7 +122,7 @@ class OutputSide:
             )
         self.problems: list[str] = []
         self.units, self.packs = output.units(), dict.fromkeys(output.files, 0)
-        self.pieces = self.tokens = 0
+        self.pieces = self.tokens = self.tokens_trained = 0
         self._order = _SplitOrder(options.max_piece_length)
 
     def read(self, tick: Tick) -> Iterator[Digests]:
@@ -129,7 +134,10 @@ class OutputSide:
             with batch.locating_errors():
                 packs = Packs(packed)
             pieces = packs.pieces(packs.unpacked_schema())
-            for rule, row in broken_rules(packed, packs, pieces, self._roles, self._options):
+            sequences = Sequences(pieces.select(self._roles.pieces.names), self._options)
+            if self._options.needs_targets:
+                self.tokens_trained += count_trained(sequences, sequences.whole())
+            for rule, row in broken_rules(packed, packs, sequences):
                 violations.setdefault((file, rule), f"{file.name}: row {first + row} {rule}.")
             rows = np.repeat(np.arange(first, first + len(table)), packs.counts)
             indices = ranges(np.zeros_like(packs.counts), packs.counts)
