@@ -3,51 +3,76 @@
 from __future__ import annotations
 
 import operator
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from arrowpack.errors import InvalidTypeError
-from arrowpack.loading.epoch import Epoch
+from arrowpack.errors import InvalidTypeError, InvalidValueError
+from arrowpack.loading.epoch import Epochs, unfinished_epoch
 from arrowpack.loading.groups import Pack
-
-
-class Epochs(ABC):
-    """The packs of every epoch. A copy in another process starts with empty caches."""
-
-    def __init__(self, length: int) -> None:
-        self.length, self.current = length, Epoch()
-
-    @abstractmethod
-    def __getitem__(self, key: tuple[int, int]) -> Pack:
-        """The pack of an epoch and an index."""
-
-    @abstractmethod
-    def identity(self, epoch: int, packs: int) -> dict[str, Any]:
-        """The keys of a loader's state that say which packs came before that place."""
-
-    @abstractmethod
-    def require_same(self, state: Mapping[str, Any]) -> None:
-        """Raise unless the packs before the state's place are the same here."""
-
-    def warn_of_ranks(self, ranks: int) -> None:  # noqa: B027
-        """Warn if the user can make this many ranks read less."""
+from arrowpack.loading.internals import training_trainer
+from arrowpack.loading.reads import Reads
 
 
 class Dataset:
     """A map-style dataset of packs."""
 
     _epochs: Epochs
+    _reads: Reads | None = None
+    _loaded: Reads | None = None
+    """The place of a loaded state, until the next batch."""
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the packs of that epoch, for its loaders and their workers too."""
         self._epochs.current.set(epoch)
 
+    def state_dict(self) -> dict[str, Any]:
+        """For torchdata's `StatefulDataLoader`: the epoch, and which packs were read in it."""
+        reads = self._current_reads()
+        return self._epochs.state(reads.epoch, len(self) if reads.is_shuffled else reads.stop)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Check that the packs were the same, and go to that epoch. The loader keeps the place."""
+        self._epochs.require_same(state)
+        self._epochs.current.load_late(state["epoch"])
+        self._reads = self._loaded = Reads(state["epoch"], state["packs"])
+
     def __len__(self) -> int:
+        # This is the only call that a Trainer makes under every setting before it reads.
+        trainer = training_trainer()
+        if trainer is not None and trainer.train_dataset is self:
+            from arrowpack.loading.trainer import watch
+
+            watch(trainer, self._epochs)
         return self._epochs.length
 
     def __getitem__(self, index: int) -> Pack:
         return self._epochs[key_of(self._epochs, index)]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Pack]:
+        """A `DataLoader` calls this for each batch."""
+        self._check_batch([key_of(self._epochs, index)[1] for index in indices])
+        return [self[index] for index in indices]
+
+    def _check_batch(self, indices: list[int]) -> None:
+        reads, loaded = self._current_reads(), self._loaded
+        self._loaded = None
+        # After a finished epoch, the loader starts again from the first index.
+        if loaded and loaded.epoch != reads.epoch and 0 < loaded.stop <= min(indices, default=0):
+            raise unfinished_epoch(loaded.epoch, reads.epoch)
+        reads.add(indices)
+        if reads.is_shuffled and self._epochs.has_stages:
+            self._reads = None
+            raise InvalidValueError(
+                "The loader shuffles a Mix, which would lose its stages and read it slowly. Give "
+                "the DataLoader or its sampler shuffle=False, or give Trainer "
+                "train_sampling_strategy='sequential'."
+            )
+
+    def _current_reads(self) -> Reads:
+        epoch = self._epochs.current.get()
+        if self._reads is None or self._reads.epoch != epoch:
+            self._reads = Reads(epoch)
+        return self._reads
 
 
 def epochs_of(dataset: Dataset) -> Epochs:

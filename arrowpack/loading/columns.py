@@ -9,7 +9,7 @@ import numpy as np
 
 from arrowpack.columns.schema import SEGMENT_IDS, SEQ_LENGTHS, added_name, require_column
 from arrowpack.columns.trained import IGNORED
-from arrowpack.errors import Arg, InvalidValueError, warn
+from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.loading.groups import Pack
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.storage.packed import PackedOutput
@@ -44,6 +44,8 @@ def common_columns(
     if wanted is not None:
         for name in (name for name in wanted if name not in IGNORED):
             require_column(names, name, "columns")
+        masks = [name for name in names if name in IGNORED]  # without these, prompts are trained
+        wanted = [*wanted, *masks]
         marks = SEQ_LENGTHS, SEGMENT_IDS  # without these, sequences would see each other
         kept = {*wanted, *marks, *(added_name(name, mark) for name in wanted for mark in marks)}
         names = [name for name in dict.fromkeys([*names, *wanted]) if name in kept]
@@ -56,13 +58,6 @@ def common_columns(
                     Arg("columns", ...),
                     ".",
                 )
-        lost = [name for name in own if name in IGNORED and name not in names]
-        if lost and packed.report.tokens_trained != packed.report.tokens_out:
-            warn(
-                Arg("columns"),
-                f" leaves out the loss mask {lost[0]!r} of {packed.source}, so the tokens that it "
-                "excludes are trained. To keep it, name it too.",
-            )
     return names
 
 

@@ -22,6 +22,13 @@ from arrowpack.util.checks import integer
 _MAX_TOKENS = 1 << 48
 
 
+class _DefaultSeed(int):
+    """A 0 that can be told from one that the user gave."""
+
+
+_DEFAULT_SEED = _DefaultSeed(0)
+
+
 class PackedDataset(Dataset):
     """The packs of one or more jobs. `dataset[i]` is a dict of NumPy arrays.
 
@@ -42,10 +49,11 @@ class PackedDataset(Dataset):
         self,
         source: Location | Mapping[Any, float],
         *,
-        seed: int | None = None,
+        seed: int | None = _DEFAULT_SEED,
         tokens: int | None = None,
     ) -> None:
         shares = _shares(source)
+        has_default_seed = seed is _DEFAULT_SEED
         seed = None if seed is None else integer("seed", seed, 0, (1 << 64) - 1)
         tokens = None if tokens is None else integer("tokens", tokens, 1, _MAX_TOKENS)
         sources = [RowGroups(PackedOutput.open(name)) for name in shares]
@@ -54,6 +62,7 @@ class PackedDataset(Dataset):
         require_mixable([one.packed for one in sources])
         quotas = quotas_of([one.packed.report for one in sources], list(shares.values()), tokens)
         self._names, self._epochs = list(shares), DatasetEpochs(sources, quotas, seed)
+        self._epochs.has_default_seed = has_default_seed
 
     @property
     def passes(self) -> dict[Any, float]:

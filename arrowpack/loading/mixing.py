@@ -55,7 +55,7 @@ class Timeline:
         return passes * self._tokens_per_pass + self.order(passes).tokens_before(own)
 
 
-class Schedule:
+class ShareOrder:
     """The packs of all sources, merged by their times. So each keeps its share of the tokens."""
 
     def __init__(self, timelines: Sequence[Timeline]) -> None:

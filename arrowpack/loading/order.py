@@ -46,7 +46,7 @@ class Order:
         self._rows, self._lanes, self._seed = group_rows, lanes, seed
         self._groups = np.arange(len(group_rows))
         if seed is not None:
-            self._groups = _permutation(len(group_rows), *seed, 0)
+            self._groups = permutation(len(group_rows), *seed, 0)
         self._group_starts = offsets_of(group_rows[self._groups])
         self._fills = group_fills
         self._token_starts = offsets_of((group_rows * group_fills)[self._groups])
@@ -77,10 +77,10 @@ class Order:
         """The row at each position of this group's shuffled order."""
         count = int(self._rows[group])
         return (
-            np.arange(count) if self._seed is None else _permutation(count, *self._seed, group + 1)
+            np.arange(count) if self._seed is None else permutation(count, *self._seed, group + 1)
         )
 
 
-def _permutation(count: int, *seed: int) -> Ints:
+def permutation(count: int, *seed: int) -> Ints:
     # NumPy keeps the raw stream the same in every version, but not `Generator.permutation`.
     return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")

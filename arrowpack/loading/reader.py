@@ -9,11 +9,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from arrowpack.errors import InvalidValueError
-from arrowpack.loading.base import Epochs
+from arrowpack.errors import Arg, InvalidValueError, Placeholder
 from arrowpack.loading.columns import common_columns, with_masks
+from arrowpack.loading.epoch import Epochs
 from arrowpack.loading.groups import Pack, RowGroup, RowGroups
-from arrowpack.loading.mixing import Schedule, Timeline, keep_lanes
+from arrowpack.loading.mixing import ShareOrder, Timeline, keep_lanes
 from arrowpack.loading.order import lane_count
 from arrowpack.storage.manifest import digest
 from arrowpack.util.arrays import Ints
@@ -37,8 +37,9 @@ class DatasetEpochs(Epochs):
     """An epoch has `quotas[i]` packs of source `i`."""
 
     def __init__(self, sources: Sequence[RowGroups], quotas: list[int], seed: int | None) -> None:
-        super().__init__(sum(quotas))
-        self.sources, self.quotas, self.seed = sources, quotas, seed
+        super().__init__(sum(quotas), seed)
+        self.sources = sources
+        self.quotas = quotas
         self.lanes = 1 if seed is None else lane_count(sum(one.mean_bytes for one in sources))
         self._columns = common_columns([(one.packed, one.schema.names) for one in sources])
         self._reader: _EpochReader | None = None
@@ -59,21 +60,32 @@ class DatasetEpochs(Epochs):
 
     def require_same(self, state: Mapping[str, Any]) -> None:
         own = self.identity(0, 0)
-        if "dataset" not in state or any(own[key] != state.get(key, own[key]) for key in own):
+        if "dataset" in state and all(own[key] == state.get(key, own[key]) for key in own):
+            return
+        if self.seed is not None and state.get("dataset") == self._digest(seed=None, lanes=1):
             raise InvalidValueError(
-                "The state is of a dataset with other packs, shares, tokens or seed, so packs "
-                "would be lost and repeated. Open the same dataset, or start a new epoch."
+                "The state was saved in the stored order, and this dataset is shuffled, so packs "
+                "would be lost and repeated. Open the dataset with ",
+                Arg("seed", Placeholder("None")),
+                ".",
             )
+        raise InvalidValueError(
+            "The state is of a dataset with other packs, shares, tokens or seed, so packs "
+            "would be lost and repeated. Open the same dataset, or start a new epoch."
+        )
 
     @cached_property
     def _fingerprint(self) -> str:
+        return self._digest(self.seed, self.lanes)
+
+    def _digest(self, seed: int | None, lanes: int) -> str:
         """A digest of all that decides the order. It stays the same if a folder is moved."""
         outputs = [(one.packed, one.rows.tolist()) for one in self.sources]
         contents = [
             ([part.sha256 for part in packed.parts], rows, packed.report.tokens_out)
             for packed, rows in outputs
         ]
-        return digest(contents, self.quotas, self.seed, self.lanes)
+        return digest(contents, self.quotas, seed, lanes)
 
 
 class _EpochReader:
@@ -84,7 +96,7 @@ class _EpochReader:
             Timeline(one, quota, self._lanes, None if seed is None else (seed, epoch, number))
             for number, (one, quota) in enumerate(zip(self._sources, epochs.quotas, strict=True))
         ]
-        self._schedule, self._block = Schedule(self._timelines), _Block(-1, [])
+        self._schedule, self._block = ShareOrder(self._timelines), _Block(-1, [])
         self._held: dict[tuple[int, int], _Held] = {}
         self._decoded: WeakValueDictionary[tuple[int, int], RowGroup] = WeakValueDictionary()
 

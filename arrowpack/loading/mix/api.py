@@ -20,8 +20,9 @@ from arrowpack.errors import (
     suggest,
     warn,
 )
-from arrowpack.loading.base import Dataset, Epochs, key_of
+from arrowpack.loading.base import Dataset, key_of
 from arrowpack.loading.columns import common_columns, require_mixable, with_masks
+from arrowpack.loading.epoch import Epochs
 from arrowpack.loading.groups import Pack
 from arrowpack.loading.mix.reader import MixReader
 from arrowpack.loading.mix.schedule import Schedule, Shares
@@ -56,7 +57,7 @@ class Mix(Dataset):
         stages: For each stage, its number of packs, and the share of tokens for each name.
         seed: Chooses the order.
         lanes: How many places are read at a time. Make it a multiple of the number of ranks.
-        columns: The columns to give. By default all, and then only loss masks may differ.
+        columns: The columns to give, besides the boundaries and the loss masks. By default all.
     """
 
     _epochs: _MixEpochs
@@ -97,7 +98,7 @@ class Mix(Dataset):
     def origin(self, index: int) -> Origin:
         """Where `self[index]` is stored. It reads no file."""
         epoch, index = key_of(self._epochs, index)
-        _, source, number, _ = self._epochs.schedule.locate(epoch * len(self) + index)
+        _, source, number, _ = self._epochs.schedule.locate(epoch * self._epochs.length + index)
         folder, part, row = source.part_of(number)
         return Origin(source.name, str(source.folders[folder].part_source(part)), row)
 
@@ -133,10 +134,12 @@ def _open(name: str, folders: Location | Iterable[Location], seed: int) -> MixSo
 class _MixEpochs(Epochs):
     """A later epoch has the stages again, and each source goes on where it stopped."""
 
+    has_stages = True
+
     def __init__(
         self, stages: list[tuple[int, Any]], seed: int, lanes: int, wanted: Sequence[str] | None
     ) -> None:
-        super().__init__(sum(packs for packs, _ in stages))
+        super().__init__(sum(packs for packs, _ in stages), seed)
         self._stages: list[tuple[int, Shares]] = stages
         self._seed, self._lanes, self._wanted = seed, lanes, wanted
         sources = dict.fromkeys(source for _, shares in stages for source in shares)
@@ -179,11 +182,13 @@ class _MixEpochs(Epochs):
         stages = [
             [
                 stage.start,
-                {one.name: [str(share), one.fingerprint] for one, share in stage.shares.items()},
+                [[one.name, str(share), one.fingerprint] for one, share in stage.shares.items()],
             ]
             for stage in self.schedule.stages_before(stop)
         ]
-        past = {"seed": self._seed, "lanes": self._lanes, "packs": stop, "stages": stages}
+        # torch.distributed.checkpoint stores a list without dicts as one value. The stages have no
+        # key of their own, so that every key is also in what it stored for release 0.3.
+        past = {"seed": self._seed, "lanes": self._lanes, "packs": [stop, stages]}
         return {"mix": {"version": VERSION, **past}}
 
     def require_same(self, state: Mapping[str, Any]) -> None:
@@ -198,12 +203,13 @@ class _MixEpochs(Epochs):
                 f"The state is at pack {state['packs']:,}, but the stages have {self.length:,}. "
                 "Keep the earlier stages in the list."
             )
-        own = self.identity(state["epoch"], state["packs"])["mix"]
-        if difference := _difference(state["mix"], own):
+        saved = _read_past(state["mix"])
+        own = _read_past(self.identity(state["epoch"], state["packs"])["mix"])
+        if difference := _difference(saved, own):
             raise InvalidValueError(
-                f"The state has another past: {difference}. Packs would be lost and repeated. Keep "
-                f"all as it was up to pack {state['mix']['packs']:,}, and start a new stage there. "
-                "Give new folders a source of their own."
+                f"The state was saved with a different mix: {difference}. Packs would be lost and "
+                f"repeated. Keep all as it was up to pack {saved['packs']:,}, and start a new "
+                "stage there. Give new folders a source of their own."
             )
 
     def warn_of_ranks(self, ranks: int) -> None:
@@ -217,10 +223,21 @@ class _MixEpochs(Epochs):
             )
 
 
+def _read_past(mix: Mapping[str, Any]) -> dict[str, Any]:
+    """A state's "mix", with "packs" as a number and "stages" apart, as release 0.3 wrote it."""
+    if isinstance(mix["packs"], int):
+        return dict(mix)
+    packs, stages = mix["packs"]
+    by_name = [[start, {name: rest for name, *rest in sources}] for start, sources in stages]
+    return {**mix, "packs": packs, "stages": by_name}
+
+
 def _difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     for name in ("seed", "lanes", "packs"):
         if before[name] != now[name]:
             return f"it has {name}={before[name]}, and this mix has {now[name]}"
+    if "stages" not in before:  # a state of release 0.3, from torch.distributed.checkpoint
+        return None
     old, new = dict(before["stages"]), dict(now["stages"])
     for start in sorted(old.keys() | new.keys()):
         shares = [{name: one[0] for name, one in own.get(start, {}).items()} for own in (old, new)]

@@ -139,7 +139,7 @@ class Block:
     phases: Ints
     """For each round, the slot within a place. They are spread, so a shared lane alternates."""
 
-    def __init__(self, stage: Stage, number: int) -> None:
+    def __init__(self, stage: MixStage, number: int) -> None:
         self.lanes, self.rounds = lanes, rounds = stage.lanes, stage.rounds
         shift = (stage.key + number * _GOLDEN) % (1 << 32) * lanes >> 32
         places = (np.arange(lanes) * stride(lanes) + shift) % lanes
@@ -165,7 +165,7 @@ class Block:
 _GOLDEN = 0x9E3779B9
 
 
-class Stage:
+class MixStage:
     """It doesn't know its end, so its packs can't depend on that."""
 
     def __init__(
@@ -211,12 +211,12 @@ class Schedule:
     def __init__(self, stages: Sequence[tuple[int, Shares]], lanes: int, seed: int) -> None:
         self._lanes, self._seed, self._later = lanes, seed, cycle(stages)
         cursors = {source: Cursor(source.packs) for _, shares in stages for source in shares}
-        self._stages = [Stage(0, stages[0][1], cursors, lanes, seed)]
+        self._stages = [MixStage(0, stages[0][1], cursors, lanes, seed)]
         is_endless = all(shares == stages[0][1] for _, shares in stages)
         self._known = float("inf") if is_endless else 0
         self._block = lru_cache(4)(Block)
 
-    def stages_before(self, stop: int) -> list[Stage]:
+    def stages_before(self, stop: int) -> list[MixStage]:
         return self._stages[: self._find(stop - 1) + 1] if stop else []
 
     def drawn_before(self, stop: int) -> dict[MixSource, int]:
@@ -236,6 +236,6 @@ class Schedule:
             (packs, shares), start, last = next(self._later), int(self._known), self._stages[-1]
             if shares != last.shares:
                 cursors = last.cursors_at(start)
-                self._stages.append(Stage(start, shares, cursors, self._lanes, self._seed))
+                self._stages.append(MixStage(start, shares, cursors, self._lanes, self._seed))
             self._known += packs
         return bisect_right(self._stages, index, key=lambda stage: stage.start) - 1
