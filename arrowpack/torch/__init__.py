@@ -8,6 +8,7 @@ from arrowpack.torch.collator import Collator, check_isolation  # noqa: E402
 from arrowpack.torch.enable import disable_packing, enable_packing  # noqa: E402
 from arrowpack.torch.loader import PackedLoader  # noqa: E402
 from arrowpack.torch.packed_sequence import from_packed_sequence, to_packed_sequence  # noqa: E402
+from arrowpack.torch.report import packing_report  # noqa: E402
 from arrowpack.torch.results import sequence_logprobs, split_sequences  # noqa: E402
 from arrowpack.torch.sampler import BalancedSampler  # noqa: E402
 
@@ -19,6 +20,7 @@ __all__ = [
     "disable_packing",
     "enable_packing",
     "from_packed_sequence",
+    "packing_report",
     "sequence_logprobs",
     "split_sequences",
     "to_packed_sequence",

@@ -1,4 +1,4 @@
-"""`enable_packing` and `disable_packing`. transformers is imported only when they are called."""
+"""`enable_packing` and `disable_packing`."""
 
 from __future__ import annotations
 
@@ -6,52 +6,56 @@ from typing import TypeVar
 
 import torch
 
-from arrowpack.errors import InvalidTypeError, import_extra, warn
-from arrowpack.torch.batching.link import PACKING
-from arrowpack.torch.checking.probe import pretrained_in
-from arrowpack.torch.checking.trials import Problem
+from arrowpack.errors import InvalidTypeError
+from arrowpack.torch.internals import is_trainer, pretrained_in
+from arrowpack.torch.model.patch import patch_of, patched
+from arrowpack.torch.model.totals import Totals
 from arrowpack.util.checks import boolean
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model")
 
 
 def enable_packing(model: Model, *, share_prefixes: bool = True) -> Model:
     """Make the cost of a transformers model follow its real tokens, in any trainer.
 
     Padding is not computed, and each sequence of a pack attends only to itself. Outputs keep their
-    shape, and their values and gradients on real tokens. On padding, hidden states are 0. A call
-    that can't be packed, such as one with images, takes the ordinary path.
+    shape, and their values and gradients on real tokens. A call that can't be packed, or in which
+    padding is read, takes the ordinary path. `packing_report` says what happened.
 
-    This is first proved on the model. If that fails, it warns and leaves the model as it was.
+    This is first proved on the model. If that fails, it warns, and every call takes that path.
 
     Args:
-        model: With any head, bare or inside a wrapper such as PEFT's. It is changed in place.
+        model: With any head, bare or inside a wrapper such as PEFT's. It is changed in place. Or a
+            `transformers.Trainer`: then all its models are, the rollouts of a prompt stay in one
+            micro-batch where that changes no gradient, and training ends with the report.
         share_prefixes: In a causal model, compute the tokens that several sequences of a batch
             start with only once. Those sequences then share the dropout of these tokens.
     """
-    import_extra("transformers", "text")
-    from arrowpack.torch.model.packing import Packing, backbone_of
-    from arrowpack.torch.model.proof import prove
-
     share_prefixes = boolean("share_prefixes", share_prefixes)
-    if not isinstance(model, torch.nn.Module) or (inner := pretrained_in(model)) is None:
-        raise InvalidTypeError(f"Expected a transformers model, not {type(model).__name__}.")
-    rules = prove(disable_packing(model), share_prefixes)
-    if isinstance(rules, Problem):
-        warn(
-            f"enable_packing leaves {type(inner).__name__} as it was, because {rules}. Its results "
-            "stay right, but training is no faster."
+    if is_trainer(model):
+        from arrowpack.torch.trainers.trainer import enable_trainer
+
+        enable_trainer(model, share_prefixes)
+        return model
+    if not isinstance(model, torch.nn.Module) or pretrained_in(model) is None:
+        raise InvalidTypeError(
+            f"Expected a transformers model or Trainer, not {type(model).__name__}."
         )
-    else:
-        Packing(backbone_of(model), rules)
+    patch = patched(model)
+    patch.share_prefixes = share_prefixes
+    patch.totals = Totals()
+    patch.enable(model)
     return model
 
 
 def disable_packing(model: Model) -> Model:
-    """Undo `enable_packing`, in place."""
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidTypeError(f"Expected a torch model, not {type(model).__name__}.")
-    for module in model.modules():
-        if packing := vars(module).get(PACKING):
-            packing.remove(module)
+    """Undo `enable_packing`, in place. The guard for the model's collators stays."""
+    if is_trainer(model):
+        from arrowpack.torch.trainers.trainer import disable_trainer
+
+        disable_trainer(model)
+    elif not isinstance(model, torch.nn.Module):
+        raise InvalidTypeError(f"Expected a torch model or a Trainer, not {type(model).__name__}.")
+    elif patch := patch_of(model):
+        patch.disable(model)
     return model

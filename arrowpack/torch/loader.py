@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import distributed
 from torch.utils.data import DataLoader
 
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
 from arrowpack.loading.base import Dataset, epochs_of
+from arrowpack.loading.epoch import Epochs
 from arrowpack.loading.groups import Pack
+from arrowpack.loading.internals import is_in_worker
+from arrowpack.loading.mix.keys import random_below
 from arrowpack.util.checks import boolean, integer
 
 
@@ -27,7 +32,8 @@ class PackedLoader:
         world_size: By default that of `torch.distributed`, or 1.
         collate_fn: By default, a batch is the list of its rows.
         drop_last: Leave out a last, smaller step. `packs_dropped` counts its packs.
-        **options: For `DataLoader`, such as `num_workers` and `pin_memory`.
+        **options: For `DataLoader`, such as `num_workers` and `pin_memory`. The seed of a
+            `generator` takes the place of torch's in the seeds of the workers.
     """
 
     def __init__(
@@ -54,12 +60,17 @@ class PackedLoader:
         self._epoch, self._start, self._received = self._epochs.current.get(), 0, 0
         self._require_steps()
         self._epochs.warn_of_ranks(self._ranks)
+        self._loads = 0
+        self._batches = _Batches(self._rank, self._ranks, len(dataset))
+        self._seeds = options.pop("generator", None) or torch.default_generator
+        # With torch's own, starting to iterate would advance the generator that dropout uses.
+        self._generator = torch.Generator()
         self._loader = DataLoader(
-            cast(Any, self._epochs),
-            batch_sampler=_Batches(self),
+            cast(Any, _Packs(self._epochs)),
+            batch_sampler=self._batches,
             collate_fn=collate_fn or list,
-            # Without one, starting to iterate would advance the generator that dropout uses.
-            **{"generator": torch.Generator(), **options},
+            generator=self._generator,
+            **options,
         )
 
     @property
@@ -76,14 +87,16 @@ class PackedLoader:
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and the packs in the steps that the loop has received. All ranks agree."""
         self._follow_epoch()
-        epoch, packs = self._epoch, self._received
-        return {"epoch": epoch, "packs": packs, **self._epochs.identity(epoch, packs)}
+        return self._epochs.state(self._epoch, self._received)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Iterating continues from there, with any ranks, workers and `global_batch_size`."""
+        """Every iterator goes on from there, with any ranks, workers and `global_batch_size`."""
         self._epochs.require_same(state)
-        self.set_epoch(state["epoch"])
-        self._start = self._received = integer("packs", state["packs"], 0, len(self.dataset))
+        packs = integer("packs", state["packs"], 0, len(self.dataset))
+        self._epochs.current.load(state["epoch"])
+        self._follow_epoch()
+        self._start = self._received = packs
+        self._loads += 1
         self._require_steps()
 
     def __len__(self) -> int:
@@ -93,11 +106,34 @@ class PackedLoader:
     def __iter__(self) -> Iterator[Any]:
         self._follow_epoch()
         self._require_steps()
-        self._received = self._start
-        for batch in self._loader:
-            self._received = min(self._received + self._size, len(self.dataset))
+        epoch, loads = self._epoch, self._loads
+        position = self._received = self._start
+        reading = None
+        while self._steps(position):
+            if epoch != self._epochs.current.get():
+                raise InvalidValueError(
+                    f"The epoch was changed in the middle of a pass over epoch {epoch}. Call "
+                    "set_epoch before the loop over the loader."
+                )
+            # Iterators share persistent workers, so only the latest one's batches are valid.
+            if reading is not self._batches.reading:
+                reading, batches = self._read_from(position)
+            batch = next(batches)
+            position = self._received = min(position + self._size, len(self.dataset))
             yield batch
+            if loads != self._loads:
+                epoch, loads = self._epoch, self._loads
+                position = self._start
+                reading = None
+        self._epochs.current.start_reading()
         self._start = 0
+
+    def _read_from(self, start: int) -> tuple[_Pass, Iterator[Any]]:
+        self._epochs.current.start_reading()
+        seed = random_below(1 << 63, self._seeds.initial_seed(), self._epochs.seed, self._epoch)
+        self._generator.manual_seed(random_below(1 << 63, seed, self._rank, start))
+        reading = self._batches.reading = _Pass(self._epoch, self._steps(start), seed)
+        return reading, iter(self._loader)
 
     def _follow_epoch(self) -> None:
         """The position belongs to one epoch."""
@@ -135,14 +171,47 @@ def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int,
     return integer("rank", rank, 0, world_size - 1), world_size
 
 
-class _Batches:
-    def __init__(self, loader: PackedLoader) -> None:
-        self._loader = loader
+class _Pass(NamedTuple):
+    epoch: int
+    steps: range
+    seed: int
 
-    def __iter__(self) -> Iterator[list[tuple[int, int]]]:
-        """Each index comes with its epoch, which then can't change within an iteration."""
-        loader = self._loader
-        epoch, rank, ranks = loader._epoch, loader._rank, loader._ranks
-        for first in loader._steps(loader._start):
-            stop = min(first + loader._size, len(loader.dataset))
-            yield [(epoch, index) for index in range(first + (rank - first) % ranks, stop, ranks)]
+
+class _Batch(NamedTuple):
+    """It has its own epoch and seed, which persistent workers would not learn otherwise."""
+
+    epoch: int
+    indices: range
+    seed: int
+
+
+class _Batches:
+    """The batches of one rank in the latest pass."""
+
+    def __init__(self, rank: int, ranks: int, packs: int) -> None:
+        self._rank = rank
+        self._ranks = ranks
+        self._packs = packs
+        self.reading = _Pass(0, range(0), 0)
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, steps, seed = self.reading
+        for first in steps:
+            stop = min(first + steps.step, self._packs)
+            indices = range(first + (self._rank - first) % self._ranks, stop, self._ranks)
+            yield _Batch(epoch, indices, random_below(1 << 32, seed, indices.start))
+
+
+class _Packs:
+    """What the `DataLoader` reads."""
+
+    def __init__(self, epochs: Epochs) -> None:
+        self._epochs = epochs
+
+    def __getitems__(self, batch: _Batch) -> list[Pack]:
+        # With a seed for each batch, a resumed run has the same draws, on any number of workers.
+        if is_in_worker():
+            random.seed(batch.seed)
+            np.random.seed(batch.seed)  # noqa: NPY002
+            torch.default_generator.manual_seed(batch.seed ^ 1)  # not NumPy's stream again
+        return [self._epochs[batch.epoch, index] for index in batch.indices]

@@ -10,11 +10,39 @@ from torch.utils.data import Sampler
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.layouts.ragged import Ragged
-from arrowpack.torch.batching.trainers import refuse_second_sharding
+from arrowpack.loading.epoch import Epoch, unfinished_epoch
+from arrowpack.loading.internals import LoaderCounts, loader_iterator
+from arrowpack.torch.internals import is_sharded_again
 from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import integer
 
 _STEPS_PER_POOL = 64  # more would balance better, but put the same packs together every epoch
+
+
+class _Progress:
+    """The steps of one pass that a loader has taken, and those that its loop has received."""
+
+    def __init__(self, start: int, counts: LoaderCounts | None = None) -> None:
+        self._counts = counts
+        self._steps = [start]
+        """The step after each of the loader's batches. accelerate may take several for one."""
+
+    def take(self, step: int) -> None:
+        batches = self._counts.requested + 1 if self._counts else 1
+        self._steps[batches:] = [step]
+
+    @property
+    def taken(self) -> int:
+        return self._steps[-1]
+
+    @property
+    def received(self) -> int:
+        if self._counts is None:
+            return self.taken
+        return self._steps[min(self._counts.received, len(self._steps) - 1)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Progress, (self.received,)
 
 
 class BalancedSampler(Sampler[list[int]]):
@@ -55,31 +83,59 @@ class BalancedSampler(Sampler[list[int]]):
         )
         packs = np.repeat(np.arange(len(counts)), counts)
         self._costs = np.bincount(packs, lengths.astype(np.float64) ** 2, len(counts))
-        self._epoch = self._step = 0
+        self._epoch = Epoch()
+        self._progress = _Progress(0)
         self._resumes = False
+        self._moves = 0
+        """How often another epoch was set or a state was loaded."""
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self._costs), self._ranks * self._batch_size)
         return steps + (rest > 0 and not self._drop_last)
 
     def __iter__(self) -> Iterator[list[int]]:
+        if not self._resumes:
+            self._progress = _Progress(0)
+        return self._pass()
+
+    def _pass(self) -> Iterator[list[int]]:
         # DataLoader makes iterators that it never starts, so this must be a generator.
-        if self._ranks > 1:
-            refuse_second_sharding(self)
-        self._step, self._resumes = self._step if self._resumes else 0, False
+        if self._ranks > 1 and is_sharded_again(self):
+            raise InvalidValueError(
+                "This loader is already sharded by rank, and accelerator.prepare would shard it "
+                "again and lose packs. Don't pass the loader to accelerator.prepare; move each "
+                "batch to the device yourself."
+            )
+        start = self._progress.taken if self._resumes else 0
+        self._resumes = False
+        self._epoch.start_reading()
+        iterator = loader_iterator()
+        progress = _Progress(start, None if iterator is None else LoaderCounts(iterator))
+        del iterator  # holding it would keep its workers after a `break`
+        moves = self._moves
         full, last = self._batches()
-        while self._step < len(self):
-            self._step += 1
-            yield (full[self._step - 1] if self._step <= len(full) else last).tolist()
+        for step in range(start, len(self)):
+            progress.take(step + 1)
+            self._progress = progress
+            yield (full[step] if step < len(full) else last).tolist()
+            if moves != self._moves and (self._resumes or step + 1 < len(self)):
+                raise InvalidValueError(
+                    "The sampler got another epoch or state in the middle of a pass. Call "
+                    "set_epoch and load_state_dict before the loop over the loader."
+                )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order. Call it before each epoch, with the same number on all ranks."""
-        if integer("epoch", epoch, 0) != self._epoch:
-            self._epoch, self._step = int(epoch), 0
+        before = self._epoch.get()
+        self._epoch.set(epoch)
+        if self._epoch.get() != before:
+            self._move_to(0, resumes=False)
 
     def state_dict(self) -> dict[str, int]:
-        """The epoch, and the number of batches yielded in it. It is the same on all ranks."""
-        return {"epoch": self._epoch, "step": self._step, **self._settings()}
+        """The epoch, and the batches that the loop has received in it. All ranks agree."""
+        # StatefulDataLoader asks when it takes a batch, and keeps the answer until that arrives.
+        step = self._progress.received if loader_iterator() is None else self._progress.taken
+        return {"epoch": self._epoch.get(), "step": step, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """The next iteration continues from that state."""
@@ -89,9 +145,20 @@ class BalancedSampler(Sampler[list[int]]):
                     f"The state was saved with {name} {state[name]}, but this sampler has {value}, "
                     "so packs would be lost and repeated. Start a new epoch instead."
                 )
-        self._epoch = integer("epoch", state["epoch"], 0)
-        self._step = integer("step", state["step"], 0)
-        self._resumes = True
+        step = integer("step", state["step"], 0)
+        if loader_iterator() is None:
+            self._epoch.load(state["epoch"])
+        else:
+            self._epoch.load_late(state["epoch"])
+        if self._epoch.get() == state["epoch"]:
+            self._move_to(step, resumes=True)
+        elif step < len(self):
+            raise unfinished_epoch(state["epoch"], self._epoch.get())
+
+    def _move_to(self, step: int, resumes: bool) -> None:
+        self._progress = _Progress(step)
+        self._resumes = resumes
+        self._moves += 1
 
     def _settings(self) -> dict[str, int]:
         return {
@@ -103,7 +170,7 @@ class BalancedSampler(Sampler[list[int]]):
 
     def _batches(self) -> tuple[Ints, Ints]:
         """This rank's batches of the full steps, and of the smaller last one."""
-        rng = np.random.default_rng([self._seed, self._epoch])
+        rng = np.random.default_rng([self._seed, self._epoch.get()])
         per_step = self._ranks * self._batch_size
         order = rng.permutation(len(self._costs))
         steps = len(order) // per_step

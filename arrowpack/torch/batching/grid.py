@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from arrowpack.columns.segments import Segments
 from arrowpack.errors import InvalidValueError
 from arrowpack.util.arrays import Ints, offsets_of, ranges
+
+Place = Callable[[NDArray[Any], int], torch.Tensor]
+"""Lays out one value per stored token, and fills the other cells."""
 
 
 class Grid:
@@ -53,6 +57,9 @@ class Grid:
     def per_segment(self, values: NDArray[Any]) -> torch.Tensor:
         return self._shaped(np.repeat(values, self.lengths))
 
+    def segment_numbers(self) -> torch.Tensor:
+        return self.per_segment(np.arange(len(self.lengths), dtype=np.int32))
+
     def sequence_ids(self) -> torch.Tensor:
         return self.per_segment(self.numbers)
 
@@ -62,3 +69,11 @@ class Grid:
 
     def _shaped(self, cells: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(cells.reshape(*self.shape, *cells.shape[1:]))
+
+
+def add_kept(batch: dict[str, Any], name: str, values: Any, per_token: bool, place: Place) -> None:
+    if name in batch or name == "attention_mask":
+        raise InvalidValueError(f"keep names {name!r}, which the collator makes itself.")
+    if isinstance(values, np.ndarray):
+        values = place(values, 0) if per_token else torch.from_numpy(values)
+    batch[name] = values

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import logging
 import re
 from collections.abc import Set
 from importlib import metadata
@@ -12,7 +10,7 @@ from packaging.version import Version
 
 from arrowpack.columns.schema import POSITION_IDS
 from arrowpack.columns.trained import IGNORED
-from arrowpack.errors import InvalidValueError, warn
+from arrowpack.errors import InvalidValueError
 from arrowpack.torch.batching.rows import PackedRows
 
 _ISOLATES_FROM = {"transformers": "4.56", "torch": "2.6"}
@@ -21,6 +19,21 @@ _MODEL_INPUT = re.compile(
     r"pixel_.*|.*_grid_thw|image_(sizes|patches|embeds)|input_(features|values).*|inputs_embeds"
     r"|decoder_input_ids|cross_attention_mask|mm_token_type_ids"
 )
+_LOSS_WEIGHTS = re.compile(r"(.*_)?masks?|(loss|token|label)s?_(weights?|scales?)|weights?")
+WEIGHTS = "mask", "prompt_mask", "weight", "weights", "loss_weight", "loss_weights", "loss_scale"
+"""The usual names among those."""
+_NOT_FOR_THE_LOSS = re.compile(r".*(attention|special_tokens|image|pixel|video|audio).*")
+
+
+def refuse_unread_masks(given: PackedRows, passed: Set[str]) -> None:
+    """Raise for a column that may weight or mask the loss."""
+    for name in sorted(given.names - passed - IGNORED.keys()):
+        if _LOSS_WEIGHTS.fullmatch(name) and not _NOT_FOR_THE_LOSS.fullmatch(name):
+            raise InvalidValueError(
+                f"The rows have the column {name!r}, which may weight or mask the loss, but the "
+                "collator doesn't read it. If it is 1 on trained tokens and 0 on others, rename it "
+                f"to 'loss_mask'. Otherwise remove it, or pass it on with keep=[{name!r}]."
+            )
 
 
 def refuse_dropped_inputs(given: PackedRows, passed: Set[str], inputs: Set[str] | None) -> None:
@@ -61,7 +74,7 @@ def check_two_streams(given: PackedRows) -> None:
     given.require_known_sequences()
 
 
-def warn_if_positions_are_ignored() -> None:
+def require_isolating_versions() -> None:
     """transformers isn't a required dependency, so its version must be checked here."""
     try:
         found = {name: metadata.version(name) for name in _ISOLATES_FROM}
@@ -69,16 +82,8 @@ def warn_if_positions_are_ignored() -> None:
         return
     for name, least in _ISOLATES_FROM.items():
         if Version(found[name]).release < Version(least).release:
-            warn(
+            raise InvalidValueError(
                 f"With {name} {found[name]}, sdpa and eager attention may ignore the boundaries in "
                 f"position_ids, so that packed sequences attend to each other. Upgrade to {least}, "
                 "or use Collator.for_model(model)."
             )
-
-
-@functools.cache
-def log_unchecked() -> None:
-    logging.getLogger("arrowpack").warning(
-        "This Collator is unchecked: on some models, packed sequences would see each other. "
-        "Collator.for_model(model) proves its settings on your model."
-    )

@@ -69,3 +69,19 @@ def attention_mask(
     if len(layers) > 1:
         return {layer.name: mask(layer) for layer in layers}
     return mask(layers[0] if layers else LayerType("full_attention"))
+
+
+def encoding_of(mask: Any) -> MaskEncoding:
+    first = next(iter(mask.values())) if isinstance(mask, dict) else mask
+    if getattr(first, "ndim", 4) == 3:
+        return "3d"
+    return "boolean" if getattr(first, "dtype", None) == torch.bool else "additive"
+
+
+def with_dtype(mask: Any, dtype: torch.dtype | None) -> Any:
+    """An additive mask in the model's precision, which may have changed since it was made."""
+    if isinstance(mask, dict):
+        return {name: with_dtype(own, dtype) for name, own in mask.items()}
+    if dtype is None or not (isinstance(mask, torch.Tensor) and mask.is_floating_point()):
+        return mask
+    return mask if mask.dtype == dtype else mask.to(dtype).clamp(min=torch.finfo(dtype).min)

@@ -40,6 +40,21 @@ class PackedRows:
         pairs = zip(self.rows, self.widths.tolist(), strict=True)
         return np.concatenate([integers_of(row, name, width) for row, width in pairs])
 
+    def mask(self, name: str) -> Ints:
+        """A loss mask. It may be stored as floats, but a weight is an error."""
+        self._require(name)
+        first = next(row[name][0] for row in self.rows if len(row[name]))
+        if isinstance(first.item() if hasattr(first, "item") else first, float):
+            values = np.concatenate([_numbers(row[name]) for row in self.rows])
+        else:
+            values = self.integers(name)
+        if len(values) != len(self.input_ids) or ((values != 0) & (values != 1)).any():
+            raise InvalidValueError(
+                f"Column {name!r} is a loss mask, so it must have 0 or 1 for each token. If it "
+                "holds weights, give it another name, and pass it on with the collator's keep."
+            )
+        return np.asarray(values, np.int64)
+
     @cached_property
     def counts(self) -> list[int]:
         """The number of sequences in each row."""

@@ -12,36 +12,55 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 
 from arrowpack.columns.schema import POSITION_IDS
 from arrowpack.columns.segments import Segments
 from arrowpack.options import IGNORE_INDEX
-from arrowpack.torch.batching.batch import add_kept, drop_unused
-from arrowpack.torch.batching.grid import Grid
+from arrowpack.torch.batching.forms import Masked, Padded, segments_by_row
+from arrowpack.torch.batching.grid import Grid, add_kept
 from arrowpack.torch.batching.guards import check_two_streams, refuse_dropped_inputs
-from arrowpack.torch.batching.masks import Attention
+from arrowpack.torch.batching.masks import Attention, attention_mask
+from arrowpack.torch.batching.recipe import ModelInputs, Recipe
 from arrowpack.torch.batching.rows import PackedRows
-from arrowpack.torch.batching.settings import Settings, Traits, form_of
 from arrowpack.torch.results import DECODER_SEQUENCE_IDS, SEQUENCE_IDS
 
 
-def seq2seq_batch(settings: Settings, traits: Traits, given: PackedRows) -> dict[str, Any]:
-    check_two_streams(given)
-    refuse_dropped_inputs(given, set(settings.keep), traits.inputs)
-    form, decoder, width = form_of(settings, traits), traits.decoder, settings.seq_length
+def seq2seq_batch(given: PackedRows, recipe: Recipe, inputs: ModelInputs) -> dict[str, Any]:
+    settings, form, decoder = recipe.settings, recipe.form, inputs.decoder
     assert decoder is not None
-    (labels, lengths), rows = given.stream("labels"), form.rows(np.array(given.counts))
-    slots = np.maximum(given.lengths, lengths) if form.packed else None
+    check_two_streams(given)
+    refuse_dropped_inputs(given, set(settings.keep), inputs.names)
+    labels, lengths = given.stream("labels")
+    rows = segments_by_row(form, np.array(given.counts))
+    width = settings.seq_length
+    slots = np.maximum(given.lengths, lengths) if settings.packed else None
     source = Grid(Segments.of(given.lengths), rows, width, slots)
-    target = Grid(Segments.of(lengths), rows, width if form.packed else None, slots)
-    encoding = Attention(False, traits.layers, settings.mask_dtype)
-    decoding = Attention(True, decoder.layers, settings.mask_dtype)
+    target = Grid(Segments.of(lengths), rows, width if settings.packed else None, slots)
     batch: dict[str, Any] = {
         "input_ids": source.place(given.input_ids[given.is_token], settings.pad_token_id),
         "labels": target.place(labels, IGNORE_INDEX),
-        **form.seq2seq_inputs(source, target, encoding, decoding),
     }
-    drop_unused(batch, traits, POSITION_IDS, "decoder_position_ids")
+    if isinstance(form, Masked):
+        # Padding after a source or a target sees that sequence, and no token sees the padding.
+        sources, targets = source.sequence_ids(), target.sequence_ids()
+        positions = source.positions() * (sources >= 0), target.positions() * (targets >= 0)
+        owners, cells = torch.maximum(sources, targets), torch.maximum(*positions)
+        for prefix, keys, own, attention in (
+            ("", sources, positions[0], Attention(False, inputs.layers, settings.mask_dtype)),
+            (
+                "decoder_",
+                owners,
+                positions[1],
+                Attention(True, decoder.layers, settings.mask_dtype),
+            ),
+        ):
+            mask = attention_mask(owners, keys, cells, attention, form.encoding)
+            batch[f"{prefix}attention_mask"] = mask
+            if recipe.takes(prefix + POSITION_IDS):
+                batch[prefix + POSITION_IDS] = own
+    else:
+        batch |= Padded().inputs(source)
     if decoder.start is not None:
         batch["decoder_input_ids"] = target.place(decoder.shifted(labels, lengths), decoder.pad)
     if settings.sequence_ids:

@@ -79,8 +79,8 @@ class Vision:
     modalities: tuple[Modality, ...]
     dtype: torch.dtype
     positions: MultiAxisPositions | None
-    packs: bool = True
-    """False if only text can be packed."""
+    padded: frozenset[str] = frozenset()
+    """The names of the modalities that can't be packed."""
 
     @property
     def columns(self) -> set[str]:
@@ -123,6 +123,12 @@ class Media:
 
     def __bool__(self) -> bool:
         return bool(self._sequences)
+
+    @property
+    def can_be_packed(self) -> bool:
+        columns = {name for _, inputs in self._sequences for name in inputs}
+        present = {own.name for own in self.vision.modalities if own.required[0] in columns}
+        return present.isdisjoint(self.vision.padded)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The pixels and grids, in the order of their tokens in the batch."""

@@ -10,116 +10,89 @@ places of all its tokens in the row:
 
 from __future__ import annotations
 
-from functools import cached_property
-from itertools import groupby
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from arrowpack.torch.model.host import to_device
+from arrowpack.torch.model.prefixes import Places
+from arrowpack.torch.model.sequences import CellRuns
 from arrowpack.util.arrays import Ints, offsets_of, ranges
-from arrowpack.util.jit import kernel
 
-
-class Sequences(NamedTuple):
-    """Runs of cells in the flattened batch. None is empty, and positions rise by one in each."""
-
-    starts: Ints
-    lengths: Ints
-    first_positions: Ints
-
-
-class Group(NamedTuple):
-    """Adjacent sequences of one shape, which attention takes as a batch."""
-
-    size: int
-    own: int
-    length: int
+Made = TypeVar("Made")
 
 
 class Layout:
-    """Not a tuple or a dataclass: FSDP and accelerate would rebuild those for each layer."""
+    """Maps a batch's cells to one row of distinct tokens, and back."""
 
-    def __init__(self, ids: Ints, sequences: Sequences, share: bool, device: torch.device) -> None:
+    def __init__(self, shape: tuple[int, ...], sequences: CellRuns, places: Places) -> None:
         starts, lengths, first_positions = sequences
-        self.shape, self.device = ids.shape, device
-        if share:
-            cells, own = _share_prefixes(ids.ravel(), starts, lengths, first_positions)
-        else:
-            cells, own = np.full(ids.size, -1), lengths
-            cells[ranges(starts, lengths)] = np.arange(lengths.sum())
+        cells, own = places
+        self.shape = shape
         self.size = int(own.sum())
-        self.own, self.lengths = own[own > 0], lengths[own > 0]
-        """Of the sequences that have tokens of their own."""
-        self.positions = self._tensor(ranges(first_positions + lengths - own, own))[None]
-        self._sources = self._cells = self._padding = self._paths = None
-        if lengths.sum() < ids.size:
-            self._padding = self._tensor(np.flatnonzero(cells < 0))
-        if self.size < ids.size:
-            self._sources = self._tensor(ranges(starts + lengths - own, own))
-            self._cells = self._tensor(np.maximum(cells, 0, out=cells))
+        self.tokens = int(lengths.sum())
+        self.own = own[own > 0]
+        self.lengths = lengths[own > 0]
+        """Like `own`, only of the sequences that have tokens of their own."""
+        self.is_tail = 2 * self.own <= self.lengths
+        """For each of those, whether most of it is shared."""
+        self.kernels: set[str] = set()
+        """The names of those that have run."""
+        self.arrays: dict[str, Ints] = {
+            "positions": ranges(first_positions + lengths - own, own),
+            "own_offsets": offsets_of(self.own),
+            "path_offsets": offsets_of(self.lengths),
+            "by_length": np.argsort(self.lengths, kind="stable"),
+            "tails_last": np.lexsort((self.lengths, self.is_tail)),
+        }
+        """They go to a device together, at the first use of one. Until then, more can be added."""
+        if self.size < len(cells):
+            self.arrays["sources"] = ranges(starts + lengths - own, own)
+            self.arrays["cells"] = np.maximum(cells, 0, out=cells)
         if self.lengths.sum() > self.size:
-            self._paths = self._tensor(cells[ranges(starts[own > 0], self.lengths)])
+            self.arrays["paths"] = cells[ranges(starts[own > 0], self.lengths)]
+        self._made: dict[Hashable, Any] = {}
 
-    @cached_property
-    def groups(self) -> list[Group]:
-        shapes = zip(self.own.tolist(), self.lengths.tolist(), strict=True)
-        return [Group(len(list(same)), *shape) for shape, same in groupby(shapes)]
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """For what all layers of a call share."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: Made = self._made[key]
+        return made
 
-    @cached_property
-    def boundaries(self) -> tuple[torch.Tensor, torch.Tensor, int, int]:
+    def on(self, device: torch.device) -> dict[str, torch.Tensor]:
+        return self.once(device, lambda: to_device(self.arrays, device))
+
+    def boundaries(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, int, int]:
         """As flash kernels take them: the offsets of queries and keys, and the longest of each."""
-        queries, keys = (self._tensor(offsets_of(one)).int() for one in (self.own, self.lengths))
-        return queries, keys, int(self.own.max()), int(self.lengths.max())
+
+        def make() -> tuple[torch.Tensor, torch.Tensor, int, int]:
+            queries, keys = (self.on(device)[name] for name in ("own_offsets", "path_offsets"))
+            return queries.int(), keys.int(), int(self.own.max()), int(self.lengths.max())
+
+        return self.once(("boundaries", device), make)
 
     def pack(self, cells: torch.Tensor) -> torch.Tensor:
-        """From `(batch, width)` to `(1, size)`."""
-        flat = cells.expand(self.shape).reshape(1, -1)
-        return flat if self._sources is None else flat[:, self._sources.to(flat.device)]
+        """From `(..., batch, width)` to `(..., 1, size)`."""
+        flat = cells.expand(*cells.shape[:-2], *self.shape).flatten(-2)
+        return self.select("sources", flat, -1).unsqueeze(-2)
 
     def paths(self, row: torch.Tensor) -> torch.Tensor:
         """From one value per token of the row to those of each path, end to end."""
-        return row if self._paths is None else row.index_select(0, self._paths.to(row.device))
+        return self.select("paths", row)
 
     def unpack(self, row: torch.Tensor) -> torch.Tensor:
-        """From `(size, ...)` to `(batch, width, ...)`, with zeros on padding."""
-        if self._cells is not None:
-            row = row.index_select(0, self._cells.to(row.device))
-        if self._padding is not None:
-            row.index_fill_(0, self._padding.to(row.device), 0)
-        return torch.unflatten(row, 0, self.shape)
+        """From `(size, ...)` to `(batch, width, ...)`.
 
-    def _tensor(self, values: Ints) -> torch.Tensor:
-        return torch.from_numpy(values).to(self.device)
+        Padding gets the first token's values. Zeros would give NaN in code that normalises first,
+        and masks later.
+        """
+        return torch.unflatten(self.select("cells", row), 0, self.shape)
 
-
-@kernel
-def _share_prefixes(
-    ids: Ints, starts: Ints, lengths: Ints, first_positions: Ints
-) -> tuple[Ints, Ints]:
-    """Each cell's place in the row, or -1; and each sequence's number of own tokens.
-
-    The row is a radix tree. A token is followed by the next one of the same sequence, and by the
-    `branches` that later sequences start there. Each first position has a root, below 0.
-    """
-    places, own = np.full(len(ids), -1), np.zeros_like(lengths)
-    row, continues = np.empty_like(ids), np.zeros(len(ids) + 1, np.bool_)
-    branches = {(len(ids), 0): 0}  # a place past the end, from which numba infers the types
-    size, lowest = 0, first_positions.min()
-    for number, start in enumerate(starts):
-        cell, stop, last = start, start + lengths[number], lowest - first_positions[number] - 1
-        while cell < stop:
-            if last >= 0 and continues[last + 1] and row[last + 1] == ids[cell]:
-                last += 1
-            elif (last, ids[cell]) in branches:
-                last = branches[last, ids[cell]]
-            else:
-                branches[last, ids[cell]] = size
-                break
-            places[cell] = last
-            cell += 1
-        own[number] = stop - cell
-        for at in range(cell, stop):
-            places[at], row[size], continues[size] = size, ids[at], at > cell
-            size += 1
-    return places, own
+    def select(self, name: str, values: torch.Tensor, axis: int = 0) -> torch.Tensor:
+        """An array that would select everything in order is left out."""
+        if name not in self.arrays:
+            return values
+        return values.index_select(axis, self.on(values.device)[name])

@@ -1,0 +1,63 @@
+"""Finding out whether something reads a batch's padding, which a packed call doesn't compute."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arrowpack.options import IGNORE_INDEX
+from arrowpack.torch import internals
+from arrowpack.torch.model.forward import argument_names
+from arrowpack.torch.model.host import Host
+from arrowpack.torch.model.sequences import CantPackError
+from arrowpack.util.arrays import Ints
+
+LABELS = "labels", "shift_labels"
+
+
+class OuterCall(NamedTuple):
+    """The outermost module of a call, and its arguments."""
+
+    model: Any
+    given: Mapping[str, Any]
+    host: Host
+
+
+def is_predicting(given: Mapping[str, Any], host: Host, causal: bool) -> NDArray[np.bool_]:
+    """For each cell, whether the loss reads it."""
+    shifted = given.get("shift_labels")
+    labels = given["labels"] if shifted is None else shifted
+    is_target: NDArray[np.bool_] = host[labels] != IGNORE_INDEX
+    return np.pad(is_target[:, 1:], ((0, 0), (0, 1))) if causal and shifted is None else is_target
+
+
+def require_unread_padding(
+    reader: OuterCall, backbone: Any, causal: bool, ids: Ints, is_masked: NDArray[np.bool_]
+) -> None:
+    pad = getattr(internals.text_config(backbone), "pad_token_id", None)
+    pools = internals.has_pooling_head(reader.model)
+    if "start_positions" in argument_names(reader.model):
+        raise CantPackError("padding, which its head reads in a softmax over the row")
+    shapes = {getattr(reader.given.get(name), "shape", None) for name in LABELS}
+    has_labels = shapes - {None} == {ids.shape}
+    if has_labels and (is_predicting(reader.given, reader.host, causal) & is_masked).any():
+        raise CantPackError(
+            "labels that are predicted from padding", "Set those to -100, or pad on the right."
+        )
+    if causal and pools:
+        last = ids.shape[1] - 1 - (ids != pad)[:, ::-1].argmax(axis=1)
+        if is_masked[np.arange(len(ids)), last].any():
+            raise CantPackError(
+                "padding in the cell that its head reads", "Pad with config.pad_token_id."
+            )
+    if causal:
+        return
+    if is_masked[:, 0].any() and (pools or getattr(backbone, "pooler", None) is not None):
+        raise CantPackError("padding in the cell that its head reads", "Pad on the right.")
+    if (ids[is_masked] != (pad or 0)).any():
+        raise CantPackError(
+            "masked cells with other ids than config.pad_token_id, which may be read"
+        )

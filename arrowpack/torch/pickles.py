@@ -1,0 +1,83 @@
+"""What a pickled model refers to. See docs/format.md.
+
+It is `restore` alone, and the proof runs again at the model's first call. Release 0.3 pickled its
+private classes instead, which the names below stand in for.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+import sys
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from arrowpack.torch.internals import REPLICATE
+
+_KINDS = {
+    "patch": "arrowpack.torch.model.patch:Patch",
+    "forward": "arrowpack.torch.model.forward:Forward",
+    "replicator": "arrowpack.torch.model.forward:Replicator",
+    "config view": "arrowpack.torch.adapters.attention:ConfigView",
+    "recurrent": "arrowpack.torch.adapters.recurrent:RecurrentAdapter",
+    "call note": "arrowpack.torch.adapters.attention:CallNote",
+}
+PACKING_3 = "arrowpack_packing"
+"""The attribute that release 0.3 gave a backbone."""
+
+
+def restore(kind: str, *arguments: Any) -> Any:
+    """Never rename or move this function."""
+    return pkgutil.resolve_name(_KINDS[kind])(*arguments)
+
+
+class _Route3(NamedTuple):
+    module: Any
+    hook: Any
+
+
+class Packing3:
+    """It stands in for a backbone's `forward` until the first call, which replaces it."""
+
+    rules: Any
+    is_on: bool
+    _previous: Any
+    _routes: list[_Route3]
+
+    def __call__(self, backbone: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_on:
+            pkgutil.resolve_name("arrowpack.torch.model.patch:patch_of")(backbone)
+            return backbone.forward(*args, **kwargs)
+        if self._previous:  # a later wrapper holds this object
+            return self._previous(*args, **kwargs)
+        return type(backbone).forward(backbone, *args, **kwargs)
+
+    def _replicate(self, backbone: Any) -> Any:
+        pkgutil.resolve_name("arrowpack.torch.model.patch:patch_of")(backbone)
+        return getattr(backbone, REPLICATE)()
+
+    def remove(self, backbone: torch.nn.Module) -> None:
+        self.is_on = False
+        attributes = vars(backbone)
+        del attributes[PACKING_3], attributes[REPLICATE]
+        if getattr(attributes.get("forward"), "__func__", None) is self:
+            del attributes["forward"]
+            attributes.update({"forward": self._previous} if self._previous else {})
+        for route in self._routes:
+            route.hook.remove()
+
+
+def _ignore_call(*_: Any) -> None:
+    pass
+
+
+def add_modules_of_release_3() -> None:
+    modules: Any = sys.modules
+    modules["arrowpack.torch.model.packing"] = SimpleNamespace(Packing=Packing3)
+    modules["arrowpack.torch.model.calls"] = SimpleNamespace(Rules=SimpleNamespace)
+    modules["arrowpack.torch.model.dispatch"] = SimpleNamespace(
+        Route=_Route3,
+        _ConfigView=lambda config: restore("config view", config),
+        _note_call=_ignore_call,
+    )
