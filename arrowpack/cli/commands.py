@@ -16,8 +16,10 @@ from arrowpack.cli.flags import (
     AsJson,
     Command,
     Destination,
+    NoShuffle,
     Packed,
     Sources,
+    seed_option,
     split_names,
     with_flags,
 )
@@ -25,7 +27,7 @@ from arrowpack.cli.help import GroupedHelp
 from arrowpack.cli.messages import plain_messages
 from arrowpack.errors import FileError, InvalidValueError, import_extra
 from arrowpack.jobs.options import JOB, ExportFormat, JobOptions
-from arrowpack.options import OPTIONS, PLANNING, STRATEGIES, Options
+from arrowpack.options import DEFAULT_SEED, OPTIONS, PLANNING, STRATEGIES, Options
 from arrowpack.text.options import TEXT, TEXT_OPTIONS, TextOptions
 from arrowpack.util.fingerprint import version
 
@@ -68,7 +70,7 @@ def command(example: str) -> Callable[[Command], Command]:
     return register
 
 
-@command("chats.jsonl packed/ --tokenizer Qwen/Qwen3-0.6B --seq-length 4096 --seed 0")
+@command("chats.jsonl packed/ --tokenizer Qwen/Qwen3-0.6B --seq-length 4096")
 @with_flags(TextOptions, Options, JobOptions)
 def prepare(
     source: Sources,
@@ -76,14 +78,17 @@ def prepare(
     tokenizer: Annotated[str, _flag(TEXT, "NAME", _TOKENIZER)],
     seq_length: SeqLength,
     strategy: Strategy = "bfd",
+    no_shuffle: NoShuffle = False,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Tokenise text or chats, and pack them into Parquet.
 
-    Plain text that is too long is split. After a crash, the same command resumes the job.
+    Long plain text is split, and nothing else is cut unless you pass --overflow. After a crash,
+    the same command resumes the job.
     """
+    options |= seed_option(no_shuffle, options.get("seed"))
     _refuse_conflicts(seq_length, strategy, options)
     from arrowpack.cli.display import show_job
     from arrowpack.jobs.prepare import prepare_files
@@ -94,13 +99,14 @@ def prepare(
     _print(as_json, show_job, report, destination)
 
 
-@command("tokens/ packed/ --seq-length 2048 --overflow split --seed 0")
+@command("tokens/ packed/ --seq-length 2048 --overflow split")
 @with_flags(Options, JobOptions)
 def pack(
     source: Sources,
     destination: Destination,
     seq_length: SeqLength,
     strategy: Strategy = "bfd",
+    no_shuffle: NoShuffle = False,
     scheduler: Scheduler = None,
     as_json: AsJson = False,
     **options: Any,
@@ -109,6 +115,7 @@ def pack(
 
     After a crash, the same command resumes the job.
     """
+    options |= seed_option(no_shuffle, options.get("seed"))
     _refuse_conflicts(seq_length, strategy, options)
     from arrowpack.cli.display import show_job
     from arrowpack.jobs.pack.job import run_job
@@ -222,6 +229,9 @@ def export(
     tokens_as: Annotated[
         str | None, _flag(_FORMAT, "NAME", "For MDS: rename the column of token ids.")
     ] = None,
+    no_shuffle: Annotated[
+        bool, Option("--no-shuffle", help="Keep the stored order.", rich_help_panel=_FORMAT)
+    ] = False,
     **options: Any,
 ) -> None:
     """Write packs for Megatron, Megatron-Bridge or MDS."""
@@ -231,7 +241,9 @@ def export(
     from arrowpack.storage.target import Target
 
     target, dropped = Target.of(destination, options.get("scratch")), split_names(drop or [])
-    usage = export_packs(packed, target, format, eod, dropped, tokens_as, Runner(progress=True))
+    seed = None if no_shuffle else DEFAULT_SEED
+    runner = Runner(progress=True)
+    usage = export_packs(packed, target, format, eod, dropped, tokens_as, seed, runner)
     say(f"Exported. Train with:\n{usage}\n{FORMATS[format].advice}".rstrip())
 
 
@@ -247,6 +259,9 @@ def unpack(
     keep_index: Annotated[
         bool, Option("--keep-index", help="Keep that column.", rich_help_panel=_ORDER)
     ] = False,
+    pieces: Annotated[
+        bool, Option("--pieces", help="Leave split sequences in pieces.", rich_help_panel=_ORDER)
+    ] = False,
     **options: Any,
 ) -> None:
     """Turn packs back into rows."""
@@ -256,8 +271,24 @@ def unpack(
     from arrowpack.storage.target import Target
 
     target = Target.of(destination, options.get("scratch"))
-    rows = unpack_files(source, target, row_index, keep_index, Runner(progress=True))
+    rows = unpack_files(source, target, row_index, keep_index, Runner(progress=True), pieces)
     say(f"Wrote {counted(rows, 'row')} to {target}.")
+
+
+@app.command(
+    cls=GroupedHelp,
+    epilog="trl dpo --config dpo.yaml",
+    context_settings={"allow_interspersed_args": False},
+)
+def run(
+    command: Annotated[
+        list[str], Argument(metavar="COMMAND...", help="Everything from here on is the command's.")
+    ],
+) -> None:
+    """Run a command with enable_packing on each of its trainers."""
+    from arrowpack.cli.launch import launch
+
+    launch(command)
 
 
 def _refuse_conflicts(seq_length: int, strategy: str, options: dict[str, Any]) -> None:

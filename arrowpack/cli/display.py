@@ -10,6 +10,7 @@ from rich.bar import Bar
 from rich.console import Console, RenderableType
 from rich.table import Table
 
+from arrowpack.cli.messages import printable
 from arrowpack.report import Report
 from arrowpack.storage.packed import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
 def say(what: RenderableType = "", *, stderr: bool = False) -> None:
     """Column names and paths are users' text, so nothing is read as markup."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    console.print(what, soft_wrap=isinstance(what, str))
+    if isinstance(what, str):
+        console.print(printable(what), soft_wrap=True)
+    else:
+        console.print(what)
 
 
 def counted(count: int, noun: str) -> str:
@@ -67,7 +71,7 @@ def show_report(report: Report) -> None:
             use.sequences_truncated
         )
         notes = f"of {use.capacity:,} used; {use.total_out:,} kept, {use.total_dropped:,} dropped"
-        table.add_row(f"Budget {name}", _percent(use.efficiency), notes + cut)
+        table.add_row(f"Budget {printable(name)}", _percent(use.efficiency), notes + cut)
     say(table)
     if report.columns_unread:
         say(f"Columns not read: {', '.join(map(repr, report.columns_unread))}")
@@ -139,8 +143,8 @@ def show_inspection(inspection: Inspection) -> None:
         )
         tried = list(outcomes)
         for name in tried[0].budgets:
-            table.add_column(f"{name} filled", justify="right", overflow="fold")
-            table.add_column(f"{name} lost", justify="right", overflow="fold")
+            table.add_column(f"{printable(name)} filled", justify="right", overflow="fold")
+            table.add_column(f"{printable(name)} lost", justify="right", overflow="fold")
         for one in tried:
             counts = (
                 f"{count:,}" for count in (one.padding, one.tokens_dropped, one.sequences_cut)

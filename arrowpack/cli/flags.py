@@ -10,7 +10,8 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from typer import Argument, Option
 
-from arrowpack.errors import Arg, FileError, InvalidValueError
+from arrowpack.errors import NO_SHUFFLE, Arg, FileError, InvalidValueError
+from arrowpack.options import PLANNING
 from arrowpack.util.declare import Declaration, declarations
 
 Sources = Annotated[
@@ -27,6 +28,9 @@ Destination = Annotated[
 ]
 Packed = Annotated[str, Argument(metavar="PACKED", help="A packed file or folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print only the result, as JSON.")]
+NoShuffle = Annotated[
+    bool, Option("--no-shuffle", help="Don't shuffle the packs.", rich_help_panel=PLANNING)
+]
 
 Command = Callable[..., None]
 _FLAGS = {"budgets": "--budget"}
@@ -126,8 +130,17 @@ _TEXT_FORMS: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
 }
 
 
+def seed_option(no_shuffle: bool, seed: int | None) -> dict[str, int | None]:
+    """What `--no-shuffle` and `--seed` are in Python. It is empty if neither is given."""
+    if no_shuffle and seed is not None:
+        raise InvalidValueError("--seed shuffles the packs, so it can't be used with --no-shuffle.")
+    return {"seed": seed} if no_shuffle or seed is not None else {}
+
+
 def spell(arg: Arg) -> str:
     """The option as it is typed on the command line: `carry=['tags']` is `--carry tags`."""
+    if arg == NO_SHUFFLE:
+        return "--no-shuffle"
     flag = _FLAGS.get(arg.name) or "--" + arg.name.replace("_", "-")
     match arg.value:
         case dict():

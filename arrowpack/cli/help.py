@@ -11,7 +11,7 @@ class GroupedHelp(TyperCommand):
         parameters: list[Any] = self.get_params(ctx)
         for parameter in parameters:
             if parameter.param_type_name == "argument":
-                group, record = "Arguments", (parameter.metavar, parameter.help)
+                group, record = "Arguments", (parameter.metavar, parameter.help or "")
             else:
                 group = getattr(parameter, "rich_help_panel", None) or "Other"
                 record = parameter.get_help_record(ctx)

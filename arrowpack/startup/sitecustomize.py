@@ -1,0 +1,71 @@
+"""Python imports this when it starts. It waits for `transformers.Trainer`, and imports nothing."""
+
+import os
+import sys
+
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
+if TYPE_CHECKING:
+    from typing import Any
+
+MARKER = "ARROWPACK_RUN"
+"""The variable that names a file which the first trainer removes."""
+
+
+class _Finder:
+    """It finds the module of `Trainer` as the other finders do, and changes it once it has run."""
+
+    def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "Any":
+        if name != "transformers.trainer":
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, (own.find_spec(name, path, target) for own in others)), None)
+        if spec is not None:
+            run = spec.loader.exec_module
+
+            def exec_module(module: "Any") -> None:
+                run(module)
+                _wrap_train(module.Trainer)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _wrap_train(trainer_class: "Any") -> None:
+    from contextlib import suppress
+    from functools import wraps
+    from pathlib import Path
+
+    train = trainer_class.train
+
+    @wraps(train)
+    def train_with_packing(self: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+        with suppress(KeyError, OSError):
+            Path(os.environ[MARKER]).unlink()
+        try:
+            from arrowpack.torch.trainers.trainer import enable_unless_done
+        except ImportError as error:
+            print(f"arrowpack: {sys.executable} trains without packing: {error}.", file=sys.stderr)
+        else:
+            enable_unless_done(self)
+        return train(self, *args, **kwargs)
+
+    trainer_class.train = train_with_packing
+
+
+def _run_the_users_own() -> None:
+    """Python imports only the first module of this name."""
+    folder = __file__.rpartition(os.sep)[0]
+    sys.path[:] = [path for path in sys.path if path != folder]
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ModuleNotFoundError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Finder())
+    _run_the_users_own()
