@@ -38,10 +38,9 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_collection_modifyitems(items):
-    """Property tests draw empty rows in groups, tiny windows and tiny packs, which warn."""
+    """Property tests draw tiny windows and tiny packs, which warn."""
     for item in items:
         if is_hypothesis_test(getattr(item, "obj", None)):
-            item.add_marker(pytest.mark.filterwarnings("ignore:.* sequences are empty, so their"))
             item.add_marker(pytest.mark.filterwarnings("ignore:Planning a window at a time"))
             item.add_marker(pytest.mark.filterwarnings("ignore:Splitting left packs"))
 
@@ -95,10 +94,12 @@ def corpus(tmp_path):
 
 @pytest.fixture
 def pack_source(tmp_path):
-    """Packs a source into one file, and gives the packs."""
+    """Packs a source into one file, and gives the packs in the order of `ap.pack`."""
 
     def pack(source, seq_length=64, **options):
-        ap.pack_files(source, tmp_path / "out.parquet", seq_length, overwrite=True, **options)
+        ap.pack_files(
+            source, tmp_path / "out.parquet", seq_length, overwrite=True, seed=None, **options
+        )
         return read_packs(tmp_path / "out.parquet")
 
     return pack

@@ -114,3 +114,14 @@ def group_keys(draw, rows):
     sizes = draw(st.lists(st.integers(1, LARGEST_GROUP), min_size=rows, max_size=rows))
     keys = [key % 3 or None for key, size in enumerate(sizes) for _ in range(size)]
     return draw(stored(keys[:rows], pa.int8()))
+
+
+def with_whole_groups(table, chosen):
+    """Take the empty rows out of their groups, unless such groups may be dropped."""
+    if chosen.get("overflow") == "drop":
+        return table
+    rows = zip(table["group"].to_pylist(), table["input_ids"].to_pylist(), strict=True)
+    keys = [key if ids else None for key, ids in rows]
+    if keys == table["group"].to_pylist():
+        return table
+    return table.set_column(table.column_names.index("group"), "group", pa.array(keys, pa.int8()))

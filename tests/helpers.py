@@ -16,6 +16,17 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 
 
+ONLY_OURS = [
+    *(f"ignore::{kind}Warning" for kind in ("User", "Deprecation", "Future")),
+    "error::arrowpack.ArrowpackWarning",
+]
+"""Filters for tests of other libraries' trainers and models, which warn a lot."""
+
+
+PADS_ROWS = pytest.mark.filterwarnings("ignore:No packed form is right")
+"""For tests that also run on models for which `for_model` warns of this."""
+
+
 def need(module):
     """Import a peer. `./scripts/test --all` installs them all, so there a missing one fails."""
     if os.environ.get("ARROWPACK_ALL_TESTS"):

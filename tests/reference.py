@@ -32,11 +32,11 @@ def cut(columns, o):
     for row, length in enumerate(lengths):
         if keys[row] is None or row == 0 or keys[row] != keys[row - 1]:
             groups.append([])
-        if length:
-            groups[-1].append((row, list(range(length))))
+        groups[-1].append((row, list(range(length))))
+    whole_groups = [group for group in groups if all(places for _, places in group)]
 
     items, used = [], 0
-    for group in filter(None, groups):
+    for group in whole_groups:
         if o.overflow == "split":
             [(row, places)] = group
             while places:

@@ -80,7 +80,12 @@ class Model:
         }
         self.has_count, self.kept = len(limits) > 2, {}
         for _, members in groupby(self.rows, lambda row: row[chosen["group_by"] or "id"]):
-            self.add([row["id"] for row in members if any(self.sizes(row))])
+            members = list(members)
+            present = [row["id"] for row in members if any(self.sizes(row))]
+            if len(present) == len(members):
+                self.add(present)
+            elif present and chosen["overflow"] != "drop":
+                self.is_refused = True
 
     def sizes(self, row):
         return [*(len(row[name] or []) for name in STREAMS), (row["count"] or 0) * self.has_count]
@@ -134,7 +139,7 @@ def checked(pack, table, chosen):
     """The packs and the report of `pack`, after the checks that hold for every entry point."""
     model, reports = Model(table, chosen), []
     if model.is_refused:
-        with pytest.raises(ap.ArrowpackError, match="doesn't fit"):
+        with pytest.raises(ap.ArrowpackError, match=r"doesn't fit|has an empty"):
             pack(table, **chosen)
         return None, None, model
     packed = pack(table, on_report=reports.append, **chosen)

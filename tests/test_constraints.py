@@ -128,9 +128,33 @@ def test_what_cannot_be_combined_is_refused_by_name(options, message):
         ap.pack(pairs(1, 2), 8, **options)
 
 
-def test_half_a_pair_is_not_packed_silently():
-    table = table_of([2, 0, 1, 1]).append_column("pair", [[0, 0, 1, 1]])
-    for pack in (ap.pack, lambda *args, **how: list(ap.pack_stream(*args, **how))):
-        with pytest.warns(ap.ArrowpackWarning, match="1 of 4 sequences are empty") as caught:
-            pack(table, 8, group_by="pair", overflow="error")
-        assert len(caught) == 1
+@pytest.mark.parametrize("pack", [ap.pack, lambda *args, **how: list(ap.pack_stream(*args, **how))])
+@pytest.mark.parametrize("overflow", [None, "truncate", "error"])
+def test_a_group_with_an_empty_member_is_refused(pack, overflow):
+    table = table_of([1, 1, 2, 0]).append_column("pair", [[0, 0, 1, 1]])
+    with pytest.raises(ValueError, match=r"'pair' = 1 that starts in row 2 .*overflow='drop'"):
+        pack(table, 8, group_by="pair", overflow=overflow)
+
+
+def test_a_group_with_an_empty_member_can_be_dropped_and_counted():
+    table = table_of([2, 0, 1, 1, 0, 0]).append_column("pair", [[0, 0, 1, 1, 2, 2]])
+    reports = []
+    packed = ap.pack(table, 8, group_by="pair", overflow="drop", on_report=reports.append)
+    assert packed["id"].to_pylist() == [[2, 3]]
+    assert (reports[0].sequences_dropped, reports[0].tokens_dropped) == (1, 2)
+
+
+PAIRS = table_of([2, 1] * 3).append_column("pair", [[0, 0, 1, 1, 2, 2]])
+PAIRS = PAIRS.append_column("chosen", [[True, False] * 3])
+
+
+def test_pairs_are_never_packed_apart():
+    with pytest.raises(ValueError, match="group_by='pair'"):
+        ap.pack(PAIRS, 8)
+    assert ap.pack(PAIRS, 3, group_by="pair")["pair"].to_pylist() == [[0, 0], [1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2], [0, 2, 1, 3], [1, 2, 3]])
+def test_a_side_without_the_other_beside_it_is_refused(rows):
+    with pytest.raises(ValueError, match="only one side of a pair"):
+        ap.pack(PAIRS.take(rows), 8, group_by="pair")

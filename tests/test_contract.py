@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import arrowpack as ap
 from tests import reference
-from tests.generators import TOKENS, options, tables
+from tests.generators import TOKENS, options, tables, with_whole_groups
 from tests.helpers import shrink_blocks
 
 thorough = settings(max_examples=4 * settings().max_examples)
@@ -16,6 +16,7 @@ thorough = settings(max_examples=4 * settings().max_examples)
 @thorough
 @given(tables(), options(), st.booleans())
 def test_packs_equal_the_naive_packers(table, chosen, in_small_blocks):
+    table = with_whole_groups(table, chosen)
     with pytest.MonkeyPatch.context() as patch:
         if in_small_blocks:
             shrink_blocks(patch)
@@ -58,6 +59,7 @@ def default_pad(kind):
 
 @given(tables(), options())
 def test_a_seed_changes_no_count_and_always_gives_the_same(table, chosen):
+    table = with_whole_groups(table, chosen)
     chosen = {**chosen, "carry": ["note"], "row_index": None}
     plain, once, again = (ap.pack(table, **{**chosen, "seed": seed}) for seed in (None, 5, 5))
     assert once.to_pylist() == again.to_pylist()
@@ -66,6 +68,7 @@ def test_a_seed_changes_no_count_and_always_gives_the_same(table, chosen):
 
 @given(tables(), options())
 def test_the_schema_follows_from_the_input_schema_and_options(table, chosen):
+    table = with_whole_groups(table, chosen)
     packed = ap.pack(table, carry=["note"], **chosen)
     nothing = ap.pack(pa.Table.from_batches([], table.schema), carry=["note"], **chosen)
     assert packed.schema.equals(nothing.schema, check_metadata=True)
@@ -75,6 +78,7 @@ def test_the_schema_follows_from_the_input_schema_and_options(table, chosen):
 
 @given(tables(), options())
 def test_the_report_counts_what_happened(table, chosen):
+    table = with_whole_groups(table, chosen)
     reports = []
     packed = ap.pack(table, carry=["note"], on_report=reports.append, **chosen).to_pydict()
     lengths = [len(row or []) for row in table["input_ids"].to_pylist()]
@@ -105,6 +109,7 @@ def test_the_report_counts_what_happened(table, chosen):
 @thorough
 @given(tables(), options())
 def test_unpack_gives_back_each_kept_token_in_order(table, chosen):
+    table = with_whole_groups(table, chosen)
     packed = ap.pack(table, carry=["note"], **{**chosen, "row_index": "row"})
     rows = ap.unpack(packed, row_index="row")
     rows.validate(full=True)

@@ -32,7 +32,7 @@ def test_the_readme_leads_from_chats_to_training(tmp_path):
     need("accelerate")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     command = re.search("^arrowpack prepare .*", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
-    training = examples("README.md")[-1] + "print(open('/proc/self/status').read())"
+    training = examples("README.md")[0] + "print(open('/proc/self/status').read())"
     for args in (["-m", *command[0].split()], ["-c", training]):
         result = python(*args, cwd=tmp_path, env={"HF_DATASETS_CACHE": "cache"})
         assert result.returncode == 0, result.stderr

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import arrowpack as ap
+import arrowpack.cli
 from tests.helpers import ROOT, need, read_packs, shared
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,7 +31,11 @@ def prepare(tmp_path, monkeypatch):
         monkeypatch.setattr(
             sys, "argv", ["prepare.py", *map(str, args), "--strategy", "sequential"]
         )
-        runpy.run_path(str(ROOT / "scripts" / "prepare.py"), run_name="__main__")
+        monkeypatch.setattr("arrowpack.cli.run", arrowpack.cli.main)  # `run` is for a whole process
+        with pytest.raises(SystemExit) as stopped:
+            runpy.run_path(str(ROOT / "scripts" / "prepare.py"), run_name="__main__")
+        if stopped.value.code:
+            raise stopped.value
         rows = ap.unpack(read_packs(out)).to_pylist()
         return transformers.AutoTokenizer.from_pretrained(name), rows
 
@@ -96,21 +101,22 @@ def test_chats_get_masks_where_the_template_marks_them(prepare, tmp_path):
 def test_one_eos_survives_truncation_in_a_file_from_windows(prepare, tmp_path):
     lines = ['{"text": "a b c d e f"}', "", '{"text": "a<|endoftext|>"}', '{"text": ""}', ""]
     (tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
-    tokenizer, rows = prepare(tmp_path / "in.jsonl", GPT2, "--overflow", "truncate", seq_length=3)
+    tokenizer, rows = prepare(
+        tmp_path / "in.jsonl", GPT2, "--overflow", "truncate", "--keep-last", 1, seq_length=3
+    )
     assert [tokenizer.decode(row["input_ids"]) for row in rows] == [
         "a b<|endoftext|>",
         "a<|endoftext|>",
     ]
 
 
-@pytest.mark.filterwarnings("always::arrowpack.ArrowpackWarning")
-def test_it_truncates_by_default_and_prefers_the_columns_that_it_always_did(
-    prepare, tmp_path, capsys
-):
+def test_it_has_the_defaults_of_the_command(prepare, tmp_path, capsys):
     (tmp_path / "in.jsonl").write_text('{"instruction": "x", "output": "y", "text": "a b c d"}')
-    tokenizer, [row] = prepare(tmp_path / "in.jsonl", GPT2, seq_length=3)
-    assert tokenizer.decode(row["input_ids"]) == "a b<|endoftext|>"
-    assert "Truncating 1 of 1" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="1"):
+        prepare(tmp_path / "in.jsonl", SMOL, seq_length=3)
+    assert "--columns instruction,output" in capsys.readouterr().err
+    tokenizer, rows = prepare(tmp_path / "in.jsonl", GPT2, "--text-column", "text", seq_length=3)
+    assert [tokenizer.decode(row["input_ids"]) for row in rows] == ["a b c", " d<|endoftext|>"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrowpack as ap
-from tests.generators import options, tables
+from tests.generators import options, tables, with_whole_groups
 from tests.helpers import CORPUS, assert_groups_are_whole, histogram, lists, table_of
 
 
@@ -20,6 +20,7 @@ def streamed(table, rows_a_batch, window, **chosen):
 
 @given(tables(), options(), st.integers(1, 60), st.integers(1, 5))
 def test_a_stream_keeps_what_a_table_keeps_however_it_is_cut(table, chosen, window, rows_a_batch):
+    table = with_whole_groups(table, chosen)
     chosen = {**chosen, "carry": ["note"], "row_index": "row"}
     packed, report = streamed(table, rows_a_batch, window, **chosen)
     assert packed.to_pylist() == streamed(table, 99, window, **chosen)[0].to_pylist()
@@ -89,7 +90,7 @@ def test_bad_streams_are_refused():
 
 def test_window_all_is_the_whole_table():
     packed, _ = streamed(CORPUS, 7, "all", seq_length=np.int32(64))
-    assert packed.equals(ap.pack(CORPUS, 64))
+    assert packed.equals(ap.pack(CORPUS, 64, seed=0))
 
 
 def test_wide_rows_end_a_window_early_however_they_are_cut(monkeypatch):
@@ -98,4 +99,4 @@ def test_wide_rows_end_a_window_early_however_they_are_cut(monkeypatch):
     packed = streamed(table, 7, 10**6, seq_length=64)[0]
     assert packed.equals(streamed(table, 600, 10**6, seq_length=64)[0])
     assert max(packed["id"][0].as_py()) < 200
-    assert not packed.equals(ap.pack(table, 64))
+    assert not packed.equals(ap.pack(table, 64, seed=0))

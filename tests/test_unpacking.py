@@ -34,12 +34,12 @@ def test_without_row_index_each_piece_is_a_row():
     assert rows["input_ids"].to_pylist() == [[2, 3, 4], [1], [5]]
 
 
-def test_pieces_of_one_token_without_metadata_warn_of_the_guess():
+def test_pieces_of_one_token_without_metadata_are_refused():
     table = table_of([1, 1])
     packed = ap.pack(table, 4)
     assert ap.unpack(packed).equals(table)
-    with pytest.warns(ap.ArrowpackWarning, match="'id' could be per token or per sequence"):
-        assert ap.unpack(packed.replace_schema_metadata()).equals(table)
+    with pytest.raises(ValueError, match="'id' could be per token or per sequence"):
+        ap.unpack(packed.replace_schema_metadata())
 
 
 def test_row_numbers_from_separate_calls_are_not_joined():

@@ -15,7 +15,11 @@ READERS = Path(__file__).resolve().parents[2] / ".venv" / "readers"
 
 
 def megatron(
-    path, seq_length, eod, flags=("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
+    path,
+    seq_length,
+    eod,
+    flags=("reset_position_ids", "reset_attention_mask", "eod_mask_loss"),
+    split="1",
 ):
     import numpy as np
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
@@ -27,25 +31,38 @@ def megatron(
         ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"], False
     ) | dict.fromkeys(flags, True)
     config = GPTDatasetConfig(
-        random_seed=0, sequence_length=seq_length, tokenizer=tokenizer, **flags
+        random_seed=0,
+        sequence_length=seq_length,
+        tokenizer=tokenizer,
+        blend=([path], None),
+        split=split,
+        **flags,
     )
     items = IndexedDataset(path)
+    start, stop = (round(share * len(items)) for share in config.split_matrix[Split.train.value])
     dataset = GPTDataset(
-        items, path, np.arange(len(items), dtype=np.int32), None, Split.train, config
+        items, path, np.arange(start, stop, dtype=np.int32), None, Split.train, config
     )
     return [
         {name: value.tolist() for name, value in dataset[i].items()} for i in range(len(dataset))
     ]
 
 
-def megatron_sequences(path, seq_length, eod):
+def megatron_sequences(path, seq_length, eod, flags=("inter_document_masking",), split="1"):
     """With megatron-core 0.21, which is beside Bridge."""
     sys.path[0] = str(READERS / "bridge")
     leave_out_the_trainer()
     # Its compiled helper is for another Python, so use that of the earlier release.
     package = importlib.import_module("megatron.core.datasets")
     package.__path__.append(str(READERS / "megatron/megatron/core/datasets"))
-    return megatron(path, seq_length, eod, ["inter_document_masking"])
+    return megatron(path, seq_length, eod, flags, split)
+
+
+def megatron_flags(file, seq_length, eod):
+    """With the flags in that file."""
+    _, path, _, split, _, _, *flags = Path(file).read_text().split()
+    names = [flag[2:].removeprefix("dataloader-").replace("-", "_") for flag in flags]
+    return megatron_sequences(path, seq_length, eod, names, split)
 
 
 def leave_out_the_trainer():

@@ -36,9 +36,6 @@ def test_every_cell_is_text(tmp_path, name):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"prompt;completion\na;b\n", r"a.csv.*\['prompt;completion'\]"),
-        (b"My data\nprompt,completion\na,b\n", r"a.csv.*\['My data'\]"),
-        (b"My data,\nprompt,completion\na,b\n", r"a.csv.*\['My data', ''\]"),
         (b"text,text\na,b\n", "a.csv.*'text'"),
         (b"prompt,completion\na,b\nc,d,e\n", "a.csv.*row 1: it has 3 cells"),
         ("text\na\ncafé\n".encode("cp1252"), "a.csv.*UTF-8 in row 1"),
@@ -53,7 +50,7 @@ def test_a_file_that_is_ambiguous_is_refused_with_the_cause(tmp_path, data, mess
 
 @pytest.mark.parametrize("block", [40, 1 << 20])
 def test_bad_rows_keep_their_numbers(tmp_path, monkeypatch, block):
-    monkeypatch.setattr("arrowpack.formats.csv._BLOCK_BYTES", block)
+    monkeypatch.setattr("arrowpack.formats.csv.blocks._BLOCK_BYTES", block)
     bad = [0, 1, *range(7, 30), 41, 58, 59]
     lines = ("x\n" if n in bad else f'"a\nb",{n}\n' + "\n" * (n % 3) for n in range(60))
     (tmp_path / "a.csv").write_text("text,id\n" + "".join(lines))

@@ -51,4 +51,4 @@ def test_lists_of_int64_get_a_dictionary_only_if_they_repeat(tmp_path):
     group = pq.read_metadata(tmp_path / "out.parquet").row_group(0)
     assert group.column(0).has_dictionary_page
     assert "DELTA_BINARY_PACKED" in group.column(1).encodings
-    assert pq.read_table(tmp_path / "out.parquet").equals(ap.pack(rows, 20))
+    assert pq.read_table(tmp_path / "out.parquet").equals(ap.pack(rows, 20, seed=0))

@@ -42,12 +42,12 @@ def ids(packs):
 def test_a_window_is_packed_like_a_table(source):
     packed = ap.pack_dataset(source, 16, row_index="row")
     assert isinstance(packed, IterableDataset)
-    assert list(packed) == ap.pack(TABLE, 16, row_index="row").to_pylist()
+    assert list(packed) == ap.pack(TABLE, 16, row_index="row", seed=0).to_pylist()
 
 
 def test_batch_size_plans_each_batch_alone(source):
     batches = [ap.pack(TABLE.slice(first, 25), 16) for first in range(0, len(TABLE), 25)]
-    assert list(in_batches(source)) == pa.concat_tables(batches).to_pylist()
+    assert list(in_batches(source, seed=None)) == pa.concat_tables(batches).to_pylist()
 
 
 def test_rows_are_numbered_across_windows(source):

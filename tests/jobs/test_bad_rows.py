@@ -82,7 +82,7 @@ def test_the_limit_is_for_the_whole_job_and_can_be_raised(tmp_path):
     source = write(tmp_path / "a.jsonl", tokens, {5: b"{", 195: b"{"})
     with pytest.raises(ValueError, match=r"row 195.*max_bad_rows=1"):
         ap.pack_files(source, tmp_path / "out", 32, shard_size=400, max_bad_rows=1)
-    written = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").glob("*.parquet")}
+    written = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").glob("part-*")}
     report = ap.pack_files(source, tmp_path / "out", 32, shard_size=400, max_bad_rows=2)
     assert report.rows_skipped == 2 < len(written)
     assert written == {path: path.stat().st_mtime_ns for path in written}
@@ -98,10 +98,26 @@ def test_verify_notices_that_another_row_is_bad(tmp_path, cli):
     assert "didn't skip this row" in cli("verify", source, tmp_path / "out").err
 
 
-def test_a_group_that_loses_a_row_is_told(tmp_path):
-    source = write(tmp_path / "a.jsonl", lambda row: tokens(row) | {"pair": row // 2}, {5: b"{"})
-    with pytest.warns(ap.ArrowpackWarning, match="skipped: 1.*group_by"):
+def in_pairs(row):
+    return tokens(row) | {"pair": row // 2}
+
+
+def test_a_row_whose_group_is_unknown_cannot_be_skipped(tmp_path):
+    source = write(tmp_path / "a.jsonl", in_pairs, {5: b"{"})
+    with pytest.raises(ValueError, match=r"row 5.*group is unknown"):
         ap.pack_files(source, tmp_path / "out", 32, group_by="pair", max_bad_rows=1)
+
+
+def test_a_group_that_loses_a_bad_row_is_refused_or_dropped_whole(tmp_path, cli):
+    bad = b'{"input_ids": [1], "labels": [1, 2], "pair": 2}'
+    source = write(tmp_path / "a.jsonl", in_pairs, {5: bad})
+    options = {"group_by": "pair", "max_bad_rows": 1}
+    with pytest.raises(ValueError, match=r"'pair' = 2 .*skipped sequence.*overflow='drop'"):
+        ap.pack_files(source, tmp_path / "out", 32, **options)
+    report = ap.pack_files(source, tmp_path / "out", 32, overflow="drop", **options)
+    assert (report.rows_skipped, report.sequences_dropped) == (1, 1)
+    assert 2 not in ap.unpack(read_packs(tmp_path / "out"))["pair"].to_pylist()
+    assert cli("verify", source, tmp_path / "out").code == 0
 
 
 @pytest.mark.slow

@@ -129,7 +129,10 @@ def test_inspect_predicts_the_job(cli, source, tmp_path):
 
 def test_the_packs_load_and_only_mds_can_hold_them(cli, source, tmp_path):
     cli("pack", source, out := tmp_path / "out", *FLAGS)
-    loaded = [{name: one.tolist() for name, one in pack.items()} for pack in ap.PackedDataset(out)]
+    loaded = [
+        {name: one.tolist() for name, one in pack.items()}
+        for pack in ap.PackedDataset(out, seed=None)
+    ]
     assert loaded == read_packs(out).to_pylist()
     for name in ("megatron", "bridge"):
         with pytest.raises(ap.ArrowpackError, match="one stream of tokens"):

@@ -53,10 +53,10 @@ def pieces_of(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(("last_id", "width", "options"), [(65_535, 2, {}), (65_536, 4, PADDED)])
 def test_every_megatron_sample_is_a_pack(packed, tmp_path, monkeypatch, last_id, width, options):
-    monkeypatch.setattr("arrowpack.jobs.export._TOKENS_PER_TASK", 100)
+    monkeypatch.setattr("arrowpack.jobs.export_order._TOKENS_PER_RUN", 100)
     folder = packed({"input_ids": [*documents(), [last_id, EOD]]}, strategy="sequential", **options)
-    flags = ap.export(folder, tmp_path / "out", "megatron", eod=EOD)
-    assert f"--data-path {tmp_path}/out --seq-length 32 --eod-mask-loss" in flags
+    flags = ap.export(folder, tmp_path / "out", "megatron-packs", eod=EOD)
+    assert f"--data-path {tmp_path}/out --split 100,0,0 --seq-length 32 --eod-mask-loss" in flags
 
     expected = Counter()
     for pack in pieces_of(folder):
@@ -79,7 +79,7 @@ def test_every_megatron_sample_is_a_pack(packed, tmp_path, monkeypatch, last_id,
 @pytest.mark.slow
 def test_megatron_gives_its_kernels_the_boundaries_of_our_sequences(packed, tmp_path):
     ids = [[1000 + row, EOD, *[9] * (row % 20), EOD] for row in range(100)]
-    flags = ap.export(packed({"input_ids": ids}, **PADDED), tmp_path / "out", "megatron-sequences")
+    flags = ap.export(packed({"input_ids": ids}, **PADDED), tmp_path / "out", "megatron", eod=EOD)
     assert flags.endswith("--seq-length 32 --dataloader-inter-document-masking")
     samples = read_with("megatron_sequences", tmp_path / "out")
     assert len(samples) == (sum(map(len, ids)) - 1) // LENGTH
@@ -90,9 +90,49 @@ def test_megatron_gives_its_kernels_the_boundaries_of_our_sequences(packed, tmp_
             assert one["tokens"][start:stop] in ids
 
 
+@pytest.mark.slow
+def test_with_the_printed_flags_megatron_trains_on_no_other_documents_token(packed, tmp_path):
+    ids = [[1000 + row] * (2 + row % 20) + [EOD] for row in range(100)]
+    flags = ap.export(packed({"input_ids": ids}), tmp_path / "out", "megatron", eod=EOD)
+    (tmp_path / "flags").write_text(flags)
+    samples = read_with("megatron_flags", tmp_path / "flags")
+    assert len(samples) == (sum(map(len, ids)) - 1) // LENGTH  # nothing is held out
+    for one in samples:
+        pairs = zip(one["tokens"], one["labels"], strict=True)
+        assert one["loss_mask"] == [target in (token, EOD) for token, target in pairs]
+        starts = [at + 1 for at, token in enumerate(one["tokens"]) if token == EOD]
+        assert set(one["cu_seqlens"]) == {0, *starts, LENGTH}
+
+
+@pytest.mark.parametrize(
+    ("last", "masks_loss"),
+    [([3, EOD], True), ([3, 4], True), ([3, EOD, 4, EOD], False), ([EOD, 3, EOD], False)],
+)
+def test_the_loss_is_masked_if_the_eod_only_ends_sequences(packed, tmp_path, last, masks_loss):
+    folder = packed({"input_ids": [*documents(), last]})
+    flags = ap.export(folder, tmp_path / "x", "megatron", eod=EOD)
+    assert ("--eod-mask-loss" in flags) == masks_loss
+
+
+@pytest.mark.parametrize("eod", [None, EOD, 70_000])
+def test_megatron_sequences_is_the_default_layout(packed, tmp_path, eod):
+    folder = packed({"input_ids": documents()})
+    ap.export(folder, tmp_path / "default/x", "megatron", eod=EOD)
+    flags = ap.export(folder, tmp_path / "named/x", "megatron-sequences", eod=eod)
+    assert contents(tmp_path / "named") == contents(tmp_path / "default")
+    assert ("--eod-mask-loss" in flags) == (eod == EOD)
+
+
+def test_the_limits_of_megatron_packs_are_printed(cli, packed, tmp_path):
+    folder = packed({"input_ids": documents()})
+    result = cli("export", folder, tmp_path / "x", "--format=megatron-packs", "--eod", EOD)
+    for limit in ("unfused attention", "two pipeline stages", "no --window-size"):
+        assert limit in " ".join(result.out.split())
+
+
 def test_an_eod_that_only_pads_can_make_the_ids_wider(packed, tmp_path):
     folder = packed({"input_ids": [[1, 2]]}, 4)
-    ap.export(folder, tmp_path / "x", "megatron", eod=70_000, drop=["boundaries"])
+    ap.export(folder, tmp_path / "x", "megatron-packs", eod=70_000, drop=["boundaries"])
     assert np.fromfile(tmp_path / "x.bin", "<i4").tolist() == [1, 2, 70_000, 70_000]
 
 
@@ -175,19 +215,28 @@ IDS = [[1, 2, EOD], [3, 4, EOD]]
     [
         ("megatron", {"assistant_masks": [[1, 1, 1], [1, 0, 1]]}, "loss mask", "assistant_masks"),
         ("megatron", {"labels": [[1, 2, EOD], [3, -100, EOD]]}, "loss mask", "labels"),
-        ("megatron", {"input_ids": [[1, 2, EOD], [3, 4]]}, "ends with the id 4", "boundaries"),
-        ("megatron", {"input_ids": [[EOD, 2, EOD], [3, EOD, EOD]]}, "before its end", "boundaries"),
+        (
+            "megatron-packs",
+            {"input_ids": [[1, 2, EOD], [3, 4]]},
+            "ends with the id 4",
+            "boundaries",
+        ),
+        (
+            "megatron-packs",
+            {"input_ids": [[EOD, 2, EOD], [3, EOD, EOD]]},
+            "before its end",
+            "boundaries",
+        ),
         ("megatron", {"input_ids": [[1, 2, EOD], [1 << 31, EOD]]}, "2147483648", "large_ids"),
         ("bridge", {"input_ids": [[1, 2, EOD], [-1, EOD]]}, "the id -1", "large_ids"),
         ("bridge", {"labels": [[1, 2, EOD], [4, EOD, 0]]}, "of its own", "labels"),
-        ("bridge", {"attention_mask": [[1, 1, 1], [1, 1, 0]]}, "of its own", "attention_mask"),
         ("mds", {"score": [1, None]}, "a null", "score"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(cli, packed, tmp_path, name, columns, message, drop):
-    folder = packed({"input_ids": IDS, **columns}, 4)
+    folder = packed({"input_ids": IDS, **columns}, 4, seed=None)
     command = ["export", folder, tmp_path / "to" / "out", "--format", name]
-    command += ["--eod", EOD] * (name == "megatron")
+    command += ["--eod", EOD] * name.startswith("megatron")
     result = cli(*command)
     assert result.code == 1
     for text in ("part-00000.parquet", message, "in row 1", f"--drop {drop}"):
@@ -200,10 +249,23 @@ def test_what_a_format_cannot_hold_is_refused(cli, packed, tmp_path, name, colum
 
 def test_columns_that_add_nothing_need_no_drop(packed, tmp_path):
     columns = {"labels": [[-100, *row[1:]] for row in IDS], "attention_mask": [[1] * 3] * 2}
-    folder = packed({"input_ids": IDS, "id": [0, 1], **columns}, 8)
-    with pytest.warns(ap.ArrowpackWarning, match="the export lacks id"):
-        ap.export(folder, tmp_path / "out", "megatron", eod=EOD)
+    metadata = dict.fromkeys(["id", "score", "source", "image_id", "reward_model_name"], (0, 1))
+    folder = packed({"input_ids": IDS, **metadata, **columns}, 8, seed=None)
+    ap.export(folder, tmp_path / "out", "megatron-packs", eod=EOD)
     assert np.fromfile(tmp_path / "out.bin", "<u2").tolist() == [*IDS[0], *IDS[1], EOD, EOD]
+
+
+@pytest.mark.parametrize("name", ["megatron", "bridge"])
+@pytest.mark.parametrize(
+    "column", ["chosen", "sample_weight", "advantages", "label", "images", "ref_logps"]
+)
+def test_a_carried_column_that_changes_training_is_refused(packed, tmp_path, name, column):
+    folder = packed({"input_ids": IDS, "id": [0, 1], column: [1, 0]})
+    eod = EOD if name == "megatron" else None
+    with pytest.raises(ap.ArrowpackError, match=rf"drop=\['{column}'\]"):
+        ap.export(folder, tmp_path / "to/out", name, eod=eod)
+    assert not (tmp_path / "to").exists()
+    assert "to/out" in ap.export(folder, tmp_path / "to/out", name, eod=eod, drop=[column])
 
 
 def test_wrong_arguments_and_damage(packed, tmp_path):

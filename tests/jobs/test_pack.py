@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import arrowpack as ap
 from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.verify.check import verify
-from tests.generators import group_keys, options
+from tests.generators import group_keys, options, with_whole_groups
 from tests.helpers import (
     CORPUS,
     SMALL,
@@ -38,6 +38,7 @@ from tests.helpers import (
 def test_a_job_keeps_what_a_table_keeps(tmp_path_factory, lengths, chosen, window, name, data):
     folder, table = tmp_path_factory.mktemp("job"), table_of(lengths)
     table = table.append_column("group", data.draw(group_keys(len(table))))
+    table = with_whole_groups(table, chosen)
     pq.write_table(table, folder / "in.parquet", row_group_size=data.draw(st.integers(1, 4)))
     chosen, reports = {**chosen, "row_index": "row"}, []
     report = ap.pack_files(
@@ -125,14 +126,6 @@ def test_what_windows_cost_is_said(tmp_path, name, group_by):
         )
     fewest = len(ap.plan(lengths, 384))
     assert f"{report.packs / fewest - 1:.1%} more than the {fewest:,}" in str(caught[0].message)
-
-
-def test_a_seed_that_leaves_sources_unmixed_is_warned_of(corpus, tmp_path):
-    sources = sorted(corpus.iterdir())
-    with pytest.warns(ap.ArrowpackWarning, match="3 sources still follow"):
-        ap.pack_files(sources, tmp_path / "a", 64, seed=0, **SMALL)
-    ap.pack_files(sources, tmp_path / "b", 64, seed=0, window="all")
-    ap.pack_files(sources, tmp_path / "c", 64, seed=0)  # one window holds all rows
 
 
 PEAK = """

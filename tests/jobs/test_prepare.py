@@ -179,28 +179,27 @@ def test_a_cut_sequence_does_not_train_on_its_eos(tmp_path, keep_last):
         {"overflow": "truncate", "keep_last": keep_last},
     )
     report = ap.prepare(source, tmp_path / "out", 5, tokenizer=load(GPT2), **how)
-    assert read_packs(tmp_path / "out")["completion_mask"].to_pylist() == [[0] * 5, [0, 1, 1]]
+    assert read_packs(tmp_path / "out")["completion_mask"].to_pylist() == [[0, 1, 1]]
     assert (report.sequences_untrained, report.tokens_trained) == (1, 2)
 
 
 @pytest.mark.parametrize("name", ["out", "out.parquet"])
 def test_a_job_with_no_trained_token_is_an_error(tmp_path, name):
-    source = write_rows(tmp_path / "in.jsonl", [{"messages": [user("Q")]}] * 3)
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "a " * 99, "completion": "b"}] * 3)
     with pytest.raises(ap.ArrowpackError, match=r"None of the 3 .* has a trained token"):
-        ap.prepare(source, tmp_path / name, 64, tokenizer=load(SMOL))
+        ap.prepare(source, tmp_path / name, 64, tokenizer=load(SMOL), overflow="truncate")
     assert list(tmp_path.iterdir()) == [source]
 
 
 @pytest.mark.parametrize("window", [100, "all"])
-def test_one_warning_counts_the_rows_with_special_tokens(tmp_path, window):
+def test_rows_with_special_tokens_need_a_choice_and_are_counted(tmp_path, window):
     for number in range(3):
         write_rows(tmp_path / f"{number}.jsonl", [{"text": "a<|endoftext|>b"}, {"text": "c"}])
     how = {"tokenizer": load(GPT2), "shard_size": 1, "window": window}
-    for _ in ("the first run", "a finished job"):
-        with pytest.warns(ap.ArrowpackWarning, match="of 3 rows") as caught:
-            ap.prepare(f"{tmp_path}/*.jsonl", tmp_path / "out", 8, **how)
-        assert len(caught) == 1
-    ap.prepare(f"{tmp_path}/*.jsonl", tmp_path / "out", 8, special_tokens="control", **how)
+    with pytest.raises(ValueError, match=r"jsonl: .*row 0.*special_tokens='control'"):
+        ap.prepare(f"{tmp_path}/*.jsonl", tmp_path / "out", 8, **how)
+    report = ap.prepare(f"{tmp_path}/*.jsonl", tmp_path / "out", 8, special_tokens="control", **how)
+    assert report.sequences_with_special_tokens == 3
 
 
 @pytest.mark.parametrize("window", [100, "all"])
@@ -211,7 +210,7 @@ def test_one_warning_counts_the_rows_with_special_tokens(tmp_path, window):
         ('{"messages": [', "Can't read"),
         ('{"body": "no format"}', "no column 'messages'"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "'image'"),
-        (json.dumps({"messages": [user("long " * 99)]}), "--overflow split"),
+        (json.dumps({"messages": [user("long " * 99), answer("A")]}), "--overflow split"),
     ],
 )
 def test_a_bad_row_is_named_with_its_file(cli, tmp_path, monkeypatch, line, message, window):
@@ -268,6 +267,7 @@ def test_show_marks_the_trained_text_and_keeps_the_data_as_text(cli, tmp_path, m
         {"prompt": "Q", "completion": " é", "id": "b"},
     ]
     how = {"keep": ["id"], "pad": True, "pad_values": {"input_ids": 0}, "max_sequences": 1}
+    how["seed"] = None
     ap.prepare(write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out", 64, tokenizer=GPT2, **how)
     title, _, heading, *text = cli("show", tmp_path / "out").out.splitlines()
     assert title.startswith("Pack 0 of 2: 1 piece")

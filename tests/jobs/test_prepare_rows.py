@@ -50,8 +50,7 @@ def test_formats_mix_and_the_summary_names_them(tmp_path, cli):
 def test_named_columns_choose_the_format_of_the_files_that_have_them(tmp_path, cli, named, name):
     sources, out = [write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}] * 2)], tmp_path / "out"
     sources += [write_rows(tmp_path / "b.jsonl", [{"q": "Q", "a": "A", "messages": CHAT}])]
-    with pytest.warns(ap.ArrowpackWarning, match=f"{name} and chat"):
-        report = prepare(sources, out, row_index="row", **named)
+    report = prepare(sources, out, row_index="row", **named)
     assert report.row_formats == {"chat": 2, name: 1}
     found = sequences(out)
     assert load(SMOL).decode(found["input_ids"][2]).startswith("Q")

@@ -20,7 +20,7 @@ def packed(corpus, tmp_path, request, monkeypatch):
 
 @pytest.mark.parametrize("name", ["rows", "rows.parquet"])
 def test_each_piece_becomes_a_row(cli, packed, tmp_path, name):
-    assert cli("unpack", packed, tmp_path / name).code == 0
+    assert cli("unpack", packed, tmp_path / name, "--pieces").code == 0
     assert read_packs(tmp_path / name).equals(ap.unpack(read_packs(packed)))
     assert "exists" in cli("unpack", packed, tmp_path / name).err
 
@@ -64,10 +64,12 @@ def test_a_single_file_has_page_checksums(cli, corpus, tmp_path):
     assert "CRC checksum" in cli("unpack", path, tmp_path / "rows").err
 
 
-def test_a_stray_copy_of_a_part_is_skipped(cli, packed, tmp_path):
+def test_a_stray_file_among_the_parts_is_refused(cli, packed, tmp_path):
     (packed / "part-00000 copy.parquet").write_bytes((packed / "part-00000.parquet").read_bytes())
-    assert "part-00000 copy" in cli("unpack", packed, tmp_path / "rows", "--row-index", "row").err
-    assert read_packs(tmp_path / "rows").equals(CORPUS)
+    result = cli("unpack", packed, tmp_path / "rows", "--row-index", "row")
+    assert result.code == 1
+    assert "part-00000 copy" in result.err
+    assert not (tmp_path / "rows").exists()
 
 
 @pytest.mark.parametrize("lengths", [[1] * 50 + [3] * 50, [3] * 50 + [1] * 50, [1] * 100])
@@ -79,15 +81,21 @@ def test_a_part_of_only_single_tokens(cli, tmp_path, lengths):
     assert read_packs(tmp_path / "rows").equals(table_of(lengths))
 
 
-@pytest.mark.parametrize(
-    ("index", "advice"), [([], "can't be joined"), (["--row-index", "row"], "pass --row-index row")]
-)
-def test_pieces_that_stay_apart_are_told(cli, corpus, tmp_path, index, advice):
-    cli("pack", corpus, tmp_path / "all/a", "--seq-length", 32, "--overflow", "split", *index)
-    for number, source in enumerate(["all/a", "all", "all/a/*.parquet"]):
-        told = cli("unpack", tmp_path / source, tmp_path / f"rows{number}").err
-        assert "split stay in pieces" in told
-        assert advice in told
+@pytest.mark.parametrize("source", ["all/a", "all", "all/a/*.parquet"])
+def test_split_sequences_are_joined_by_the_index_of_their_job(cli, corpus, tmp_path, source):
+    ap.pack_files(corpus, tmp_path / "all/a", 32, overflow="split", row_index="row")
+    assert cli("unpack", tmp_path / source, tmp_path / "rows").code == 0
+    assert read_packs(tmp_path / "rows").equals(CORPUS.append_column("row", CORPUS["id"]))
+
+
+@pytest.mark.parametrize("source", ["all/a", "all", "all/a/*.parquet"])
+def test_pieces_that_cannot_be_joined_must_be_asked_for(cli, corpus, tmp_path, source):
+    ap.pack_files(corpus, tmp_path / "all/a", 32, overflow="split")
+    result = cli("unpack", tmp_path / source, tmp_path / "rows")
+    assert result.code == 1
+    assert "pass --pieces" in result.err
+    assert cli("unpack", tmp_path / source, tmp_path / "rows", "--pieces").code == 0
+    assert len(read_packs(tmp_path / "rows")) > len(CORPUS)
 
 
 @pytest.mark.parametrize("suffix", ["", ".parquet"])

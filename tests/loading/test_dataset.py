@@ -26,7 +26,7 @@ def as_lists(dataset):
 @pytest.mark.parametrize("name", ["folder", "file.parquet"])
 def test_format_1_is_read_whole(name):
     stored = read_packs(FORMAT_1 / name).to_pylist()
-    assert as_lists(ap.PackedDataset(FORMAT_1 / name)) == stored
+    assert as_lists(ap.PackedDataset(FORMAT_1 / name, seed=None)) == stored
     shuffled = as_lists(ap.PackedDataset(FORMAT_1 / name, seed=1))
     assert shuffled != stored
     assert all(shuffled.count(row) == stored.count(row) for row in stored + shuffled)
@@ -66,8 +66,8 @@ def test_a_pack_depends_on_nothing_but_its_index(folder, tmp_path):
 
 @pytest.mark.parametrize("packs", [300, 20_000])
 def test_a_folder_stored_longest_first_is_well_shuffled(folder, packs):
-    path = folder("a", np.random.default_rng(0).integers(17, 33, packs))
-    lengths = np.array([len(row["input_ids"]) for row in ap.PackedDataset(path, seed=0)])
+    path = folder("a", np.random.default_rng(0).integers(17, 33, packs), seed=None)
+    lengths = np.array([len(row["input_ids"]) for row in ap.PackedDataset(path)])
     batches = lengths[: packs // 64 * 64].reshape(-1, 64).mean(axis=1)
     assert np.abs(batches - lengths.mean()).max() < 4 * lengths.std() / 8
     assert abs(np.corrcoef(np.arange(packs), lengths)[0, 1]) < 0.2
@@ -114,7 +114,9 @@ def test_a_mix_has_its_shares_of_tokens_everywhere(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_shares_hold_where_a_source_has_full_and_nearly_empty_packs(folder, seed):
-    uneven = folder("a", np.random.default_rng(0).integers(1, 33, 30_000), max_sequences=1)
+    uneven = folder(
+        "a", np.random.default_rng(0).integers(1, 33, 30_000), max_sequences=1, seed=None
+    )
     dataset = ap.PackedDataset({uneven: 0.5, folder("b", [32] * 9000, 10**6): 0.5}, seed=seed)
     ids = [row["input_ids"] for row in dataset]
     is_even, lengths = np.array([(one[0] >= 10**6, len(one)) for one in ids]).T
@@ -174,7 +176,7 @@ def test_positions_are_the_stored_ones(tmp_path, options, own):
     labels = [[1], [2, 3], [], [4]] if "budgets" in options else ids
     pq.write_table(pa.table({"input_ids": ids, "labels": labels, **own}), tmp_path / "in.parquet")
     ap.pack_files(tmp_path / "in.parquet", tmp_path / "out", 8, **options)
-    dataset, stored = ap.PackedDataset(tmp_path / "out"), read_packs(tmp_path / "out")
+    dataset, stored = ap.PackedDataset(tmp_path / "out", seed=None), read_packs(tmp_path / "out")
     assert as_lists(dataset) == stored.to_pylist()
     types = [(name, pa.from_numpy_dtype(values.dtype)) for name, values in dataset[0].items()]
     assert types == [(field.name, field.type.value_type) for field in stored.schema]
@@ -193,7 +195,10 @@ def test_carried_columns_keep_their_values(tmp_path):
         table = table.append_column(name, values)
     pq.write_table(table, tmp_path / "in.parquet")
     ap.pack_files(tmp_path / "in.parquet", tmp_path / "out", 8, carry=["pair", "tags"])
-    assert as_lists(ap.PackedDataset(tmp_path / "out")) == read_packs(tmp_path / "out").to_pylist()
+    assert (
+        as_lists(ap.PackedDataset(tmp_path / "out", seed=None))
+        == read_packs(tmp_path / "out").to_pylist()
+    )
 
 
 @pytest.mark.parametrize("old", [False, True])
@@ -215,7 +220,7 @@ def test_a_flipped_bit_never_gives_wrong_rows(folder, tmp_path, old):
 
 def test_a_missing_or_replaced_part_is_an_error(folder):
     path = folder("a", [20] * 12_000)
-    dataset = ap.PackedDataset(path)
+    dataset = ap.PackedDataset(path, seed=None)
     shutil.copy(path / "part-00002.parquet", path / "part-00000.parquet")
     with pytest.raises(ValueError, match=r"part-00000.* changed"):
         dataset[0]

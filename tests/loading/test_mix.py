@@ -127,12 +127,14 @@ def test_a_missing_loss_mask_trains_every_token(kinds):
     assert [text[name] for name in masks] == [[1, 1, 1, 0], [1, 1, 1, 0], [5, 6, 7, -100]]
     assert [chat[name] for name in masks] == [[0, 0, 1, 0], [1, 1, 1, 0], [5, 6, 7, -100]]
     shares = {kinds["alpaca"]: 1, kinds["text"]: 1}
-    assert [pack["completion_mask"].sum() for pack in ap.PackedDataset(shares)] == [2, 3]
+    assert [pack["completion_mask"].sum() for pack in ap.PackedDataset(shares, seed=None)] == [2, 3]
 
 
-def test_a_loss_mask_that_is_left_out_is_told(kinds):
-    with pytest.warns(ap.ArrowpackWarning, match="leaves out the loss mask 'assistant_masks'"):
-        ap.Mix(kinds, [(2, {"chat": 1, "text": 1})], columns=["input_ids"])
+def test_a_loss_mask_is_kept_without_being_named(kinds):
+    chat, text = ap.Mix(kinds, [(1, {"chat": 1}), (1, {"text": 1})], columns=["input_ids"])
+    assert chat.keys() == {"input_ids", "seq_lengths", "segment_ids", "assistant_masks"}
+    assert chat["assistant_masks"].tolist() == [0, 0, 1, 0]
+    assert text["assistant_masks"].tolist() == [1, 1, 1, 0]
     with pytest.raises(ValueError, match="Did you mean 'input_ids'"):
         ap.Mix(kinds, [(2, {"text": 1})], columns=["input_id"])
 

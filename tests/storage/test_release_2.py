@@ -55,7 +55,7 @@ def test_a_job_verifies_loads_and_unpacks(job, cli, tmp_path):
     assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")
     for number, split in enumerate(splits(folder)):
         packs = read_packs(split)
-        loaded = [pack["input_ids"].tolist() for pack in ap.PackedDataset(split)]
+        loaded = [pack["input_ids"].tolist() for pack in ap.PackedDataset(split, seed=None)]
         assert loaded == packs["input_ids"].to_pylist()
         assert cli("unpack", split, tmp_path / f"rows{number}").code == 0
         assert read_packs(tmp_path / f"rows{number}").to_pylist() == ap.unpack(packs).to_pylist()
@@ -85,7 +85,7 @@ def stored(request, monkeypatch):
 
 
 def test_a_dataset_keeps_its_order(stored):
-    dataset = ap.PackedDataset(**stored["arguments"])
+    dataset = ap.PackedDataset(**{"seed": None, **stored["arguments"]})
     assert len(dataset) == stored["packs"]
     for epoch, order in enumerate(stored["epochs"]):
         dataset.set_epoch(epoch)
@@ -96,7 +96,7 @@ def test_a_loaders_state_resumes_at_the_same_pack(stored):
     need("torch")
     from arrowpack.torch import PackedLoader
 
-    loader = PackedLoader(ap.PackedDataset(**stored["arguments"]), 4)
+    loader = PackedLoader(ap.PackedDataset(**{"seed": None, **stored["arguments"]}), 4)
     loader.load_state_dict(stored["state"])
     assert order_of(pack for batch in loader for pack in batch) == stored["rest"]
 

@@ -31,9 +31,9 @@ def test_files_folders_globs_and_uris(pack_source, corpus):
         assert pack_source(source).to_pylist() == EXPECTED
 
 
-def test_a_file_that_is_skipped_is_named(pack_source, corpus):
+def test_a_file_that_cannot_be_read_is_refused_by_name(pack_source, corpus):
     (corpus / "more.csv").touch()
-    with pytest.warns(ap.ArrowpackWarning, match="more.csv"):
+    with pytest.raises(ap.ArrowpackError, match=r"more\.csv"):
         pack_source(corpus)
 
 
@@ -105,13 +105,13 @@ def test_a_uri_means_the_same_as_its_path(pack_source, corpus, pattern):
         ("train/0.parquet", "test/0.parquet", "train/**"),
     ],
 )
-def test_a_mix_of_splits_is_warned_of_with_the_glob(pack_source, tmp_path, train, test, glob):
+def test_a_mix_of_splits_is_refused_with_the_glob(pack_source, tmp_path, train, test, glob):
     for name, rows in ((train, CORPUS), (test, CORPUS[:5])):
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(rows, tmp_path / "in" / name)
-    with pytest.warns(ap.ArrowpackWarning, match="test and train") as caught:
+    with pytest.raises(ap.ArrowpackError, match="test and train") as caught:
         pack_source(tmp_path / "in")
-    assert f"'{tmp_path}/in/{glob}'" in str(caught[0].message)
+    assert f"'{tmp_path}/in/{glob}'" in str(caught.value)
     assert pack_source(f"{tmp_path}/in/{glob}").to_pylist() == EXPECTED
 
 

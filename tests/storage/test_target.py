@@ -226,3 +226,19 @@ def test_a_mix_reads_ahead(s3, large, tmp_path, name, monkeypatch):
     assert [pack["id"].tolist() for pack in remote] == expected
     assert sum(waited) < len(waited) / 3
     assert KEY not in remote.origin(0).part
+
+
+def test_other_programs_fail_on_an_unfinished_folder(s3, tmp_path, name):
+    rows = [{"input_ids": ids} for ids in CORPUS["input_ids"].to_pylist()]
+    source = tmp_path / "rows.jsonl"
+    source.write_text("".join(json.dumps(row) + "\n" for row in rows) + "{")
+    with pytest.raises(ValueError, match="row 600"):
+        ap.pack_files(source, s3.uri(name), 64, workers=1, **SMALL)
+    finished = parts(s3, name)
+    assert finished
+    with pytest.raises(pa.ArrowInvalid, match="UNFINISHED"):
+        pq.read_table(f"bucket/{name}", filesystem=s3.client)
+
+    report = ap.pack_files(source, s3.uri(name), 64, max_bad_rows=1, **SMALL)
+    assert parts(s3, name).items() > finished.items()
+    assert len(pq.read_table(f"bucket/{name}", filesystem=s3.client)) == report.packs

@@ -1,5 +1,6 @@
-"""Each part of a row is used, or the user is told."""
+"""Each part of a row is used, or the row is refused."""
 
+import json
 import tracemalloc
 
 import pyarrow as pa
@@ -52,30 +53,117 @@ def test_a_turn_with_text_and_a_call_can_be_left_untrained(source, off, options)
     assert [word for word in ("A1", "hall", "A2", "A3") if word in text] == ["A3"]
 
 
+PROSE = "First, think about the question."
+
+
 @pytest.mark.parametrize(
-    ("row", "told"),
+    ("row", "message"),
     [
-        ({"system": "S", "prompt": "P", **SIDES}, r"not read: 'system' \(2\)"),
-        ({"prompts": "P", **SIDES}, "not read: 'prompts'"),
-        ({"instruction": "I", "context": "C", "output": "O"}, "not read: 'context'"),
-        ({"prompt": "P", "completion": "C", "label": False}, "not read: 'label'"),
-        ({"text": "T", "prompt": "P", "completion": "C"}, "as the first: 'completion and text'"),
-        ({"messages": CHAT, **SIDES}, "as the first: 'pairs and chat'"),
-        ({"messages": [user("Q"), answer("A", score=3)]}, r"keys .*'score' \(2\)"),
-        ({"messages": [{"role": "judge", "content": "J"}, *CHAT]}, r"roles .*'judge' \(2\)"),
-        ({"messages": CHAT, "documents": [{"text": "D"}]}, "not read: 'documents'"),
-        ({"messages": CHAT, "chat_template_kwargs": {"efort": 1}}, "doesn't read: 'efort'"),
+        ({"system": "S", "prompt": "P", **SIDES}, r"'system' .*columns=\['prompt', 'chosen'"),
+        ({"prompts": "P", **SIDES}, "'prompts'"),
+        ({"instruction": "I", "context": "C", "output": "O"}, "'context'"),
+        ({"instruction": "I", "Input": "C", "output": "O"}, "'Input'"),
+        ({"instruction": "I", "reasoning": "R", "output": "O"}, "'reasoning'"),
+        ({"prompt": "P", "completion": "C", "label": False}, r"keep=\['label'\]"),
+        ({"prompt": "P 0", "completion": "C", "label": 0}, "'label'"),
+        ({"messages": CHAT, "weight": 0.5}, "'weight'"),
+        ({"messages": CHAT, "loss_weight": 0}, "'loss_weight'"),
+        ({"messages": CHAT, "images": ["a.png"]}, "'images'"),
+        ({"text": "T", "prompt": "P", "completion": "C"}, "'text'"),
+        ({"text": "T", "answer": "A"}, "'answer'"),
+        ({"messages": CHAT, **SIDES}, "'messages'"),
+        ({"messages": CHAT, "documents": [{"text": "D"}]}, "'documents'"),
+        ({"messages": [user("Q"), answer("A", thought="T")]}, "key 'thought' of turn 1"),
+        ({"messages": [user("Q"), answer("A", plan=PROSE)]}, "key 'plan' of turn 1"),
+        ({"messages": [user("Q") | {"train": True}, answer("A")]}, "train_on='all'"),
+        ({"messages": [{"role": "judge", "content": "J"}, *CHAT]}, "role 'judge'"),
+        ({"messages": CHAT, "chat_template_kwargs": {"efort": 1}}, "'efort'"),
+        ({"instruction": "Todo", "output": ""}, "empty answer"),
+        ({"prompt": "P", "completion": " "}, "answer is empty"),
+        ({"prompt": "P", "chosen": "", "rejected": "No"}, "answer is empty"),
+        ({"messages": [*CHAT[:3], answer("\n")]}, "turn 3 is an empty answer"),
+        ({"messages": CHAT[:1]}, "no assistant turn"),
+        ({"prompt": CHAT[:1], "completion": CHAT[:2]}, "repeats the prompt"),
+        ({"prompt": [user("Q0")], "chosen": CHAT, "rejected": CHAT[:2]}, "repeats the prompt"),
+        ({"prompt": str(CHAT[:1]), "completion": str(CHAT[1:2])}, "isn't JSON"),
     ],
 )
-def test_what_is_not_read_gives_one_warning(row, told):
-    with pytest.warns(ap.ArrowpackWarning, match=told) as caught:
-        tokenised(row, row)
-    assert len(caught) == 1
+def test_a_row_that_would_be_trained_wrongly_is_refused(row, message):
+    with pytest.raises(ValueError, match=f"row 0.*{message}"):
+        tokenised(row)
 
 
-def test_a_column_that_is_kept_or_only_a_copy_gives_no_warning():
-    rows = {"messages": [CHAT], "prompt": ["Q1"], "label": [1], "id": [7]}
-    assert ap.tokenize(rows, load(SMOL), keep=["label"])["label"] == [1]
+def test_naming_the_columns_does_not_lose_an_input():
+    row = {"instruction": "I", "input": "More.", "output": "O", "text": "All of it."}
+    named = {"prompt_column": "instruction", "completion_column": "output"}
+    with pytest.raises(ValueError, match="'input'"):
+        tokenised(row, **named)
+    assert trained(row | {"input": "", "output": " O"}, **named) == [" O" + END]
+    assert trained(row, columns=["instruction", "input", "output"]) == ["O" + END]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"id": 7, "score": 0.5, "source": PROSE, "url": "a", "metadata": {"text": PROSE}},
+        {"prompt": "Q1", "answer": "A2", "conversations": CHAT},
+        {"weight": 1.0, "label": True, "context": None, "images": []},
+        {"messages": [turn | {"id": 1, "score": 0.5, "name": "Ann Lee"} for turn in CHAT]},
+        {"messages": [turn | {"metadata": {"note": PROSE}} for turn in CHAT]},
+    ],
+)
+def test_metadata_and_copies_pass_without_a_word(extra):
+    assert tokenised({"messages": CHAT} | extra) == tokenised({"messages": CHAT})
+
+
+def test_a_column_that_is_kept_is_the_users_to_read():
+    rows = {"messages": [CHAT], "label": [False], "weight": [0.5]}
+    found = ap.tokenize(rows, load(SMOL), keep=["label", "weight"])
+    assert (found["label"], found["weight"]) == ([False], [0.5])
+
+
+def test_messages_as_json_text_are_a_chat():
+    row = {"prompt": CHAT[:3], "completion": CHAT[3:]}
+    assert tokenised({name: json.dumps(row[name]) for name in row}) == tokenised(row)
+    other_json = '[{"content": "A", "from": "Paris"}]'
+    assert trained({"prompt": "P ", "completion": other_json}) == [f" {other_json}{END}"]
+
+
+SYSTEM = {"role": "system", "content": "S"}
+QUESTION = [SYSTEM, *CHAT[:3]]
+YES, NO = [answer("Yes")], [answer("No")]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": CHAT[:3], "chosen": QUESTION + YES, "rejected": QUESTION + NO},
+        {"messages": QUESTION + YES, "rejected_response": "No"},
+        {"messages": QUESTION + YES, "rejected_messages": QUESTION + NO},
+        {"input": {"messages": QUESTION}, "preferred_output": YES, "non_preferred_output": NO},
+        {"chosen": {"messages": QUESTION + YES}, "rejected": {"messages": QUESTION + NO}},
+        {"messages": QUESTION + YES, **SIDES},
+        {"messages": QUESTION + YES, "chosen": QUESTION + YES, "rejected": QUESTION + NO},
+        {"prompt": json.dumps(QUESTION), "chosen": json.dumps(YES), "rejected": json.dumps(NO)},
+    ],
+)
+def test_each_way_to_write_a_pair_has_the_question_once(row):
+    assert tokenised(row) == [
+        (rendered(QUESTION + side, "smollm2"), [side[0]["content"] + END]) for side in (YES, NO)
+    ]
+
+
+def test_the_tools_of_an_openai_pair_are_rendered():
+    tools = [tool("lamp", room="string")]
+    row = {"preferred_output": YES, "non_preferred_output": NO}
+    row["input"] = {"messages": QUESTION, "tools": tools}
+    [(text, _), _] = tokenised(row, chat_template="qwen2_5")
+    assert text == rendered(QUESTION + YES, tools=tools)
+
+
+@pytest.mark.parametrize("prompt", ["P ", CHAT[:1]])
+def test_an_empty_answer_may_be_rejected(prompt):
+    assert trained({"prompt": prompt, "chosen": "Yes", "rejected": ""})[1] == END
 
 
 def test_a_completion_answers_a_chat_that_ends_with_a_question():
@@ -151,7 +239,7 @@ def test_a_joined_dataset_gives_each_row_what_it_gives_alone():
 def test_pairs_of_a_dataset_are_numbered_through_it_and_must_stay_together():
     pairs = ap.tokenize(Dataset.from_list([{"prompt": "P Q R ", **SIDES}] * 1200), load(GPT2))
     assert pairs["pair"][-1] == 1199
-    with pytest.warns(ap.ArrowpackWarning, match="packed apart: 2,400.*group_by='pair'"):
+    with pytest.raises(ValueError, match=r"packed apart.*group_by='pair'"):
         ap.pack_dataset(pairs, 64)
     with pytest.warns(ap.ArrowpackWarning, match="equal.*Pairs: 1,200"):
         ap.pack_dataset(pairs, 4, group_by="pair", overflow="truncate")

@@ -64,11 +64,14 @@ def test_masks_are_those_of_the_tokenizers_offsets(name):
 
 @pytest.mark.parametrize("name", [GPT2, T5, BERT])
 def test_a_long_text_is_tokenised_in_sections_with_the_same_ids(name, monkeypatch):
-    monkeypatch.setattr(engines, "_CHARACTERS_PER_CALL", 2000)
+    monkeypatch.setattr(engines, "CHUNK", 2000)
+    monkeypatch.setattr("arrowpack.util.long_text.CHUNK", 2000)
     texts = [row["text"] for row in read_rows(shared("text/rust_book.jsonl"))[:12]] + ["x" * 5000]
     engine = engines.new_engine(Tokenizer.load(load(name)), "tokenizers")
-    assert len(list(engine.sections(max(texts, key=len), False))) > 3
+    call, sizes = engine.call, []
+    engine.call = lambda texts, *more: (sizes.extend(map(len, texts)), call(texts, *more))[1]
     found = engine.encode(texts, False)
+    assert max(sizes) < max(map(len, texts)) / 2
     expected = load(name)(texts, add_special_tokens=False, verbose=False)["input_ids"]
     assert [found.row(n).tolist() for n in range(len(texts))] == expected
 

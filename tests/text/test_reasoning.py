@@ -3,7 +3,7 @@
 import pytest
 
 import arrowpack as ap
-from tests.text.chats import SMOL, answer, call, load, result, template, tokenised, user
+from tests.text.chats import CHAT, SMOL, answer, call, load, result, template, tokenised, user
 
 pytestmark = pytest.mark.slow
 THREE = [
@@ -31,10 +31,30 @@ def test_the_last_reasoning_is_never_lost(source, turn):
         tokenised({"messages": [user("Q"), turn]}, chat_template=source, reasoning="drop")
 
 
-def test_earlier_reasoning_is_counted_unless_the_loss_is_accepted():
-    with pytest.warns(ap.ArrowpackWarning, match="Turns: 2. Pass reasoning='split'"):
-        found = tokenised({"messages": THREE}, chat_template="qwen3")
-    assert found == tokenised({"messages": THREE}, chat_template="qwen3", reasoning="drop")
+@pytest.mark.parametrize("chat", [THREE, AGENT, [*THREE, user("Q4")]])
+def test_earlier_reasoning_is_split_by_default(chat):
+    found = tokenised({"messages": chat}, chat_template="qwen3")
+    assert found == tokenised({"messages": chat}, chat_template="qwen3", reasoning="split")
+    trained = "".join(run for _, runs in found for run in runs)
+    assert all(f"R{number}" in trained for number in "123")
+
+
+def test_a_chat_without_reasoning_stays_whole():
+    assert len(tokenised({"messages": CHAT}, chat_template="qwen3")) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"messages": THREE}, {"chat_template": "qwen3", "train_on": "all"}),
+        ({"prompt": "Q", "chosen": THREE[1:], "rejected": "No"}, {"chat_template": "qwen3"}),
+        ({"messages": [*THREE[:3], answer("A")]}, {"chat_template": "smollm2"}),
+    ],
+)
+def test_reasoning_that_a_split_cannot_keep_is_dropped_only_on_request(row, options):
+    with pytest.raises(ValueError, match=r"reasoning of turn 1.*reasoning='drop'"):
+        tokenised(row, **options)
+    assert "R1" not in tokenised(row, reasoning="drop", **options)[0][0]
 
 
 @pytest.mark.parametrize("source", ["qwen3", "qwen3_5_think", "glm4moe", "qwen3_training"])

@@ -68,12 +68,12 @@ def test_a_template_without_an_end_of_turn_gets_an_eos():
     assert runs == ["A1", "A2", "<|endoftext|>"]
 
 
-def test_special_tokens_in_the_data_warn_once_or_stay_text():
+def test_special_tokens_outside_a_message_need_a_choice():
     tokenizer, rows = load(GPT2), {"text": ["a<|endoftext|>b", "c", "<|endoftext|>d<|endoftext|>e"]}
-    with pytest.warns(ap.ArrowpackWarning, match="of 2 rows") as caught:
-        control = ap.tokenize(rows, tokenizer)
-    assert len(caught) == 1
-    assert control == ap.tokenize(rows, tokenizer, special_tokens="control")
+    for unclear in (rows, {"prompt": rows["text"], "completion": ["a"] * 3}):
+        with pytest.raises(ValueError, match=r"row 0.*'<\|endoftext\|>'.*special_tokens='text'"):
+            ap.tokenize(unclear, tokenizer)
+    control = ap.tokenize(rows, tokenizer, special_tokens="control")
     assert control["input_ids"][0].count(50256) == 2
     as_text = ap.tokenize(rows, tokenizer, special_tokens="text")["input_ids"]
     for text, ids in zip(rows["text"], as_text, strict=True):
@@ -88,8 +88,9 @@ def test_special_tokens_in_a_chat_stay_text_while_the_templates_do_not():
     rows = [{"messages": chat} for chat in chats]
     assert tokenised(*rows, special_tokens="text") == tokenised(*rows, special_tokens="control")
     assert tokenised(rows[1], special_tokens="text")[0][1] == [quote + "A" + END]
-    with pytest.warns(ap.ArrowpackWarning, match="of 1 row "):
-        tokenised(*rows)
+    assert ap.tokenize({"messages": chats}, load(SMOL)) == found
+    control = ap.tokenize({"messages": chats}, load(SMOL), special_tokens="control")
+    assert control["input_ids"][1].count(load(SMOL).eos_token_id) == 5
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL, ROBERTA, T5, BERT, "bytes"])
@@ -215,7 +216,7 @@ def test_the_nulls_of_structs_are_dropped_at_every_depth():
     found = ap.tokenize(table, SMOL, **how)["input_ids"].to_pylist()
     for ids, given in zip(found, arguments, strict=True):
         assert json.loads(load(SMOL).decode(ids).split("tool_call>")[1][:-2])["arguments"] == given
-    with pytest.warns(ap.ArrowpackWarning, match="with_format"):
+    with pytest.raises(ValueError, match="with_format"):
         ap.tokenize(table.to_pydict(), SMOL, **how)
 
 
@@ -290,7 +291,7 @@ def test_no_rows():
         ({"messages": CALLING}, "smollm2_training", "leaves out the call of 'lamp'"),
         ({"messages": CHAT, "tools": TOOLS}, None, "definitions of the tools"),
         ({"messages": [user("Q"), answer("A", reasoning_content="R")]}, None, "the reasoning"),
-        ({"messages": [user("Q"), {"role": "judge", "content": "J"}]}, "qwen2_5", "text of turn 1"),
+        ({"messages": [user("Q"), {"role": "judge", "content": "J"}]}, "qwen2_5", "role 'judge'"),
         ({"messages": [user("Q"), call("lamp", {}, content="A")]}, "llama3_1", "text of turn 1"),
         ({"messages": [user("Q"), user("Q")]}, "mistral", "must alternate"),
     ],

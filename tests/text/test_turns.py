@@ -1,13 +1,13 @@
 """Texts and masks under every chat template of TRL, against those of transformers.
 
-`templates.txt` says which chats each template keeps, counts a loss in, or refuses, and why.
+`templates.txt` says which chats each template keeps, which it must split to keep their reasoning,
+for which it asks for `reasoning="drop"`, and which it refuses, and why.
 `python -m tests.text.test_turns` writes it.
 """
 
 import functools
 import json
 import re
-import warnings
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -60,10 +60,15 @@ CHATS = {
     "two answers": ([user("no1"), answer("yes1"), answer("yes2"), user("no2")], None),
     "a greeting": ([answer("yes0"), user("no1"), answer("yes1")], None),
 }
-STOCK = [path.stem for path in TEMPLATES if not path.stem.endswith("_training")]
 REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 MARKS = re.compile(r"\{%-?\s*generation")
 TABLE = Path(__file__).with_name("templates.txt")
+LISTED = {
+    name: row for name, *row in map(str.split, TABLE.read_text(encoding="utf-8").splitlines())
+}
+KNOWN = [path.stem for path in TEMPLATES if path.stem in LISTED]
+"""Those that a later TRL adds are tested once the table is written again."""
+STOCK = [name for name in KNOWN if not name.endswith("_training")]
 REFUSALS = {
     "template fails": "fails",
     "template leaves out": "omits",
@@ -88,22 +93,30 @@ def characters():
 
 def ours(name, chat, tools):
     """The outcome as `templates.txt` names it, the text, and its trained runs."""
-    rows = {"messages": [chat], "tools": [tools]}
+
+    def tokenise(**options):
+        rows = {"messages": [chat], "tools": [tools]}
+        options |= {"chat_template": template(name), "engine": "tokenizers"}
+        return ap.tokenize(rows, characters(), **options)
+
     try:
-        with warnings.catch_warnings(record=True) as told:
-            warnings.simplefilter("always", ap.ArrowpackWarning)
-            found = ap.tokenize(
-                rows, characters(), chat_template=template(name), engine="tokenizers"
-            )
+        found = tokenise(reasoning="drop")
     except ap.ArrowpackError as error:
         [outcome] = [REFUSALS[words] for words in REFUSALS if words in str(error)]
         return outcome, None, None
     ids, mask = (column[0] for column in found.values())
-    return (
-        "counted" if told else "kept",
-        characters().decode(ids),
-        trained_runs(characters(), ids, mask),
-    )
+    text, runs = characters().decode(ids), trained_runs(characters(), ids, mask)
+    try:
+        by_default = tokenise()
+    except ap.ArrowpackError as error:
+        return "asks" if "reasoning='drop'" in str(error) else str(error), text, runs
+    if by_default == found:
+        return "kept", text, runs
+    sequences = zip(*by_default.values(), strict=True)
+    trained = "".join(run for own in sequences for run in trained_runs(characters(), *own))
+    words = re.findall(r"yes\d|maybe", str(chat))
+    assert sorted(re.findall(r"yes\d|maybe|no\d", trained)) == sorted(words)
+    return "split", text, runs
 
 
 def spellings(chat):
@@ -137,9 +150,7 @@ def theirs(name, chat, tools, masks=True):
 
 def kept_chats(name):
     """Checks the outcome and the text of each chat. Gives those that are kept."""
-    lines = [line.split() for line in TABLE.read_text(encoding="utf-8").splitlines()]
-    [listed] = [outcomes for first, *outcomes in lines if first == name]
-    for (case, (chat, tools)), expected in zip(CHATS.items(), listed, strict=True):
+    for (case, (chat, tools)), expected in zip(CHATS.items(), LISTED[name], strict=True):
         outcome, text, runs = ours(name, chat, tools)
         assert outcome == expected, case
         if outcome == "omits" and case.endswith("reasoning"):
@@ -149,8 +160,8 @@ def kept_chats(name):
             )
             for render, trained in theirs(name, chat, tools, has_marks):
                 assert word not in "".join(trained if has_marks else render), case
-        if outcome in ("kept", "counted"):
-            if "reasoning" in case:  # it is all there, unless a loss was told
+        if outcome in ("kept", "split", "asks"):
+            if "reasoning" in case:  # under `drop`, it is all there only if it is kept
                 words = re.findall(r"yes\d|maybe", str(chat))
                 assert all(word in text for word in words) == (outcome == "kept"), case
             render, _ = next(theirs(name, chat, tools, masks=False))
@@ -165,9 +176,9 @@ def without_end(text):
 def comparable(runs):
     """Without whitespace, and without reasoning, which training templates render differently.
 
-    Two stock templates have a turn's header inside their marks. It is never trained.
+    Some stock templates have a turn's header inside their marks. It is never trained.
     """
-    ignored = r"\s|maybe|</?think>|<\|channel>thought|<assistant>|<\|start\|>assistant"
+    ignored = r"\s|maybe|</?think>|<\|channel>thought|<assistant>|<\|(im_)?start\|>assistant"
     text = re.sub(ignored, "", "".join(runs))
     return re.sub(r"(<E>|<\|im_end\|>|<\|user\|>|<\|observation\|>)$", "", text)
 
@@ -179,7 +190,7 @@ def test_a_stock_template_is_masked_as_its_training_version_is(name):
     for case, chat, tools, text, runs in kept_chats(name):
         assert re.findall(r"yes\d", " ".join(runs)) == re.findall(r"yes\d", text), case
         assert not re.search(r"no\d", " ".join(runs)), case
-        assert not runs[0].startswith(("<assistant>", "<|start|>")), case
+        assert not runs[0].startswith(("<assistant>", "<|start|>", "<|im_start|>")), case
         if not has_marks and QUOTES[:10] not in str(chat) and "reasoning" not in case:
             header = re.search("assistant|(?<!_)model", "".join(runs), re.IGNORECASE)
             assert not header or (name.split("_")[0], case) in SEVERAL_MESSAGES, case
@@ -187,17 +198,17 @@ def test_a_stock_template_is_masked_as_its_training_version_is(name):
             continue
         if (expected := next(theirs(oracle, chat, tools), None)) is None:
             assert case != "plain"
-        # GLM's training version adds a marker between two answers. Qwen3.5's can prefill reasoning.
-        elif not (case == "two answers" and "glm" in name) and (name, case) != NO_THINKING:
+        # GLM's training version adds a marker between two answers. Some don't train reasoning.
+        elif not (case == "two answers" and "glm" in name) and (name, case) not in NO_THINKING:
             assert comparable(runs) == comparable(expected[1]), case
 
 
 SEVERAL_MESSAGES = ("gptoss", "text and a call"), ("muse", "two calls")
 """These write the role again inside a turn."""
-NO_THINKING = "qwen3_5_nothink", "reasoning"
+NO_THINKING = ("qwen3_5_nothink", "reasoning"), ("minicpmv4_7", "reasoning")
 
 
-@pytest.mark.parametrize("name", [path.stem for path in TEMPLATES if path.stem not in STOCK])
+@pytest.mark.parametrize("name", [name for name in KNOWN if name not in STOCK])
 def test_marks_give_the_mask_of_transformers(name):
     for case, chat, tools, _, runs in kept_chats(name):
         _, expected = next(theirs(name, chat, tools))

@@ -1,13 +1,12 @@
 """Tiny random models of every family in transformers, and what `for_model` and `enable_packing` do.
 
-`python -m tests.torch.families` runs the whole sweep, and writes the table in docs/models.md.
+`python -m tests.torch.families` runs the whole sweep, and writes docs/families.md.
 """
 
 import copy
 import re
 import sys
 import warnings
-from collections import defaultdict
 from contextlib import suppress
 from inspect import signature
 
@@ -18,9 +17,9 @@ from transformers.models.auto import modeling_auto
 
 import arrowpack as ap
 from arrowpack.torch import Collator, enable_packing, split_sequences
-from arrowpack.torch.batching.link import packing_of
+from arrowpack.torch.model.patch import patch_of
 from tests.helpers import ROOT
-from tests.torch.padded import REAL, counting, padded, results, with_labels
+from tests.torch.padded import REAL, counting, is_packing, padded, results, with_labels
 
 CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 ENCODERS = [
@@ -37,11 +36,12 @@ GROUPS = {
     ),
     VISION: (
         transformers.AutoModelForImageTextToText,
-        ["llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl"],
+        ["gemma3", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl"],
     ),
 }
 SEQUENCES = [np.random.default_rng(n).integers(5, 90, n).tolist() for n in (7, 2, 26, 1, 13, 19, 6)]
 LAYERS = 4
+PAGE = ROOT / "docs" / "families.md"
 
 _SIZES = {
     128: "vocab_size decoder_vocab_size vocab_size_per_layer_input max_position_embeddings "
@@ -87,6 +87,10 @@ SPECIAL = {
     "qwen2_vl_vision": {"patch_size": 2},
     "qwen2_5_vl_vision": {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [1]},
     "qwen3_vl_vision": {"patch_size": 2, "deepstack_visual_indexes": [0]},
+    "qwen3_5_vision": {"patch_size": 2},
+    "siglip_vision_model": {"image_size": 8, "patch_size": 2},
+    "idefics3_vision": {"image_size": 8, "patch_size": 2},
+    "gemma3": {"mm_tokens_per_image": 4},
     "zaya": {"num_experts_per_tok": 1},
     "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
     "dbrx": {
@@ -163,7 +167,11 @@ def tiny_model(family, group="Causal", attention=None, **changes):
     if size > 30e6:
         raise ValueError(f"it still has {size:,} weights")
     torch.manual_seed(0)
-    return auto.from_config(config, attn_implementation=attention, dtype=torch.float32).eval()
+    model = auto.from_config(config, attn_implementation=attention, dtype=torch.float32).eval()
+    for name, weight in model.named_parameters():
+        if name.endswith("mm_input_projection_weight"):  # Gemma 3's is 0, which hides its images
+            torch.nn.init.normal_(weight, std=0.1)
+    return model
 
 
 def is_seq2seq(model):
@@ -203,9 +211,10 @@ def form_of(collator):
 
 
 def listed(family, group):
-    """The form of batch, and whether `enable_packing` works, as docs/models.md has them."""
-    table = (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
-    return re.search(rf"\| {group} \| ([^|]+) \| ([^|]*) \|.* {family}[, ]", table).groups()
+    """The collator's form without `enable_packing`, and whether that works, as in the docs."""
+    table = PAGE.read_text(encoding="utf-8")
+    packs, form = re.search(rf"\| {family} \| {group} \| ([^|]*) \| ([^|]+) \|", table).groups()
+    return form, packs.split(",")[0].split(":")[0]
 
 
 def gradients(model, loss):
@@ -218,27 +227,35 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-def packing_works(model, name):
-    """Whether `enable_packing` takes the model. If it does, it must be right."""
+def cause_of(problem):
+    """The name of its cause in docs/models.md."""
+    if "encoder and a decoder" in problem:
+        return "two streams"
+    if "its layer" in problem:
+        return "a layer"
+    return "own mask" if " fails: " in problem else "own positions"
+
+
+def packing_outcome(model, name):
+    """What `enable_packing` does with the model. If it takes it, it must be right."""
     plain = copy.deepcopy(model)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", ap.ArrowpackWarning)
-        enable_packing(model)
-    if not packing_of(model):
-        print(f"{name}: {caught[-1].message}", file=sys.stderr)
-        return False
+    if not is_packing(enable_packing(model)):
+        problem = str(patch_of(model).profile.packing)
+        print(f"{name}: {problem}", file=sys.stderr)
+        return f"No: {cause_of(problem)}"
     for side in ("left", "right"):
         batch = with_labels(padded(model, side))
         with counting(model) as counts:
             found = results(model, batch, use_cache=False)
-        assert counts[0] <= REAL, name
+        assert counts[0] <= REAL or (side == "left" and not patch_of(model).rules.packs_left), name
         # Gemma 3n's own gradients are NaN after left padding.
         expected = results(plain, batch, use_cache=False)
         assert_same(
             found, {key: one.where(~one.isnan(), found[key]) for key, one in expected.items()}
         )
     assert largest_gap(model, Collator.for_model(model, sequence_ids=True)) < 1e-4, name
-    return True
+    mixers = sorted(kind.__name__ for kind in patch_of(model).rules.mixers)
+    return f"Yes, with `{'`, `'.join(mixers)}` in buckets" if mixers else "Yes"
 
 
 def outcome(family, group):
@@ -249,37 +266,37 @@ def outcome(family, group):
             alone(model)
     except Exception as error:
         print(f"{family}: {type(error).__name__}: {error!s:.250}", file=sys.stderr)
-        return "Not tried: no tiny model runs", None, ""
+        return "Not tried", None, "Not tried"
     collator = Collator.for_model(model, sequence_ids=True)
     if not collator.packed and group == "Causal":
         with suppress(ValueError, TypeError, RuntimeError):
-            assert not largest_gap(model, Collator(sequence_ids=True)) < 1e-4, f"{family} can pack"
+            assert not largest_gap(model, Collator(flatten=True, sequence_ids=True)) < 1e-4, (
+                f"{family} can pack"
+            )
     gap = largest_gap(model, collator)
-    return form_of(collator), gap, "Yes" if packing_works(model, family) else "No"
+    return form_of(collator), gap, packing_outcome(model, family)
 
 
 def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    found, wrong = defaultdict(list), []
+    rows, wrong = [], []
     for group, (_, families) in GROUPS.items():
         for family in families:
             form, gap, packs = outcome(family, group)
             if gap is not None and not gap < 1e-4:
                 form = f"{form}, but not exact"
                 wrong.append(f"{family}: {gap:.1g}")
-            found[group, form, packs].append(family)
-    rows = [
-        f"| {group} | {form} | {packs} | {len(names)} | {', '.join(names)} |\n"
-        for (group, form, packs), names in sorted(found.items())
-    ]
-    page = ROOT / "docs" / "models.md"
-    text = page.read_text(encoding="utf-8").partition("## Table")[0]
-    heading = f"## Table\n\nWith transformers {transformers.__version__}.\n\n"
-    columns = (
-        "| Models | Form of batch | `enable_packing` | Count | Families |\n|---|---|---|---|---|\n"
+            rows.append(f"| {family} | {group} | {packs} | {form} |\n")
+    causal = [row for row in rows if "| Causal |" in row and "Not tried" not in row]
+    PAGE.write_text(
+        "# Families\n\n[The sweep](models.md#the-sweep) writes this table. With transformers "
+        f"{transformers.__version__}, `enable_packing` covers "
+        f"{sum('| Yes' in row for row in causal)} of the {len(causal)} causal families that it "
+        "could try.\n\n| `config.model_type` | Kind | `enable_packing` | Packs without it |\n"
+        "|---|---|---|---|\n" + "".join(sorted(rows)),
+        encoding="utf-8",
     )
-    page.write_text(text + heading + columns + "".join(rows), encoding="utf-8")
     sys.exit("\n".join(wrong) or None)
 
 

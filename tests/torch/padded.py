@@ -5,7 +5,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from arrowpack.torch.model.packing import backbone_of
+from arrowpack.torch.internals import backbone_of
+from arrowpack.torch.model.patch import patch_of
 
 _random = np.random.default_rng(0)
 _SYSTEM, _FIRST, _SECOND, _OTHER = (_random.integers(5, 90, n).tolist() for n in (9, 8, 3, 21))
@@ -67,3 +68,7 @@ def counting(model):
     counts, embedding = [], backbone_of(model).get_input_embeddings()
     with embedding.register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel())):
         yield counts
+
+
+def is_packing(model):
+    return patch_of(model).rules is not None

@@ -48,7 +48,7 @@ def parallel(setting):
     accelerator.state.parallelism_config = accelerate.ParallelismConfig(**{setting: 2})
     try:
         Collator(packed=False)(PACKS)
-        Collator()(PACKS)
+        Collator(flatten=True)(PACKS)
     finally:
         accelerator.state.parallelism_config = None
 

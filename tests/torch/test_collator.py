@@ -39,12 +39,14 @@ def test_padding_is_one_segment_that_cu_seq_lens_covers():
 
 def test_token_types_stay_with_their_tokens():
     columns = {"input_ids": [[5, 6, 7], [8, 9]], "token_type_ids": [[0, 1, 1], [0, 1]]}
-    batch = Collator()(packs(columns, **PAD))
+    batch = Collator(flatten=True)(packs(columns, **PAD))
     assert batch["token_type_ids"].tolist() == [[0, 1, 1, 0, 1, 0, 0, 0]]
 
 
 def test_no_attention_mask_turns_isolation_off():
-    batch = Collator()(packs({"input_ids": [[1, 2], [3, 4]], "attention_mask": [[1, 1], [1, 1]]}))
+    batch = Collator(flatten=True)(
+        packs({"input_ids": [[1, 2], [3, 4]], "attention_mask": [[1, 1], [1, 1]]})
+    )
     assert batch["position_ids"].tolist() == [[0, 1, 0, 1]]
     assert "attention_mask" not in batch
 
@@ -56,7 +58,7 @@ def test_each_first_label_is_masked_once_and_rows_are_untouched(form):
         {k: form(v) for k, v in row.items()} for row in packs({"input_ids": ids, "labels": ids})
     ]
     before = copy.deepcopy(rows)
-    assert Collator()(rows)["labels"].tolist() == [[-100, 2, 3, -100, 5, 6]]
+    assert Collator(flatten=True)(rows)["labels"].tolist() == [[-100, 2, 3, -100, 5, 6]]
     np.testing.assert_equal(
         *({k: np.asarray(v) for k, v in one[0].items()} for one in (rows, before))
     )
@@ -68,7 +70,7 @@ def test_loss_masks_all_apply():
         "completion_mask": [[0, 0, 1, 1]],
         "assistant_masks": [[True, True, True, False]],
     }
-    assert Collator()(packs(columns))["labels"].tolist() == [[-100, -100, 3, -100]]
+    assert Collator(flatten=True)(packs(columns))["labels"].tolist() == [[-100, -100, 3, -100]]
 
 
 @pytest.mark.parametrize("position_start", [0, 1, 2])
@@ -87,7 +89,7 @@ def test_any_one_kind_of_boundary_is_enough(without, position_start):
         {"input_ids": [[1, 2, 3], [4], [5, 6]]},
         {"align": 2, "position_start": position_start, **PAD},
     )
-    pruned = Collator()(packs(columns, 12, without, **options))
+    pruned = Collator(flatten=True)(packs(columns, 12, without, **options))
     assert pruned["labels"].tolist() == [[-100, 2, 3, -100, -100, -100, -100, 6, *[-100] * 4]]
     assert (pruned["position_ids"][0].diff()[[2, 3, 4, 5, 7]] != 1).all()
 
@@ -116,23 +118,20 @@ def test_an_unflattened_batch_has_a_block_diagonal_mask():
 )
 def test_rows_that_cannot_be_trained_on_are_refused(rows, message):
     with pytest.raises(ap.ArrowpackError, match=message):
-        Collator()(rows)
+        Collator(flatten=True)(rows)
 
 
 @pytest.mark.parametrize("name", ["torch", "transformers"])
-def test_a_version_that_ignores_positions_is_warned_of(monkeypatch, name):
+def test_a_version_that_ignores_positions_is_refused(monkeypatch, name):
     need("transformers")
     monkeypatch.setattr("arrowpack.torch.batching.guards._ISOLATES_FROM", {name: "999"})
-    with pytest.warns(ap.ArrowpackWarning, match=f"With {name} .* attend to each other"):
-        Collator()
-    Collator(flatten=False)  # a warning would fail the test
+    with pytest.raises(ap.ArrowpackError, match=f"With {name} .* attend to each other"):
+        Collator(flatten=True)
+    Collator(flatten=False)
     Collator(flash_attention=True)
 
 
-def test_a_bare_collator_logs_once_that_it_is_unchecked(caplog):
-    from arrowpack.torch.batching.guards import log_unchecked
-
-    log_unchecked.cache_clear()
-    for _ in range(2):
-        Collator()(packs({"input_ids": [[1, 2]]}))
-    assert caplog.text.count("unchecked") == 1
+@pytest.mark.parametrize("settings", [{}, {"sequence_ids": True}, {"pad_token_id": 3}])
+def test_a_collator_does_not_guess_its_form(settings):
+    with pytest.raises(ap.ArrowpackError, match=r"needs a form.*for_model"):
+        Collator(**settings)

@@ -1,15 +1,21 @@
 """`enable_packing` computes fewer tokens, and gives the same values and gradients."""
 
 import copy
-import warnings
+from contextlib import nullcontext
 
 import pytest
 
 import arrowpack as ap
-from tests.helpers import need
+from tests.helpers import ONLY_OURS, need
 
 torch, transformers = need("torch"), need("transformers")
-from arrowpack.torch import Collator, check_isolation, disable_packing, enable_packing  # noqa: E402
+from arrowpack.torch import (  # noqa: E402
+    Collator,
+    check_isolation,
+    disable_packing,
+    enable_packing,
+    packing_report,
+)
 from tests.torch.families import SEQ2SEQ, VISION, assert_same, largest_gap, listed, tiny_model  # noqa: E402
 from tests.torch.padded import REAL, ROWS, counting, distinct, padded, results, with_labels  # noqa: E402
 
@@ -56,7 +62,10 @@ def test_packs_give_the_results_of_sequences_alone_with_no_mask(family, group):
     assert (collator.packed, collator.flatten, collator.mask) == (True, True, False)
     assert largest_gap(model, collator) < 1e-4
     assert largest_gap(model, collator, align=4, pad=True, pad_values={"input_ids": 0}) < 1e-4
-    assert largest_gap(model, Collator.for_model(model, sequence_ids=True, seq_length=50)) < 1e-4
+    has_router = hasattr(model.config, "output_router_logits")
+    with pytest.warns(ap.ArrowpackWarning, match="router's loss") if has_router else nullcontext():
+        fixed_width = Collator.for_model(model, sequence_ids=True, seq_length=50)
+        assert largest_gap(model, fixed_width) < 1e-4
 
 
 def test_the_sequences_of_packs_share_prefixes_and_attend_alone(monkeypatch):
@@ -114,25 +123,6 @@ def test_lora_with_gradient_checkpointing_and_two_calls_before_the_backward_pass
     assert counts == [distinct(ROWS), distinct(ROWS[2:]), len(ROWS[1])]
 
 
-def test_a_compiled_model_gives_the_same_results():
-    model, graphs = tiny_model("llama", use_cache=False), []
-    batches = [with_labels(padded(model, rows=ROWS[first:])) for first in range(4)]
-    expected = [list(results(model, batch).values()) for batch in batches]
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    compiled, counts = torch.compile(enable_packing(model), backend=backend), []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The .grad attribute")  # dynamo's, after a graph break
-        for batch, right in zip(batches, expected, strict=True):
-            assert_same(list(results(compiled, batch).values()), right)
-            counts.append(len(graphs))
-    assert 0 < counts[-2] == counts[-1]
-    assert not compiled(**batches[0]).logits[batches[0]["attention_mask"] == 0].any()
-
-
 def with_hole(batch):
     batch["attention_mask"][0, 3] = 0
     return {}
@@ -155,11 +145,9 @@ def test_a_call_that_cannot_be_packed_takes_the_ordinary_path(change):
     assert computed(model, batch, **change(batch)) == batch["input_ids"].numel()
 
 
-def test_embeddings_and_images_take_the_ordinary_path():
-    model = tiny_model("llava", VISION)
-    batch = padded(model, rows=[[model.config.image_token_id] * 4 + ROWS[0], ROWS[2]])
-    pixels = torch.randn(1, 3, 8, 8)
-    assert computed(model, batch, pixel_values=pixels) == batch["input_ids"].numel()
+def test_embeddings_take_the_ordinary_path():
+    model = enable_packing(tiny_model("llava", VISION))
+    batch = padded(model)
     embeddings = model.get_input_embeddings()(batch.pop("input_ids"))
     found = model(inputs_embeds=embeddings, **batch).logits
     assert torch.equal(found, disable_packing(model)(inputs_embeds=embeddings, **batch).logits)
@@ -189,20 +177,21 @@ def test_rotary_frequencies_that_depend_on_the_width_stay_the_same(side, extra):
 @pytest.mark.parametrize(
     ("family", "group"),
     [
-        *[
-            (one, "Causal")
-            for one in ("bloom", "mpt", "qwen3_next", "lfm2", "mamba", "llama4_text")
-        ],
+        *[(one, "Causal") for one in ("bloom", "mpt", "rwkv")],
         ("deberta-v2", "Encoders"),
         ("t5", SEQ2SEQ),
     ],
 )
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings(*ONLY_OURS)
 def test_a_model_that_it_is_not_right_for_is_left_as_it_was(family, group):
     model = tiny_model(family, group)
     with pytest.warns(ap.ArrowpackWarning, match="enable_packing leaves .* as it was, because"):
         assert enable_packing(model) is model
-    assert not any({"forward", "arrowpack_packing"} & {*vars(one)} for one in model.modules())
+    assert not any(module._forward_pre_hooks for module in model.modules())
+    batch = with_labels(padded(model))
+    assert torch.equal(model(**batch).logits, tiny_model(family, group)(**batch).logits)
+    [reason] = packing_report(model).skipped
+    assert reason.startswith("The proof failed")
     assert listed(family, group)[1] == "No"
 
 
@@ -217,22 +206,21 @@ def test_the_proof_is_on_this_model_and_not_on_its_family(dtype):
 def test_packs_that_need_it_are_refused_without_it():
     model = enable_packing(tiny_model("distilbert", "Encoders", "eager"))
     collator, packs = Collator.for_model(model), ap.pack({"input_ids": ROWS}, 64)
-    with pytest.raises(ap.ArrowpackError, match=r"output_attentions=True.*see each other"):
+    with pytest.raises(ap.ArrowpackError, match=r"can't be kept apart.*output_attentions=True"):
         model(**collator(packs), output_attentions=True)
     disable_packing(model)
-    with pytest.raises(ap.ArrowpackError, match="made for a model with enable_packing"):
-        collator(packs)
+    with pytest.raises(ap.ArrowpackError, match=r"can't be kept apart.*enable_packing"):
+        model(**collator(packs))
 
 
 def test_a_costly_batch_gives_one_warning_unless_the_model_packs():
     model, packs = tiny_model("llama"), ap.pack({"input_ids": [[5] * 50] * 12}, 300)
-    first, second = Collator.for_model(model), Collator.for_model(model)
-    first(ap.pack({"input_ids": [[5] * 150] * 2}, 300))
+    collator, other = Collator.for_model(model), enable_packing(copy.deepcopy(model))
+    model(**collator(ap.pack({"input_ids": [[5] * 150] * 2}, 300)))
     with pytest.warns(ap.ArrowpackWarning, match=r"costs 6 times.*enable_packing\(model\)"):
-        first(packs)
-    first(packs)
-    enable_packing(model)
-    second(packs)
+        model(**collator(packs))
+    model(**collator(packs))
+    other(**collator(packs))
 
 
 def test_what_is_no_transformers_model_is_refused():

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import pickletools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from tests.helpers import ROOT, need, python
 
 torch, transformers = need("torch"), need("transformers")
-from arrowpack.torch import disable_packing, enable_packing  # noqa: E402
+from arrowpack.torch import Collator, disable_packing, enable_packing, packing_report  # noqa: E402
 from tests.torch.families import assert_same, tiny_model  # noqa: E402
 from tests.torch.padded import REAL, ROWS, counting, distinct, padded, results, with_labels  # noqa: E402
 
@@ -53,7 +54,17 @@ def test_positional_arguments_and_tuples_work():
     with counting(enable_packing(model)) as counts:
         found = model.forward(ids, mask, return_dict=False)
     assert (counts, type(found), inspect.signature(model.forward)) == ([REAL], tuple, signature)
-    assert_same(found[0], expected[0] * mask[..., None])
+    assert_same(found[0][mask == 1], expected[0][mask == 1])
+
+
+def test_a_subclass_that_passes_its_arguments_on_works():
+    class Own(transformers.LlamaForCausalLM):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    model = enable_packing(Own(tiny_model("llama").config))
+    model(*padded(model).values())
+    assert packing_report(model).computed == distinct(ROWS)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
@@ -72,10 +83,38 @@ def test_a_pickled_model_packs_in_a_new_process(tmp_path):
     torch.save(enable_packing(tiny_model("llama")), tmp_path / "model.pt")
     code = (
         "import sys, torch; model = torch.load(sys.argv[1], weights_only=False);"
-        "output = model(torch.tensor([[5, 6, 0]]), torch.tensor([[1, 1, 0]]));"
-        "print(output.logits.any(-1).tolist())"
+        "output = model(torch.full((1, 99), 5), torch.arange(99)[None] < 2);"
+        "from arrowpack.torch import packing_report; print(packing_report(model).computed)"
     )
-    assert python("-c", code, tmp_path / "model.pt", cwd=ROOT).stdout == "[[True, True, False]]\n"
+    assert python("-c", code, tmp_path / "model.pt", cwd=ROOT).stdout == "2\n"
+
+
+def test_a_pickle_refers_to_one_name_of_ours():
+    model = enable_packing(tiny_model("llama"))
+    Collator.for_model(model)
+    model(**padded(model))
+    steps = pickletools.genops(pickle.dumps(model, protocol=2))
+    names = {name for step, name, _ in steps if step.name == "GLOBAL" and "arrowpack" in name}
+    assert names == {"arrowpack.torch.pickles restore"}
+
+
+def test_a_model_that_release_3_pickled_loads_and_packs():
+    code = """
+import sys, torch
+model = torch.load(sys.argv[1], weights_only=False)
+from tests.torch.test_enable_state import *
+from arrowpack.torch.model import costs
+costs.CPU = costs.Costs(call=0, gathering=0)  # the model is too narrow to gain
+plain = type(model)(model.config).eval()
+plain.load_state_dict(model.state_dict())
+batch = with_labels(padded(model))
+for model in (copy.deepcopy(model), model, pickle.loads(pickle.dumps(model))):
+    assert_same(results(model, batch), results(plain, batch))
+    assert count(model) == distinct(ROWS)
+    assert count(disable_packing(model)) > REAL
+"""
+    done = python("-c", code, ROOT / "tests" / "storage" / "release-0.3" / "model.pt", cwd=ROOT)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_saved_files_are_the_same(tmp_path):
@@ -126,7 +165,8 @@ def test_a_replica_of_data_parallel_runs_its_own_modules():
     replica = backbone._replicate_for_data_parallel()
     replica._modules["norm"] = torch.nn.Threshold(torch.inf, 7)
     batch = padded(backbone)
-    assert torch.equal(replica(**batch)[0][..., 0], 7.0 * batch["attention_mask"])
+    assert (replica(**batch)[0] == 7).all()
+    assert packing_report(backbone).computed == distinct(ROWS)
 
 
 def test_accelerates_mixed_precision_wraps_and_unwraps_a_bare_backbone():
@@ -135,6 +175,7 @@ import accelerate
 from tests.torch.test_enable_state import *
 accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
 model = accelerator.prepare(enable_packing(tiny_model("llama").model))
+assert "attention_mask" in inspect.signature(model.forward).parameters
 assert count(model) == distinct(ROWS)
 assert count(accelerator.unwrap_model(model, keep_fp32_wrapper=False)) == distinct(ROWS)
 assert count(disable_packing(model)) > REAL

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.helpers import examples, need, on_ranks, shared
+from tests.helpers import ONLY_OURS, examples, need, on_ranks, shared
 from tests.text.chats import GPT2, load, read_rows
 
 torch, transformers, datasets = need("torch"), need("transformers"), need("datasets")
@@ -15,8 +15,7 @@ from tests.torch.padded import counting  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
-    pytest.mark.filterwarnings("ignore::FutureWarning", "error::arrowpack.ArrowpackWarning"),
+    pytest.mark.filterwarnings(*ONLY_OURS),
 ]
 SETTINGS = {
     "use_cpu": True,
@@ -28,6 +27,28 @@ SETTINGS = {
     "report_to": "none",
     "save_strategy": "no",
 }
+
+
+OTHER_RECIPES = [
+    """
+from trl import KTOConfig, KTOTrainer
+arguments = KTOConfig("out", **settings)
+trainer = KTOTrainer(model, reference, arguments, train_dataset=dataset, processing_class=tokenizer)
+enable_packing(trainer)
+""",
+    """
+from trl import RewardConfig, RewardTrainer
+arguments = RewardConfig("out", **settings)
+trainer = RewardTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
+enable_packing(trainer)
+""",
+    """
+from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
+arguments = SentenceTransformerTrainingArguments("out", **settings)
+trainer = SentenceTransformerTrainer(model, arguments, dataset, loss=loss)
+enable_packing(trainer)
+""",
+]
 
 
 @pytest.fixture
@@ -42,10 +63,12 @@ def pairs(tmp_path, monkeypatch):
 
 
 def assert_trains_alike(name, make_scope):
-    code = next(one for one in examples("docs/training.md", "One line") if f"= {name}(" in one)
+    recipes = [*examples("docs/training.md", "One line"), *OTHER_RECIPES]
+    code = next(recipe for recipe in recipes if f"= {name}(" in recipe)
 
     def train(line):
         scope = {"settings": SETTINGS, "enable_packing": line} | make_scope()
+        scope["reference"] = copy.deepcopy(scope["model"])
         exec(code, scope)
         with counting(scope["model"]) as counts:
             scope["trainer"].train()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arrowpack as ap
-from tests.helpers import need
+from tests.helpers import ONLY_OURS, PADS_ROWS, need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator, check_isolation  # noqa: E402
@@ -15,7 +15,7 @@ from tests.torch.families import SEQUENCES, VISION, form_of, largest_gap, listed
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings(*ONLY_OURS),
 ]
 PADDED = "One padded row per sequence"
 SAMPLE = [
@@ -29,6 +29,7 @@ SAMPLE = [
 
 @pytest.mark.parametrize(("family", "group"), SAMPLE)
 @pytest.mark.parametrize("attention", [None, "eager"])
+@PADS_ROWS
 def test_for_model_gives_the_loss_and_logits_of_sequences_alone(family, group, attention):
     model = tiny_model(family, group, attention)
     collator = Collator.for_model(model, sequence_ids=True)
@@ -49,10 +50,11 @@ def test_for_model_gives_the_loss_and_logits_of_sequences_alone(family, group, a
         ("mamba2", "Causal", {"seq_idx": True}, "fails"),
     ],
 )
+@PADS_ROWS
 def test_a_wrong_collator_is_found_in_any_precision(family, group, settings, message, dtype):
     model = tiny_model(family, group).to(dtype)
     with pytest.raises(ap.ArrowpackError, match=message):
-        check_isolation(model, Collator(mask_dtype=dtype, **settings))
+        check_isolation(model, Collator(mask_dtype=dtype, packed=True, **settings))
     chosen = Collator.for_model(model)
     assert form_of(chosen) == form_of(Collator.for_model(model.float()))
 
@@ -64,7 +66,7 @@ def test_a_right_collator_passes_in_bfloat16_with_peft(family):
         target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
     )
     model = peft.get_peft_model(tiny_model(family).bfloat16(), lora)
-    check_isolation(model, Collator())
+    check_isolation(model, Collator(flatten=True))
     collator = Collator.for_model(model)
     assert form_of(collator) == "Positions"
     assert model(**collator(ap.pack({"input_ids": SEQUENCES}, 44))).loss.requires_grad
@@ -74,7 +76,7 @@ def test_a_leak_below_rounding_is_found():
     model = tiny_model("llama").bfloat16()
     model.model.layers[1].mlp.register_forward_hook(lambda _, __, out: out + 1e-4 * out.roll(1, 1))
     with pytest.raises(ap.ArrowpackError, match="sees the others"):
-        check_isolation(model, Collator())
+        check_isolation(model, Collator(flatten=True))
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
@@ -100,6 +102,7 @@ def test_a_window_longer_than_the_probe_is_honoured(family):
         ("big_bird", {}),
     ],
 )
+@PADS_ROWS
 def test_the_model_and_the_random_state_are_left_as_they_were(family, changes):
     model = tiny_model(family, **changes).train()
     next(model.children()).eval() if family == "gpt2" else None
@@ -124,7 +127,7 @@ def test_the_model_and_the_random_state_are_left_as_they_were(family, changes):
 
 
 def test_the_fallback_says_what_it_costs_and_what_would_help():
-    with pytest.warns(ap.ArrowpackWarning, match="padded row.*longest.*flash-linear-attention"):
+    with pytest.warns(ap.ArrowpackWarning, match="padded row.*longest.*call enable_packing"):
         assert form_of(Collator.for_model(tiny_model("qwen3_next"))) == PADDED
     with pytest.warns(ap.ArrowpackWarning, match="No collator gives"):
         Collator.for_model(tiny_model("cpmant"))
@@ -134,15 +137,16 @@ def test_any_function_can_be_checked():
     model, flattening = tiny_model("llama"), transformers.DataCollatorWithFlattening()
     with pytest.raises(ap.ArrowpackError, match="sees the others"):
         check_isolation(model, flattening)  # it takes each pack for one sequence
-    check_isolation(model, lambda rows: Collator()(rows))
+    check_isolation(model, lambda rows: Collator(flatten=True)(rows))
 
 
+@PADS_ROWS
 def test_the_hook_of_context_parallelism_is_found():
     from accelerate.big_modeling import _attach_context_parallel_hooks
 
     _attach_context_parallel_hooks(model := tiny_model("llama"))
     with pytest.raises(ap.ArrowpackError, match="sees the others"):
-        check_isolation(model, Collator())
+        check_isolation(model, Collator(flatten=True))
     assert largest_gap(model, Collator.for_model(model, sequence_ids=True)) < 1e-4
 
 

@@ -1,6 +1,6 @@
-"""The layout of a batch and its attention, against their naive definitions."""
+"""The layout of a batch and its buckets, against their naive definitions."""
 
-from types import SimpleNamespace
+from itertools import combinations, pairwise
 
 import numpy as np
 from hypothesis import given
@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from tests.helpers import need
 
 torch, _ = need("torch"), need("transformers")
-from arrowpack.torch.model.attention import Layer, by_sequence  # noqa: E402
+
+from arrowpack.torch.model.buckets import Buckets, best_cuts  # noqa: E402
 from arrowpack.torch.model.layout import Layout  # noqa: E402
+from arrowpack.torch.model.prefixes import separate_places, shared_places  # noqa: E402
 from arrowpack.torch.model.sequences import padded_sequences  # noqa: E402
 
 WIDTH = 14
@@ -24,7 +26,9 @@ def laid_out(rows, share):
     for number, (tokens, start, first) in enumerate(rows):
         at = number, slice(start, start + len(tokens))
         ids[at], mask[at], positions[at] = tokens, 1, first + np.arange(len(tokens))
-    layout = Layout(ids, padded_sequences(mask, positions), share, torch.device("cpu"))
+    sequences = padded_sequences(mask, positions)
+    places = shared_places(ids, sequences) if share else separate_places(ids.size, sequences)
+    layout = Layout(ids.shape, sequences, places)
     return layout, *map(torch.tensor, (ids, mask, positions))
 
 
@@ -33,23 +37,39 @@ def test_each_distinct_prefix_has_one_place(rows, share):
     layout, ids, mask, positions = laid_out(rows, share)
     prefixes = {(row[2], *row[0][: end + 1]) for row in rows for end in range(len(row[0]))}
     assert layout.size == (len(prefixes) if share else mask.sum())
-    assert torch.equal(layout.unpack(layout.pack(ids)[0]), ids)
-    assert torch.equal(layout.unpack(layout.positions[0]), positions)
+    assert torch.equal(layout.unpack(layout.pack(ids)[0]) * mask, ids)
+    assert torch.equal(layout.unpack(torch.tensor(layout.arrays["positions"])) * mask, positions)
 
 
-@given(BATCHES, st.booleans(), st.none() | st.integers(0, 12))
-def test_attention_is_that_of_each_row_alone(rows, causal, reach):
-    layout, _, mask, _ = laid_out(rows, causal)
-    generator = torch.Generator().manual_seed(0)
-    packed = [torch.randn(layout.size, heads, 4, generator=generator) for heads in (4, 2, 2)]
-    layer = Layer(SimpleNamespace(num_key_value_groups=2), "sdpa", causal, reach, {})
-    found = layout.unpack(by_sequence(layer, layout, *packed))
-    for number, is_real in enumerate(mask == 1):
-        q, k, v = (layout.unpack(one)[number, is_real].transpose(0, 1) for one in packed)
-        distances = torch.arange(q.shape[1])[:, None] - torch.arange(q.shape[1])
-        seen = (distances.abs() <= (WIDTH if reach is None else reach)) & (
-            (distances >= 0) | (not causal)
-        )
-        scores = (q @ k.repeat_interleave(2, 0).mT / 2).where(seen, -torch.inf)
-        expected = scores.softmax(-1) @ v.repeat_interleave(2, 0)
-        torch.testing.assert_close(found[number, is_real], expected.transpose(0, 1))
+@given(BATCHES, st.booleans(), st.sampled_from([0, 1, 1e9]))
+def test_buckets_hold_each_path_and_give_each_token_back(rows, attends, cost):
+    layout, ids, *_ = laid_out(rows, share=True)
+    buckets = Buckets(layout, torch.device("cpu"), cost, attends)
+    places = torch.arange(layout.size)
+    assert torch.equal(buckets.join(buckets.queries(places)), places)
+    found = [
+        tuple(path[: keys[-1] + 1].tolist())
+        for bucket, paths in zip(buckets.buckets, buckets.paths(layout.pack(ids)[0]), strict=True)
+        for keys, path in zip(bucket.keys, paths, strict=True)
+    ]
+    assert len(found) == len(layout.lengths)
+    assert {*found} <= {tuple(row[0]) for row in rows}
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 7), st.integers(1, 9)), min_size=1, max_size=7),
+    st.integers(0, 300),
+)
+def test_no_other_cuts_cost_less(sequences, call):
+    powers, depths = np.array(sorted(sequences)).T
+    lengths = 2**powers
+
+    def cost(stops):
+        parts = [slice(*edges) for edges in pairwise([0, *stops])]
+        return sum(call + len(lengths[at]) * lengths[at].max() * depths[at].max() for at in parts)
+
+    steps = np.flatnonzero(np.diff(lengths)) + 1
+    choices = [chosen for count in range(len(steps) + 1) for chosen in combinations(steps, count)]
+    assert cost(best_cuts(lengths, depths, call)) == min(
+        cost([*own, len(lengths)]) for own in choices
+    )

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from tests.helpers import examples, need, on_ranks
+from tests.helpers import ONLY_OURS, examples, need, on_ranks
 
 torch = need("torch")
 from arrowpack.torch import Collator, PackedLoader  # noqa: E402
@@ -103,7 +103,7 @@ def test_persistent_workers_follow_the_epoch(dataset, start):
     assert torch.equal(generator, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("other", [{"seed": 1}, {}, {"seed": 0, "tokens": 5000}])
+@pytest.mark.parametrize("other", [{"seed": 1}, {"seed": None}, {"seed": 0, "tokens": 5000}])
 def test_the_state_of_another_dataset_is_refused(dataset, packed, other):
     with pytest.raises(ValueError, match="lost and repeated"):
         PackedLoader(ap.PackedDataset(packed, **other), 8).load_state_dict(
@@ -136,7 +136,7 @@ def test_killed_on_two_ranks_and_resumed_on_three_it_has_the_same_losses(packed,
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings(*ONLY_OURS)
 def test_trainer_reads_in_order_and_resumes(dataset, tmp_path, monkeypatch):
     need("transformers")
     from tests.torch.families import tiny_model
@@ -149,7 +149,7 @@ def test_trainer_reads_in_order_and_resumes(dataset, tmp_path, monkeypatch):
 
         def collator(rows):
             seen.extend(numbers(rows))
-            return Collator()(rows)
+            return Collator(flatten=True)(rows)
 
         scope = {"model": model, "dataset": dataset, "collator": collator, "settings": settings}
         exec(examples("docs/loading.md")[2], {**scope, "checkpoint": checkpoint})

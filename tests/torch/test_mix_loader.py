@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from tests.helpers import examples, need
+from tests.helpers import ONLY_OURS, examples, need
 
 need("torch")
 from arrowpack.torch import Collator, PackedLoader  # noqa: E402
@@ -99,7 +99,7 @@ def test_ranks_that_do_not_suit_the_lanes_are_told(sources):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings(*ONLY_OURS)
 def test_trainer_resumes_with_a_new_stage(sources, tmp_path, monkeypatch):
     need("transformers")
     from tests.torch.families import tiny_model
@@ -110,7 +110,7 @@ def test_trainer_resumes_with_a_new_stage(sources, tmp_path, monkeypatch):
     def train(mix, checkpoint):
         def collator(rows):
             seen.extend(numbers(rows))
-            return Collator()(rows)
+            return Collator(flatten=True)(rows)
 
         seen, settings = (
             [],
@@ -136,7 +136,9 @@ def test_a_trainer_that_shuffles_a_mix_is_refused(sources, tmp_path):
     from tests.torch.families import tiny_model
 
     model = tiny_model("llama")
-    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, remove_unused_columns=False)
+    settings = {"use_cpu": True, "remove_unused_columns": False, "num_train_epochs": 1}
+    arguments = transformers.TrainingArguments(tmp_path, **settings)
     trainer = transformers.Trainer(model, arguments, Collator.for_model(model), mix)
     with pytest.raises(ValueError, match="train_sampling_strategy='sequential'"):
-        trainer.data_collator([mix[0]])
+        trainer.train()
+    trainer.accelerator.gradient_state.active_dataloader.end()

@@ -6,14 +6,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from tests.helpers import examples, need, shared
+from tests.helpers import ONLY_OURS, examples, need, shared
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings(*ONLY_OURS),
 ]
 
 SEQUENCES = [np.random.default_rng(n).integers(3, 60, n).tolist() for n in (7, 2, 11, 1, 5, 9)]
@@ -148,8 +148,9 @@ def test_the_guides_first_loss_is_the_unpacked_one(gsm8k, recipe):
     assert losses[2] < losses[0]
 
 
-def test_boundaries_survive_the_trainers_pruning(gsm8k):
-    model, _, expected = gsm8k
+def test_the_trainers_default_arguments_train_only_the_answers(gsm8k):
+    model, expected, with_prompts = gsm8k
+    assert abs(expected - with_prompts) > 1e-4
     arguments = transformers.TrainingArguments("out", use_cpu=True, max_steps=1, report_to="none")
     dataset = need("datasets").load_dataset("./packed", split="train")
     trainer = transformers.Trainer(model, arguments, Collator.for_model(model), dataset)
@@ -157,6 +158,7 @@ def test_boundaries_survive_the_trainers_pruning(gsm8k):
 
 
 @pytest.mark.parametrize("strategy", ["bfd", "bfd_split"])
+@pytest.mark.filterwarnings("ignore:Truncating 3 of 18")
 def test_a_trl_script_trains_alike_with_only_its_import_changed(strategy, tmp_path):
     trl = need("trl")
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 
-from tests.helpers import examples, need, shared
+from tests.helpers import ONLY_OURS, PADS_ROWS, examples, need, shared
 from tests.text.chats import GPT2, load, read_rows
 
 torch, transformers = need("torch"), need("transformers")
@@ -13,7 +13,7 @@ from tests.torch.families import SEQUENCES, tiny_model  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings(*ONLY_OURS),
 ]
 
 
@@ -30,6 +30,7 @@ def take_gradients(model):
     return found
 
 
+@pytest.mark.filterwarnings("ignore:Attention on this batch costs")
 def test_dpo_has_the_loss_of_trl(tmp_path):
     trl, tokenizer = need("trl"), copy.deepcopy(load(GPT2))
     tokenizer.pad_token = tokenizer.eos_token
@@ -68,6 +69,7 @@ def test_dpo_has_the_loss_of_trl(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba2"])
+@PADS_ROWS
 def test_a_grpo_step(family):
     model, rng, rollouts, total = tiny_model(family), np.random.default_rng(0), [], 0
     for ids in map(torch.tensor, [one for one in SEQUENCES * 2 if len(one) > 2]):

@@ -17,7 +17,7 @@ ROWS = {
     "name": list("abcdef"),
 }
 MODES = [
-    {},
+    {"flatten": True},
     {"flash_attention": True, "seq_idx": True},
     {"flatten": False},
     {"flatten": False, "mask": False, "seq_length": 11},
@@ -65,14 +65,20 @@ def test_vectors_are_kept_per_token_and_per_sequence():
 def test_what_cannot_be_matched_with_sequences_is_refused():
     packed = ap.pack(ROWS, 9, pad=True, pad_values={"input_ids": 0})
     pruned = {name: packed[name] for name in ("input_ids", "position_ids")}
-    batch = Collator(sequence_ids=True)(packed)
+    batch = Collator(flatten=True, sequence_ids=True)(packed)
     for call, message in [
-        (lambda: Collator(sequence_ids=True)(pruned), "remove_unused_columns=False"),
-        (lambda: Collator(keep=["reward"])(packed), "no column 'reward'"),
-        (lambda: Collator(keep=["x"])({**packed, "x": [[]] * len(packed["name"])}), "neither"),
-        (lambda: Collator(keep=["input_ids"])(packed), "makes itself"),
+        (lambda: Collator(flatten=True, sequence_ids=True)(pruned), "remove_unused_columns=False"),
+        (lambda: Collator(flatten=True, keep=["reward"])(packed), "no column 'reward'"),
+        (
+            lambda: Collator(flatten=True, keep=["x"])({**packed, "x": [[]] * len(packed["name"])}),
+            "neither",
+        ),
+        (lambda: Collator(flatten=True, keep=["input_ids"])(packed), "makes itself"),
         (lambda: split_sequences(torch.ones(2, 2), batch), "shape starts with"),
-        (lambda: sequence_logprobs(torch.ones(1, 18, 2), Collator()(packed)), "sequence_ids=True"),
+        (
+            lambda: sequence_logprobs(torch.ones(1, 18, 2), Collator(flatten=True)(packed)),
+            "sequence_ids=True",
+        ),
     ]:
         with pytest.raises(ap.ArrowpackError, match=message):
             call()

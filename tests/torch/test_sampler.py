@@ -73,7 +73,8 @@ dist.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2
 rows = [{"input_ids": [n] * (n + 1), "seq_lengths": [n + 1]} for n in range(5)]
 sampler = BalancedSampler([row["seq_lengths"] for row in rows], num_replicas=2, rank=rank)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(5, 2))
-for batch in torch.utils.data.DataLoader(rows, batch_sampler=sampler, collate_fn=Collator()):
+collator = Collator(flatten=True)
+for batch in torch.utils.data.DataLoader(rows, batch_sampler=sampler, collate_fn=collator):
     model(batch["input_ids"]).sum().backward()  # waits for the other rank
     print(batch["input_ids"][0, 0].item())
 dist.barrier()

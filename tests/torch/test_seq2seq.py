@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import arrowpack as ap
-from tests.helpers import examples, need
+from tests.helpers import ONLY_OURS, PADS_ROWS, examples, need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator, check_isolation, sequence_logprobs, split_sequences  # noqa: E402
@@ -13,7 +13,7 @@ from tests.torch.families import SEQ2SEQ, assert_same, form_of, gradients, liste
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings(*ONLY_OURS),
 ]
 RANDOM = np.random.default_rng(0)
 PAIRS = {
@@ -46,6 +46,7 @@ def mean_loss(losses):
 @pytest.mark.parametrize("padding", [{}, PADDING], ids=["plain", "padded"])
 @pytest.mark.parametrize("attention", [None, "eager"])
 @pytest.mark.parametrize("family", ["t5", "mt5", "t5gemma", "bart", "mbart", "marian"])
+@PADS_ROWS
 def test_loss_logits_and_gradients_are_those_of_the_pairs_alone(family, attention, padding):
     model = tiny_model(family, SEQ2SEQ, attention)
     collator = Collator.for_model(model, sequence_ids=True)
@@ -105,7 +106,7 @@ def test_packs_for_another_kind_of_model_are_refused():
         (t5, packs({"input_ids": [[5], []], "labels": [[6], [7]]}), "nothing to read"),
         (narrow, packs(), "sum of the two budgets"),
         (llama, packs(), "lengths of its own"),
-        (Collator(), packs(), "for_model"),
+        (Collator(flatten=True), packs(), "for_model"),
     ]:
         with pytest.raises(ap.ArrowpackError, match=message):
             collator(rows)

@@ -1,7 +1,7 @@
 """Whichever settings of a recipe are forgotten, the labels are right or a message names one."""
 
 import copy
-import warnings
+from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
@@ -10,19 +10,17 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from tests.helpers import examples, need
+from tests.helpers import ONLY_OURS, examples, need
 from tests.text.chats import GPT2, load
 
 torch, transformers, trl = need("torch"), need("transformers"), need("trl")
 datasets = need("datasets")
 from arrowpack.torch import Collator  # noqa: E402
-from arrowpack.torch.batching.collator import with_link  # noqa: E402
-from arrowpack.torch.batching.link import Link  # noqa: E402
 from tests.torch.families import tiny_model  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings(*ONLY_OURS),
 ]
 QUIET = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
 RECIPES = {
@@ -65,6 +63,27 @@ def trainer_of(name, model, collator, dataset, folder, **settings):
     return trl.SFTTrainer(model, arguments, collator, dataset, processing_class=tokenizer)
 
 
+class Stop(Exception):
+    pass
+
+
+def first_labels(trainer):
+    """Those of the first batch that `train` gives to the model."""
+    labels = []
+
+    def stop(_model, batch, *_):
+        labels.append(batch["labels"])
+        raise Stop
+
+    trainer.training_step = stop
+    try:
+        with suppress(Stop):
+            trainer.train()
+    finally:
+        trainer.accelerator.gradient_state.active_dataloader.end()
+    return labels
+
+
 @pytest.mark.parametrize(("name", "kept"), SUBSETS)
 @pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "labels"])
 @pytest.mark.parametrize("length", [20, 600])  # two of the latter pass SFTConfig's max_length
@@ -73,18 +92,14 @@ def test_a_forgotten_setting_is_never_silent(
     model, collator, tmp_path, name, kept, mask, length, padding
 ):
     packs = datasets.Dataset(ap.pack(rows(mask, length), 2 * length + 8, **padding))
-    collator, labels = with_link(collator, Link(model)), []  # it warns once
+    labels = []
     settings = {key: RECIPES[name][key] for key in kept}
-    trainer = trainer_of(name, model, collator, packs, tmp_path, **settings)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ap.ArrowpackWarning)
-        warnings.filterwarnings("ignore", "Attention on this batch")
-        try:
-            labels = [batch["labels"] for batch in trainer.get_train_dataloader()]
-        except (ap.ArrowpackError, ap.ArrowpackWarning) as error:
-            told = str(error)
-            trainer.accelerator.gradient_state.active_dataloader.end()
-    if labels:
+    trainer = trainer_of(name, copy.deepcopy(model), collator, packs, tmp_path, **settings)
+    try:
+        labels = first_labels(trainer)
+    except ap.ArrowpackError as error:
+        told = str(error)
+    if labels or name == "Trainer":
         assert labels[0][labels[0] != -100].tolist() == [6] * 3 * length
     else:
         names = {"remove_unused_columns": "remove_unused_columns", "dataset_kwargs": "max_length"}
@@ -99,15 +114,21 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("start", [None, "fork", "spawn"])
-def test_removed_masks_are_told_in_any_worker(model, folder, tmp_path, capfd, start):
+def test_default_arguments_train_only_the_answers_in_any_worker(model, folder, tmp_path, start):
     workers = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": start}
     collator, packs = Collator.for_model(model), ap.PackedDataset(folder)
     trainer = trainer_of("Trainer", model, collator, packs, tmp_path, **workers if start else {})
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", ap.ArrowpackWarning)
-        warnings.showwarning = lambda message, *_: print(message, flush=True)
-        list(trainer.get_train_dataloader())
-    assert "The trainer removes 'completion_mask'" in "".join(capfd.readouterr())
+    [labels] = first_labels(trainer)
+    assert labels[labels != -100].tolist() == [6] * 60
+
+
+@pytest.mark.parametrize("start", [None, "fork", "spawn"])
+def test_without_for_model_a_removed_mask_is_refused_in_any_worker(folder, tmp_path, start):
+    workers = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": start}
+    parts = tiny_model("llama"), Collator(flatten=True), ap.PackedDataset(folder)
+    trainer = trainer_of("Trainer", *parts, tmp_path, **workers if start else {})
+    with pytest.raises(ap.ArrowpackError, match="remove_unused_columns=False"):
+        first_labels(trainer)
 
 
 def test_the_recipe_for_sft_on_a_packed_dataset(model, collator, folder, tmp_path, monkeypatch):

@@ -6,12 +6,11 @@ import pickle
 import pytest
 
 import arrowpack as ap
-from tests.helpers import need
+from tests.helpers import ONLY_OURS, PADS_ROWS, need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator, check_isolation, enable_packing  # noqa: E402
-from arrowpack.torch.batching.link import packing_of  # noqa: E402
-from arrowpack.torch.checking.twin import twin_of  # noqa: E402
+from arrowpack.torch.profile.twin import twin_of  # noqa: E402
 from tests.torch.families import (  # noqa: E402
     SEQ2SEQ,
     SEQUENCES,
@@ -22,11 +21,10 @@ from tests.torch.families import (  # noqa: E402
     listed,
     tiny_model,
 )
-from tests.torch.padded import ROWS, counting, distinct, padded, results, with_labels  # noqa: E402
+from tests.torch.padded import ROWS, counting, distinct, is_packing, padded, results, with_labels  # noqa: E402
 from tests.torch.stand_ins import use_flash  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
-FALLS_BACK = pytest.mark.filterwarnings("ignore::UserWarning")
 PACKS = ap.pack({"input_ids": SEQUENCES}, 44, "sequential")
 
 
@@ -40,9 +38,11 @@ def test_the_probe_compiles_nothing_and_leaves_no_hook():
     model, graphs = tiny_model("mixtral"), []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
 
+    guard = {"forward", "arrowpack_patch", "_replicate_for_data_parallel"}
+
     def state():
         return [
-            (dict(vars(one)).keys(), [*map(id, one.parameters())], len(one._forward_hooks))
+            ({*vars(one)} - guard, [*map(id, one.parameters())], len(one._forward_hooks))
             for one in model.modules()
         ]
 
@@ -51,7 +51,7 @@ def test_the_probe_compiles_nothing_and_leaves_no_hook():
     assert (state(), graphs) == (before, [])
 
 
-@FALLS_BACK
+@PADS_ROWS
 @pytest.mark.parametrize(
     ("family", "group"),
     [
@@ -66,7 +66,7 @@ def test_a_model_without_weights_gets_the_form_that_its_weights_will_need(family
     model = tiny_model(family, group, vocab_size=5000)
     empty = lose(copy.deepcopy(model))
     with pytest.raises(ap.ArrowpackError, match="nothing can be proved"):
-        check_isolation(empty, Collator())
+        check_isolation(empty, Collator(flatten=True))
     collator = Collator.for_model(empty, sequence_ids=True)
     assert form_of(collator) == listed(family, group)[0]
     assert largest_gap(model, collator) < 1e-4
@@ -88,7 +88,7 @@ def test_enable_packing_comes_before_the_weights():
     assert counts == [distinct(ROWS)]
     assert largest_gap(model, collator) < 1e-4
     with pytest.warns(ap.ArrowpackWarning, match="as it was"):
-        assert not packing_of(enable_packing(zeroed(tiny_model("lfm2"))))
+        assert not is_packing(enable_packing(zeroed(tiny_model("bloom"))))
 
 
 def test_the_twin_of_a_large_model_is_small_and_has_each_kind_of_layer():
@@ -139,18 +139,18 @@ def test_rows_without_boundaries_fail_the_check_under_flash_attention(monkeypatc
 def test_a_back_end_that_is_not_proved_is_refused(family, options, backend):
     collator = Collator.for_model(model := tiny_model(family), **options)
     model.config._attn_implementation = "eager"
-    collator(PACKS)
+    model(**collator(PACKS))
     model.config._attn_implementation = backend
-    with pytest.raises(ap.ArrowpackError, match="attn_implementation is now"):
-        collator(PACKS)
+    with pytest.raises(ap.ArrowpackError, match="can't be kept apart with attn_implementation"):
+        model(**collator(PACKS))
 
 
 def test_a_replaced_attention_function_is_refused(monkeypatch):
     collator = Collator.for_model(model := tiny_model("llama"))
     functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
     monkeypatch.setattr(functions, "_local_mapping", {model.config._attn_implementation: zeroed})
-    with pytest.raises(ap.ArrowpackError, match=r"now sdpa from tests\.torch"):
-        collator(PACKS)
+    with pytest.raises(ap.ArrowpackError, match=r"sdpa from tests\.torch"):
+        model(**collator(PACKS))
 
 
 def test_a_mask_follows_the_models_precision():
@@ -159,30 +159,28 @@ def test_a_mask_follows_the_models_precision():
     assert largest_gap(model.half(), collator) < 0.02
 
 
-def test_data_parallel_gets_rows_that_it_can_divide_or_is_refused(monkeypatch):
-    model = tiny_model("llama")
-    rows, flat = Collator.for_model(model), Collator.for_model(model, flatten=True)
-    assert "cu_seq_lens_q" in rows(PACKS)
-    wrapper = torch.nn.DataParallel(model)
-    assert rows(PACKS).keys() == {"input_ids", "labels", "position_ids", "use_cache"}
-    for collator in (flat, rows):
-        with pytest.raises(ap.ArrowpackError, match=r"DataParallel.*torchrun"):
-            collator(PACKS)
-        use_flash(model, monkeypatch)
-    del wrapper
-    flat(PACKS)
+@pytest.mark.parametrize("line", [lambda model: model, enable_packing])
+@pytest.mark.parametrize("uses_flash", [False, True])
+def test_a_slice_of_a_batch_is_right_although_its_boundaries_are_cut(monkeypatch, line, uses_flash):
+    """`DataParallel` and `dispatch_batches` slice each tensor by its first axis."""
+    model = line(tiny_model("llama"))
+    batch = Collator.for_model(model, seq_length=48, flash_attention=True)(PACKS)
+    expected = model(**batch).logits[1:]
+    if uses_flash:
+        use_flash(model.half(), monkeypatch)
+    sliced = {name: one[1:2] if torch.is_tensor(one) else one for name, one in batch.items()}
+    torch.testing.assert_close(model(**sliced).logits.float(), expected, atol=0.02, rtol=0)
 
 
-@FALLS_BACK
+@pytest.mark.filterwarnings(*ONLY_OURS)
 @pytest.mark.parametrize("name", ["PrefixTuningConfig", "PromptTuningConfig"])
 def test_prompt_learning_is_refused_on_packed_rows(name):
     peft, model = need("peft"), tiny_model("llama")
     collator, unpacked = Collator.for_model(model), Collator.for_model(model, packed=False)
-    collator(PACKS)
     config = getattr(peft, name)(task_type="CAUSAL_LM", num_virtual_tokens=3)
     wrapper = peft.get_peft_model(model, config)
     with pytest.raises(ap.ArrowpackError, match=f"{name}.*packed=False"):
-        collator(PACKS)
+        wrapper(**(lambda rows: collator(rows))(PACKS))
     assert wrapper(**unpacked(PACKS)).loss.isfinite()
 
 

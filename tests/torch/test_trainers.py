@@ -53,7 +53,7 @@ def test_under_deepspeeds_ulysses_a_batch_is_right_or_refused(backend):
         assert "Set sp_size=1" in found["proved"] == found["with the line"]
         if backend == "sdpa":
             assert found["flat"] == found["proved"]
-            assert found["unguarded"] > 0.05
+            assert found["wrapped"] == found["proved"]
         else:
             assert found["flat"] < 0.005
 
@@ -64,10 +64,10 @@ def test_one_process_may_dispatch_what_slicing_does_not_harm(settings):
         ap.pack({"input_ids": [[1, 2], [3]], "id": [7, 8]}, 4)
     )
     loader = torch.utils.data.DataLoader(
-        packs.to_iterable_dataset(), collate_fn=Collator(**settings)
+        packs.to_iterable_dataset(), collate_fn=Collator(flatten=True, **settings)
     )
     prepared = accelerate.Accelerator(cpu=True).prepare(loader)
-    if settings:
+    if "keep" in settings:
         with pytest.raises(ap.ArrowpackError, match="dispatch_batches"):
             list(prepared)
         prepared.end()

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import arrowpack as ap
-from tests.helpers import examples, need
+from tests.helpers import ONLY_OURS, examples, need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator, check_isolation, split_sequences  # noqa: E402
@@ -15,7 +15,7 @@ from tests.torch.families import VISION, assert_same, gradients, tiny_model  # n
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings(*ONLY_OURS),
 ]
 FAMILIES = ["llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
 SIZES = [[(2, 4)], [], [(4, 4), (6, 2)], [(2, 2)], [], [(4, 6)]]
@@ -25,12 +25,12 @@ SIZES = [[(2, 4)], [], [(4, 4), (6, 2)], [(2, 2)], [], [(4, 6)]]
 def rows_for(model):
     """As the model's processor returns them, with labels."""
     config, vision, random = model.config, model.config.vision_config, np.random.default_rng(1)
-    rows = []
+    rows, has_grid = [], config.model_type not in ("llava", "gemma3")
     for sizes in SIZES:
         ids, pixels = random.integers(5, 90, 3).tolist(), []
         for height, width in sizes:
-            if config.model_type == "llava":
-                tokens = (vision.image_size // vision.patch_size) ** 2
+            if not has_grid:
+                tokens = 4
                 pixels += [random.standard_normal((3, vision.image_size, vision.image_size))]
             else:
                 tokens, ids = height * width // 4, [*ids, config.vision_start_token_id]
@@ -39,7 +39,9 @@ def rows_for(model):
         is_image = [token == config.image_token_id for token in ids]
         row = {"input_ids": ids, "labels": [-100, *np.where(is_image, -100, ids)[1:].tolist()]}
         row["pixel_values"] = np.array(pixels, np.float32).tolist()
-        if config.model_type != "llava":
+        if config.model_type == "gemma3":
+            row["token_type_ids"] = [*map(int, is_image)]
+        if has_grid:
             row["mm_token_type_ids"] = [*map(int, is_image)]
             row["image_grid_thw"] = [[1, *size] for size in sizes]
         rows.append(row | {"num_images": len(sizes)})
@@ -126,7 +128,7 @@ def test_pixels_that_do_not_match_their_sequence_are_refused(family):
     with pytest.raises(ap.ArrowpackError, match="but no 'pixel_values'"):
         collator(packs(rows).drop_columns(sorted(columns)))
     with pytest.raises(ap.ArrowpackError, match="for_model"):
-        Collator()(packs(rows))
+        Collator(flatten=True)(packs(rows))
 
 
 def test_the_recipe_starts_at_the_unpacked_loss(tmp_path, monkeypatch):

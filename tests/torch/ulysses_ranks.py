@@ -46,7 +46,7 @@ def outcomes(backend):
         "proved": Collator.for_model(model),
         "with the line": Collator.for_model(enable_packing(model)),
         "flat": Collator(flatten=True),
-        "unguarded": lambda _: batch,
+        "wrapped": lambda _: batch,
     }
     # accelerate starts this only on GPUs, so its steps are taken here.
     handler = DeepSpeedSequenceParallelConfig(sp_attn_implementation=backend)

@@ -80,7 +80,9 @@ def test_streams_and_jobs_need_one_plan(corpus, tmp_path, cli):
     flags = ["--seq-length", 64, "--strategy", "balanced", "--multiple-of", 9]
     assert "--window all" in cli("pack", corpus, tmp_path / "out", *flags).err
     assert cli("pack", corpus, tmp_path / "out", *flags, "--window", "all").code == 0
-    assert read_packs(tmp_path / "out").equals(ap.pack(CORPUS, 64, "balanced", multiple_of=9))
+    assert read_packs(tmp_path / "out").equals(
+        ap.pack(CORPUS, 64, "balanced", multiple_of=9, seed=0)
+    )
     assert cli("verify", corpus, tmp_path / "out").code == 0
     streamed = ap.pack_stream([CORPUS], 64, "balanced", multiple_of=9, window="all")
     assert pa.Table.from_batches(streamed).equals(read_packs(tmp_path / "out"))
