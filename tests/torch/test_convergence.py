@@ -1,0 +1,74 @@
+"""Each family trains alike with and without `enable_packing`: every loss, and the last weights."""
+
+import copy
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from tests.helpers import need
+
+torch, _ = need("torch"), need("transformers")
+from arrowpack.torch import enable_packing, packing_report  # noqa: E402
+from arrowpack.torch.internals import noise_settings  # noqa: E402
+from arrowpack.torch.model import costs  # noqa: E402
+from tests.torch.families import VISION, tiny_model  # noqa: E402
+from tests.torch.padded import padded, with_labels  # noqa: E402
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+STEPS, ACCUMULATION = 30, 2
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCE = 0.03 if DEVICE == "cuda" else 1e-4
+FAMILIES = {
+    "llama": "Causal",
+    "gpt2": "Causal",
+    "gemma2": "Causal",
+    "gpt_oss": "Causal",
+    "qwen3_moe": "Causal",
+    "deepseek_v3": "Causal",
+    "qwen3_next": "Causal",
+    "lfm2": "Causal",
+    "mamba2": "Causal",
+    "bert": "Encoders",
+    "modernbert": "Encoders",
+    "qwen2_vl": VISION,
+}
+
+
+def batches(model):
+    """Four rows of mixed lengths, three of which start alike. The side of the padding changes."""
+    random = np.random.default_rng(0)
+    for number in range(STEPS * ACCUMULATION):
+        prompt, *rest = (random.integers(5, 30, n).tolist() for n in random.integers(2, 12, 5))
+        rows = [prompt + rest[0], rest[1], prompt + rest[2], prompt + rest[3]]
+        yield with_labels(padded(model, "left" if number % 3 == 2 else "right", rows))
+
+
+def train(model):
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    optimizer, losses = torch.optim.SGD(model.train().parameters(), 0.02, momentum=0.5), []
+    for number, batch in enumerate(batches(model), 1):
+        with torch.autocast("cuda", torch.bfloat16) if DEVICE == "cuda" else nullcontext():
+            loss = model(**{name: value.to(DEVICE) for name, value in batch.items()}).loss
+        (loss / ACCUMULATION).backward()
+        losses.append(loss.detach())
+        if number % ACCUMULATION == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return torch.stack(losses)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_thirty_steps(family, monkeypatch):
+    """On a GPU, both run in bfloat16, on weights in float32."""
+    monkeypatch.setattr(costs, "is_worth_packing", lambda *_: True)
+    plain = tiny_model(family, FAMILIES[family]).to(DEVICE)
+    for settings, name in list(noise_settings(plain)):
+        settings[name] = 0.0
+    model = enable_packing(copy.deepcopy(plain))
+    expected = train(plain)
+    torch.testing.assert_close(train(model), expected, atol=2 * TOLERANCE, rtol=0)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=TOLERANCE, rtol=0)
+    assert expected[-10:].mean() < 0.9 * expected[:10].mean()
+    report = packing_report(model)
+    assert report.computed <= report.tokens < report.cells

@@ -1,0 +1,160 @@
+"""`enable_packing(trainer)` covers all its models, and keeps each step's gradient."""
+
+import copy
+
+import pytest
+
+import arrowpack as ap
+from tests.helpers import ONLY_OURS, ROOT, need
+
+torch, transformers, trl, datasets = map(need, ("torch", "transformers", "trl", "datasets"))
+from arrowpack.torch import disable_packing, enable_packing, packing_report  # noqa: E402
+from tests.torch.families import tiny_model  # noqa: E402
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(*ONLY_OURS)]
+SETTINGS = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
+SETTINGS |= {"max_steps": 2, "logging_steps": 1, "learning_rate": 1e-3, "disable_tqdm": True}
+SETTINGS |= {"per_device_train_batch_size": 4}
+PROMPTS = [f"{number} " + "the lamp is on and off " * (1 + number % 2) for number in range(16)]
+
+
+def tokenizer():
+    folder = ROOT / "tests" / "storage" / "release-0.2" / "text" / "tokenizer"
+    return transformers.AutoTokenizer.from_pretrained(folder, pad_token="<E>")
+
+
+def model_for(tokenizer, family="llama"):
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    model = tiny_model(family, vocab_size=len(tokenizer), max_position_embeddings=256, **ids)
+    with torch.no_grad():  # so that completions differ in length
+        model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
+        model.lm_head.bias[tokenizer.eos_token_id] = 4
+    return model
+
+
+def history(trainer):
+    trainer.train()
+    steps = [step for step in trainer.state.log_history if "grad_norm" in step]
+    assert min(step["grad_norm"] for step in steps) > 0
+    return [step[name] for step in steps for name in ("loss", "grad_norm")]
+
+
+def online_trainer(folder, kind="GRPO", family="llama", base=None, **settings):
+    words = tokenizer()
+    settings = {"gradient_accumulation_steps": 4, "num_generations": 4} | settings
+    trainer = (base or getattr(trl, f"{kind}Trainer"))(
+        model := model_for(words, family),
+        lambda completion_ids, **_: [sum(ids) % 7 / 7 for ids in completion_ids],
+        getattr(trl, f"{kind}Config")(folder, max_completion_length=6, **SETTINGS | settings),
+        datasets.Dataset.from_dict({"prompt": PROMPTS}),
+        processing_class=words,
+    )
+    assert trainer.model is model
+    return trainer
+
+
+def report_of_same(make):
+    expected, trainer = history(make()), enable_packing(make())
+    assert history(trainer) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    return packing_report(trainer)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"loss_type": "grpo", "num_iterations": 2},
+        {"loss_type": "dr_grpo", "steps_per_generation": 2},
+        {"kind": "RLOO", "beta": 0.0},
+    ],
+    ids=str,
+)
+def test_the_rollouts_of_a_prompt_share_a_micro_batch(tmp_path, settings):
+    report = report_of_same(lambda: online_trainer(tmp_path, **settings))
+    assert not report.notes
+    assert report.computed < 0.45 * report.tokens
+
+
+class OwnLoss(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        return super()._compute_loss(model, inputs) / inputs["completion_mask"].sum()
+
+
+class OwnInputs(trl.GRPOTrainer):
+    def _prepare_inputs(self, batch):
+        return dict(super()._prepare_inputs(batch))
+
+
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [
+        ({"loss_type": "bnpo"}, "the loss would change"),
+        ({"top_entropy_quantile": 0.5}, "the loss would change"),
+        ({"base": OwnLoss}, "the loss would change"),
+        ({"base": OwnInputs}, "an unknown way"),
+        ({"gradient_accumulation_steps": 1, "steps_per_generation": 4}, "another optimiser step"),
+    ],
+    ids=str,
+)
+def test_elsewhere_the_order_stays_and_the_report_says_why(tmp_path, settings, why):
+    [note] = report_of_same(lambda: online_trainer(tmp_path, **settings)).notes
+    assert why in note
+
+
+def dpo_trainer(folder):
+    words = tokenizer()
+    pairs = {"prompt": PROMPTS, "chosen": ["on"] * 16, "rejected": ["off and on"] * 16}
+    return trl.DPOTrainer(
+        model := model_for(words),
+        copy.deepcopy(model),
+        trl.DPOConfig(folder, **SETTINGS),
+        train_dataset=datasets.Dataset.from_dict(pairs),
+        processing_class=words,
+    )
+
+
+def test_the_reference_packs_too_and_training_ends_with_the_report(tmp_path, capsys):
+    report = report_of_same(lambda: dpo_trainer(tmp_path))
+    assert (report.calls, report.skipped) == (4, {})
+    assert capsys.readouterr().err.count(f"arrowpack: {report}") == 1
+
+
+def test_a_reward_model_packs_too(tmp_path):
+    trainer = online_trainer(tmp_path)
+    reward = transformers.LlamaForSequenceClassification(copy.deepcopy(trainer.model.config))
+    trainer.reward_funcs = [*trainer.reward_funcs, torch.compile(reward)]
+    enable_packing(trainer)
+    assert packing_report(reward).calls == 0
+
+
+def test_disable_packing_undoes_all_of_it(tmp_path, capsys):
+    trainer = online_trainer(tmp_path)
+    names = {*vars(trainer)}
+    disable_packing(enable_packing(enable_packing(trainer)))
+    assert {*vars(trainer)} == names
+    trainer.train()
+    assert "arrowpack" not in capsys.readouterr().err
+    with pytest.raises(ap.ArrowpackError, match="no report"):
+        packing_report(trainer)
+
+
+def test_a_model_from_model_init_packs(tmp_path):
+    rows = [{"input_ids": [5] * 20 + [n], "labels": [5] * 20 + [n]} for n in range(8)]
+    arguments = transformers.TrainingArguments(tmp_path, **SETTINGS)
+    trainer = transformers.Trainer(
+        None, arguments, None, rows, model_init=lambda: tiny_model("llama")
+    )
+    enable_packing(trainer).train()
+    assert packing_report(trainer).computed == 2 * 24
+
+
+def test_a_model_that_takes_no_tokens_trains_as_before(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes))
+    rows = [{"pixel_values": torch.ones(3, 16, 16), "labels": 1}] * 8
+    trainer = transformers.Trainer(
+        model, transformers.TrainingArguments(tmp_path, **SETTINGS), None, rows
+    )
+    with pytest.warns(ap.ArrowpackWarning, match="as it was"):
+        enable_packing(trainer)
+    assert trainer.train().training_loss > 0
