@@ -13,7 +13,7 @@ from benchmarks import measure
 SUITES = [
     *("tables", "paths", "files", "real_ids", "inputs", "text"),
     *("tight", "budgets", "balance", "layouts", "loading", "mix", "export", "training"),
-    *("steps", "trainers", "packers"),
+    *("steps", "costs", "hybrids", "trainers", "commands", "packers"),
 ]
 
 

@@ -15,8 +15,7 @@ from benchmarks.measure import CORES, best, heading, ms, on_cores, require, row,
 from benchmarks.paths import writer
 from benchmarks.shapes import CHAT
 
-# The random ids have no EOD. Its check reads one token per sequence.
-FORMATS = {"megatron": {"eod": 0, "drop": ["boundaries"]}, "bridge": {}, "mds": {}}
+FORMATS = {"megatron": {"eod": 0}, "bridge": {}, "mds": {}}
 
 
 def run(scale: float) -> None:
@@ -35,6 +34,8 @@ def run(scale: float) -> None:
                     export = partial(ap.export, packed, out / "x", format_name, **options)
                     seconds = best(export, 3, before=partial(shutil.rmtree, out, True))
                     size = sum(one.stat().st_size for one in out.rglob("*"))
+                    shutil.rmtree(out)
+                    export(seed=None)  # in the stored order, so that it can be compared
                     require(holds(out, format_name, ids), f"the tokens of {format_name}")
                     times = seconds / read
                     target(f"export: {format_name}, {cores} cores", times <= 2, times <= 1.3)

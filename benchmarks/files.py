@@ -54,6 +54,7 @@ def run(scale: float) -> None:
         )
         pq.write_table(table, folder / "chat.parquet", row_group_size=10_000)
         against_peers(folder)
+        cost_of_shuffling(folder)
         memory_and_scaling(folder, scale)
         kills(folder)
 
@@ -107,6 +108,20 @@ def against_peers(folder: Path) -> None:
                 )
                 peers = ((f"{peer:.1f} s", f"{peer / ours:.2f}×") for peer in (trl, rewrite))
                 row(cores, into, f"{ours:.1f} s", *(cell for pair in peers for cell in pair))
+
+
+def cost_of_shuffling(folder: Path) -> None:
+    source, out = folder / "chat.parquet", folder / "out"
+    heading("The cost of the default order", "Order", "Time", "Peak memory")
+    results = []
+    for order, flags in (("shuffled", []), ("longest first", ["--no-shuffle"])):
+        args = ["-c", WITH_PEAK, *pack_flags(source, out / "packed", "--workers", "1", *flags)]
+        seconds, printed = timed(args, out, 5)
+        results.append((seconds, int(printed.split()[-1]) / 2**20))
+        row(order, f"{seconds:.1f} s", f"{results[-1][1]:,.0f} MiB")
+    (seconds, peak), (plain_seconds, plain_peak) = results
+    target("shuffling, time", seconds <= 1.1 * plain_seconds)
+    target("shuffling, memory", peak <= 1.05 * plain_peak)
 
 
 def write_corpus(folder: Path, shape: Shape, tokens: float) -> None:

@@ -13,6 +13,7 @@ import transformers
 import arrowpack as ap
 from arrowpack.torch import Collator, enable_packing
 from arrowpack.torch.model.layout import Layout
+from arrowpack.torch.model.prefixes import shared_places
 from arrowpack.torch.model.sequences import default_positions, padded_sequences
 from benchmarks.measure import (
     best,
@@ -36,14 +37,8 @@ def small_model(head: Any = transformers.AutoModelForCausalLM, **more: Any) -> A
     """Two layers of SmolLM2-135M's widths."""
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
-        max_position_embeddings=8192,
-        pad_token_id=0,
-        **sizes,
-        **heads,
-        **more,
-    )
+    tokens = {"vocab_size": VOCABULARY, "max_position_embeddings": 8192, "pad_token_id": 0}
+    config = transformers.LlamaConfig(**sizes | heads | tokens | more)
     torch.manual_seed(0)
     return head.from_config(config).train()
 
@@ -111,7 +106,7 @@ def packs() -> None:
     heading(
         "Real tokens per CPU second",
         *("Lengths", "`seq_length`", "Padded to the longest", "Packs alone", "Equal lengths"),
-        *("Packs with the line", "Times equal lengths", "Memory of packs: alone; with the line"),
+        *("Packs with it", "Times equal lengths", "Memory of packs: alone; with it"),
     )
     plain, packing = small_model(), enable_packing(small_model())
     for shape, seq_length in [(one, size) for one in ("GSM8K", "chat") for size in (2048, 8192)]:
@@ -162,7 +157,7 @@ def report(name: str, slow: float, fast: float, must: float = 0, aim: float = 0)
 
 
 def padded_batches() -> None:
-    heading("Padded batches", "Work", "Without the line", "With it", "Faster by")
+    heading("Padded batches", "Work", "Without `enable_packing`", "With it", "Faster by")
     ids = np.random.default_rng(0).integers(1, VOCABULARY, (8, 1024))
     compare("A batch with nothing to save", small_model(), padded(list(ids[:, :256])), 0.95, 1, 9)
     ids[:, 0] = 1
@@ -183,7 +178,8 @@ def laying_out() -> None:
 
     def lay_out() -> torch.Tensor:
         sequences = padded_sequences(mask, default_positions("mask", ids, mask, 0))
-        return Layout(ids, sequences, True, torch.device("cpu")).pack(torch.from_numpy(ids))
+        layout = Layout(ids.shape, sequences, shared_places(ids, sequences))
+        return layout.pack(torch.from_numpy(ids))
 
     require(lay_out().numel() <= mask.sum() - 448 * 1024, "the shared prompts")
     seconds = best(lay_out, 15, clock=time.process_time)

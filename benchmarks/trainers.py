@@ -37,7 +37,11 @@ def run(scale: float) -> None:
     tokenizer = small_tokenizer([text for row in rows for text in row.values()])
 
     heading(
-        "TRL's trainers, 3 steps of 8 pairs", "Work", "Without the line", "With it", "Faster by"
+        "TRL's trainers, 3 steps of 8 pairs",
+        "Work",
+        "Without `enable_packing`",
+        "With it",
+        "Faster by",
     )
     report("`DPOTrainer` on GSM8K's pairs", *times("DPO", small, tokenizer, pairs), 1.4, 1.8)
     name = "`DPOTrainer`, with three worked examples in each prompt"
