@@ -113,8 +113,8 @@ def pack_windows(
             report = full_report(sequences, plan, exact)
         else:
             report = replace(cutting_report(sequences, plan.pieces, old, exact), packs=len(done))
-        done, change = without_untrained_packs(sequences, done)
-        on_report(replace(report + change, lower_bound=None) if change.packs else report)
+        done, left_out = without_untrained_packs(sequences, done)
+        on_report(left_out.applied_to(report))
         yield from Assembly(sequences, done, numbers).batches()
         if is_last:
             return

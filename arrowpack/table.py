@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -112,19 +112,36 @@ def cutting_report(
     )
 
 
-def without_untrained_packs(sequences: Sequences, plan: PackPlan) -> tuple[PackPlan, Report]:
-    """The packs that give a loss, and what leaving out the others adds to the report."""
-    options = sequences.options
-    if not options.needs_targets:
-        return plan, Report(seq_length=options.seq_length)
+class LeftOut(NamedTuple):
+    """The packs of a plan that have no trained token, and are not written."""
+
+    packs: int = 0
+    tokens: int = 0
+    tokens_trained: int = 0
+    """A piece's first token may be marked as trained, but nothing predicts it."""
+
+    def applied_to(self, report: Report) -> Report:
+        """From the report of the whole plan, that of the packs which are written."""
+        if not self.packs:
+            return report
+        trained = report.tokens_trained
+        return replace(
+            report,
+            packs=report.packs - self.packs,
+            tokens_out=report.tokens_out - self.tokens,
+            tokens_trained=None if trained is None else trained - self.tokens_trained,
+            notes=report.notes | {LEFT_OUT_PACKS: self.packs},
+            lower_bound=None,
+        )
+
+
+def without_untrained_packs(sequences: Sequences, plan: PackPlan) -> tuple[PackPlan, LeftOut]:
+    """The packs that give a loss, and the counts of the others."""
+    if not sequences.options.needs_targets:
+        return plan, LeftOut()
     is_kept = plan.totals(has_target(sequences, plan.pieces).astype(np.int64)) > 0
     if is_kept.all():
-        return plan, Report(seq_length=options.seq_length)
-    left_out = plan.take(np.flatnonzero(~is_kept))
-    return plan.take(np.flatnonzero(is_kept)), Report(
-        seq_length=options.seq_length,
-        packs=-len(left_out),
-        tokens_out=-left_out.tokens,
-        tokens_trained=-count_trained(sequences, plan.pieces.take(left_out.order)),
-        notes={LEFT_OUT_PACKS: len(left_out)},
-    )
+        return plan, LeftOut()
+    others = plan.take(np.flatnonzero(~is_kept))
+    trained = count_trained(sequences, plan.pieces.take(others.order))
+    return plan.take(np.flatnonzero(is_kept)), LeftOut(len(others), others.tokens, trained)

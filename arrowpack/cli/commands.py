@@ -118,12 +118,12 @@ def pack(
     options |= seed_option(no_shuffle, options.get("seed"))
     _refuse_conflicts(seq_length, strategy, options)
     from arrowpack.cli.display import show_job
-    from arrowpack.jobs.pack.job import run_job
-    from arrowpack.jobs.spec import JobSpec
+    from arrowpack.jobs.job import Job
+    from arrowpack.jobs.pack.output import pack_tokens
 
     with _cluster(scheduler) as executor:
         options.update(executor=executor, progress=True)
-        report = run_job(JobSpec.parse(source, destination, seq_length, strategy, options))
+        report = pack_tokens(Job.parse(source, destination, seq_length, strategy, options))
     _print(as_json, show_job, report, destination)
 
 

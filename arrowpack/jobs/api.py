@@ -60,13 +60,13 @@ def pack_files(
         max_bad_rows: Skip up to this many rows that can't be read. The report lists them.
         **options: See docs/reference.md.
     """
-    from arrowpack.jobs.pack.job import run_job
-    from arrowpack.jobs.spec import JobSpec
+    from arrowpack.jobs.job import Job
+    from arrowpack.jobs.pack.output import pack_tokens
 
     given = dict(options, window=window, shard_size=shard_size, columns=columns, workers=workers)
     given.update(executor=executor, overwrite=overwrite, progress=progress)
     given.update(holdout=holdout, scratch=scratch, max_bad_rows=max_bad_rows)
-    return run_job(JobSpec.parse(source, destination, seq_length, strategy, given))
+    return pack_tokens(Job.parse(source, destination, seq_length, strategy, given))
 
 
 def prepare(

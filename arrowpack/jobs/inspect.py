@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.jobs.pack.stages import Reading, tokenised
+from arrowpack.jobs.inputs import Inputs
+from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
+from arrowpack.jobs.pack.tokenise import tokenised
 from arrowpack.jobs.prepare import for_text
 from arrowpack.jobs.reading.lengths import measure
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
-from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
 from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
 from arrowpack.planning.budgets import Budgets
 from arrowpack.planning.groups import Groups
@@ -99,15 +100,15 @@ def inspect_files(
     named = [name for name in (options.column, options.group_by) if name is not None]
     named = list(dict.fromkeys([*named, *dict(options.budgets), *options.carry]))
     columns = tuple(named) if options.column and tokenizer is None else None
-    files, encoder = find_files(parse_sources(source), tokenizer is not None), None
+    inputs = Inputs(find_files(parse_sources(source), tokenizer is not None), max_bad_rows)
     settings = Settings(options, None, DEFAULT_SHARD_SIZE, columns)
-    reading = Reading(files, settings, runner, max_bad_rows)
+    encoder = None
     if tokenizer is None:
-        corpus = reading.tokens()
+        corpus = inputs.tokens(settings, runner)
     else:
         text = text or TextOptions()
         loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
-        rows, encoder = reading.text(loaded, text, {})
+        rows, encoder = inputs.text(settings, runner, loaded, text, {})
         corpus, group_by = tokenised(rows, encoder), for_text(options, encoder).group_by
         given, options = {**given, "group_by": group_by}, replace(options, group_by=group_by)
     shards = shards_of(corpus, DEFAULT_SHARD_SIZE, options, runner)

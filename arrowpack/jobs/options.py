@@ -14,12 +14,15 @@ from arrowpack.util.declare import declarations, option
 
 ExportFormat = Literal["megatron", "megatron-sequences", "megatron-packs", "bridge", "mds"]
 
+DEFAULT_SHARD_SIZE = 1 << 25
 MAX_DEFAULT_WORKERS = 8  # each worker holds a window in memory
 JOB = "Job"
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions:
+    """Declares them, for checks and flags. `Job.parse` hands each to the part that it is for."""
+
     window: int | None = option(
         DEFAULT_WINDOW,
         parse_window,

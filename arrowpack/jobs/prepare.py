@@ -6,17 +6,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
+from arrowpack.jobs.job import Job
 from arrowpack.jobs.options import JOB_OPTIONS
-from arrowpack.jobs.pack.job import write_output
-from arrowpack.jobs.pack.stages import Reading, tokenised
+from arrowpack.jobs.pack.output import write_output
+from arrowpack.jobs.pack.tokenise import tokenised
 from arrowpack.jobs.pack.transform import transform_of, with_defaults_of
-from arrowpack.jobs.pack.work import Work
-from arrowpack.jobs.spec import JobSpec
 from arrowpack.options import OPTIONS, Options
 from arrowpack.report import Report
-from arrowpack.storage.manifest import Manifest, inputs_of
+from arrowpack.storage.manifest import Manifest
 from arrowpack.storage.settings import Settings
-from arrowpack.storage.sources import Location, find_files
+from arrowpack.storage.sources import Location
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.options import TEXT_OPTIONS, TextOptions
 from arrowpack.text.tokens.tokenizer import Tokenizer
@@ -34,21 +33,18 @@ def prepare_files(
     require_known(given, OPTIONS | JOB_OPTIONS | TEXT_OPTIONS)
     text = TextOptions.parse({name: given[name] for name in given if name in TEXT_OPTIONS})
     others = {name: given[name] for name in given if name not in TEXT_OPTIONS}
-    spec = JobSpec.parse(source, destination, seq_length, strategy, others)
-    files = find_files(spec.sources, as_text=True)
-    inputs = inputs_of(files)  # before any is read, so that a later change shows
+    job = Job.parse(source, destination, seq_length, strategy, others, is_text=True)
     loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
-    settings, runner = spec.settings(), spec.runner()
+    settings = job.settings
     text = with_defaults_of(settings, text)
-    reading = Reading(files, settings, runner, spec.max_bad_rows)
-    rows, encoder = reading.text(loaded, text, _to_resume(spec.earlier, settings, text))
-    options = for_text(spec.options, encoder)
+    stored = _to_resume(job.earlier, settings, text)
+    rows, encoder = job.inputs.text(settings, job.runner, loaded, text, stored)
+    options = for_text(settings.options, encoder)
     if not settings.old_release:
-        overflow = spec.options.overflow or ("split" if _can_split(options) else "error")
+        overflow = settings.options.overflow or ("split" if _can_split(options) else "error")
         options = replace(options, overflow=overflow, needs_targets=True)
     settings = replace(settings, options=options, transform=transform_of(encoder, settings))
-    work = Work(tokenised(rows, encoder, settings), inputs, settings, runner, spec.overwrite)
-    return write_output(spec, work)
+    return write_output(replace(job, settings=settings), tokenised(rows, encoder, settings))
 
 
 def _to_resume(earlier: Manifest | None, settings: Settings, text: TextOptions) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from arrowpack.columns.sizes import Columns, extra_bytes, is_wide
 from arrowpack.errors import Arg, InvalidValueError, Placeholder, first_few, naming, warn
 from arrowpack.formats.base import Tick, Unit, runs_of
 from arrowpack.formats.parquet import write_parquet
+from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.reading.foreign import ForeignPacks
 from arrowpack.jobs.runner import Runner
-from arrowpack.jobs.spec import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.spill import bucket_edges, by_bucket, load, spill
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.destination import require_usable

@@ -16,8 +16,10 @@ from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidTypeError, InvalidValueError, UnusableOutputError
 from arrowpack.formats.base import Tick, reading
 from arrowpack.formats.parquet import stored_schema
+from arrowpack.jobs.job import Job
+from arrowpack.jobs.pack import writing
 from arrowpack.jobs.pack.parts import Part
-from arrowpack.jobs.pack.work import Work, write_packs
+from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.notes import SPLIT_CHATS
 from arrowpack.options import Options
@@ -46,21 +48,28 @@ class _Finished(NamedTuple):
     """Of a part that an earlier run wrote."""
 
 
-def write_folder(work: Work, folder: Target, rechecks: bool = False) -> Report:
-    """With `rechecks`, even a finished job goes through the steps of resuming."""
-    job = Manifest(work.settings, work.inputs)
+def write_folder(
+    job: Job, corpus: Corpus, rechecks: bool = False, has_split_chats: bool = False
+) -> Report:
+    """With `rechecks`, even a finished job goes through the steps of resuming.
+
+    `has_split_chats` says that rows of the other split gave several sequences.
+    """
+    folder = job.destination
+    new = Manifest(job.settings, list(job.inputs.recorded))
     if folder.scheme:  # a job that will be refused must not stop the one that is running
-        find_earlier(folder, job, work.overwrite)
+        find_earlier(folder, new, job.overwrite)
     with claimed(folder, inside=True) as claim:
-        work.runner.claim = claim
-        manifest = resume_or_start(folder, job, work.overwrite)
+        job.runner.claim = claim
+        manifest = resume_or_start(folder, new, job.overwrite)
         try:
-            found = _intact_parts(folder, manifest, work.runner)
+            found = _intact_parts(folder, manifest, job.runner)
             if manifest.report and found.keys() == manifest.parts.keys() and not rechecks:
                 folder.mark_finished()  # the job may have stopped just before this step
                 return manifest.report
-            inputs_changed = bool(job.input_difference(manifest))
-            return _complete(work, folder, manifest, found, inputs_changed, claim)
+            if job.settings.old_release == "0.2":
+                raise another_job(folder, "release 0.2 began it, and it can't be resumed")
+            return _complete(job, corpus, manifest, found, claim, has_split_chats)
         except (InvalidValueError, InvalidTypeError) as error:
             has_parts = any(map(PART.fullmatch, folder.sizes()))
             if isinstance(error, UnusableOutputError) or not has_parts:
@@ -73,20 +82,25 @@ def write_folder(work: Work, folder: Target, rechecks: bool = False) -> Report:
 
 
 def _complete(
-    work: Work,
-    folder: Target,
+    job: Job,
+    corpus: Corpus,
     manifest: Manifest,
     found: dict[str, _Finished],
-    inputs_changed: bool,
     claim: Claim,
+    has_split_chats: bool,
 ) -> Report:
+    """Keep the found parts that are still right, and make the others."""
+    folder = job.destination
+    inputs = list(job.inputs.recorded)
+    inputs_changed = bool(Manifest(job.settings, inputs).input_difference(manifest))
     manifest.report = None
-    partitioning = work.partition(claim.scratch)
+    partitioning = writing.partition(job, corpus, claim.scratch)
     count = len(partitioning.keys)
     names = [part_name(number, count) for number in range(count)]
     keys = dict(zip(names, partitioning.keys, strict=True))
-    origins = partitioning.origins({one.path: one for one in work.inputs})
-    planned, schema = dict(zip(names, origins, strict=True)), stored_schema(work.schema())
+    origins = partitioning.origins({item.path: item for item in inputs})
+    planned = dict(zip(names, origins, strict=True))
+    schema = stored_schema(writing.packed_schema(job, corpus))
     done = {
         name: part
         for name, part in found.items()
@@ -94,10 +108,8 @@ def _complete(
         and manifest.origins.get(name, None if inputs_changed else planned[name]) == planned[name]
         and schema.equals(part.schema)  # a fix in one file can change a column's type in all parts
     }
-    if work.settings.old_release and done:
-        done = _rechecked(
-            work, folder, done, partitioning.parts([names.index(one) for one in done])
-        )
+    if job.settings.old_release and done:
+        done = _rechecked(job, done, partitioning.parts([names.index(name) for name in done]))
     next_save = 0.0
 
     def save() -> None:
@@ -116,46 +128,49 @@ def _complete(
 
     folder.mark_unfinished()
     remove_parts(folder, manifest, keep=list(done))
-    manifest.inputs, manifest.origins, manifest.failed = work.inputs, planned, False
+    manifest.inputs = inputs
+    manifest.origins = planned
+    manifest.failed = False
     save()
     missing = [number for number, name in enumerate(names) if name not in done]
-    tasks, options = [], work.settings.options
+    tasks = []
     for number, part in zip(missing, partitioning.parts(missing), strict=True):
-        key, path = partitioning.keys[number], folder.child(names[number])
-        write = partial(_write_part, part, path, work.schema(part=key), key, options)
+        key = partitioning.keys[number]
+        path = folder.child(names[number])
+        own_schema = writing.packed_schema(job, corpus, part=key)
+        write = partial(_write_part, part, path, own_schema, key, job.settings.options)
         tasks.append(Task(write, part.size))
-    work.runner.run("Packing", tasks, record)
+    job.runner.run("Packing", tasks, record)
 
-    report = work.total(partitioning, [done[name].report for name in names])
+    report = writing.checked_total(job, partitioning, [done[name].report for name in names])
     manifest.columns = schema.names
-    manifest.input_rows = [] if SPLIT_CHATS in report.notes else work.input_rows()
+    has_split_chats |= SPLIT_CHATS in report.notes
+    manifest.input_rows = [] if has_split_chats else writing.input_rows(job, corpus)
     manifest.report = report
     save()
     folder.mark_finished()
     return report
 
 
-def _rechecked(
-    work: Work, folder: Target, done: dict[str, _Finished], parts: list[Part]
-) -> dict[str, _Finished]:
+def _rechecked(job: Job, done: dict[str, _Finished], parts: list[Part]) -> dict[str, _Finished]:
     """Make an earlier release's parts again. If they are the same, keep them, with new reports."""
-    options = work.settings.options
+    folder = job.destination
+    options = job.settings.options
     tasks = [
         Task(partial(_report_if_same, part, folder.child(name), options), part.size)
         for name, part in zip(done, parts, strict=True)
     ]
-    reports = dict(zip(done, work.runner.run("Comparing", tasks), strict=True))
+    reports = dict(zip(done, job.runner.run("Comparing", tasks), strict=True))
     for name, report in reports.items():
         if report is None:
-            began = f"release {work.settings.old_release} began it"
+            began = f"release {job.settings.old_release} began it"
             raise another_job(folder, f"{began}, and read rows of {name} differently")
     return {name: part._replace(report=reports[name]) for name, part in done.items()}
 
 
 def _report_if_same(part: Part, path: Target, options: Options, tick: Tick) -> Report | None:
     def digests(tables: Iterable[pa.Table]) -> bytes:
-        own = (one.select([name for name in one.schema.names if name in _TOKENS]) for one in tables)
-        return b"".join(digest_rows(table).tobytes() for table in own)
+        return b"".join(digest_rows(_token_columns(table)).tobytes() for table in tables)
 
     reports: list[Report] = []
     made = (pa.Table.from_batches([batch]) for batch in part.batches(tick, reports.append))
@@ -164,11 +179,15 @@ def _report_if_same(part: Part, path: Target, options: Options, tick: Tick) -> R
     return summed(reports, options) if digests(made) == digests(stored) else None
 
 
+def _token_columns(table: pa.Table) -> pa.Table:
+    return table.select([name for name in table.schema.names if name in _TOKENS])
+
+
 def _write_part(
     part: Part, path: Target, schema: pa.Schema, key: str, options: Options, tick: Tick
 ) -> _Finished:
     with path.create() as file:
-        report = write_packs(file, schema, [part], partial(summed, options=options), tick)
+        report = writing.write_packs(file, schema, [part], partial(summed, options=options), tick)
         return _Finished(PartRecord.of(path.name, file, report.packs), key, report)
 
 
@@ -186,7 +205,7 @@ def _intact_parts(folder: Target, manifest: Manifest, runner: Runner) -> dict[st
 
 
 def _is_listed(found: PartRecord, manifest: Manifest) -> bool:
-    """Or it was finished after the manifest was saved."""
+    """True if the part matches the manifest, or is not listed yet."""
     listed = manifest.parts.get(found.name, found)
     return (listed.size, listed.sha256, listed.packs) == (found.size, found.sha256, found.packs)
 

@@ -23,6 +23,7 @@ from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import Tick, Unit
 from arrowpack.jobs.pack.parts import Part
 from arrowpack.jobs.reading.corpus import Corpus, ReadOptions, Shard
+from arrowpack.jobs.reading.ledger import Tally
 from arrowpack.jobs.reading.lengths import measure
 from arrowpack.jobs.reading.reader import Reader
 from arrowpack.jobs.reading.scan import scan
@@ -47,9 +48,9 @@ class GlobalPlan:
         self._options = options = settings.options
         self._column, self._scratch, self._runner = corpus.roles(options).column, scratch, runner
         self._shards = shards_of(corpus, settings.shard_size, options, runner)
-        self._tokenising = summed([], options)
+        self._tallies: list[Tally] = []
         if settings.text is not None:
-            self._shards, self._tokenising = _tokenise_to_disk(
+            self._shards, self._tallies = _tokenise_to_disk(
                 self._shards, corpus.schema, options, scratch, runner
             )
         self._lengths, groups, self._budgets, self._firsts, wide = measure(
@@ -108,7 +109,9 @@ class GlobalPlan:
 
     def total(self, reports: Sequence[Report]) -> Report:
         written = summed(reports, self._options)
-        report = replace(self._tokenising + self._cutting, packs=written.packs)
+        report = replace(self._cutting, packs=written.packs)
+        for tally in self._tallies:
+            report = tally.applied_to(report)
         if LEFT_OUT_PACKS in written.notes:
             return replace(
                 report,
@@ -143,7 +146,7 @@ class _ShardSpill:
         reports: list[Report] = []
         reader = Reader(self.shard, self.column, tick)
         segments = spill(path, self._sorted_pieces(reader, reports.append), edges, wanted)
-        return segments, reader.ledger.applied_to(summed(reports, self.options))
+        return segments, reader.ledger.tally().applied_to(summed(reports, self.options))
 
     def _sorted_pieces(
         self, reader: Reader, on_report: OnReport
@@ -187,37 +190,37 @@ class _SpilledPart:
         numbers = table.column(last).to_numpy().astype(np.int64)
         sequences = Sequences(table.remove_column(last), self.options)
         planned = PackPlan(sequences.whole(), order, self.offsets)
-        plan, change = without_untrained_packs(sequences, planned)
+        plan, left_out = without_untrained_packs(sequences, planned)
         for batch in Assembly(sequences, plan, numbers).batches():
             share = self.size * len(batch) / len(plan)
             tick(share, round(share))
             yield batch
         kept = count_cuts(sequences.lengths, plan.pieces, self.options, sequences.budgets)
         kept = replace(kept, sequences=0, packs=len(planned))  # its rows are pieces
-        on_report(replace(kept, tokens_trained=count_trained(sequences, plan.pieces)) + change)
+        kept = replace(kept, tokens_trained=count_trained(sequences, plan.pieces))
+        on_report(left_out.applied_to(kept))
 
 
 def _tokenise_to_disk(
     shards: Sequence[Shard], schema: pa.Schema, options: Options, scratch: Target, runner: Runner
-) -> tuple[list[Shard], Report]:
+) -> tuple[list[Shard], list[Tally]]:
     paths = [scratch.child(f"tokens-{number}.arrows") for number in range(len(shards))]
     tasks = [
         Task(partial(_write_tokens, shard, schema, options, path), shard.size)
         for shard, path in zip(shards, paths, strict=True)
     ]
-    report = summed(runner.run("Tokenising", tasks), options)
+    tallies = runner.run("Tokenising", tasks)
     files = [file for path in paths for file in path.files()]
-    return [
-        Shard.of([Unit(file, file.size // 8 + 1)], ReadOptions(schema)) for file in files
-    ], report
+    units = [Unit(file, file.size // 8 + 1) for file in files]
+    return [Shard.of([unit], ReadOptions(schema)) for unit in units], tallies
 
 
 def _write_tokens(
     shard: Shard, schema: pa.Schema, options: Options, path: Target, tick: Tick
-) -> Report:
+) -> Tally:
     reader = Reader(shard, "input_ids", tick)
     with table_writer(path, schema) as writer:
         # `scan` checks the rows here, where an error can still name the source file.
         for window in scan(reader, options):
             writer.write_table(window.table)
-    return reader.ledger.applied_to(summed([], options))
+    return reader.ledger.tally()

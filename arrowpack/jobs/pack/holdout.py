@@ -18,12 +18,14 @@ from arrowpack.columns.digest import combined, digest_rows, folded
 from arrowpack.columns.sequences import Sequences
 from arrowpack.errors import counting_rows_from
 from arrowpack.formats.base import Batch, Batches, reading
+from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stage import Stage
 from arrowpack.jobs.spill import table_writer
 from arrowpack.notes import PADDING
 from arrowpack.options import Options
 from arrowpack.planning.pieces import Pieces
+from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import Ints
 from arrowpack.windows import SMALL_WINDOW, windows
@@ -49,7 +51,7 @@ class Holdout(Stage):
                 others += int((~_is_packed(Sequences(table, self.options))).sum())
                 yield Batch(table, 0)
             ledger.clear_counts()
-            ledger.leave_out(others)
+            ledger.placeholders += others
             return
         with ExitStack() as stack:
             writer = None
@@ -59,7 +61,7 @@ class Holdout(Stage):
                     schema = sequences.roles.pieces
                     writer = writer or stack.enter_context(table_writer(saved, schema))
                     writer.write_table(_only(sequences, held))
-                ledger.leave_out(int((_is_packed(sequences) & held).sum()))
+                ledger.placeholders += int((_is_packed(sequences) & held).sum())
                 yield Batch(_only(sequences, ~held), 0)
 
     def _windows(
@@ -86,6 +88,15 @@ class Holdout(Stage):
         if not {self.column, *dict(self.options.budgets)} <= set(names):
             return None
         return replace(self, options=self.options.for_lengths(self.column, list(names)))
+
+
+def choose_split(corpus: Corpus, settings: Settings, saved: Target | None = None) -> Corpus:
+    """The rows of the split that `settings` name, if they name one."""
+    if settings.holdout is None:
+        return corpus
+    is_validation = settings.split == SPLITS[1]
+    column = corpus.roles(settings.options).column
+    return corpus.then(Holdout(settings.holdout, is_validation, settings.options, column, saved))
 
 
 def is_held_out(

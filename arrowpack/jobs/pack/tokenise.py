@@ -10,12 +10,15 @@ import pyarrow as pa
 
 from arrowpack.columns.index import as_arrow, as_numpy, lengths_of, list_array
 from arrowpack.columns.sequences import Sequences
-from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_from
+from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_from, naming
 from arrowpack.formats.base import Batch, Batches
+from arrowpack.jobs.pack.transform import CUTS_ONLY_TEXT
+from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stage import Stage
 from arrowpack.notes import note
 from arrowpack.options import Options
+from arrowpack.storage.settings import Settings
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.rows.base import RowFormat
 from arrowpack.text.rows.plain import PlainText
@@ -71,6 +74,15 @@ class Tokenise(Stage):
             sequences_with_special_tokens=notes.pop(SPECIAL, 0),
             notes=notes,
         )
+
+
+def tokenised(rows: Corpus, encoder: Encoder, settings: Settings | None = None) -> Corpus:
+    """Without `settings`, no row is too long."""
+    stage = Tokenise(encoder)
+    if settings is not None:
+        stage = Tokenise(encoder, settings.options, CUTS_ONLY_TEXT in (settings.text or ()))
+    with naming(rows.files[0].name):
+        return rows.then(stage, encoder.schema(rows.schema))
 
 
 def _long_rows(found: Tokenised, options: Options) -> list[RowError]:

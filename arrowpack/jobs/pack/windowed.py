@@ -73,4 +73,4 @@ class _ShardPart:
             ):
                 tick(0, 0)
                 yield batch
-        on_report(tables.ledger.applied_to(summed(reports, self.options)))
+        on_report(tables.ledger.tally().applied_to(summed(reports, self.options)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,24 @@ from arrowpack.report import BadRow, Report
 from arrowpack.util.arrays import Ints
 
 _NOTHING = Report(seq_length=1)
+
+
+class Tally(NamedTuple):
+    """What the stages before packing have counted."""
+
+    counts: Report
+    placeholders: int
+    """Empty sequences that stand for a bad row or for a row of another split."""
+
+    def applied_to(self, report: Report) -> Report:
+        """The report of packing the same rows, with these counts and without the placeholders."""
+        total = report + replace(self.counts, seq_length=report.seq_length)
+        return replace(
+            total,
+            sequences=total.sequences - self.placeholders,
+            sequences_empty=total.sequences_empty - self.placeholders,
+            lower_bound=report.lower_bound,
+        )
 
 
 @dataclass
@@ -28,6 +46,8 @@ class Ledger:
     max_bad_rows: int
     added: list[int] = field(default_factory=list)
     """The sequences beyond `sequences_per_row` of their row, in ascending order."""
+    placeholders: int = 0
+    """The sequences that a stage has emptied, besides those of bad rows."""
     _starts: list[int] = field(default_factory=list)
     _files: list[tuple[File, int]] = field(default_factory=list)
     _errors: list[RowError] = field(default_factory=list)
@@ -68,22 +88,16 @@ class Ledger:
         """Add to fields of the shard's report."""
         self._counts += Report(seq_length=1, **counts)
 
-    def leave_out(self, sequences: int) -> None:
-        """Don't count this many of the sequences that packing sees as empty."""
-        self.count(sequences=-sequences, sequences_empty=-sequences)
-
     def clear_counts(self) -> None:
-        self._errors, self._counts = [], _NOTHING
+        self._errors = []
+        self._counts = _NOTHING
+        self.placeholders = 0
 
-    def applied_to(self, report: Report) -> Report:
+    def tally(self) -> Tally:
         found = map(self._in_file, sorted(self._errors, key=lambda error: error.row))
         bad_rows = [BadRow(file.name, error.row, str(error)) for file, error in found]
         skipped = len(bad_rows) * self.sequences_per_row
-        own = self._counts + Report(
-            seq_length=1, sequences=-skipped, sequences_empty=-skipped, bad_rows=bad_rows
-        )
-        total = report + replace(own, seq_length=report.seq_length)
-        return replace(total, lower_bound=report.lower_bound)
+        return Tally(replace(self._counts, bad_rows=bad_rows), self.placeholders + skipped)
 
 
 def over_limit(limit: int) -> tuple[str | Arg, ...]:

@@ -16,7 +16,9 @@ import numpy as np
 from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import File
-from arrowpack.jobs.pack.stages import Reading, choose_split, tokenised
+from arrowpack.jobs.inputs import Inputs
+from arrowpack.jobs.pack.holdout import choose_split
+from arrowpack.jobs.pack.tokenise import tokenised
 from arrowpack.jobs.pack.transform import stored_options, stored_tokenizer
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.shards import shards_of
@@ -71,14 +73,18 @@ def verify(
     skipped = outputs[0].report.rows_skipped
     for one in outputs:
         files = find_files(parse_sources(source), one.settings.text is not None)
-        corpus = _source_of(one, Reading(files, one.settings, runner, skipped), tokenizer, given)
+        corpus = _source_of(one, Inputs(files, skipped), runner, tokenizer, given)
         for name, value in vars(_verify(corpus, one, runner)).items():
             setattr(total, name, getattr(total, name) + value)
     return total
 
 
 def _source_of(
-    packed: PackedOutput, reading: Reading, tokenizer: str | None, given: Mapping[str, Any]
+    packed: PackedOutput,
+    inputs: Inputs,
+    runner: Runner,
+    tokenizer: str | None,
+    given: Mapping[str, Any],
 ) -> Corpus:
     settings = packed.settings
     if isinstance(settings.transform, str):
@@ -87,10 +93,10 @@ def _source_of(
             "content. To verify it, prepare it again."
         )
     if settings.text is None:
-        return choose_split(reading.tokens(), settings)
+        return choose_split(inputs.tokens(settings, runner), settings)
     text = stored_options(settings, **given)
     loaded = stored_tokenizer(settings, tokenizer, given.get("revision"), text.trust_remote_code)
-    rows, encoder = reading.text(loaded, text, settings.text)
+    rows, encoder = inputs.text(settings, runner, loaded, text, settings.text)
     return choose_split(tokenised(rows, encoder, settings), settings)
 
 

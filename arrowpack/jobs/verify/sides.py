@@ -86,7 +86,7 @@ class SourceSide:
                 count += len(pieces.rows)
                 tokens_before += int(options.aligned(sequences.lengths).sum())
                 self.report += cutting_report(sequences, pieces)
-            self.report = reader.ledger.applied_to(self.report)
+            self.report = reader.ledger.tally().applied_to(self.report)
 
     def _facts(
         self, sequences: Sequences, pieces: Pieces, first: int, count: int

@@ -1,0 +1,112 @@
+"""`Inputs`: a job's source files, and how they become a corpus of tokens or of text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from arrowpack.columns.schema import require_column, require_unique
+from arrowpack.errors import InvalidValueError, RowError, naming
+from arrowpack.formats.base import File, reading
+from arrowpack.jobs.reading.column_names import with_column_names
+from arrowpack.jobs.reading.corpus import Corpus
+from arrowpack.jobs.reading.stage import SkipInvalid
+from arrowpack.jobs.runner import Runner
+from arrowpack.options import Options
+from arrowpack.storage.manifest import Input
+from arrowpack.storage.settings import Settings
+from arrowpack.text.encoder import Encoder
+from arrowpack.text.options import TextOptions
+from arrowpack.text.rows import FORMATS
+from arrowpack.text.rows.base import RowFormat
+from arrowpack.text.rows.reader import detect_formats, stored_formats
+from arrowpack.text.tokens.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Inputs:
+    files: list[File]
+    max_bad_rows: int = 0
+    recorded: Sequence[Input] = ()
+    """The files as a manifest lists them, from before any was read. So a later change shows."""
+
+    def tokens(self, settings: Settings, runner: Runner) -> Corpus:
+        corpus = Corpus.open(self.files, settings.columns, runner, settings.split_size)
+        corpus = self._with_limit(corpus, settings.options)
+        return corpus.then(SkipInvalid(settings.options)) if self.max_bad_rows else corpus
+
+    def text(
+        self,
+        settings: Settings,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        text: TextOptions,
+        stored: Mapping[str, Any],
+    ) -> tuple[Corpus, Encoder]:
+        """Rows of text, and their encoder. `stored` may have an earlier job's formats and date."""
+        files = with_column_names(self.files, text, settings)
+        columns = settings.columns
+
+        def formats(names: Sequence[str], *of_files: Sequence[str]) -> tuple[RowFormat, ...]:
+            if "row_format" in stored:
+                return stored_formats(stored["row_format"], text)
+            with naming(files[0].name):
+                return detect_formats(names, text, of_files)
+
+        kept = [*text.keep]
+        if columns is not None:
+            read = {name for row_format in formats(columns) for name in row_format.columns}
+            kept += (name for name in columns if name not in read)
+        kept += _named_columns(settings.options, text, files)
+        text = replace(text, keep=tuple(dict.fromkeys(kept)))
+        rows = Corpus.open(files, text.keep, runner, settings.split_size, is_text=True)
+        rows = self._with_limit(rows, settings.options)
+
+        present = [*dict.fromkeys(name for own in rows.found_columns.values() for name in own)]
+        if columns is not None:
+            present = [name for name in columns if name in present]
+        found = formats(columns) if columns else formats(present, *rows.found_columns.values())
+        encoder = Encoder.of(tokenizer, found, present, stored.get("date"))
+        for file, names in rows.found_columns.items():
+            with naming(file.name):
+                _require_readable(names, encoder)
+        return rows.reading(records=encoder.reader.columns), encoder
+
+    def _with_limit(self, corpus: Corpus, options: Options) -> Corpus:
+        has_groups = options.group_by in corpus.schema.names
+        return corpus.reading(max_bad_rows=self.max_bad_rows, has_groups=has_groups)
+
+
+def _named_columns(options: Options, text: TextOptions, files: Sequence[File]) -> list[str]:
+    """Those that `carry`, `budgets` and `group_by` name, unless a row format adds the last."""
+    names = [*options.carry, *dict(options.budgets)]
+    if options.group_by is None:
+        return names
+    adding = [kind(text) for kind in FORMATS if kind.group_by == options.group_by]
+    is_added = any(row_format.fits(_first_columns(files)) for row_format in adding)
+    return names if is_added else [*names, options.group_by]
+
+
+def _require_readable(names: Sequence[str], encoder: Encoder) -> None:
+    require_unique([name for name in names if name in encoder.reader.columns])
+    if not encoder.reader.fits(names):
+        if detect_formats(names, encoder.options)[0].name != encoder.row_format.name:
+            raise InvalidValueError(
+                f"Its rows have the columns {list(names)!s:.500}, but this job reads the format "
+                f"{encoder.row_format.name!r}. Prepare the file in a job of its own."
+            )
+        for name in encoder.row_format.required:
+            require_column(names, name, None)
+
+
+def _first_columns(files: Sequence[File]) -> list[str]:
+    """The columns of the first row."""
+    for file in files:
+        try:
+            with reading(file):
+                if (names := file.format.column_names(file)) is not None:
+                    return names
+        except RowError as error:
+            raise InvalidValueError(f"{file.name}: ", *error.parts) from None
+    raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
