@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 
 import arrowpack as ap
-from arrowpack.text import rows
-from arrowpack.text.chat.renderer import Rendered
 from tests.helpers import contents, need, read_packs
 from tests.storage.test_format import identities
 
@@ -47,7 +45,8 @@ def stop(folder, source):
     options = {name: stored.get(name) for name in ("seq_length", "shard_size", "seed", "holdout")}
     if stored["transform"] is None:
         return lambda: ap.pack_files(source, folder, row_index=stored["row_index"], **options)
-    return lambda: ap.prepare(source, folder, tokenizer=TOKENIZER, keep=stored["carry"], **options)
+    options.update(tokenizer=TOKENIZER, keep=stored["carry"])
+    return lambda **more: ap.prepare(source, folder, **options, **more)
 
 
 def test_a_job_verifies_loads_and_unpacks(job, cli, tmp_path):
@@ -61,7 +60,8 @@ def test_a_job_verifies_loads_and_unpacks(job, cli, tmp_path):
         assert read_packs(tmp_path / f"rows{number}").to_pylist() == ap.unpack(packs).to_pylist()
 
 
-def test_a_job_resumes_to_the_same_packs_and_keeps_its_finished_parts(job):
+@pytest.mark.parametrize("job", ["holdout"], indirect=True)
+def test_a_pack_job_resumes_to_the_same_packs_and_keeps_its_finished_parts(job):
     folder, source = job
     expected = [read_packs(split) for split in splits(folder)]
     resume = stop(folder, source)
@@ -112,30 +112,13 @@ def test_a_samplers_state_resumes_at_the_same_batch():
     assert list(sampler) == stored["rest"]
 
 
-@pytest.mark.parametrize("job", ["text/chat", "text/holdout"], indirect=True)
-def test_verifying_and_resuming_use_the_stored_row_format(job, cli, monkeypatch):
-    def detect(_, options):
-        return (rows.PlainText(options),)
-
+@pytest.mark.parametrize("job", ["text/text", "text/chat", "text/holdout"], indirect=True)
+def test_an_unfinished_text_job_is_refused_untouched_until_it_is_overwritten(job, cli):
     folder, source = job
-    monkeypatch.setattr("arrowpack.jobs.pack.stages.detect_formats", detect)
-    stop(folder, source)()
-    assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")
-
-
-@pytest.mark.parametrize("job", ["text/chat", "text/holdout"], indirect=True)
-def test_parts_that_are_now_read_differently_are_never_mixed_with_new_ones(job, cli, monkeypatch):
-    folder, source = job
-    monkeypatch.setattr(
-        "arrowpack.text.encoder.Encoder._text",
-        lambda _, one: Rendered(["", "".join(one)], True, True),
-    )
-    monkeypatch.setattr(
-        "arrowpack.text.chat.renderer._trained_turns", lambda chat, _: [True] * len(chat.messages)
-    )
-    assert "Release 0.2 wrote" in cli("verify", source, folder, "--tokenizer", TOKENIZER).err
     resume = stop(folder, source)
     before = list(map(contents, splits(folder)))
-    with pytest.raises(FileExistsError, match=r"release 0\.2 began it.*differently.*overwrite"):
+    with pytest.raises(FileExistsError, match=r"release 0\.2 began it.*overwrite"):
         resume()
     assert list(map(contents, splits(folder))) == before
+    resume(overwrite=True)
+    assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")

@@ -11,7 +11,9 @@ import pytest
 from datasets import Dataset
 
 import arrowpack as ap
-from tests.helpers import need, read_packs
+from arrowpack.text import rows
+from arrowpack.text.chat.renderer import Rendered
+from tests.helpers import contents, need, read_packs
 from tests.storage.test_format import identities
 from tests.storage.test_release_2 import TOKENIZER, order_of, stop
 
@@ -62,6 +64,36 @@ def test_a_job_resumes_to_the_same_packs_and_keeps_its_finished_parts(name, tmp_
     resume()
     assert read_packs(folder).equals(read_packs(STORED / name))
     assert identities(folder) > finished > set()
+
+
+@pytest.mark.filterwarnings("ignore:Truncating")
+def test_verifying_and_resuming_use_the_stored_row_format(cli, monkeypatch, tmp_path):
+    def detect(_, options):
+        return (rows.PlainText(options),)
+
+    folder, source = copy_of("chats", tmp_path)
+    monkeypatch.setattr("arrowpack.jobs.inputs.detect_formats", detect)
+    stop(folder, source)()
+    assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")
+
+
+def test_parts_that_are_now_read_differently_are_never_mixed_with_new_ones(
+    cli, monkeypatch, tmp_path
+):
+    folder, source = copy_of("chats", tmp_path)
+    monkeypatch.setattr(
+        "arrowpack.text.encoder.Encoder._text",
+        lambda _, texts: Rendered(["", "".join(texts)], True, True),
+    )
+    monkeypatch.setattr(
+        "arrowpack.text.chat.renderer._trained_turns", lambda chat, _: [True] * len(chat.messages)
+    )
+    assert "Release 0.3 wrote" in cli("verify", source, folder, "--tokenizer", TOKENIZER).err
+    resume = stop(folder, source)
+    before = contents(folder)
+    with pytest.raises(FileExistsError, match=r"release 0\.3 began it.*differently.*overwrite"):
+        resume()
+    assert contents(folder) == before
 
 
 @pytest.fixture(params=MIXES)
