@@ -12,8 +12,8 @@ from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.loading.base import Dataset
 from arrowpack.loading.columns import require_mixable
 from arrowpack.loading.groups import RowGroups
-from arrowpack.loading.mixing import quotas_of
 from arrowpack.loading.reader import DatasetEpochs
+from arrowpack.loading.shares.order import quotas_of
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.sources import Location
 from arrowpack.storage.uris import without_credentials
@@ -57,11 +57,14 @@ class PackedDataset(Dataset):
         seed = None if seed is None else integer("seed", seed, 0, (1 << 64) - 1)
         tokens = None if tokens is None else integer("tokens", tokens, 1, _MAX_TOKENS)
         sources = [RowGroups(PackedOutput.open(name)) for name in shares]
-        for packed in (one.packed for one in sources if not one.packed.report.packs):
-            raise InvalidValueError(f"{packed.source} has no packs.")
-        require_mixable([one.packed for one in sources])
-        quotas = quotas_of([one.packed.report for one in sources], list(shares.values()), tokens)
-        self._names, self._epochs = list(shares), DatasetEpochs(sources, quotas, seed)
+        outputs = [groups.packed for groups in sources]
+        for packed in outputs:
+            if not packed.report.packs:
+                raise InvalidValueError(f"{packed.source} has no packs.")
+        require_mixable(outputs)
+        quotas = quotas_of([packed.report for packed in outputs], list(shares.values()), tokens)
+        self._names = list(shares)
+        self._epochs = DatasetEpochs(sources, quotas, seed)
         self._epochs.has_default_seed = has_default_seed
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -13,8 +13,8 @@ from arrowpack.errors import Arg, InvalidValueError, Placeholder
 from arrowpack.loading.columns import common_columns, with_masks
 from arrowpack.loading.epoch import Epochs
 from arrowpack.loading.groups import Pack, RowGroup, RowGroups
-from arrowpack.loading.mixing import ShareOrder, Timeline, keep_lanes
-from arrowpack.loading.order import lane_count
+from arrowpack.loading.order import Order, lane_count
+from arrowpack.loading.shares.order import ShareOrder
 from arrowpack.storage.manifest import digest
 from arrowpack.util.arrays import Ints
 
@@ -90,13 +90,17 @@ class DatasetEpochs(Epochs):
 
 class _EpochReader:
     def __init__(self, epochs: DatasetEpochs, epoch: int) -> None:
-        self.epoch, seed = epoch, epochs.seed
-        self._sources, self._lanes, self._length = epochs.sources, epochs.lanes, epochs.length
-        self._timelines = [
-            Timeline(one, quota, self._lanes, None if seed is None else (seed, epoch, number))
-            for number, (one, quota) in enumerate(zip(self._sources, epochs.quotas, strict=True))
-        ]
-        self._schedule, self._block = ShareOrder(self._timelines), _Block(-1, [])
+        self.epoch = epoch
+        self._seed = epochs.seed
+        self._sources = epochs.sources
+        self._lanes = epochs.lanes
+        self._length = epochs.length
+        self._order = lru_cache(4 * len(self._sources))(self._new_order)
+        self._shares = None
+        is_one_pass = epochs.quotas == [self._sources[0].packed.report.packs]
+        if not is_one_pass:
+            self._shares = ShareOrder(self._sources, epochs.quotas, self._lanes, self._order)
+        self._block = _Block(-1, [])
         self._held: dict[tuple[int, int], _Held] = {}
         self._decoded: WeakValueDictionary[tuple[int, int], RowGroup] = WeakValueDictionary()
 
@@ -111,20 +115,26 @@ class _EpochReader:
             # Lanes that meet in a row group share it.
             packs = self._decoded.get((source, group)) or self._sources[source].read(group)
             self._decoded[source, group] = packs
-            held = _Held((pass_, group), packs, self._timelines[source].order(pass_).rows(group))
+            held = _Held((pass_, group), packs, self._order(source, pass_).rows(group))
             self._held[source, lane] = held
         return held.packs[held.rows[position]]
 
+    def _new_order(self, source: int, pass_: int) -> Order:
+        groups = self._sources[source]
+        seed = None if self._seed is None else (self._seed, self.epoch, source, pass_)
+        return Order(groups.rows, groups.fills, self._lanes, seed)
+
     def _locate(self, number: int) -> _Block:
         start = number * _BLOCK
-        sources, counts = self._schedule.between(start, min(start + _BLOCK, self._length))
-        packs = np.array([one.packs for one in self._timelines])
-        passes, own_indices = np.divmod(counts, packs[sources])
-        places = np.empty((len(sources), 5), np.int64)
-        places[:, 0], places[:, 1] = sources, passes
+        stop = min(start + _BLOCK, self._length)
+        if self._shares is None:
+            indices = np.arange(start, stop)
+            sources = passes = np.zeros_like(indices)
+        else:
+            sources, passes, indices = self._shares.locate(start, stop)
+        places = np.empty((len(indices), 5), np.int64)
+        places[:, :3] = np.stack([sources, passes, indices % self._lanes], axis=1)
         for source, pass_ in set(zip(sources.tolist(), passes.tolist(), strict=True)):
             ours = np.flatnonzero((sources == source) & (passes == pass_))
-            own = keep_lanes(start + ours, own_indices[ours], self._lanes)
-            located = self._timelines[source].order(pass_).locate(own)
-            places[ours, 2:] = np.stack([own % self._lanes, *located], axis=1)
+            places[ours, 3:] = np.stack(self._order(source, pass_).locate(indices[ours]), axis=1)
         return _Block(number, places.tolist())

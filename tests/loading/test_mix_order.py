@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections import Counter
-from itertools import pairwise
+from fractions import Fraction
+from itertools import groupby, pairwise
 
 import numpy as np
 import pytest
@@ -11,7 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import arrowpack as ap
+from arrowpack.loading.mix.schedule import Schedule
+from arrowpack.loading.mix.source import MixSource
+from arrowpack.storage.packed import PackedOutput
 from tests.helpers import ROOT
+from tests.loading.naive_mix import naive_order
 
 MANIFEST = json.loads((ROOT / "tests/storage/format-1/folder/_arrowpack.json").read_text())
 
@@ -80,6 +85,29 @@ def test_no_pack_comes_twice_before_its_source_is_used_up(source, sizes, stages,
     past = [*stages[:kept], (data.draw(st.integers(1, stages[kept][0])), stages[kept][1])]
     other = ap.Mix({"new": source(7), **sources}, [*past, (9, {"new": 1, "a": 1})], lanes=lanes)
     assert order(other)[:-9] == found[: len(other) - 9]
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    st.lists(st.integers(1, 400), min_size=3, max_size=3),
+    STAGES,
+    st.sampled_from([1, 5, 8, 24]),
+    st.integers(0, 3),
+)
+def test_the_schedule_equals_its_naive_definition(source, sizes, stages, lanes, seed):
+    sources = {
+        name: MixSource(name, [PackedOutput.open(source(size, fill=fill))], seed)
+        for name, size, fill in zip("abc", sizes, (2048, 1500, 700), strict=True)
+    }
+
+    def shares_of(stage):
+        total = sum(stage[1].values())
+        return {sources[name]: Fraction(share, total) for name, share in sorted(stage[1].items())}
+
+    joined = [(sum(packs for packs, _ in same), own) for own, same in groupby(stages, shares_of)]
+    schedule = Schedule([(stage[0], shares_of(stage)) for stage in stages], lanes, seed)
+    for index, (own, pass_, position) in enumerate(naive_order(joined, lanes, seed)):
+        assert schedule.locate(index)[1:] == (own, *own.pack_at(pass_, position))
 
 
 def test_equal_shares_are_one_stage_however_they_are_written(source):

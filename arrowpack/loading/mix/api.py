@@ -35,7 +35,9 @@ from arrowpack.util.threads import map_in_order
 
 VERSION = 1
 """Of the order. A loader's state has it."""
-DEFAULT_LANES, _MAX_LANES, _MAX_PACKS = 192, 1 << 16, 1 << 48
+DEFAULT_LANES = 192
+_MAX_LANES = 1 << 16
+_MAX_PACKS = 1 << 48
 
 
 class Origin(NamedTuple):
@@ -73,10 +75,8 @@ class Mix(Dataset):
     ) -> None:
         if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
             raise InvalidTypeError("The sources must be a dict from names to packed folders.")
-        seed, lanes = (
-            integer("seed", seed, 0, (1 << 64) - 1),
-            integer("lanes", lanes, 1, _MAX_LANES),
-        )
+        seed = integer("seed", seed, 0, (1 << 64) - 1)
+        lanes = integer("lanes", lanes, 1, _MAX_LANES)
         wanted = None if columns is None else column_names("columns", columns)
         parsed = [_stage(number, stage, sources) for number, stage in enumerate(stages)]
         if not (parsed := [(packs, shares) for packs, shares in parsed if packs]):
@@ -91,8 +91,8 @@ class Mix(Dataset):
     @property
     def passes(self) -> dict[str, float]:
         """How many times each source is read in all stages."""
-        drawn = self._epochs.schedule.drawn_before(len(self))
-        passes = {source.name: count / source.packs for source, count in drawn.items()}
+        counts = self._epochs.schedule.counts_before(len(self))
+        passes = {source.name: count / source.packs for source, count in counts.items()}
         return {name: passes.get(name, 0.0) for name in self._names}
 
     def origin(self, index: int) -> Origin:
@@ -150,9 +150,9 @@ class _MixEpochs(Epochs):
         self._readers: dict[int, MixReader] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: one for name, one in vars(self).items() if name != "schedule"} | {
-            "_readers": {}
-        }
+        state = {**vars(self), "_readers": {}}
+        state.pop("schedule", None)
+        return state
 
     @cached_property
     def schedule(self) -> Schedule:

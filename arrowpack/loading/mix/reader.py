@@ -13,13 +13,16 @@ from weakref import WeakValueDictionary
 
 from arrowpack.formats.base import reading
 from arrowpack.loading.groups import Pack, RowGroup, decoded_columns
-from arrowpack.loading.mix.schedule import Block, Schedule
+from arrowpack.loading.mix.block import Block
+from arrowpack.loading.mix.schedule import Schedule
 from arrowpack.loading.mix.source import MixSource
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.reader import Footers, PackReader, changed
 
-_SLAB_TOKENS, _MAX_SLAB_TOKENS = 1 << 17, 1 << 19
-_DOWNLOADS, _PARSED_FOOTER_BYTES = 8, 6 << 20
+_SLAB_TOKENS = 1 << 17
+_MAX_SLAB_TOKENS = 1 << 19
+_DOWNLOADS = 8
+_PARSED_FOOTER_BYTES = 6 << 20
 
 
 class _Slab:
@@ -63,10 +66,8 @@ class _Part:
         return range(start, min(start + size, stop))
 
     def read(self, rows: range, columns: list[str]) -> list[Pack]:
-        group, names = (
-            bisect_right(self._starts, rows.start) - 1,
-            [one for one in columns if one in self._stored],
-        )
+        group = bisect_right(self._starts, rows.start) - 1
+        names = [name for name in columns if name in self._stored]
         table = self._reader.row_group(0, group, decoded_columns(self._stored) & {*names})
         packs = RowGroup(table, names, self._options.position_start)
         return [packs[row - self._starts[group]] for row in rows]

@@ -19,7 +19,9 @@ from arrowpack.loading.mix.keys import permutation, random_below, stride
 from arrowpack.storage.manifest import digest
 from arrowpack.storage.packed import PackedOutput
 
-_CHUNK_TOKENS, _CHUNK_BYTES, _MAX_CHUNK = 1 << 15, 1 << 18, 64
+_CHUNK_TOKENS = 1 << 15
+_CHUNK_BYTES = 1 << 18
+_MAX_CHUNK = 64
 _CHUNKS_PER_RUN = 32
 
 
@@ -44,11 +46,9 @@ class MixSource:
 
     def pack_at(self, pass_: int, position: int) -> tuple[int, int]:
         """The number of the pack at this position of a pass, and of the first one in its chunk."""
-        key, runs, within = (
-            (self._seed, self.name, pass_),
-            self.packs // self.run,
-            position % self.chunk,
-        )
+        key = (self._seed, self.name, pass_)
+        runs = self.packs // self.run
+        within = position % self.chunk
         offset, step = _start_and_stride(key, self.packs, runs)
         run, first = divmod(position - within, self.run)
         first += offset + (run * step % runs if run < runs else run) * self.run

@@ -1,18 +1,18 @@
-"""Which source each index of a mix comes from."""
+"""Which source each index comes from, and which of its packs."""
 
 from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import lru_cache
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from arrowpack.loading.groups import RowGroups
-from arrowpack.loading.order import Order, Seed, lane_places
+from arrowpack.loading.order import Order, lane_places
 from arrowpack.report import Report
 from arrowpack.util.arrays import Ints, ranges
 
@@ -29,15 +29,14 @@ def quotas_of(reports: Sequence[Report], shares: Sequence[float], tokens: int | 
     ]
 
 
-class Timeline:
+class _Timeline:
     """The packs that one source gives in an epoch, pass after pass."""
 
-    def __init__(self, groups: RowGroups, quota: int, lanes: int, seed: Seed) -> None:
-        self.quota, self.packs = quota, groups.packed.report.packs
+    def __init__(self, groups: RowGroups, quota: int, order: Callable[[int], Order]) -> None:
+        self.quota = quota
+        self.packs = groups.packed.report.packs
+        self.order = order
         self._tokens_per_pass = int(groups.rows @ groups.fills)
-        self.order = lru_cache(4)(
-            lambda pass_: Order(groups.rows, groups.fills, lanes, seed and (*seed, pass_))
-        )
         self._tokens = self._tokens_before(quota)
 
     def times(self, start: int, stop: int) -> NDArray[np.float64]:
@@ -58,11 +57,32 @@ class Timeline:
 class ShareOrder:
     """The packs of all sources, merged by their times. So each keeps its share of the tokens."""
 
-    def __init__(self, timelines: Sequence[Timeline]) -> None:
-        self._timelines = timelines
-        self._last = (0,) * len(timelines)
+    def __init__(
+        self,
+        sources: Sequence[RowGroups],
+        quotas: Sequence[int],
+        lanes: int,
+        order: Callable[[int, int], Order],
+    ) -> None:
+        """`order` gives that of a source in a pass."""
+        self._timelines = [
+            _Timeline(groups, quotas[number], partial(order, number))
+            for number, groups in enumerate(sources)
+        ]
+        self._lanes = lanes
+        self._last = (0,) * len(sources)
 
-    def between(self, start: int, stop: int) -> tuple[Ints, Ints]:
+    def locate(self, start: int, stop: int) -> tuple[Ints, Ints, Ints]:
+        """For each of these indices: its source, the pass, and its index in that pass's order."""
+        sources, counts = self._between(start, stop)
+        packs = np.array([timeline.packs for timeline in self._timelines])
+        passes, own_indices = np.divmod(counts, packs[sources])
+        for source, pass_ in set(zip(sources.tolist(), passes.tolist(), strict=True)):
+            ours = np.flatnonzero((sources == source) & (passes == pass_))
+            own_indices[ours] = _keep_lanes(start + ours, own_indices[ours], self._lanes)
+        return sources, passes, own_indices
+
+    def _between(self, start: int, stop: int) -> tuple[Ints, Ints]:
         """The source of each of these indices, and how many earlier indices have that source."""
         firsts, ends = np.array([self._counts(start), self._counts(stop)])
         found = zip(self._timelines, firsts.tolist(), ends.tolist(), strict=True)
@@ -93,7 +113,7 @@ class ShareOrder:
         return counts
 
 
-def keep_lanes(indices: Ints, own_indices: Ints, lanes: int) -> Ints:
+def _keep_lanes(indices: Ints, own_indices: Ints, lanes: int) -> Ints:
     """A source's own indices, in an order that gives each rank the same few lanes.
 
     Otherwise the gaps that other sources leave would make every rank read every lane.
