@@ -7,7 +7,7 @@ import re
 import pytest
 
 import arrowpack as ap
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 
 # From the bottom up. A module imports from its own part, and from those before it.
 PARTS = [
@@ -67,6 +67,11 @@ def test_no_modules_import_each_other():
         for name, path in modules.items()
     }
     graphlib.TopologicalSorter(imported).prepare()
+
+
+@pytest.mark.parametrize("module", ["text.encoder", "text.rows.reader", "text.chat.renderer"])
+def test_a_worker_can_import_a_module_before_the_public_names(module):
+    assert python("-c", f"import arrowpack.{module}").returncode == 0
 
 
 def test_batching_knows_no_model_and_no_trainer():

@@ -11,15 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.errors import Arg, BadRowError, InvalidValueError, RowError
+from arrowpack.notes import SWITCHED_OFF
 from arrowpack.text.cache import cache_for
 from arrowpack.text.chat.messages import Chat, too_deep
 from arrowpack.text.chat.renderer import Rendered, length_without_end, sources_of, today
 from arrowpack.text.chat.template import variables_of
 from arrowpack.text.frame import Frame
 from arrowpack.text.options import TextOptions
-from arrowpack.text.rows.base import Completion, Document, Record, RowFormat, Sample
-from arrowpack.text.rows.reader import RowReader
-from arrowpack.text.tokenised import ENDED, SPECIAL, Tokenised, bad_row
+from arrowpack.text.rows.base import Completion, Document, Record, RowFormat
+from arrowpack.text.rows.reader import ReadRow, RowReader
+from arrowpack.text.tokenised import RowFacts, Tokenised, bad_row
 from arrowpack.text.tokens.documents import Ids, ids_in_sections
 from arrowpack.text.tokens.engines import Encoded
 from arrowpack.text.tokens.masks import Mask
@@ -36,7 +37,7 @@ class _Rows:
     """A batch on its way to tokens. The first two fields have an entry for each row."""
 
     texts: list[list[Rendered]]
-    noted: list[list[str]]
+    facts: list[RowFacts]
     errors: dict[int, RowError] = field(default_factory=dict)
     documents: dict[int, dict[str, pa.Array]] = field(default_factory=dict)
     """The token columns of each long text. It has an empty entry in `texts`."""
@@ -128,7 +129,7 @@ class Encoder:
         table = pa.Table.from_arrays([*columns, *kept.columns], schema=self.schema(kept.schema))
 
         errors = [rows.errors[row] for row in sorted(rows.errors)]
-        found = Tokenised(table, self.row_format, sources, rows.noted, errors)
+        found = Tokenised(table, self.row_format, sources, rows.facts, errors)
         special = self._special_tokens(texts, encoded, starts)
         by_row = {int(sources[number]): token for number, token in special.items()}
         if self.options.special_tokens is None:
@@ -136,47 +137,66 @@ class Encoder:
                 [bad_row(row, *_unclear(token).parts) for row, token in by_row.items()]
             )
         for row in by_row:
-            rows.noted[row].append(SPECIAL)
+            rows.facts[row] = rows.facts[row]._replace(has_special=True)
         for row, own in rows.documents.items():
             found = found.with_sequence(row, own)
         return found
 
     def _rendered(self, records: Sequence[Record | None]) -> _Rows:
-        rows = _Rows([], [[] for _ in records])
-        by_row: list[list[Sample]] = [[] for _ in records]
+        rows = _Rows([], [])
+        read = [ReadRow()] * len(records)
         for row, record in enumerate(records):
             try:
-                by_row[row] = [] if record is None else self.reader.samples(record, rows.noted[row])
+                if record is not None:
+                    read[row] = self.reader.read(record)
             except (BadRowError, RecursionError) as error:
                 rows.fail(row, error)
 
         options = self.options
-        chats = [sample for samples in by_row for sample in samples if type(sample) is Chat]
+        chats = [sample for own in read for sample in own.samples if type(sample) is Chat]
         if chats:
             cache = cache_for(self.tokenizer)
             renderer = cache.renderer(options.chat_template, self.date or _ANY_DATE)
             renders = dict(zip(map(id, chats), renderer.renders(chats, options), strict=True))
         empty = [_EMPTY] * self.row_format.sequences_per_row
-        for row, samples in enumerate(by_row):
-            noted = rows.noted[row]
+        for row, (samples, row_format, is_switched_off) in enumerate(read):
             texts: list[Rendered] = []
+            notes = [SWITCHED_OFF] if is_switched_off else []
+            got_eos = has_special = False
             try:
                 for sample in samples:
                     if isinstance(sample, Chat):
-                        texts += renderer.texts(sample, renders[id(sample)], options, noted)
+                        own_texts, own_notes = renderer.texts(sample, renders[id(sample)], options)
+                        texts += own_texts
+                        notes += own_notes
                     elif isinstance(sample, Document):
-                        sections = self._sections(sample.text, noted)
-                        mask = self.row_format.mask
-                        rows.documents[row] = self._frame.document_columns(sections, mask)
+                        rows.documents[row], has_special = self._document(sample.text)
+                        got_eos = True
                     else:
                         texts.append(self._text(sample))
-                        if texts[-1].needs_end:
-                            noted.append(ENDED)
+                        got_eos |= texts[-1].needs_end
             except (BadRowError, RecursionError) as error:
                 rows.fail(row, error)
                 texts = []
             rows.texts.append(texts if len(texts) >= len(empty) else empty)
+            rows.facts.append(RowFacts(row_format, got_eos, has_special, notes))
         return rows
+
+    def _document(self, text: LongText) -> tuple[dict[str, pa.Array], bool]:
+        """The token columns of a long plain text, and whether a string became a special token."""
+        has_special = False
+
+        def sections() -> Iterator[Ids]:
+            nonlocal has_special
+            for ids in self._sections(text):
+                special = ids[self._frame.special_places(ids)]
+                if len(special) and self.options.special_tokens is None:
+                    raise _unclear(self.tokenizer.auto.convert_ids_to_tokens(int(special[0])))
+                has_special |= len(special) > 0
+                yield ids
+
+        columns = self._frame.document_columns(sections(), self.row_format.mask)
+        return columns, has_special and self.options.special_tokens == "control"
 
     def _empty_broken_rows(self, rows: _Rows) -> None:
         for row, texts in enumerate(rows.texts):
@@ -195,7 +215,7 @@ class Encoder:
             parts[1] = parts[1][:length]
         return Rendered(parts, True, True)
 
-    def _sections(self, text: LongText, noted: list[str]) -> Iterator[Ids]:
+    def _sections(self, text: LongText) -> Iterator[Ids]:
         """The ids of a long plain text, without its frame."""
         engine = cache_for(self.tokenizer).masker(self.options.engine).engine
         as_text = self.options.special_tokens == "text"
@@ -208,13 +228,7 @@ class Encoder:
         for number, ids in enumerate(ids_in_sections(chunks, encode)):
             if number == 0:
                 ids = ids[self._frame.body_starts(Encoded(ids, np.array([0, len(ids)])))[0] :]
-            special = ids[self._frame.special_places(ids)]
-            if len(special) and self.options.special_tokens is None:
-                raise _unclear(self.tokenizer.auto.convert_ids_to_tokens(int(special[0])))
-            if len(special) and not as_text and SPECIAL not in noted:
-                noted.append(SPECIAL)
             yield ids
-        noted.append(ENDED)
 
     def _tokens(self, texts: Sequence[Rendered]) -> tuple[Encoded, Mask | None]:
         """The ids and the mask. The special tokens that a template wrote stay special."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +13,16 @@ from arrowpack.errors import Arg, RowError
 from arrowpack.text.rows.base import RowFormat
 from arrowpack.util.arrays import Ints
 
-SPECIAL, ENDED = "special tokens", "ended"
-"""Notes that count rows with a special token in their text, and texts that got an end token."""
+
+class RowFacts(NamedTuple):
+    """What the report counts of one row."""
+
+    row_format: str | None = None
+    got_eos: bool = False
+    has_special: bool = False
+    """Whether a string in its text became a special token."""
+    notes: Sequence[str] = ()
+    """Keys of `Report.notes`."""
 
 
 def bad_row(row: int, *cause: str | Arg) -> RowError:
@@ -28,17 +35,14 @@ class Tokenised:
     row_format: RowFormat
     rows: Ints
     """For each sequence, the row that it is from."""
-    noted: Sequence[Sequence[str]]
-    """The notes of each row."""
+    facts: Sequence[RowFacts]
     errors: Sequence[RowError] = ()
     """Of the bad rows, in order. Their sequences are empty."""
 
     @property
-    def notes(self) -> Counter[str]:
-        noted = list(self.noted)
-        for error in self.errors:
-            noted[error.row] = ()
-        return Counter(chain.from_iterable(noted))
+    def good_rows(self) -> list[RowFacts]:
+        bad = {error.row for error in self.errors}
+        return [facts for row, facts in enumerate(self.facts) if row not in bad]
 
     def with_errors(self, errors: Sequence[RowError]) -> Tokenised:
         """Make more rows bad. Each keeps the usual number of sequences, which are null."""

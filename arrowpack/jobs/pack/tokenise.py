@@ -16,14 +16,12 @@ from arrowpack.jobs.pack.transform import CUTS_ONLY_TEXT
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stage import Stage
-from arrowpack.notes import note
 from arrowpack.options import Options
 from arrowpack.storage.settings import Settings
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.rows.base import RowFormat
 from arrowpack.text.rows.plain import PlainText
-from arrowpack.text.rows.reader import FORMAT
-from arrowpack.text.tokenised import ENDED, SPECIAL, Tokenised
+from arrowpack.text.tokenised import RowFacts, Tokenised
 from arrowpack.util.arrays import offsets_of, ranges
 
 
@@ -46,14 +44,16 @@ class Tokenise(Stage):
         return has_chats and text.reasoning != "drop" and text.train_on != "all"
 
     def apply(self, batches: Batches, ledger: Ledger) -> Batches:
-        row_format, options = self.encoder.row_format, self.options
-        first_row, first_sequence = ledger.first_row, ledger.first_sequence
+        row_format = self.encoder.row_format
+        options = self.options
+        first_row = ledger.first_row
+        first_sequence = ledger.first_sequence
         for kept, share, records, _ in batches:
             found = self.encoder.encode(records, kept, first_row)
             if options and self.cuts_only_text:
                 found = found.with_errors(_long_rows(found, options))
             ledger.skip(found.errors, first_row)
-            self._count(found.notes, ledger)
+            self._count(found.good_rows, ledger)
             if self.adds_sequences:
                 added = first_sequence + 1 + np.flatnonzero(np.diff(found.rows) == 0)
                 ledger.added += added.tolist()
@@ -65,14 +65,14 @@ class Tokenise(Stage):
             first_sequence += len(table)
             yield Batch(table, share)
 
-    def _count(self, notes: Counter[str], ledger: Ledger) -> None:
-        names = [one.name for one in self.encoder.reader.formats]
+    def _count(self, rows: list[RowFacts], ledger: Ledger) -> None:
+        formats = Counter(row.row_format for row in rows)
         ledger.count(
-            row_formats={name: notes.pop(note(FORMAT, name), 0) for name in names},
+            row_formats={own.name: formats[own.name] for own in self.encoder.reader.formats},
             columns_unread=self.encoder.reader.unread,
-            eos_token=self.encoder.eos_token if notes.pop(ENDED, 0) else None,
-            sequences_with_special_tokens=notes.pop(SPECIAL, 0),
-            notes=notes,
+            eos_token=self.encoder.eos_token if any(row.got_eos for row in rows) else None,
+            sequences_with_special_tokens=sum(row.has_special for row in rows),
+            notes=Counter(note for row in rows for note in row.notes),
         )
 
 
@@ -88,11 +88,11 @@ def tokenised(rows: Corpus, encoder: Encoder, settings: Settings | None = None) 
 def _long_rows(found: Tokenised, options: Options) -> list[RowError]:
     sizes = options.aligned(lengths_of("input_ids", found.table["input_ids"]))
     share_pack = options.group_by is not None
-    needed = np.zeros(len(found.noted), np.int64)
+    needed = np.zeros(len(found.facts), np.int64)
     (np.add if share_pack else np.maximum).at(needed, found.rows, sizes)
     errors = []
     for row in np.flatnonzero(needed > options.max_piece_length).tolist():
-        if options.overflow == "split" and note(FORMAT, PlainText.name) in found.noted[row]:
+        if options.overflow == "split" and found.facts[row].row_format == PlainText.name:
             continue
         errors.append(
             RowError(

@@ -2,6 +2,8 @@
 
 The output starts where the generation prompt ends, since that is where the model takes over. It
 ends with the last marker that the template writes whether or not another turn follows.
+
+Some templates have a quirk. Each has a named rule here, with an example in which `...` is a text.
 """
 
 from __future__ import annotations
@@ -41,8 +43,30 @@ class Header(NamedTuple):
             at = start + len(atom[0])
         rest = self.text[_significant(self.text)[self.required - 1].end() if self.required else 0 :]
         if not render.startswith(rest, at):
-            rest = os.path.commonprefix([rest[: _skip_space(rest, 0)], render[at : at + len(rest)]])  # noqa: RUF071
+            space = rest[: _skip_space(rest, 0)]
+            rest = os.path.commonprefix([space, render[at : at + len(space)]])  # noqa: RUF071
         return at + len(rest)
+
+
+class _Ending(NamedTuple):
+    """The atoms that a template writes after the text of an answer."""
+
+    calls: int
+    next_role: str | None
+    last: list[str]
+    """If the answer ends the chat."""
+    inner: list[str]
+    """If a turn follows."""
+
+    @property
+    def shared(self) -> list[str]:
+        return _shared(self.last, self.inner)
+
+    @property
+    def next_atom(self) -> str:
+        """The one after the shared atoms, where this answer stands."""
+        atoms = self.inner if self.next_role else self.last
+        return next(iter(atoms[len(self.shared) :]), "")
 
 
 class Boundaries:
@@ -56,18 +80,19 @@ class Boundaries:
         return self._header(json.dumps(context), has_tools)
 
     def _find_header(self, context: str, has_tools: bool) -> Header:
-        chat, tools = json.loads(context), PROBE_TOOLS if has_tools else None
-        render, after = self._template.try_render, [probe("user", 2)]
-        in_history = _tail(render([*chat, probe("assistant", 1), *after], tools), 0)
+        chat = json.loads(context)
+        tools = PROBE_TOOLS if has_tools else None
+        render = self._template.try_render
+        in_history = _tail(render([*chat, probe("assistant", 1), probe("user", 2)], tools), 0)
         prompt = _tail(render(chat, tools, prompt=True), 0)
-        if prompt == _tail(render(chat, tools), 0) or not _atoms(prompt):
-            prompt = in_history  # the template has no generation prompt here
+        if _has_no_generation_prompt(prompt, _tail(render(chat, tools), 0)):
+            prompt = in_history
         required = _shared(_atoms(prompt), _atoms(in_history))
         before_call = render([*chat, probe("assistant", 1, calls=1)], tools)
         if f"{OPEN}1{NUMBER_END}" in before_call:
             required = _shared(required, _atoms(_tail(before_call, 0)))
-        if required and "think" in required[-1] and not in_history.startswith(prompt):
-            required.pop()  # `<think>` is prefilled only where the text goes on as the prompt does
+        if _has_other_reasoning_tags(required, prompt, in_history):
+            required.pop()
         return Header(prompt, len(required))
 
     @cached_property
@@ -78,8 +103,9 @@ class Boundaries:
         closing = _atoms(_tail(self._template.try_render(user), 0))
         atoms = _significant(header.text)
         skipped = len(_shared(closing, _atoms(header.text)))
-        if skipped == len(atoms) and (stop := self.stop(0, "user")) in closing:
-            skipped = closing.index(stop) + 1  # the template always adds the generation prompt
+        always_has_prompt = skipped == len(atoms)  # as in `_stop_before_forced_prompt`
+        if always_has_prompt and (stop := self.stop(0, "user")) in closing:
+            skipped = closing.index(stop) + 1
         start = atoms[skipped].start() if skipped < len(atoms) else len(header.text)
         return Header(header.text[start:], max(header.required - skipped, 0))
 
@@ -92,26 +118,89 @@ class Boundaries:
         """The last marker of an assistant turn with this many tool calls, up to two."""
         last = self._after_turn(calls, None)
         inner = self._after_turn(calls, next_role or ("tool" if calls else "user")) or last
-        shared = _shared(last, inner)
-        following = (inner if next_role else last)[len(shared) :]
+        ending = _Ending(calls, next_role, last, inner)
+        usual = ending.shared[-1] if ending.shared else None
         if not self.closes_turns:
-            # The model stops by writing the marker of the next role, as GLM does.
-            if following and next_role != "assistant" and re.fullmatch(TAG, following[0]):
-                return following[0]
-        elif next_role == "assistant" and not calls and self.stop(0, "user") in inner:
-            return self.stop(0, "user")
-        elif len(last) > len(shared):
-            if len(shared) > 1 and last[len(shared)].isalpha():
-                return shared[-2]  # the last one starts a header, and a role name follows it
-            ends_here = bool(shared) and (not calls or shared[-1] == self.stop(0, None))
-            if not ends_here and following and (not next_role or re.fullmatch(TAG, following[0])):
-                return following[0]  # the last turn has a marker of its own
-        return shared[-1] if shared else None
+            return _stop_is_next_role(ending) or usual
+        return (
+            self._stop_between_answers(ending)
+            or _stop_before_forced_prompt(ending)
+            or self._stop_differs_at_end(ending)
+            or usual
+        )
+
+    def _stop_between_answers(self, ending: _Ending) -> str | None:
+        """The header of a second answer is no part of the first. Llama 3.1:
+
+        last turn:         ...<|eot_id|><|start_header_id|>assistant<|end_header_id|>
+        before an answer:  ...<|eot_id|><|start_header_id|>assistant<|end_header_id|>
+        """
+        if ending.next_role != "assistant" or ending.calls:
+            return None
+        stop = self.stop(0, "user")
+        return stop if stop in ending.inner else None
+
+    def _stop_differs_at_end(self, ending: _Ending) -> str | None:
+        """The last turn has a marker of its own. gpt-oss:
+
+        last turn:      ...<|return|>
+        before a user:  ...<|end|><|start|>user<|message|>
+        """
+        shared = ending.shared
+        if len(ending.last) == len(shared):
+            return None
+        has_shared_stop = bool(shared) and (not ending.calls or shared[-1] == self.stop(0, None))
+        if has_shared_stop or (ending.next_role and not _is_tag(ending.next_atom)):
+            return None
+        return ending.next_atom
 
     def _after_turn(self, calls: int, next_role: str | None) -> list[str]:
         chat = [probe("user", 0), probe("assistant", 1, calls)]
         chat += [probe(next_role, 2)] if next_role else []
         return _atoms(_tail(self._template.try_render(chat), 1))
+
+
+def _has_no_generation_prompt(with_prompt: str, without: str) -> bool:
+    """Asking for one adds nothing, so the header is taken from an earlier answer. DeepSeek-V3:
+
+    without:  ...<Assistant>
+    with:     ...<Assistant>
+    """
+    return with_prompt == without or not _atoms(with_prompt)
+
+
+def _has_other_reasoning_tags(required: list[str], prompt: str, in_history: str) -> bool:
+    """`<think>` is in the header only where the text goes on as the prompt does. Nemotron 3:
+
+    prompt:          <|im_start|>assistant <think> (a new line)
+    earlier answer:  <|im_start|>assistant <think></think>...
+    """
+    return bool(required) and "think" in required[-1] and not in_history.startswith(prompt)
+
+
+def _stop_is_next_role(ending: _Ending) -> str | None:
+    """The model stops by writing the marker of the next role. GLM:
+
+    last turn:      ...
+    before a user:  ...<|user|>
+    """
+    is_marker = ending.next_role != "assistant" and _is_tag(ending.next_atom)
+    return ending.next_atom if is_marker else None
+
+
+def _stop_before_forced_prompt(ending: _Ending) -> str | None:
+    """The template always adds a generation prompt, whose first marker is no stop. Llama 3.1:
+
+    last turn:      ...<|eot_id|><|start_header_id|>assistant<|end_header_id|>
+    before a user:  ...<|eot_id|><|start_header_id|>user<|end_header_id|>
+    """
+    shared = ending.shared
+    has_role_name = 1 < len(shared) < len(ending.last) and ending.last[len(shared)].isalpha()
+    return shared[-2] if has_role_name else None
+
+
+def _is_tag(atom: str) -> bool:
+    return re.fullmatch(TAG, atom) is not None
 
 
 def _tail(render: str, number: int) -> str:

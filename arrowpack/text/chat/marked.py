@@ -7,6 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from operator import itemgetter
 
 from arrowpack.errors import BadRowError
 from arrowpack.text import sentinels
@@ -56,8 +57,11 @@ class MarkedRender:
         has_tools: bool,
         text: str,
     ) -> None:
-        self._template, self._boundaries = template, boundaries
-        self._chat, self._has_tools, self._text = chat, has_tools, text
+        self._template = template
+        self._boundaries = boundaries
+        self._chat = chat
+        self._has_tools = has_tools
+        self._text = text
         self._opens: dict[int, list[int]] = defaultdict(list)
         self._closes: dict[int, list[int]] = defaultdict(list)
         self._reasoning: dict[int, list[int]] = defaultdict(list)
@@ -67,9 +71,12 @@ class MarkedRender:
             number, kind = divmod(int(found[2]), len(Kind))
             if kind != Kind.TEXT:
                 self._reasoning[number].append(found.start())
-            if kind != Kind.REASONING:
-                is_open = found[1] == OPEN
-                (self._opens if is_open else self._closes)[number].append(found.span()[not is_open])
+            if kind == Kind.REASONING:
+                continue
+            if found[1] == OPEN:
+                self._opens[number].append(found.start())
+            else:
+                self._closes[number].append(found.end())
         self._answers = [n for n, message in enumerate(chat) if message["role"] == "assistant"]
         others = set(range(len(chat))) - set(self._answers)
         self._other_texts = [*sorted(at for n in others for at in self._opens[n]), len(text)]
@@ -82,14 +89,20 @@ class MarkedRender:
                 [*texts_of(message), *{message[key] for key in reasoning_keys(message)}]
             )
             counts = Counter(found[0] for found in sentinels.NUMBERED.finditer(given))
-            lost = {int(one[1:-1]) % len(Kind) for one in counts if counts[one] > self._found[one]}
-            if Kind.TEXT in lost and not self._is_thought(number):
+            missing = counts - self._found
+            lost = {int(sentinel[1:-1]) % len(Kind) for sentinel in missing}
+            if Kind.TEXT in lost and not self._text_is_reasoning(number):
                 raise left_out(f"the text of turn {number} ({message['role']})")
-            stripped += [number] * bool(lost)
+            if lost:
+                stripped.append(number)
         return stripped
 
-    def _is_thought(self, number: int) -> bool:
-        """Some templates take the text beside a tool call for reasoning, and strip it later."""
+    def _text_is_reasoning(self, number: int) -> bool:
+        """The text beside a tool call is taken for reasoning, and stripped later. gpt-oss:
+
+        last answer:     <|channel|>analysis<|message|>...<|end|> the call
+        earlier answer:  the call
+        """
         message = self._chat[number]
         if "tool_calls" not in message or not self._answers or number >= self._answers[-1]:
             return False
@@ -116,12 +129,7 @@ class MarkedRender:
         return self._opens[number] + self._reasoning[number]
 
     def _ranges_of_marks(self, chosen: Sequence[bool]) -> list[Range]:
-        header, marks = self._boundaries.own_header, []
-        for start, stop in (found.span() for found in _MARKED.finditer(self._text)):
-            # A mark may hold the header, or the start of it that precedes reasoning.
-            shorter = (Header(header.text, atoms) for atoms in range(header.required, 0, -1))
-            end = next(filter(None, (one.end_in(self._text, start + 1) for one in shorter)), None)
-            marks.append((end if end and end < stop else start, stop))
+        marks = [self._without_header(*found.span()) for found in _MARKED.finditer(self._text)]
         wanted = [chosen[number] for number in self._answers]
         if all(wanted) or not any(wanted):
             return marks if all(wanted) else []
@@ -131,8 +139,28 @@ class MarkedRender:
             for at in self._texts(number)
         ):
             return [mark for mark, is_wanted in zip(marks, wanted, strict=True) if is_wanted]
-        # A mark may hold several turns. If only some are chosen, it is cut to those.
-        turns, others = self._turns(chosen), self._turns([not one for one in chosen])
+        return self._cut_to_turns(marks, chosen)
+
+    def _without_header(self, start: int, stop: int) -> Range:
+        """A mark holds the header, or the start of it that precedes reasoning. Laguna:
+
+        marked:   {% generation %}<assistant> ...{% endgeneration %}
+        trained:  ...
+        """
+        header = self._boundaries.own_header
+        for atoms in range(header.required, 0, -1):
+            if end := Header(header.text, atoms).end_in(self._text, start + 1):
+                return end if end < stop else start, stop
+        return start, stop
+
+    def _cut_to_turns(self, marks: list[Range], chosen: Sequence[bool]) -> list[Range]:
+        """A mark holds several turns, of which only some are chosen. Gemma 4:
+
+        marked:   {% generation %} an answer, another answer {% endgeneration %}
+        trained:  another answer
+        """
+        turns = self._turns(chosen)
+        others = self._turns([not is_chosen for is_chosen in chosen])
         ranges = []
         for mark in marks:
             own = list(_overlaps(turns, mark))
@@ -145,7 +173,8 @@ class MarkedRender:
         for number in self._answers:
             own = self._ranges_from(number, self._start(number, end))
             end = own[-1][1]
-            ranges += own if chosen[number] else ()
+            if chosen[number]:
+                ranges += own
         return _merged(ranges)
 
     def _after_previous(self, number: int) -> int:
@@ -160,16 +189,23 @@ class MarkedRender:
             start = self._header(number).end_in(self._text, at)
             if start is not None and start < previous_end:
                 start = header.end_in(self._text, previous_end) or previous_end
-        elif number:  # an answer that follows another may continue it, with no header
-            start = header.end_in(self._text, previous_end) or self._first_text(
-                number, previous_end
-            )
+        elif number:
+            start = self._start_after_answer(number, previous_end)
         else:
             found = self._text.rfind(header.text.strip(), 0, self._first_text(0, 0) or 0)
             start = header.end_in(self._text, found) if found >= 0 else self._first_text(0, 0)
         if start is None:
             raise _not_found(number)
         return start
+
+    def _start_after_answer(self, number: int, previous_end: int) -> int | None:
+        """An answer that follows another may continue it, with no header. Gemma 4:
+
+        after a user:     <|turn>model ...<turn|>
+        after an answer:  ...<turn|>
+        """
+        after_header = self._boundaries.own_header.end_in(self._text, previous_end)
+        return after_header or self._first_text(number, previous_end)
 
     def _first_text(self, number: int, after: int) -> int | None:
         return next((at for at in self._opens[number] if at >= after), None)
@@ -179,9 +215,12 @@ class MarkedRender:
         first = number - 1
         while self._chat[first]["role"] == "tool" and first:
             first -= 1
-        context = [probe("user", 3)] * (self._chat[first]["role"] != "user")
-        if self._chat[first]["role"] not in ("user", "assistant"):
-            context = [*context, probe("assistant", 4)] if first else []
+        role = self._chat[first]["role"]
+        context = []
+        if role == "assistant":
+            context = [probe("user", 3)]
+        elif role != "user" and first:
+            context = [probe("user", 3), probe("assistant", 4)]
         for message in self._chat[first:number]:
             if message["role"] == "assistant":
                 context.append(_outline_of_calls(message))
@@ -191,30 +230,42 @@ class MarkedRender:
         return self._boundaries.header(context, self._has_tools)
 
     def _ranges_from(self, number: int, start: int) -> list[Range]:
-        text, stop = self._text, stop_of(self._boundaries, self._chat, number)
+        text = self._text
+        stop = stop_of(self._boundaries, self._chat, number)
         limit = self._other_texts[bisect_left(self._other_texts, start)]
         closes = [at for at in self._closes[number] if start <= at <= limit]
         end = max([self._after_calls(number, start, limit), *closes])
         if number + 1 < len(self._chat) and self._chat[number + 1]["role"] == "assistant":
             limit = min(limit, self._first_text(number + 1, end) or limit)
         tags = "".join(texts_of(self._chat[number])).rpartition(NUMBER_END)[2].rstrip()
-        end += len(tags) * text.startswith(tags, end)
+        end = self._after(tags, end)
         if stop and (found := text.find(stop, end, limit)) >= 0:
             end = found + len(stop)
         elif "tool_calls" in self._chat[number]:
             raise _not_found(number)
-        ranges = [(start, end)]
-
-        # A template may put the text of a turn after the results of its tool calls.
-        if late := [at for at in self._closes[number] if at > limit]:
-            end, stop = late[-1], self._boundaries.stop(0, None) or ""
-            first = self._first_text(number, limit)
-            if first is None:
-                raise _not_found(number)
-            ranges.append((first, end + len(stop) * text.startswith(stop, end)))
-        elif self._closes[number] and not closes:
+        if late := self._text_after_results(number, limit):
+            return [(start, end), late]
+        if self._closes[number] and not closes:
             raise _not_found(number)
-        return ranges
+        return [(start, end)]
+
+    def _text_after_results(self, number: int, limit: int) -> Range | None:
+        """The text of a turn is put after the results of its tool calls. Gemma 4:
+
+        messages:  text and a call, the result
+        render:    the call, the result, the text
+        """
+        late = [at for at in self._closes[number] if at > limit]
+        if not late:
+            return None
+        first = self._first_text(number, limit)
+        if first is None:
+            raise _not_found(number)
+        return first, self._after(self._boundaries.stop(0, None) or "", late[-1])
+
+    def _after(self, expected: str, at: int) -> int:
+        """Skip this text, if it is there."""
+        return at + len(expected) if self._text.startswith(expected, at) else at
 
     def _after_calls(self, number: int, start: int, limit: int) -> int:
         """Where the name of the turn's last tool call ends."""
@@ -238,12 +289,12 @@ def _merged(ranges: list[Range]) -> list[Range]:
 
 def _holder(ranges: list[Range], at: int) -> int:
     """The index of the range that holds this place, or -1."""
-    index = bisect_right(ranges, at, key=lambda one: one[0]) - 1
+    index = bisect_right(ranges, at, key=itemgetter(0)) - 1
     return index if index >= 0 and at < ranges[index][1] else -1
 
 
 def _overlaps(ranges: list[Range], other: Range) -> Iterator[Range]:
-    index = bisect_right(ranges, other[0], key=lambda one: one[1])
+    index = bisect_right(ranges, other[0], key=itemgetter(1))
     while index < len(ranges) and ranges[index][0] < other[1]:
         yield max(ranges[index][0], other[0]), min(ranges[index][1], other[1])
         index += 1

@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from arrowpack import notes
 from arrowpack.errors import Arg, BadRowError, InvalidValueError
+from arrowpack.notes import DROPPED_REASONING, LAST_TURNS, SPLIT_CHATS, SWITCHED_OFF, TURN_KEY, note
 from arrowpack.text import sentinels
 from arrowpack.text.chat.calls import ANOTHER_TEMPLATE
 from arrowpack.text.chat.messages import Chat, is_blank, is_off, strings_in, with_strings
@@ -50,7 +50,8 @@ def today(tokenizer: Tokenizer) -> str:
 
 class ChatRenderer:
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None, date: str) -> None:
-        self._tokenizer, self._date = tokenizer, date
+        self._tokenizer = tokenizer
+        self._date = date
         self._sources = sources_of(tokenizer, chat_template) or sources_of(
             tokenizer, tokenizer.processor_template
         )
@@ -86,16 +87,16 @@ class ChatRenderer:
         return [found.get(number) for number in range(len(chats))]
 
     def texts(
-        self, chat: Chat, render: str | None, options: TextOptions, noted: list[str]
-    ) -> list[Rendered]:
-        """The sequences of a chat; none if it is empty or switched off. It adds to `noted`."""
+        self, chat: Chat, render: str | None, options: TextOptions
+    ) -> tuple[list[Rendered], list[str]]:
+        """The sequences of a chat, and its notes. An empty or switched-off chat has no sequence."""
         if not chat.messages:
-            return []
+            return [], []
         trained = _trained_turns(chat, options.train_on)
         if not any(trained) and any(map(is_off, chat.messages[chat.prompt_turns :])):
-            noted.append(notes.SWITCHED_OFF)
-            return []
-        special, inputs = self._tokenizer.special_pattern, [chat.messages, chat.tools, chat.columns]
+            return [], [SWITCHED_OFF]
+        special = self._tokenizer.special_pattern
+        inputs = [chat.messages, chat.tools, chat.columns]
         data = "\n".join(strings_in(inputs))
         if not data.isascii() and (found := sentinels.ANY.search(data)):
             raise BadRowError(
@@ -106,22 +107,27 @@ class ChatRenderer:
             messages, tools, columns = with_strings(
                 inputs, lambda text: sentinels.broken(text, special, sentinels.QUOTE)
             )
-            chat, render = chat._replace(messages=messages, tools=tools, columns=columns), None
+            chat = chat._replace(messages=messages, tools=tools, columns=columns)
+            render = None
         arguments = {**(options.chat_template_kwargs or {}), **chat.arguments}
         require_known_arguments(arguments, self._variables)
         finder = self._finder_for(bool(chat.tools), arguments)
         render = finder.template.text(chat) if render is None else render
-        chat = without_metadata(finder.template, chat, trained, render, noted)
+        chat, ignored_keys = without_metadata(finder.template, chat, trained, render)
         _require_answers(chat, trained)
 
-        texts, stripped = [], set[int]()
-        for own, split in self._sequences(finder, chat, trained, render, options, noted):
+        texts = []
+        stripped = set[int]()
+        for own, split in self._sequences(finder, chat, trained, render, options):
             texts.append(self._ended(finder, split.parts, own[-1], has_special))
             stripped |= {turn for turn in split.stripped if own[turn] or not trained[turn]}
-        noted += [notes.DROPPED_REASONING] * len(stripped)
+        notes = [note(TURN_KEY, key) for key in ignored_keys]
+        if len(own) < len(trained):
+            notes.append(LAST_TURNS)
+        notes += [DROPPED_REASONING for _ in stripped]
         if len(texts) > 1:
-            noted.append(notes.SPLIT_CHATS)
-        return texts
+            notes.append(SPLIT_CHATS)
+        return texts, notes
 
     def _sequences(
         self,
@@ -130,7 +136,6 @@ class ChatRenderer:
         trained: list[bool],
         render: str,
         options: TextOptions,
-        noted: list[str],
     ) -> Iterator[tuple[list[bool], Split]]:
         """The trained turns and the parts of each sequence."""
         if options.reasoning != "split":
@@ -141,17 +146,18 @@ class ChatRenderer:
                 _require_reasoning(chat, trained, whole, options)
                 yield trained, whole
                 return
-        for part, own, text in self._spans(finder, chat, trained, render, noted):
+        for part, own, text in self._spans(finder, chat, trained, render):
             split = _split(finder, part, own, text, options.train_on)
             _require_reasoning(part, own, split, options, is_last=not any(trained[len(own) :]))
             yield own, split
 
     def _spans(
-        self, finder: TurnFinder, chat: Chat, trained: list[bool], render: str, noted: list[str]
+        self, finder: TurnFinder, chat: Chat, trained: list[bool], render: str
     ) -> Iterator[tuple[Chat, list[bool], str]]:
         """Starts of the chat, each as long as its render only grows, and their trained turns."""
         ends = [number + 1 for number, is_trained in enumerate(trained) if is_trained]
-        last, eos = ends[-1], self._tokenizer.end_token
+        last = ends[-1]
+        eos = self._tokenizer.end_token
 
         def start(end: int) -> tuple[Chat, str]:
             part = chat._replace(messages=chat.messages[:end])
@@ -164,12 +170,14 @@ class ChatRenderer:
         is_long = len(ends) > _MANY_TURNS and not finder.split(chat, trained, render).stripped
         if is_long and all(extends(render, start(end)[1]) for end in (ends[0], *ends[-2:])):
             ends = [last]
-        first, (part, text) = 0, start(ends[0])
-        for end in [*ends[1:], *[len(trained)] * (last < len(trained))]:
+        if last < len(trained):
+            ends.append(len(trained))
+        first = 0
+        part, text = start(ends[0])
+        for end in ends[1:]:
             longer, longer_text = start(end)
             if not extends(longer_text, text):
                 if end > last:
-                    noted.append(notes.LAST_TURNS)
                     break
                 yield part, [False] * first + trained[first : len(part.messages)], text
                 first = len(part.messages)
@@ -179,17 +187,18 @@ class ChatRenderer:
     def _ended(
         self, finder: TurnFinder, parts: Parts, trains_end: bool, has_special: bool
     ) -> Rendered:
-        eos, needs_end = self._tokenizer.end_token, not finder.boundaries.closes_turns
+        eos = self._tokenizer.end_token
+        needs_end = not finder.boundaries.closes_turns
         parts = _without_extra_end(parts, eos, needs_end)
-        if trains_end and len(parts) % 2 and len(parts) > 1 and parts[-1].strip() == eos:
-            parts[-2:] = [parts[-2] + parts[-1]]  # Phi-3 ends the chat with an EOS of its own
+        if trains_end:
+            parts = _with_final_eos_trained(parts, eos)
         return Rendered(parts, needs_end, trains_end, True, has_special)
 
 
 def _split(finder: TurnFinder, chat: Chat, trained: list[bool], render: str, on: str) -> Split:
     """The parts are alternately untrained and trained."""
     if on == "all":  # the untrained turns are found instead
-        parts, stripped, _ = finder.split(chat, [not one for one in trained], render)
+        parts, stripped, _ = finder.split(chat, [not is_trained for is_trained in trained], render)
         return Split(["", *parts], stripped)
     return finder.split(chat, trained, render)
 
@@ -243,6 +252,18 @@ def _require_answers(chat: Chat, trained: list[bool]) -> None:
                 f"Its turn {number} is an empty answer, which would teach the model to stop at "
                 "once. Fill or remove the row."
             )
+
+
+def _with_final_eos_trained(parts: Parts, eos: str) -> Parts:
+    """The chat ends with an EOS of its own, after the stop of its last turn. Phi-3:
+
+    earlier answer:  ...<|end|>
+    last answer:     ...<|end|> <|endoftext|>
+    """
+    ends_untrained = len(parts) % 2 == 1 and len(parts) > 1
+    if ends_untrained and parts[-1].strip() == eos:
+        return [*parts[:-2], parts[-2] + parts[-1]]
+    return parts
 
 
 def _without_extra_end(parts: Parts, eos: str, needs_end: bool) -> Parts:

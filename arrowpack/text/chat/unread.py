@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from arrowpack import notes
 from arrowpack.errors import Arg, BadRowError
 from arrowpack.text.chat.calls import ANOTHER_TEMPLATE
 from arrowpack.text.chat.messages import REASONING_KEYS, Chat, other_keys, strings_in, switches_on
@@ -31,9 +30,9 @@ def require_known_arguments(arguments: Iterable[str], variables: Collection[str]
 
 
 def without_metadata(
-    template: Template, chat: Chat, trained: list[bool], render: str, noted: list[str]
-) -> Chat:
-    """The chat without the keys that the template ignores. Those are added to `noted`."""
+    template: Template, chat: Chat, trained: list[bool], render: str
+) -> tuple[Chat, list[str]]:
+    """The chat without the keys that the template ignores, and those keys, once for each turn."""
     keys: list[str] = []
     for number, turn in enumerate(chat.messages):
         if not trained[number] and not template.knows_role(turn["role"]):
@@ -46,18 +45,19 @@ def without_metadata(
             keys += other_keys(turn)
     _require_columns_read(template, chat, render)
     if not keys:
-        return chat
+        return chat, []
 
     unread = set(keys)
     plain = _without_keys(chat, unread)
     if template.try_text(plain) != render:
         plain = chat
         unread = {key for key in unread if template.try_text(_without_keys(chat, {key})) == render}
+    ignored = []
     for number, turn in enumerate(chat.messages):
         for key in sorted(unread.intersection(other_keys(turn))):
             _require_metadata(key, turn[key], number, trained[number])
-            noted.append(notes.note(notes.TURN_KEY, key))
-    return chat if template.has_marks else plain  # a key might move the marks
+            ignored.append(key)
+    return chat if template.has_marks else plain, ignored  # a key might move the marks
 
 
 def _require_columns_read(template: Template, chat: Chat, render: str) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from arrowpack import notes
 from arrowpack.columns.schema import require_column
 from arrowpack.errors import Arg, BadRowError, InvalidValueError, NewerFormatError
 from arrowpack.text.chat.messages import Chat, arguments_of
@@ -21,11 +21,16 @@ from arrowpack.text.rows.unread import (
     require_answer,
 )
 
-FORMAT = "format"
-"""The kind of note that counts a row's format."""
 ARGUMENTS = "chat_template_kwargs"
 _OTHER_SAMPLES = {name for kind in FORMATS for name in kind(TextOptions()).required}
 """Naming the columns of one format leaves these out."""
+
+
+class ReadRow(NamedTuple):
+    samples: Sequence[Sample] = ()
+    """An empty or switched-off row has none."""
+    row_format: str | None = None
+    is_switched_off: bool = False
 
 
 def detect_formats(
@@ -67,10 +72,11 @@ def no_format(present: Sequence[str]) -> InvalidValueError:
 def stored_formats(names: str, options: TextOptions) -> tuple[RowFormat, ...]:
     """The formats that a manifest names."""
     known = {one.name: one for one in FORMATS}
-    for name in set(names.split("+")) - known.keys():
-        raise NewerFormatError(
-            f"The job used the row format {name!r}. To read it, upgrade arrowpack."
-        )
+    for name in names.split("+"):
+        if name not in known:
+            raise NewerFormatError(
+                f"The job used the row format {name!r}. To read it, upgrade arrowpack."
+            )
     return tuple(known[name](options) for name in names.split("+"))
 
 
@@ -139,17 +145,16 @@ class RowReader:
     def fits(self, names: Collection[str]) -> bool:
         return any(one.fits(names) for one in self.formats)
 
-    def samples(self, record: Record, noted: list[str]) -> list[Sample]:
-        """The samples of a row; none if it is empty or switched off. Its format is noted."""
+    def read(self, record: Record) -> ReadRow:
         row = Row(record)
         if WEIGHT in row.unread and is_switched_off(row):
-            noted.append(notes.SWITCHED_OFF)
-            return []
+            return ReadRow(is_switched_off=True)
         samples: list[Sample] = []
+        name = None
         for row_format in self._chosen_first:
             if row_format.holds(row):
                 samples = row_format.read(row)
-                noted.append(f"{FORMAT}: {row_format.name}")
+                name = row_format.name
                 if row.unread and row_format is self._named_format:
                     row.unread -= _OTHER_SAMPLES
                 break
@@ -161,7 +166,7 @@ class RowReader:
             samples = self._with_template_inputs(row, samples)
         if row.unread:
             self._require_all_read(row, samples)
-        return samples
+        return ReadRow(samples, name)
 
     def _require_empty(self, row: Row) -> None:
         """For a row that has no sample in any format."""
