@@ -116,3 +116,9 @@ def cluster():
         n_workers=2, threads_per_worker=1, scheduler_kwargs={"dashboard": False}, **local
     ) as running:
         yield running
+
+
+@pytest.fixture
+def pads_rows():
+    """A fixture, since a module's `filterwarnings` mark overrides that of its test."""
+    warnings.filterwarnings("ignore", "No packed form is right")

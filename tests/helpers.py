@@ -23,8 +23,8 @@ ONLY_OURS = [
 """Filters for tests of other libraries' trainers and models, which warn a lot."""
 
 
-PADS_ROWS = pytest.mark.filterwarnings("ignore:No packed form is right")
-"""For tests that also run on models for which `for_model` warns of this."""
+PADS_ROWS = pytest.mark.usefixtures("pads_rows")
+"""For tests that also run on models for which `for_model` warns that it pads."""
 
 
 def need(module):
