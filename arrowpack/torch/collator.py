@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import get_worker_info
@@ -28,14 +28,33 @@ from arrowpack.torch.profile.runnable import NotRunnableError
 from arrowpack.torch.profile.trials import Collate, IsolationError
 from arrowpack.util.declare import require_known
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 _FORM_SETTINGS = {"packed", "flatten", "causal", "mask", "flash_attention", "seq_idx"}
 _MARKS = SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS
 _COLUMNS = *_MARKS, *(added_name("labels", mark) for mark in _MARKS), *IGNORED, *WEIGHTS
 """Those that the collator reads or refuses, which a trainer must not remove."""
 
 
+class _NeedsForm(CollatorSettings):
+    """Only `__new__` sees which settings were given. In a base class, it stays out of `help`."""
+
+    def __new__(cls, **given: Any) -> Self:
+        if given.keys().isdisjoint(_FORM_SETTINGS):
+            raise InvalidValueError(
+                "A Collator needs a form, because in the wrong one packed sequences see each "
+                "other. Use Collator.for_model(model), which finds and proves it. Or give it "
+                "yourself, as in Collator(flatten=True)."
+            )
+        return super().__new__(cls)
+
+    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, bool]]:
+        return (), {"packed": self.packed}
+
+
 @dataclass(frozen=True, kw_only=True)
-class Collator(CollatorSettings):
+class Collator(_NeedsForm):
     """Make a batch for which `model(**batch).loss` is the loss of the unpacked sequences.
 
     Use `Collator.for_model(model)`, which chooses the settings and proves them on the model.
@@ -67,18 +86,6 @@ class Collator(CollatorSettings):
     _inputs: ModelInputs | None = field(default=None, repr=False)
     _proved: Form | None = field(default=None, repr=False)
     _told: set[str] = field(default_factory=set, repr=False, compare=False)
-
-    def __new__(cls, **given: Any) -> Collator:
-        if given.keys().isdisjoint(_FORM_SETTINGS):
-            raise InvalidValueError(
-                "A Collator needs a form, because in the wrong one packed sequences see each "
-                "other. Use Collator.for_model(model), which finds and proves it. Or give it "
-                "yourself, as in Collator(flatten=True)."
-            )
-        return super().__new__(cls)
-
-    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, bool]]:
-        return (), {"packed": self.packed}
 
     def __post_init__(self) -> None:
         super().__post_init__()
