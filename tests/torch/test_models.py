@@ -1,5 +1,7 @@
 """Real models can't tell packed sequences from ones that they get one by one."""
 
+import warnings
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -158,8 +160,8 @@ def test_the_trainers_default_arguments_train_only_the_answers(gsm8k):
 
 
 @pytest.mark.parametrize("strategy", ["bfd", "bfd_split"])
-@pytest.mark.filterwarnings("ignore:Truncating 3 of 18")
 def test_a_trl_script_trains_alike_with_only_its_import_changed(strategy, tmp_path):
+    warnings.filterwarnings("ignore", "Truncating 3 of 18")
     trl = need("trl")
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
     dataset = need("datasets").Dataset.from_dict({"input_ids": SEQUENCES * 3})

@@ -1,6 +1,7 @@
 """The recipes in docs/training.md equal their unpacked versions, in loss and gradients."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -30,8 +31,8 @@ def take_gradients(model):
     return found
 
 
-@pytest.mark.filterwarnings("ignore:Attention on this batch costs")
 def test_dpo_has_the_loss_of_trl(tmp_path):
+    warnings.filterwarnings("ignore", "Attention on this batch costs")
     trl, tokenizer = need("trl"), copy.deepcopy(load(GPT2))
     tokenizer.pad_token = tokenizer.eos_token
     rows = read_rows(shared("text/gsm8k_preference.jsonl"))[:3]

@@ -101,8 +101,12 @@ def test_every_form_of_the_packs_gives_one_batch(family, tmp_path):
     collator, table = Collator.for_model(model), packs(rows_for(model))
     dataset = need("datasets").Dataset(table)
     formatted = [list(dataset.with_format(name)) for name in ("numpy", "torch")]
+
+    def tensors(rows):
+        return {name: torch.as_tensor(value) for name, value in collator(rows).items()}
+
     for rows in (table, table.drop_columns("labels").to_pylist(), *formatted):
-        assert_same(collator(rows), collator(table.to_pylist()))
+        assert_same(tensors(rows), tensors(table.to_pylist()))
 
 
 def test_positions_without_their_axes_are_found():
