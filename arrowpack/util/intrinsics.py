@@ -61,6 +61,14 @@ def memcpy(builder: Any, target: Any, source: Any, size: Any) -> None:
 
 
 @_operation(2, types.void)
+def copy_line(builder: Any, target: Any, source: Any) -> None:
+    """Copy 64 bytes, without a call or a branch."""
+    line = ir.VectorType(_INT64, 8)
+    pointer = builder.inttoptr(target, line.as_pointer())
+    builder.store(_load(builder, source, line), pointer, align=1)
+
+
+@_operation(2, types.void)
 def stream_line(builder: Any, target: Any, source: Any) -> None:
     """Copy 64 bytes to an aligned target, bypassing the caches, so the target isn't read first.
 

@@ -21,6 +21,7 @@ from arrowpack.options import INT32_MAX
 from arrowpack.util.arrays import Ints, offsets_of
 
 CACHED_BYTES = 1 << 20  # output up to this size is still in the CPU cache when it is read
+_SHORT_RUN = 512  # in bytes. Such a run shares many of its cache lines, so it can't bypass them
 
 
 class Runs(NamedTuple):
@@ -102,9 +103,11 @@ class FixedWidth(_Nullable):
         self, locations: Ints, lengths: Ints, buffers: list[pa.Buffer], destinations: Ints
     ) -> None:
         """Copy each run to its destination, a location in `buffers`."""
-        targets, large = np.array([one.address for one in buffers]), buffers[0].size > CACHED_BYTES
+        targets = np.array([buffer.address for buffer in buffers])
+        is_large = buffers[0].size > CACHED_BYTES
+        bypass_caches = is_large and int(lengths.sum()) * self.width > _SHORT_RUN * len(lengths)
         kernels.copy_bytes(
-            self.addresses, self.width, locations, lengths, targets, destinations, large
+            self.addresses, self.width, locations, lengths, targets, destinations, bypass_caches
         )
 
 

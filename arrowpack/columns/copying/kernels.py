@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from arrowpack.util.arrays import Ints
 from arrowpack.util.intrinsics import (
+    copy_line,
     fence,
     load_byte,
     load_int32,
@@ -28,6 +29,7 @@ CONTIGUOUS: Ints = np.empty(0, np.int64)
 
 _CACHE_LINE = 64
 _RUNS_AHEAD = 16
+_LONG_RUN = 2048
 _BYTES_AHEAD = 512  # from here on the processor's own prefetcher follows the run
 
 
@@ -46,6 +48,29 @@ def _load_bit(address: int, index: int) -> int:
 def _address(addresses: Ints, location: int, width: int) -> int:
     chunk: int = addresses[unsigned(location >> INDEX_BITS)]
     return chunk + (location & INDEX_MASK) * width
+
+
+@inlined
+def _copy_through_caches(to: int, source: int, size: int) -> None:
+    """The last line overlaps the one before it. On short runs, that is faster than `memcpy`."""
+    if size < _CACHE_LINE or size > _LONG_RUN:
+        memcpy(to, source, size)
+        return
+    for done in range(0, size - _CACHE_LINE, _CACHE_LINE):
+        copy_line(to + done, source + done)
+    copy_line(to + size - _CACHE_LINE, source + size - _CACHE_LINE)
+
+
+@inlined
+def _copy_past_caches(to: int, source: int, size: int) -> None:
+    done = 0
+    if size >= _CACHE_LINE:
+        done = -to & _CACHE_LINE - 1
+        memcpy(to, source, done)
+        while done + _CACHE_LINE <= size:
+            stream_line(to + done, source + done)
+            done += _CACHE_LINE
+    memcpy(to + done, source + done, size - done)
 
 
 @kernel
@@ -92,21 +117,21 @@ def copy_bytes(
             stop = source + (size if size < _BYTES_AHEAD else _BYTES_AHEAD)
             for line in range(source & -_CACHE_LINE, stop, _CACHE_LINE):
                 prefetch(line)
-        if len(destinations):  # only the two lines that it shares with its neighbours are read
+        if len(destinations):
             to = _address(targets, destinations[unsigned(ahead)], width)
             prefetch(to)
             prefetch(to + size - 1)
+            if not bypass_caches:  # then the lines between those two are read too
+                for line in range(_CACHE_LINE, _BYTES_AHEAD, _CACHE_LINE):
+                    prefetch(to + min(line, size - 1))
             to = _address(targets, destinations[unsigned(run)], width)
 
         source = _address(addresses, locations[unsigned(run)], width)
-        done, size = 0, lengths[unsigned(run)] * width
-        if bypass_caches and size >= _CACHE_LINE:
-            done = -to & _CACHE_LINE - 1
-            memcpy(to, source, done)
-            while done + _CACHE_LINE <= size:
-                stream_line(to + done, source + done)
-                done += _CACHE_LINE
-        memcpy(to + done, source + done, size - done)
+        size = lengths[unsigned(run)] * width
+        if bypass_caches:
+            _copy_past_caches(to, source, size)
+        else:
+            _copy_through_caches(to, source, size)
         to += size
     fence()
 
