@@ -102,7 +102,7 @@ def against_peers(folder: Path) -> None:
             for into, name in (("one file", "packed.parquet"), ("a folder", "packed")):
                 ours, _ = timed(["-m", "arrowpack", *pack_flags(source, out / name)], out, 3)
                 require(fingerprint(out / name) == expected, f"the job into {into}")
-                target(f"TRL, {into}, {cores} cores", trl >= 3 * ours)
+                target(f"TRL, {into}, {cores} cores", trl >= 4 * ours, trl >= 10 * ours)
                 target(
                     f"rewrite, {into}, {cores} cores", rewrite >= 0.85 * ours, rewrite >= 1.2 * ours
                 )

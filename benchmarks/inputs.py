@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,7 +27,7 @@ pyarrow.parquet.write_table(pyarrow.json.read_json(sys.argv[1]), sys.argv[2], co
 
 
 def run(scale: float) -> None:
-    for part in (json_lines, tight, wide_rows):
+    for part in (json_lines, compressed, tight, wide_rows):
         with tempfile.TemporaryDirectory() as name:
             part(Path(name), scale)
 
@@ -53,8 +54,39 @@ def json_lines(folder: Path, scale: float) -> None:
             row(name, cores, f"{peer:.1f} s", f"{ours:.1f} s", f"{ours / peer:.1f}×")
 
 
+def compressed(folder: Path, scale: float) -> None:
+    """One worker reads and writes on two threads, so it gains from a second core too."""
+    out = folder / "out"
+    table = CHAT.table(scale / 2)
+    encoder = msgspec.json.Encoder()
+    heading(
+        "One compressed file of JSON Lines",
+        *("File", "One worker, one core", "One worker, two cores", "Two workers", "Faster by"),
+    )
+    for suffix in ("zst", "gz"):
+        source = folder / f"rows.jsonl.{suffix}"
+        with pa.output_stream(source) as file:
+            for batch in table.to_batches(10_000):
+                file.write(encoder.encode_lines(batch.to_pylist()))
+        pack = ["-m", "arrowpack", "pack", source, out / "p", "--seq-length", CHAT.seq_length]
+        seconds = []
+        for cores, workers in ((1, 1), (2, 1), (2, 2)):
+            with on_cores(cores):
+                seconds.append(
+                    timed([*pack, "--overflow=split", f"--workers={workers}"], out, 3)[0]
+                )
+            require(sums(out / "p") == sums_of(table), f"{source.name}, {workers} workers")
+        ratios = [slower / seconds[2] for slower in seconds[:2]]
+        target(f"two workers, {source.name}", ratios[1] >= 1.6, ratios[1] >= 1.9)
+        times = (f"{own:.1f} s" for own in seconds)
+        row(source.name, *times, f"{ratios[0]:.2f}×; {ratios[1]:.2f}×")
+
+
 def sums(path: Path) -> list[int]:
-    table = pq.read_table(path, columns=["input_ids", "labels"])
+    return sums_of(pq.read_table(path, columns=["input_ids", "labels"]))
+
+
+def sums_of(table: pa.Table) -> list[int]:
     return [pc.sum(pc.list_flatten(column)).as_py() for column in table]
 
 

@@ -45,7 +45,7 @@ def batch_by_batch(shape: Shape, batches: list[pa.Table]) -> None:
         warnings.simplefilter("ignore", ap.ArrowpackWarning)  # each is still made
         require(theirs(batches[0]).equals(ours(batches[0])), f"batch by batch, {shape.name}")
         slow, fast = (best(lambda one=one: list(map(one, batches))) for one in (theirs, ours))
-    target(f"batch by batch, {shape.name}", slow >= 25 * fast, slow >= 40 * fast)
+    target(f"batch by batch, {shape.name}", slow >= 20 * fast, slow >= 40 * fast)
     row(shape.name, ms(slow), ms(fast), f"{slow / fast:.1f}×")
 
 

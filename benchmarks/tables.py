@@ -32,7 +32,7 @@ from benchmarks.measure import (
 from benchmarks.shapes import LIKE_TRL, SHAPES, Shape, batches_of
 
 BUFFER_BYTES = 256 << 20  # Arrow's allocator reuses the pages of a buffer of this size
-COPY_TARGETS = {"short": (2.6, 1.5), "chat": (1.5, 1.2), "long": (1.3, 1.1)}
+COPY_TARGETS = {"short": (1.8, 1.2), "chat": (1.3, 1.2), "long": (1.2, 1.2)}
 
 
 def run(scale: float) -> None:

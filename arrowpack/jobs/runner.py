@@ -14,7 +14,7 @@ import pyarrow as pa
 from arrowpack.formats.base import Tick, Unit
 from arrowpack.jobs.options import MAX_DEFAULT_WORKERS
 from arrowpack.storage.claim import Claim
-from arrowpack.util.threads import stopped_by
+from arrowpack.util.threads import give_threads, stopped_by
 
 
 class Task(NamedTuple):
@@ -28,7 +28,8 @@ class Runner:
         self, workers: int | None = 1, executor: Executor | None = None, progress: bool = False
     ) -> None:
         self.workers = workers or min(pa.cpu_count(), MAX_DEFAULT_WORKERS)
-        self.executor, self._progress = executor, progress
+        self.executor = executor
+        self._progress = progress
         self.claim: Claim | None = None
         """It must be set while tasks write."""
 
@@ -52,6 +53,16 @@ class Runner:
 
             yield tick
 
+    @contextmanager
+    def alone(self, label: str, size: int) -> Iterator[Tick]:
+        """`stage`, for work on this thread that all workers may help with."""
+        give_threads(self.workers)
+        try:
+            with self.stage(label, size) as tick:
+                yield tick
+        finally:
+            give_threads(1)
+
     def scan(self, work: Callable[[Unit, Tick], Any], units: Sequence[Unit]) -> list[Any]:
         return self.run("Scanning", [Task(partial(work, unit), unit.size) for unit in units])
 
@@ -62,7 +73,7 @@ class Runner:
         if not tasks:
             return []
         with ExitStack() as stack:
-            executor = self.executor or stack.enter_context(ThreadPoolExecutor(self.workers))
+            executor = self.executor or stack.enter_context(self._threads(len(tasks)))
             # Entered last, so that it stops the threads before their pool waits for them.
             tick = stack.enter_context(self.stage(label, sum(task.size for task in tasks)))
             claim = self.claim
@@ -90,6 +101,11 @@ class Runner:
                     future.cancel()
                 raise
         return [future.result()[0] for future in futures]
+
+    def _threads(self, tasks: int) -> Executor:
+        """Workers that have no task of their own help to parse the input of the others."""
+        each = max(self.workers // tasks, 1)
+        return ThreadPoolExecutor(self.workers, initializer=give_threads, initargs=(each,))
 
 
 def _run_task(

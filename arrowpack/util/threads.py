@@ -1,4 +1,4 @@
-"""The threads that copy columns."""
+"""The threads that copy columns, and those that work ahead of a reader."""
 
 import functools
 import os
@@ -59,9 +59,47 @@ def allow_stop() -> None:
         check()
 
 
+_task = threading.local()
+
+
+def give_threads(count: int) -> None:
+    """How many threads `map_ahead` may use for the task that runs on this thread."""
+    _task.threads = count
+
+
+def _given_threads() -> int:
+    return getattr(_task, "threads", 1)
+
+
+def map_ahead(function: Callable[[_T], _R], items: Iterator[_T]) -> Iterator[_R]:
+    """`map` over a stream that only one thread can read, such as a compressed file."""
+    threads = _given_threads()
+    if threads == 1:
+        yield from map(function, items)
+        return
+
+    def result(read: Future[_T | None]) -> _R | None:
+        item = read.result()
+        return None if item is None else function(item)
+
+    reader = ThreadPoolExecutor(1, "arrowpack-read")
+    pool = ThreadPoolExecutor(threads, "arrowpack-parse")
+    pending: deque[Future[_R | None]] = deque()
+    try:
+        while True:
+            while len(pending) <= threads:
+                pending.append(pool.submit(result, reader.submit(next, items, None)))
+            if (found := pending.popleft().result()) is None:
+                return
+            yield found
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        reader.shutdown(wait=False, cancel_futures=True)
+
+
 def in_background(items: Iterator[_T], ahead: int) -> Iterator[_T]:
     """The same items, made on another thread while the consumer is busy with earlier ones."""
-    thread = ThreadPoolExecutor(1, "arrowpack-ahead")
+    thread = ThreadPoolExecutor(1, "arrowpack-ahead", give_threads, (_given_threads(),))
     try:
         pending = deque(thread.submit(next, items, None) for _ in range(ahead))
         while (item := pending.popleft().result()) is not None:

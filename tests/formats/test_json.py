@@ -2,13 +2,16 @@ import bz2
 import gzip
 import json
 import math
+import threading
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import arrowpack as ap
+from arrowpack.formats.json.columns import LineBlock
 from tests.helpers import CORPUS, contents, read_packs
 
 EXPECTED = ap.pack(CORPUS, 64).to_pylist()
@@ -230,3 +233,28 @@ def test_verify_does_not_trust_the_reader(cli, pack_source, tmp_path, monkeypatc
     pack_source(tmp_path / "in.jsonl")
     result = cli("verify", tmp_path / "in.jsonl", tmp_path / "out.parquet")
     assert "column 'input_ids' of row 1 as another value" in result.err
+
+
+@pytest.mark.parametrize("name", ["packed", "packed.parquet"])
+def test_free_workers_parse_a_compressed_file_and_change_nothing(name, monkeypatch, tmp_path):
+    monkeypatch.setattr("arrowpack.formats.json.lines._BYTES_PER_BATCH", 200)
+    lines = [json.dumps({"input_ids": [row] * (row % 9 + 1)}) for row in range(2000)]
+    lines[1234] = "{broken"
+    source = tmp_path / "rows.jsonl.gz"
+    source.write_bytes(gzip.compress("\n".join(lines).encode()))
+    parse = LineBlock.table
+    threads = set()
+
+    def table(*args):
+        threads.add(threading.current_thread().name.partition("_")[0])
+        return parse(*args)
+
+    monkeypatch.setattr(LineBlock, "table", table)
+    packs = []
+    for workers in (1, 4):
+        destination = tmp_path / f"{workers}-{name}"
+        report = ap.pack_files(source, destination, 32, workers=workers, max_bad_rows=1)
+        assert [bad.row for bad in report.bad_rows] == [1234]
+        assert ("arrowpack-parse" in threads) == (workers > 1)
+        packs.append(pq.read_table(destination))
+    assert packs[0].equals(packs[1])

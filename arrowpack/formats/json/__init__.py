@@ -6,7 +6,7 @@ all rows, and `read` then converts them. Other columns are only checked to be va
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import pyarrow as pa
@@ -17,7 +17,7 @@ from arrowpack.formats.json.columns import converted, parse_line, with_empty_row
 from arrowpack.formats.json.compare import compare_with_text
 from arrowpack.formats.json.inference import infer
 from arrowpack.formats.json.layouts import JsonLayout, layout_of
-from arrowpack.formats.json.lines import read_lines
+from arrowpack.formats.json.lines import map_lines, read_lines
 
 _BYTES_PER_TOKEN, _COMPRESSED_BYTES_PER_TOKEN = 6, 2
 
@@ -50,28 +50,36 @@ class Json(Format):
         return infer(units, columns, scan)
 
     def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
-        for lines, share in _lines_of(units):
+        def batch(lines: list[bytes], share: float) -> Batch:
             table, errors = converted(lines, lambda block: block.table(schema, selects))
-            yield Batch(table, share, (), errors)
+            return Batch(table, share, (), errors)
+
+        return _batches(batch, units)
 
     def read_checked(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
-        for lines, share in _lines_of(units):
+        def batch(lines: list[bytes], share: float) -> Batch:
             table, errors = converted(lines, lambda block: block.table(schema, selects))
             compare_with_text(table, with_empty_rows(lines, errors), selects)
-            yield Batch(table, share, (), errors)
+            return Batch(table, share, (), errors)
+
+        return _batches(batch, units)
 
     def read_records(
         self, units: Sequence[Unit], schema: pa.Schema, names: Sequence[str]
     ) -> Batches:
-        for lines, share in _lines_of(units):
-            both, errors = converted(lines, lambda one: (one.table(schema), one.records(names)))
-            yield Batch(both[0], share, both[1], errors)
+        def batch(lines: list[bytes], share: float) -> Batch:
+            (table, records), errors = converted(
+                lines, lambda block: (block.table(schema), block.records(names))
+            )
+            return Batch(table, share, records, errors)
+
+        return _batches(batch, units)
 
 
 def _can_split(file: File) -> bool:
     return not file.codec and layout_of(file) is JsonLayout.LINES
 
 
-def _lines_of(units: Sequence[Unit]) -> Iterator[tuple[list[bytes], float]]:
+def _batches(batch: Callable[[list[bytes], float], Batch], units: Sequence[Unit]) -> Batches:
     for unit in units:
-        yield from read_lines(unit)
+        yield from map_lines(batch, unit)

@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 from arrowpack.errors import Arg, InvalidValueError, RowError, naming
 from arrowpack.formats.base import File, Inferred, Scan, Tick, Unit, reading
 from arrowpack.formats.json.columns import converted
-from arrowpack.formats.json.lines import read_lines
+from arrowpack.formats.json.lines import map_lines, read_lines
 from arrowpack.formats.json.types import ConflictError, Seen
 
 
@@ -22,6 +22,11 @@ class Survey(NamedTuple):
     names: list[str]
     error: RowError | None
     """The first row that isn't JSON. The job reports it when it gets there."""
+
+    def then(self, later: Survey) -> Survey:
+        error = self.error or (later.error and later.error.at(self.rows + later.error.row))
+        names = list(dict.fromkeys(self.names + later.names))
+        return Survey(self.rows + later.rows, self.columns | later.columns, names, error)
 
 
 def infer(units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> Inferred:
@@ -54,18 +59,19 @@ def infer(units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> I
 
 
 def _survey(columns: Sequence[str] | None, unit: Unit, tick: Tick) -> Survey:
-    rows, seen, names, error = 0, Seen(), dict[str, None](), None
+    def survey_of(lines: list[bytes], share: float) -> Survey:
+        (seen, names), errors = converted(lines, lambda block: (block.seen(columns), block.names))
+        tick(share, 0)
+        return Survey(len(lines), seen, names, errors[0] if errors else None)
+
+    total = Survey(0, Seen(), [], None)
     try:
         with reading(unit.file):
-            for lines, share in read_lines(unit):
-                (own, keys), errors = converted(lines, lambda one: (one.seen(columns), one.names))
-                seen, names = seen | own, names | dict.fromkeys(keys)
-                error = error or (errors[0].at(rows + errors[0].row) if errors else None)
-                rows += len(lines)
-                tick(share, 0)
-    except RowError as found:
-        rows, error = rows + 1, error or found.at(rows + found.row)
-    return Survey(rows, seen, list(names), error)
+            for survey in map_lines(survey_of, unit):
+                total = total.then(survey)
+    except RowError as error:
+        total = total.then(Survey(1, Seen(), [], error))
+    return total
 
 
 def _conflict(seen: Seen) -> ConflictError | None:

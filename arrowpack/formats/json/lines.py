@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import io
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import pyarrow as pa
 
 from arrowpack.errors import RowError
 from arrowpack.formats.base import MAX_ROW_BYTES, Unit
 from arrowpack.formats.json.layouts import AsLines, JsonLayout, layout_of
+from arrowpack.util.threads import map_ahead
 
 _BYTES_PER_BATCH = 4 << 20
 _OPEN_OBJECT = ord("{")
+_T = TypeVar("_T")
+
+
+def map_lines(function: Callable[[list[bytes], float], _T], unit: Unit) -> Iterator[_T]:
+    """The function's result for each batch of `read_lines`, on the workers that are free."""
+    return map_ahead(lambda batch: function(*batch), read_lines(unit))
 
 
 def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
@@ -43,10 +51,9 @@ def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
             if lines and len(lines[-1]) - lines[-1].endswith(b"\n") > MAX_ROW_BYTES:
                 after = f": it has over {MAX_ROW_BYTES:,} bytes, the limit. Split that row."
                 raise RowError("Can't read", len(lines) - 1, after)
-            share, done = (
-                (min(raw.tell(), extent.stop) - done) / len(extent),
-                min(raw.tell(), extent.stop),
-            )
+            reached = min(raw.tell(), extent.stop)
+            share = (reached - done) / len(extent)
+            done = reached
             if lines:
                 yield lines, unit.size * share
 

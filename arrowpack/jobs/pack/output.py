@@ -102,7 +102,7 @@ def _write_file(job: Job, corpus: Corpus) -> Report:
         schema = writing.packed_schema(job, corpus, **identity)
         total = partial(writing.checked_total, job, partitioning)
         size = sum(part.size for part in parts)
-        with job.runner.stage("Packing", size) as tick, path.create() as file:
+        with job.runner.alone("Packing", size) as tick, path.create() as file:
             report = writing.write_packs(file, schema, parts, total, tick)
             claim.require_held()
         return report
