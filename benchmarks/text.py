@@ -179,7 +179,8 @@ def compare(source: Path, tokenizer: str, kind: str, peer_engine: str, engine: s
     peer_wall, peer_cpu = times(PEER, peer_engine)
     expected = sequences(out / "packed.parquet")
     _, cpu = times(OURS, engine)
-    flags = command(source, out, tokenizer, "--engine", engine)
+    overflow = "split" if kind == "text" else "truncate"
+    flags = command(source, out, tokenizer, "--engine", engine, "--overflow", overflow)
     wall, _ = timed(["-m", "arrowpack", *flags], out, runs[engine])
     found = sequences(out / "packed.parquet")
     if kind == "chats":  # arrowpack leaves out the line break after the last turn
