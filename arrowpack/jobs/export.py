@@ -88,7 +88,7 @@ def export_packs(
     targets = {name: destination.parent.child(real) for name, real in names.items()}
     with ExitStack() as stack:
         outputs = list(targets.values()) or [destination]
-        [claim, *_] = [stack.enter_context(claimed(one, inside=False)) for one in outputs]
+        [claim, *_] = [stack.enter_context(claimed(target, inside=False)) for target in outputs]
         outputs[-1].require_unused()  # a killed export may have written the others
         packed.require_intact()
         units = reader.units(columns)
@@ -119,7 +119,7 @@ def _columns(
     """Those to read."""
     needed = [export.column, SEQ_LENGTHS, *{SEGMENT_IDS} - set(tokens)]
     for name in drop:
-        optional = [one for one in schema.names if one not in needed]
+        optional = [name for name in schema.names if name not in needed]
         require_column([*optional, BOUNDARIES, LARGE_IDS], name, "drop")
     kept = [name for name in schema.names if name not in drop]
     if export.holds_any_column:

@@ -80,7 +80,7 @@ def stored_jobs(source: Sequence[Location]) -> list[StoredJob]:
     [first, *others] = parse_sources(source)
     paths = [first.child(name) for name in SPLITS] if has_splits(first) else [first]
     outputs = [] if others else filter(None, map(PackedOutput.find, paths))
-    return [StoredJob(str(one.source), one.settings.to_json(), one.report) for one in outputs]
+    return [StoredJob(str(job.source), job.settings.to_json(), job.report) for job in outputs]
 
 
 def inspect_files(

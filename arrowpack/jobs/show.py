@@ -94,7 +94,9 @@ def _find(reader: PackReader, number: int) -> tuple[PackBatch, int]:
         raise InvalidValueError(f"{reader.files[0].name} has no packs.")
     at = bisect_right(firsts, integer("pack", number, 0, firsts[-1] - 1)) - 1
     row = units[at].first_row + number - firsts[at]
-    batch = next(one for one in reader.batches([units[at]]) if row < one.first_row + len(one.table))
+    batch = next(
+        read for read in reader.batches([units[at]]) if row < read.first_row + len(read.table)
+    )
     return PackBatch(batch.file, row, batch.table.slice(row - batch.first_row, 1)), firsts[-1]
 
 
@@ -102,7 +104,7 @@ def _decoded(
     piece: dict[str, Any], column: str, token_columns: list[str], tokenizer: Tokenizer
 ) -> ShownPiece:
     ids = piece[column]
-    if not all(isinstance(one, int) and 0 <= one < len(tokenizer.auto) for one in set(ids)):
+    if not all(isinstance(token, int) and 0 <= token < len(tokenizer.auto) for token in set(ids)):
         raise InvalidValueError(
             f"The pack has ids that {tokenizer.name} doesn't have. Name the right tokenizer with ",
             Arg("tokenizer"),

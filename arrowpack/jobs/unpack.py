@@ -203,9 +203,9 @@ class _Unpacker:
     def _joins(self, tick: Tick) -> tuple[Ints, Ints, Ints, Ints]:
         """What `by_input_row` gives, and the length and the extra bytes of each piece."""
         name, found = self._row_index or "", [(np.empty(0, np.int64),) * 4]
-        tokens = [one for one in self.schema.names if one in self._tokens]
+        tokens = [name for name in self.schema.names if name in self._tokens]
         # A second stream's bytes count like those of a carried list.
-        roles = Columns(tokens, [one for one in self.schema.names if one not in tokens])
+        roles = Columns(tokens, [name for name in self.schema.names if name not in tokens])
         wide = is_wide(self.schema, roles)
         only = None if wide else [SEQ_LENGTHS, name]
         for packs in self._packs(self._units, lambda share, _: tick(share, 0), only):

@@ -71,7 +71,7 @@ class PackedDataset(Dataset):
     def passes(self) -> dict[Any, float]:
         """How many times each source is read in an epoch."""
         found = zip(self._names, self._epochs.quotas, self._epochs.sources, strict=True)
-        return {name: quota / one.packed.report.packs for name, quota, one in found}
+        return {name: quota / groups.packed.report.packs for name, quota, groups in found}
 
 
 def _shares(source: Location | Mapping[Any, float]) -> dict[Any, float]:

@@ -26,7 +26,9 @@ _BYTES_IN_LANES = 208 << 20
 
 
 def lane_count(bytes_per_lane: float) -> int:
-    return next((one for one in _LANES if one * bytes_per_lane <= _BYTES_IN_LANES), _LANES[-1])
+    return next(
+        (lanes for lanes in _LANES if lanes * bytes_per_lane <= _BYTES_IN_LANES), _LANES[-1]
+    )
 
 
 @cache

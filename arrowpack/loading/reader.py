@@ -40,8 +40,8 @@ class DatasetEpochs(Epochs):
         super().__init__(sum(quotas), seed)
         self.sources = sources
         self.quotas = quotas
-        self.lanes = 1 if seed is None else lane_count(sum(one.mean_bytes for one in sources))
-        self._columns = common_columns([(one.packed, one.schema.names) for one in sources])
+        self.lanes = 1 if seed is None else lane_count(sum(groups.mean_bytes for groups in sources))
+        self._columns = common_columns([(groups.packed, groups.schema.names) for groups in sources])
         self._reader: _EpochReader | None = None
 
     def __getitem__(self, key: tuple[int, int]) -> Pack:
@@ -55,7 +55,7 @@ class DatasetEpochs(Epochs):
 
     def identity(self, epoch: int, packs: int) -> dict[str, Any]:
         """A single file has no sha256 for the fingerprint. States of 0.2 lack the second key."""
-        files = [one.packed.fingerprint for one in self.sources if not one.packed.parts]
+        files = [groups.packed.fingerprint for groups in self.sources if not groups.packed.parts]
         return {"dataset": self._fingerprint, **({"files": files} if files else {})}
 
     def require_same(self, state: Mapping[str, Any]) -> None:
@@ -80,7 +80,7 @@ class DatasetEpochs(Epochs):
 
     def _digest(self, seed: int | None, lanes: int) -> str:
         """A digest of all that decides the order. It stays the same if a folder is moved."""
-        outputs = [(one.packed, one.rows.tolist()) for one in self.sources]
+        outputs = [(groups.packed, groups.rows.tolist()) for groups in self.sources]
         contents = [
             ([part.sha256 for part in packed.parts], rows, packed.report.tokens_out)
             for packed, rows in outputs

@@ -24,7 +24,9 @@ _DEFAULT_EPOCHS = 3
 def watch(trainer: Any, epochs: Epochs) -> None:
     """Add the callback for the trainer's dataset, unless it is there."""
     callbacks = trainer.callback_handler.callbacks
-    if not any(isinstance(one, PackPosition) and one.epochs is epochs for one in callbacks):
+    if not any(
+        isinstance(callback, PackPosition) and callback.epochs is epochs for callback in callbacks
+    ):
         trainer.remove_callback(PackPosition)
         trainer.add_callback(PackPosition(trainer, epochs))
 

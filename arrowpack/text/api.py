@@ -68,7 +68,7 @@ class _Call:
 
     def any(self, rows: Any) -> Any:
         kinds = {
-            one.__name__ for one in type(rows).__mro__ if one.__module__.startswith("datasets.")
+            kind.__name__ for kind in type(rows).__mro__ if kind.__module__.startswith("datasets.")
         }
         if "DatasetDict" in kinds:
             return type(rows)({name: self._dataset(split) for name, split in rows.items()})
@@ -78,7 +78,7 @@ class _Call:
             return pa.table(self.any(columns_of(rows)))
         if not isinstance(rows, Mapping) or hasattr(rows, "pa_table") or _holds_arrow(rows):
             return through_arrow(
-                rows, lambda one: self._table(self._encoder(one.column_names), one)
+                rows, lambda table: self._table(self._encoder(table.column_names), table)
             )
         return self._dict(rows)
 
@@ -148,10 +148,12 @@ def _nested_values(batch: Mapping[str, Any], name: str) -> list[Any]:
     root = root_of(name, batch)
     values = list(batch[root])
     for key in name[len(root) :].split(".")[1:]:
-        objects = [one for one in values if isinstance(one, Mapping)]
+        objects = [value for value in values if isinstance(value, Mapping)]
         if objects:
-            require_column(list(dict.fromkeys(key for one in objects for key in one)), key, "keep")
-        values = [one.get(key) if isinstance(one, Mapping) else None for one in values]
+            require_column(
+                list(dict.fromkeys(key for value in objects for key in value)), key, "keep"
+            )
+        values = [value.get(key) if isinstance(value, Mapping) else None for value in values]
     return values
 
 
@@ -160,7 +162,7 @@ def _holds_arrow(batch: Mapping[str, Any]) -> bool:
 
 
 def _as_list(values: Any) -> list[Any]:
-    return [one.tolist() if hasattr(one, "tolist") else one for one in values]
+    return [value.tolist() if hasattr(value, "tolist") else value for value in values]
 
 
 def _refuse_added_nulls(encoder: Encoder, columns: Mapping[str, list[Any]]) -> None:

@@ -67,7 +67,7 @@ class Encoder:
             raise InvalidValueError(Arg("reasoning", "split"), " would tear pairs apart.")
         if formats[0].mask is not None:
             sources = sources_of(tokenizer, options.chat_template)
-            if not sources and any(one.needs_template for one in formats):
+            if not sources and any(row_format.needs_template for row_format in formats):
                 sources = sources_of(tokenizer, tokenizer.processor_template)
             variables = variables.union(*map(variables_of, sources))
         date = (date or today(tokenizer)) if "strftime_now" in variables else None
@@ -243,7 +243,7 @@ class Encoder:
         parts = [text.parts for text in texts]
         for number in quoted_rows:
             parts[number] = [""]
-        encoded = masker.engine.encode(["".join(one) for one in parts], as_text)
+        encoded = masker.engine.encode(["".join(pieces) for pieces in parts], as_text)
         if self.row_format.mask is None:
             return encoded, None
         mask = masker.mask(parts, encoded, as_text)

@@ -201,7 +201,7 @@ def _integers(name: str, row: Any) -> list[int | None] | None:
         raise RowError(
             f"Column {name!r} has a token id that isn't an integer in", 0, ". Fix that row."
         )
-    return row and [one if one is None else int(one) for one in row]
+    return row and [item if item is None else int(item) for item in row]
 
 
 def _is_unicode(value: Any) -> bool:

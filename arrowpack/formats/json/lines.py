@@ -47,7 +47,9 @@ def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
             left -= len(block)
             lines = block.splitlines() if b"\r" in block else io.BytesIO(block).readlines()
             del block  # a long line must not be held twice
-            lines = [one for one in lines if one and (one[0] == _OPEN_OBJECT or not _is_blank(one))]
+            lines = [
+                line for line in lines if line and (line[0] == _OPEN_OBJECT or not _is_blank(line))
+            ]
             if lines and len(lines[-1]) - lines[-1].endswith(b"\n") > MAX_ROW_BYTES:
                 after = f": it has over {MAX_ROW_BYTES:,} bytes, the limit. Split that row."
                 raise RowError("Can't read", len(lines) - 1, after)

@@ -55,7 +55,9 @@ class Seen:
             cls.of(list(chain.from_iterable(having(list))), may_spell) if list in types else None
         )
         names = dict.fromkeys(chain.from_iterable(objects))
-        fields = {name: cls.of([one[name] for one in objects if name in one]) for name in names}
+        fields = {
+            name: cls.of([value[name] for value in objects if name in value]) for name in names
+        }
         return cls(types, min(integers, default=0), max(integers, default=0), spell, items, fields)
 
     def __or__(self, other: Seen) -> Seen:
@@ -88,7 +90,7 @@ class Seen:
         return self._type(name)
 
     def _type(self, path: str) -> pa.DataType:
-        if len(held := sorted({_NAMES[one] for one in self.types})) > 1:
+        if len(held := sorted({_NAMES[kind] for kind in self.types})) > 1:
             raise ConflictError(path, f"both {held[0]} and {held[1]}")
         if self.items is not None:
             return pa.list_(self.items._type(path))

@@ -77,7 +77,7 @@ class GlobalPlan:
 
     def origins(self, inputs: Mapping[str, Input]) -> list[str]:
         """Any part may hold rows of any file."""
-        return [digest([one.to_json() for one in inputs.values()])] * len(self.keys)
+        return [digest([item.to_json() for item in inputs.values()])] * len(self.keys)
 
     def parts(self, numbers: Sequence[int]) -> list[Part]:
         plan, options = self._plan, self._options
@@ -99,7 +99,7 @@ class GlobalPlan:
         results = self._runner.run("Sorting", tasks)
 
         self._cutting = summed((report for _, report in results), options)
-        segments = by_bucket((one for some, _ in results for one in some), len(self.keys))
+        segments = by_bucket((segment for some, _ in results for segment in some), len(self.keys))
         parts: list[Part] = []
         for number in numbers:
             offsets = plan.offsets[self._edges[number] : self._edges[number + 1] + 1]

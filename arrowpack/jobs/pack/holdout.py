@@ -46,7 +46,7 @@ class Holdout(Stage):
         found = self._windows((batch.table for batch in batches), ledger)
         if self.is_validation:
             others = 0
-            tables = _read(saved) if saved and saved.exists() else (_only(*one) for one in found)
+            tables = _read(saved) if saved and saved.exists() else (_only(*pair) for pair in found)
             for table in tables:
                 others += int((~_is_packed(Sequences(table, self.options))).sum())
                 yield Batch(table, 0)

@@ -78,7 +78,7 @@ class Shard:
         given = self.read_options
         if not set(names) <= set(given.stored.names):
             return self
-        inferred = {one: _selected(schema, names) for one, schema in given.inferred.items()}
+        inferred = {kind: _selected(schema, names) for kind, schema in given.inferred.items()}
         stored, records = _selected(given.stored, names), given.records and ()
         read_options = replace(
             given, stored=stored, inferred=inferred, selects=True, records=records
@@ -118,12 +118,12 @@ class Corpus:
         units = [unit for _, its_units in described for unit in its_units]
         inferred = dict[Format, pa.Schema]()
         names = {file: schema.names for file, schema in stored.items() if schema is not None}
-        for one in dict.fromkeys(file.format for file in files if stored[file] is None):
-            own = [unit for unit in units if unit.file.format == one]
-            found = one.infer(own, columns, (runner or Runner()).scan)
+        for kind in dict.fromkeys(file.format for file in files if stored[file] is None):
+            own = [unit for unit in units if unit.file.format == kind]
+            found = kind.infer(own, columns, (runner or Runner()).scan)
             empty = set(own) - found.units.keys()
             units = [found.units.get(unit, unit) for unit in units if unit not in empty]
-            inferred |= {one: found.schema} if found.units else {}
+            inferred |= {kind: found.schema} if found.units else {}
             names |= found.columns
 
         schemas, has_rows = {}, {unit.file for unit in units}
@@ -133,7 +133,7 @@ class Corpus:
                     schema = inferred[file.format] if schema is None else schema
                     schema = with_nested_fields(schema, columns or ()) if is_text else schema
                     for name in (name for name in columns or () if name not in schema.names):
-                        others = [one for one in names.get(file, ()) if one != name]
+                        others = [other for other in names.get(file, ()) if other != name]
                         require_column(others, name, None if is_text else "columns")
                     schema = _selected(schema, columns)
                 # In a job on text, other metadata describes the text columns.
@@ -141,7 +141,7 @@ class Corpus:
         if not schemas:
             raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
         common = storable(common_schema(schemas.items()))
-        inferred = {one: _selected(schema, columns) for one, schema in inferred.items()}
+        inferred = {kind: _selected(schema, columns) for kind, schema in inferred.items()}
         read_options = ReadOptions(common, inferred, columns is not None)
         found_columns = {file: names[file] for file in files if file in names}
         return cls(files, units, read_options, common, found_columns)

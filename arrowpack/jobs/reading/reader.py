@@ -63,7 +63,7 @@ class Reader:
                     raise self.ledger.located(errors[0].at(row + errors[0].row), reason)
                 self.ledger.skip(errors, row)
                 records = list(batch.records)
-                for error_row in (one.row for one in batch.errors if records):
+                for error_row in (error.row for error in batch.errors if records):
                     records[error_row] = None
                 table = _cast(batch.table, shard.read_options.stored, file)[own]
                 row += size

@@ -59,7 +59,7 @@ def verify(
     """`given` has the options of tokenising that a job doesn't fix, such as `engine`."""
     folder = Source.parse(destination)
     folders = [folder.child(name) for name in SPLITS] if has_splits(folder) else [folder]
-    if len(folders) > 1 and not all(one.child(MANIFEST).exists() for one in folders):
+    if len(folders) > 1 and not all(folder.child(MANIFEST).exists() for folder in folders):
         return Verification([f"The job in {folder} isn't finished. Run the same command again."])
     try:
         outputs = list(map(PackedOutput.open, folders))
@@ -67,14 +67,14 @@ def verify(
         return Verification([str(error)])
     total = Verification()
     if len(outputs) > 1:
-        for name, one in zip(SPLITS, outputs, strict=True):
-            if difference := one.settings.difference(replace(outputs[0].settings, split=name)):
-                total.problems.append(f"{one.source} is from another job: {difference}.")
+        for name, output in zip(SPLITS, outputs, strict=True):
+            if difference := output.settings.difference(replace(outputs[0].settings, split=name)):
+                total.problems.append(f"{output.source} is from another job: {difference}.")
     skipped = outputs[0].report.rows_skipped
-    for one in outputs:
-        files = find_files(parse_sources(source), one.settings.text is not None)
-        corpus = _source_of(one, Inputs(files, skipped), runner, tokenizer, given)
-        for name, value in vars(_verify(corpus, one, runner)).items():
+    for output in outputs:
+        files = find_files(parse_sources(source), output.settings.text is not None)
+        corpus = _source_of(output, Inputs(files, skipped), runner, tokenizer, given)
+        for name, value in vars(_verify(corpus, output, runner)).items():
             setattr(total, name, getattr(total, name) + value)
     return total
 
@@ -116,7 +116,7 @@ def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verificatio
     matchers = {fact: Matcher() for fact in Fact}
     with runner.stage("Verifying", sum(unit.size for unit in corpus.units + found.units)) as tick:
         # Read both sides at the same pace. Most digests then match at once, and memory stays low.
-        sides = [in_background(one, 2) for one in (expected.read(shards, tick), found.read(tick))]
+        sides = [in_background(side, 2) for side in (expected.read(shards, tick), found.read(tick))]
         for digests in heapq.merge(*sides, key=lambda digests: digests.pieces):
             matchers[digests.fact].add(*digests.entries)
     left_out = expected.without_target if LEFT_OUT_PACKS in packed.report.notes else []

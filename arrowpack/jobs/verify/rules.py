@@ -29,8 +29,8 @@ def broken_rules(table: pa.Table, packs: Packs, sequences: Sequences) -> Iterato
         sizes, in_units = sequences.budgets.in_units(packs.lengths, options)
         capacities = in_units.tolist()
     filled, *totals = (
-        np.diff(offsets_of(one)[packs.offsets])
-        for one in (np.minimum(sizes.sum(axis=1), 1), *sizes.T)
+        np.diff(offsets_of(amounts)[packs.offsets])
+        for amounts in (np.minimum(sizes.sum(axis=1), 1), *sizes.T)
     )
     rules = [f"is longer than {options.seq_length:,} tokens"]
     rules += [f"is over the budget of {size:,} for {name!r}" for name, size in options.budgets]

@@ -84,7 +84,8 @@ class Mix(Dataset):
         used = {name for _, shares in parsed for name in shares}
         opened = {name: _open(name, sources[name], seed) for name in sources if name in used}
         own = [
-            (packs, {opened[name]: one for name, one in shares.items()}) for packs, shares in parsed
+            (packs, {opened[name]: share for name, share in shares.items()})
+            for packs, shares in parsed
         ]
         self._names, self._epochs = list(sources), _MixEpochs(own, seed, lanes, wanted)
 
@@ -117,7 +118,9 @@ def _stage(number: int, stage: Any, names: Iterable[str]) -> tuple[int, dict[str
             raise InvalidValueError(
                 f"In stage {number}, the share of {name!r} must be a number from 0, not {share!r}."
             )
-    shares = {name: Fraction(str(float(one))) for name, one in sorted(stage[1].items()) if one}
+    shares = {
+        name: Fraction(str(float(share))) for name, share in sorted(stage[1].items()) if share
+    }
     if not (total := sum(shares.values())):
         raise InvalidValueError(f"Stage {number} needs a share above 0.")
     packs = integer(f"the packs of stage {number}", stage[0], 0, _MAX_PACKS)
@@ -182,7 +185,10 @@ class _MixEpochs(Epochs):
         stages = [
             [
                 stage.start,
-                [[one.name, str(share), one.fingerprint] for one, share in stage.shares.items()],
+                [
+                    [source.name, str(share), source.fingerprint]
+                    for source, share in stage.shares.items()
+                ],
             ]
             for stage in self.schedule.stages_before(stop)
         ]
@@ -240,7 +246,9 @@ def _difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None
         return None
     old, new = dict(before["stages"]), dict(now["stages"])
     for start in sorted(old.keys() | new.keys()):
-        shares = [{name: one[0] for name, one in own.get(start, {}).items()} for own in (old, new)]
+        shares = [
+            {name: saved[0] for name, saved in own.get(start, {}).items()} for own in (old, new)
+        ]
         if shares[0] != shares[1]:
             return f"the shares or sources differ from pack {start:,} on"
         for name in (name for name in old[start] if old[start][name][1] != new[start][name][1]):

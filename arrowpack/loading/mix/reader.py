@@ -93,13 +93,13 @@ class MixReader:
             self._block, self._held = block, {}
         lane = index % self._lanes
         held = [
-            one
-            for one in self._held.get((lane, source), ())
+            slab
+            for slab in self._held.get((lane, source), ())
             # A chunk may go on from the source's end to its start.
-            if one.start <= first < one.stop or (one.start - first) % source.packs < source.chunk
+            if slab.start <= first < slab.stop or (slab.start - first) % source.packs < source.chunk
         ]
         self._held[lane, source] = held
-        slab = next((one for one in held if one.start <= number < one.stop), None)
+        slab = next((slab for slab in held if slab.start <= number < slab.stop), None)
         if slab is None:
             wait([future for _, future in self._ahead.get(lane, ())])
             held.append(slab := self._slab(source, number))
@@ -124,4 +124,4 @@ class MixReader:
             return
         _, source, _, first = self._schedule.locate(due)
         numbers = [number % source.packs for number in range(first, first + source.chunk)]
-        ahead.append((due, pool.submit(lambda: [self._slab(source, one) for one in numbers])))
+        ahead.append((due, pool.submit(lambda: [self._slab(source, number) for number in numbers])))

@@ -29,7 +29,9 @@ class MixSource:
     def __init__(self, name: str, folders: Sequence[PackedOutput], seed: int) -> None:
         self.name, self.folders, self._seed = name, folders, seed
         self.fingerprint = digest([packed.fingerprint for packed in folders])
-        counts = [[part.packs for part in one.parts] or [one.report.packs] for one in folders]
+        counts = [
+            [part.packs for part in packed.parts] or [packed.report.packs] for packed in folders
+        ]
         self._folder_starts = list(accumulate(map(len, counts), initial=0))
         self._part_starts = list(accumulate((n for own in counts for n in own), initial=0))
         self.packs = self._part_starts[-1]

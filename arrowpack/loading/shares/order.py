@@ -86,7 +86,7 @@ class ShareOrder:
         """The source of each of these indices, and how many earlier indices have that source."""
         firsts, ends = np.array([self._counts(start), self._counts(stop)])
         found = zip(self._timelines, firsts.tolist(), ends.tolist(), strict=True)
-        times = np.concatenate([one.times(first, end) for one, first, end in found])
+        times = np.concatenate([timeline.times(first, end) for timeline, first, end in found])
         merged = np.argsort(times, kind="stable")
         sources = np.repeat(np.arange(len(firsts)), ends - firsts)
         return sources[merged], ranges(firsts, ends - firsts)[merged]

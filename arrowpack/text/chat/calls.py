@@ -19,15 +19,15 @@ def left_out(what: str) -> BadRowError:
 
 def require_calls(template: Template, chat: Chat, render: str) -> None:
     """Give every name, key and value a number of its own, and look for those in a new render."""
-    prefix = next(one for one in map(str, count(73_019)) if one not in render)
+    prefix = next(digits for digits in map(str, count(73_019)) if digits not in render)
     owners: list[tuple[int, str]] = []
 
     def tagged(value: Any, owner: tuple[int, str]) -> Any:
         if isinstance(value, dict):
-            items = ((key, one) for key, one in value.items() if one is not None)
-            return {tagged(key, owner): tagged(one, owner) for key, one in items}
+            items = ((key, item) for key, item in value.items() if item is not None)
+            return {tagged(key, owner): tagged(item, owner) for key, item in items}
         if isinstance(value, list):
-            return [tagged(one, owner) for one in value]
+            return [tagged(item, owner) for item in value]
         if isinstance(value, bool | None):
             return value
         owners.append(owner)
@@ -45,7 +45,7 @@ def require_calls(template: Template, chat: Chat, render: str) -> None:
             calls.append(call | {"function": function | parts})
         return turn | {"tool_calls": calls} if calls else turn
 
-    messages = [tagged_turn(*one) for one in enumerate(chat.messages)]
+    messages = [tagged_turn(*numbered) for numbered in enumerate(chat.messages)]
     text = template.try_text(chat._replace(messages=messages))
     found = set(map(int, re.findall(rf"{prefix}(\d{{8}})", text)))
     for tag, (number, name) in enumerate(owners):

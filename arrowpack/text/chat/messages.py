@@ -69,7 +69,7 @@ def _message(given: Any) -> Message:
     if "function_call" in turn and not turn.get("tool_calls"):
         turn["tool_calls"] = turn.pop("function_call")
     if "tool_calls" in turn:
-        turn["tool_calls"] = [_call(one) for one in _as_list(turn["tool_calls"], "tool_calls")]
+        turn["tool_calls"] = [_call(call) for call in _as_list(turn["tool_calls"], "tool_calls")]
         if not turn["tool_calls"]:
             del turn["tool_calls"]  # some templates test for the key
     if not isinstance(turn.get("content", ""), str):
@@ -151,7 +151,7 @@ def tools_of(given: Any) -> list[dict[str, Any]] | None:
     """From a list of definitions, or from JSON text."""
     tools = [_parsed(tool, "A tool") for tool in _as_list(given, "tools")]
     if not all(
-        isinstance(one, dict) and isinstance(one.get("function", {}), dict) for one in tools
+        isinstance(tool, dict) and isinstance(tool.get("function", {}), dict) for tool in tools
     ):
         raise BadRowError(f"Each of the tools must be an object, but found {given!r:.80}.")
     return tools or None
@@ -197,7 +197,7 @@ def with_texts(message: Message, change: Callable[[str], str]) -> Message:
     """A copy of the message in which each text of its content is changed."""
     content = message.get("content")
     if isinstance(content, list):
-        return {**message, "content": [{**one, "text": change(one["text"])} for one in content]}
+        return {**message, "content": [{**part, "text": change(part["text"])} for part in content]}
     return message if content is None else {**message, "content": change(content)}
 
 

@@ -114,8 +114,8 @@ class Template:
 
     def text(self, chat: Chat, marks: bool = False) -> str:
         tools = chat.tools
-        if tools and not all("function" in one for one in tools) and not self._takes_bare_tools:
-            tools = [one if "function" in one else _as_function(one) for one in tools]
+        if tools and not all("function" in tool for tool in tools) and not self._takes_bare_tools:
+            tools = [tool if "function" in tool else _as_function(tool) for tool in tools]
         return self.render([self.adapted(chat.messages)], tools, False, marks, chat.columns)[0]
 
     def try_text(self, chat: Chat, marks: bool = False) -> str:

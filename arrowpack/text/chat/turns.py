@@ -57,12 +57,12 @@ class TurnFinder:
         self._require_tools(chat, render)
         for inside_tags, by_segment in ((has_tag, True), (not has_tag, True), (False, False)):
             turns = range(len(chat.messages))
-            marked = [self._marked(chat.messages, one, inside_tags, by_segment) for one in turns]
+            marked = [self._marked(chat.messages, turn, inside_tags, by_segment) for turn in turns]
             text = self.template.try_text(chat._replace(messages=marked), marks=True)
             if sentinels.removed(text) == render:
                 found = MarkedRender(self.template, self.boundaries, marked, bool(chat.tools), text)
                 stripped, ranges = found.stripped_reasoning(), found.ranges(chosen)
-                edges = pairwise([0, *(edge for one in ranges for edge in one), len(text)])
+                edges = pairwise([0, *(edge for span in ranges for edge in span), len(text)])
                 parts = [sentinels.removed(text[start:stop]) for start, stop in edges]
                 return Split(parts, stripped, found.reasoning_outside(ranges))
         raise BadRowError(

@@ -43,12 +43,12 @@ def detect_formats(
     named = options.named_columns()
     for option, name in named.items():
         require_column(present, name, option)
-    allowed = [one(options) for one in FORMATS if named.keys() <= set(one.column_options)]
+    allowed = [kind(options) for kind in FORMATS if named.keys() <= set(kind.column_options)]
     if not allowed:
         raise InvalidValueError(
             "Name the columns of one row format: messages, prompt and completion, or text."
         )
-    found = [one for one in allowed if one.fits(present)] or allowed[-1:] * bool(named)
+    found = [own for own in allowed if own.fits(present)] or allowed[-1:] * bool(named)
     if not found:
         raise no_format(present)
     found[0].check_columns(present)
@@ -57,8 +57,8 @@ def detect_formats(
     if not named:
         return tuple(found)
     others = [names for names in files if {*named.values()}.isdisjoint(names)]
-    mixable = (one(options) for one in FORMATS if one.sequences_per_row == 1)
-    return tuple(one for one in mixable if one == found[0] or any(map(one.fits, others)))
+    mixable = (kind(options) for kind in FORMATS if kind.sequences_per_row == 1)
+    return tuple(own for own in mixable if own == found[0] or any(map(own.fits, others)))
 
 
 def no_format(present: Sequence[str]) -> InvalidValueError:
@@ -71,7 +71,7 @@ def no_format(present: Sequence[str]) -> InvalidValueError:
 
 def stored_formats(names: str, options: TextOptions) -> tuple[RowFormat, ...]:
     """The formats that a manifest names."""
-    known = {one.name: one for one in FORMATS}
+    known = {kind.name: kind for kind in FORMATS}
     for name in names.split("+"):
         if name not in known:
             raise NewerFormatError(
@@ -95,7 +95,7 @@ class RowReader:
 
     @cached_property
     def _own_columns(self) -> set[str]:
-        return {name for one in self.formats for name in one.columns}
+        return {name for row_format in self.formats for name in row_format.columns}
 
     @cached_property
     def _watched(self) -> set[str]:
@@ -119,7 +119,9 @@ class RowReader:
 
     @cached_property
     def _template_columns(self) -> list[str]:
-        known = {name for one in FORMATS for name in one(self.options).columns} | self._own_columns
+        known = {
+            name for kind in FORMATS for name in kind(self.options).columns
+        } | self._own_columns
         return [name for name in self.present if name in self.variables and name not in known]
 
     @cached_property
@@ -143,7 +145,7 @@ class RowReader:
         return [name for name in self.present if name not in self._read | kept]
 
     def fits(self, names: Collection[str]) -> bool:
-        return any(one.fits(names) for one in self.formats)
+        return any(row_format.fits(names) for row_format in self.formats)
 
     def read(self, record: Record) -> ReadRow:
         row = Row(record)
@@ -187,8 +189,8 @@ class RowReader:
         columns = {name: value for name, value in given.items() if name not in arguments}
         arguments |= arguments_of(row.take(ARGUMENTS))
         return [
-            one._replace(arguments=arguments, columns=columns) if isinstance(one, Chat) else one
-            for one in chats
+            chat._replace(arguments=arguments, columns=columns) if isinstance(chat, Chat) else chat
+            for chat in chats
         ]
 
     def _require_all_read(self, row: Row, samples: list[Sample]) -> None:

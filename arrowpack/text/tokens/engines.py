@@ -108,7 +108,10 @@ class FastEngine(Engine):
 
     def check_hard_strings(self) -> None:
         added = [token.content for token in self.tokenizer.auto.added_tokens_decoder.values()]
-        around = [f"{one}a {one} b\n{one}{one}  " for one in dict.fromkeys(added[:8] + added[-8:])]
+        around = [
+            f"{token}a {token} b\n{token}{token}  "
+            for token in dict.fromkeys(added[:8] + added[-8:])
+        ]
         texts = [*HARD_STRINGS, *around]
         for as_text in (False, True):
             encoded = self._encode(texts, as_text)

@@ -119,9 +119,12 @@ class Masker:
         backend.add_tokens(
             [
                 tokenizers.AddedToken(
-                    BREAK + one.content, lstrip=one.lstrip, rstrip=one.rstrip, normalized=False
+                    BREAK + token.content,
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=False,
                 )
-                for one in special.values()
+                for token in special.values()
             ]
         )
         real_ids = np.arange(max(backend.get_vocab().values()) + 1, dtype=np.int32)

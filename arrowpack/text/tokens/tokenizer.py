@@ -88,8 +88,8 @@ class Tokenizer:
         if not self.is_shared:
             return self
         # The vocabulary and merges hold only strings and numbers, and are slow to copy deeply.
-        large = (one for one in vars(self.auto).values() if isinstance(one, dict | list))
-        copied = {id(one): one.copy() for one in large if len(one) > _MANY_TOKENS}
+        large = (value for value in vars(self.auto).values() if isinstance(value, dict | list))
+        copied = {id(value): value.copy() for value in large if len(value) > _MANY_TOKENS}
         own = Tokenizer(copy.deepcopy(self.auto, copied), self.name, False, self.revision)
         if self.definition is not None:  # a copy rounds Unigram's scores, which changes some ids
             own.auto.backend_tokenizer.model = self.auto.backend_tokenizer.model
@@ -196,7 +196,15 @@ def _converted(own: Any, name: str, revision: str | None) -> Any:
         auto = loader.from_pretrained(name, revision=revision, mistral_format=False)
     auto.add_bos_token = own.encode("a")[0] == own.bos_token_id
     for text in HARD_STRINGS:
-        if len({tuple(one.encode(text, add_special_tokens=False)) for one in (own, auto)}) > 1:
+        if (
+            len(
+                {
+                    tuple(tokenizer.encode(text, add_special_tokens=False))
+                    for tokenizer in (own, auto)
+                }
+            )
+            > 1
+        ):
             raise InvalidValueError(
                 f"transformers and mistral-common give different ids for {text!r:.80}. Upgrade "
                 "both, or load the tokenizer yourself with mistral_format=False."

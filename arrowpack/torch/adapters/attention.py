@@ -38,11 +38,11 @@ class AttentionAdapter:
         internals.remove_pre_hooks(module, CallNote)
 
 
-class _Thread(threading.local):
+class _RunningAttention(threading.local):
     is_packed = False
 
 
-_thread = _Thread()
+_thread = _RunningAttention()
 
 
 class ConfigView:

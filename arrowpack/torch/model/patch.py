@@ -36,7 +36,7 @@ from arrowpack.torch.profile.state import is_on_trial
 _PATCH = "arrowpack_patch"
 
 
-class _Thread(threading.local):
+class _RunningCall(threading.local):
     outer: _Outer | None = None
     """Set while the module around the backbone runs."""
 
@@ -48,7 +48,7 @@ class _Outer(NamedTuple):
     """Why the call can't be packed, if that is already known."""
 
 
-_thread = _Thread()
+_thread = _RunningCall()
 
 
 def patch_of(model: torch.nn.Module) -> Patch | None:

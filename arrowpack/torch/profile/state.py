@@ -17,11 +17,11 @@ from arrowpack.torch import internals
 _SMALL_BUFFER = 1 << 20
 
 
-class _Thread(threading.local):
+class _RunningTrials(threading.local):
     trials = 0
 
 
-_thread = _Thread()
+_thread = _RunningTrials()
 
 
 def is_on_trial() -> bool:

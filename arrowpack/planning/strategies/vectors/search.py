@@ -27,7 +27,7 @@ _GROWTH = 0.1
 _POWER = 4
 
 
-class _Packs(NamedTuple):
+class _LinkedPacks(NamedTuple):
     """The items of each pack are a linked list. The pool is the last pack."""
 
     sizes: Ints
@@ -73,7 +73,7 @@ def tight(items: Vectors) -> Assignment:
     return Assignment(np.argsort(pack_of, kind="stable"), offsets_of(counts[counts > 0]))
 
 
-def _linked(items: Vectors, start: Assignment, count: int) -> _Packs:
+def _linked(items: Vectors, start: Assignment, count: int) -> _LinkedPacks:
     """With the heaviest pack first."""
     weights = (items.sizes * items.weights(_POWER)).sum(axis=1)
     order, firsts = start.order, start.offsets[:-1]
@@ -83,14 +83,14 @@ def _linked(items: Vectors, start: Assignment, count: int) -> _Packs:
     nexts[order] = np.roll(order, -1)
     nexts[order[start.offsets[1:] - 1]] = -1
     pack_of[order] = np.repeat(np.argsort(ranking), np.diff(start.offsets))
-    return _Packs(
+    return _LinkedPacks(
         items.sizes, rooms[ranking], order[firsts][ranking], nexts, pack_of, weights, weights.copy()
     )
 
 
 @kernel
 def _empty_last(
-    packs: _Packs, pool: int, leaving: _Subsets, coming: _Subsets, steps: int, pack: int
+    packs: _LinkedPacks, pool: int, leaving: _Subsets, coming: _Subsets, steps: int, pack: int
 ) -> tuple[int, int]:
     """Returns the steps that are left, 0 or less if it failed, and the pack to visit next."""
     rooms, offered, idle = packs.rooms, _subsets(packs, pool, coming), 0
@@ -128,7 +128,7 @@ def _empty_last(
 
 
 @kernel
-def _subsets(packs: _Packs, pack: int, found: _Subsets) -> int:
+def _subsets(packs: _LinkedPacks, pack: int, found: _Subsets) -> int:
     """Those of the pack's first few items, with the empty one. Returns their number."""
     count, one, seen = 1, packs.firsts[pack], 0
     found.items[0, 0] = found.items[0, 1] = -1
@@ -147,7 +147,7 @@ def _subsets(packs: _Packs, pack: int, found: _Subsets) -> int:
 
 
 @inlined
-def _insert(packs: _Packs, found: _Subsets, at: int, one: int, other: int) -> None:
+def _insert(packs: _LinkedPacks, found: _Subsets, at: int, one: int, other: int) -> None:
     weight = packs.weights[one] + (packs.weights[other] if other >= 0 else 0.0)
     while at > 1 and found.weights[at - 1] > weight:
         found.weights[at] = found.weights[at - 1]
@@ -157,7 +157,7 @@ def _insert(packs: _Packs, found: _Subsets, at: int, one: int, other: int) -> No
 
 
 @kernel
-def _move(packs: _Packs, item: int, to: int) -> None:
+def _move(packs: _LinkedPacks, item: int, to: int) -> None:
     """To the end of that pack's list, so that a long list gets its turn at being seen."""
     if item < 0:
         return
