@@ -71,12 +71,14 @@ def refuse_removed_masks() -> None:
 
 
 def _first_rows(trainer: Any) -> Iterator[Mapping[str, Any]]:
-    """Of a stream that names its columns, only the names."""
+    """Of a stream that names its columns, only the names, unless `_is_in_labels` needs values."""
     for given in (trainer.train_dataset, trainer.eval_dataset):
         for dataset in given.values() if isinstance(given, Mapping) else [given]:
             is_stream = isinstance(dataset, IterableDataset)
-            if is_stream and getattr(dataset, "column_names", None):
-                yield dict.fromkeys(dataset.column_names, ())
+            names = {*(getattr(dataset, "column_names", None) or ())}
+            has_labels_and_mask = "labels" in names and len(names & IGNORED.keys()) > 1
+            if is_stream and names and not has_labels_and_mask:
+                yield dict.fromkeys(names, ())
             elif is_stream:
                 yield next(iter(dataset), {})
             elif dataset is not None and len(dataset):
