@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from arrowpack.errors import Arg, InvalidValueError, Placeholder
+from arrowpack.errors import NO_SHUFFLE, InvalidValueError
 from arrowpack.loading.columns import common_columns, with_masks
 from arrowpack.loading.epoch import Epochs
 from arrowpack.loading.groups import Pack, RowGroup, RowGroups
@@ -66,7 +66,7 @@ class DatasetEpochs(Epochs):
             raise InvalidValueError(
                 "The state was saved in the stored order, and this dataset is shuffled, so packs "
                 "would be lost and repeated. Open the dataset with ",
-                Arg("seed", Placeholder("None")),
+                NO_SHUFFLE,
                 ".",
             )
         raise InvalidValueError(

@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from arrowpack.errors import Arg, InvalidValueError, Placeholder
+from arrowpack.errors import NO_SHUFFLE, Arg, InvalidValueError
 from arrowpack.loading.epoch import Epochs
 
 _KEY = "arrowpack"
@@ -55,7 +55,7 @@ class PackPosition(TrainerCallback):
             raise InvalidValueError(
                 "The checkpoint doesn't record the order of its packs. If the run began with "
                 "arrowpack 0.3 or earlier and no seed, open the dataset with ",
-                Arg("seed", Placeholder("None")),
+                NO_SHUFFLE,
                 ". Otherwise pass the seed that it had, such as ",
                 Arg("seed", 0),
                 ".",

@@ -9,7 +9,6 @@ import torch
 from arrowpack.errors import InvalidTypeError
 from arrowpack.torch.internals import is_trainer, pretrained_in
 from arrowpack.torch.model.patch import patch_of, patched
-from arrowpack.torch.model.totals import Totals
 from arrowpack.util.checks import boolean
 
 Model = TypeVar("Model")
@@ -41,10 +40,7 @@ def enable_packing(model: Model, *, share_prefixes: bool = True) -> Model:
         raise InvalidTypeError(
             f"Expected a transformers model or Trainer, not {type(model).__name__}."
         )
-    patch = patched(model)
-    patch.share_prefixes = share_prefixes
-    patch.totals = Totals()
-    patch.enable(model)
+    patched(model).start(model, share_prefixes)
     return model
 
 

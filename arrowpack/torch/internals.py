@@ -1,6 +1,6 @@
 """The private names and family quirks of other libraries. Check this module on each new release.
 
-Seen in torch 2.13, transformers 5.27, accelerate 1.16, PEFT 0.22, TRL 1.21 and DeepSpeed 0.18.
+Seen in torch 2.13, transformers 5.27, accelerate 1.16, PEFT 0.22, TRL 1.21 and DeepSpeed 0.20.
 Libraries other than torch are looked at only if the program has imported them.
 """
 

@@ -116,6 +116,12 @@ class Patch:
             self._hooks = LaterHooks()
         return self.profile
 
+    def start(self, model: torch.nn.Module, share_prefixes: bool) -> None:
+        """`enable`, as the user asks for it: with this setting, and with a new report."""
+        self.share_prefixes = share_prefixes
+        self.totals = Totals()
+        self.enable(model)
+
     def enable(self, model: torch.nn.Module, warns: bool = True) -> None:
         self.is_enabled = True
         try:

@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from arrowpack.errors import warn
 from arrowpack.torch import internals
 from arrowpack.torch.model.patch import patch_of, patched
-from arrowpack.torch.model.totals import PackingReport, Totals, report_of
+from arrowpack.torch.model.totals import PackingReport, report_of
 from arrowpack.torch.trainers.rollouts import Regrouper
 
 
@@ -32,10 +32,8 @@ class PackingCallback(TrainerCallback):
                 continue
             self._seen.add(model)
             patch = patched(model)
-            patch.share_prefixes = self._share_prefixes
-            patch.totals = Totals()
             try:
-                patch.enable(model)
+                patch.start(model, self._share_prefixes)
             except Exception as error:
                 patch.disable(model)
                 self._notes.append(f"{type(model).__name__} was left as it was: {error}")
