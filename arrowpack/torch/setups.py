@@ -13,7 +13,6 @@ from torch.utils.data import IterableDataset
 from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS
 from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidValueError
-from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch import internals
 from arrowpack.torch.batching.forms import BOUNDARIES
 
@@ -55,38 +54,37 @@ def refuse_slicing(batch: Mapping[str, Any]) -> None:
 
 
 def refuse_removed_masks() -> None:
-    """Raise if a trainer led to this call, and it removes a loss mask from its packs."""
+    """Raise if a trainer led to this call, and it removes a loss mask from its packs.
+
+    `labels` are no excuse, as only all rows could show that they apply the mask. When TRL applies
+    a mask to `labels`, it drops the mask.
+    """
     trainer = internals.running_trainer()
     if trainer is None or trainer in _checked_trainers:
         return
     kept = internals.columns_kept_by(trainer)
-    for row in _first_rows(trainer) if kept is not None else ():
-        for name in sorted(IGNORED.keys() & row.keys() - {"labels", *(kept or ())}):
-            if row.keys() & {SEQ_LENGTHS, POSITION_IDS} and not _is_in_labels(row, name):
-                raise InvalidValueError(
-                    f"The trainer removes {name!r} from the data, so the tokens that it excludes "
-                    "would be trained. Set remove_unused_columns=False."
-                )
+    if kept is None:
+        return
+    for names in map(_column_names, _datasets_of(trainer)):
+        removed = names & IGNORED.keys() - {"labels", *kept}
+        if removed and names & {SEQ_LENGTHS, POSITION_IDS}:
+            raise InvalidValueError(
+                f"The trainer removes {min(removed)!r} from the data, so the tokens that it "
+                "excludes would be trained. Set remove_unused_columns=False."
+            )
     _checked_trainers.add(trainer)
 
 
-def _first_rows(trainer: Any) -> Iterator[Mapping[str, Any]]:
-    """Of a stream that names its columns, only the names, unless `_is_in_labels` needs values."""
+def _datasets_of(trainer: Any) -> Iterator[Any]:
     for given in (trainer.train_dataset, trainer.eval_dataset):
-        for dataset in given.values() if isinstance(given, Mapping) else [given]:
-            is_stream = isinstance(dataset, IterableDataset)
-            names = {*(getattr(dataset, "column_names", None) or ())}
-            has_labels_and_mask = "labels" in names and len(names & IGNORED.keys()) > 1
-            if is_stream and names and not has_labels_and_mask:
-                yield dict.fromkeys(names, ())
-            elif is_stream:
-                yield next(iter(dataset), {})
-            elif dataset is not None and len(dataset):
-                yield dataset[0]
+        if isinstance(given, Mapping):
+            yield from given.values()
+        elif given is not None:
+            yield given
 
 
-def _is_in_labels(row: Mapping[str, Any], mask: str) -> bool:
-    """TRL applies the masks to `labels` when it prepares a dataset."""
-    if "labels" not in row:
-        return False
-    return bool((np.asarray(row["labels"])[np.asarray(row[mask]) == 0] == IGNORE_INDEX).all())
+def _column_names(dataset: Any) -> set[str]:
+    """A stream is read only if it doesn't name its columns."""
+    if isinstance(dataset, IterableDataset):
+        return set(getattr(dataset, "column_names", None) or next(iter(dataset), ()))
+    return set(dataset[0]) if len(dataset) else set()

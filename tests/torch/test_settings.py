@@ -164,18 +164,17 @@ def test_prefix_tuning_that_the_trainer_adds_is_refused(tmp_path):
     trainer.accelerator.gradient_state.active_dataloader.end()
 
 
-@pytest.mark.parametrize("is_in_labels", [False, True])
-def test_a_mask_that_is_removed_from_a_stream_must_be_in_its_labels(is_in_labels, tmp_path):
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_removed_mask_is_refused_though_the_first_labels_apply_it(is_stream, tmp_path):
     ids = [5, 6, 7, 8]
-    labels = [-100, -100, 7, 8] if is_in_labels else ids
-    rows = {"input_ids": [ids], "completion_mask": [[0, 0, 1, 1]], "labels": [labels]}
-    stream = need("datasets").Dataset.from_dict(ap.pack(rows, 8)).to_iterable_dataset()
+    masks = [[1, 1, 1, 1], [0, 0, 1, 1]]
+    rows = {"input_ids": [ids, ids], "completion_mask": masks, "labels": [ids, ids]}
+    packs = datasets.Dataset.from_dict(ap.pack(rows, 4, strategy="sequential"))
+    assert packs[0]["completion_mask"] == masks[0]
     arguments = transformers.TrainingArguments(
         tmp_path, use_cpu=True, max_steps=1, accelerator_config={"dispatch_batches": False}
     )
-    trainer = transformers.Trainer(tiny_model("llama"), arguments, Collator(flatten=True), stream)
-    if is_in_labels:
-        assert trainer.train().global_step == 1
-    else:
-        with pytest.raises(ap.ArrowpackError, match="removes 'completion_mask'"):
-            trainer.train()
+    data = packs.to_iterable_dataset() if is_stream else packs
+    trainer = transformers.Trainer(tiny_model("llama"), arguments, Collator(flatten=True), data)
+    with pytest.raises(ap.ArrowpackError, match="removes 'completion_mask'"):
+        trainer.train()
