@@ -125,6 +125,7 @@ def _encoding(first: pa.Table) -> dict[str, Any]:
         "column_encoding": {name: "DELTA_BINARY_PACKED" for name in repeats if not repeats[name]},
         "write_statistics": False,
         "write_page_checksum": True,
+        "write_batch_size": 1 << 13,
     }
 
 

@@ -46,8 +46,8 @@ def writing(path: object) -> Iterator[None]:
 
 @contextmanager
 def arrow_sink(file: BinaryIO) -> Iterator[pa.NativeFile]:
-    """For Arrow's writers. Each write to a Python file waits for the GIL, so these are few."""
-    sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 4 << 20)
+    """For Arrow's writers. Each write waits for the GIL, but larger ones would miss the caches."""
+    sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 1 << 20)
     try:
         yield sink
         sink.detach()

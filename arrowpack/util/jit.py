@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 unsigned = np.uint64
 """With an index of this type, numba skips its test for a negative index."""
@@ -17,9 +18,11 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class _Cache(FunctionCache):  # type: ignore[misc]
     """A cache that is damaged or can't be written costs time, but never stops a call."""
 
-    def load_overload(self, *args: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # numba would first load all that it can compile, for 0.3 s. Stored code needs the runtime.
+        rtsys.initialize(context)
         try:
-            return super().load_overload(*args)
+            return self._load_overload(signature, context)
         except Exception:  # unpickling can raise anything
             with suppress(OSError):
                 self.flush()

@@ -24,3 +24,11 @@ def test_a_cache_that_cannot_be_written_is_skipped(tmp_path):
         python("-B", "-c", NO_ROOM + CALL, env={"NUMBA_CACHE_DIR": str(tmp_path)}).stdout == "2\n"
     )
     assert not list(tmp_path.rglob("*.nbc"))
+
+
+@pytest.mark.slow
+def test_stored_kernels_run_without_the_rest_of_the_compiler(tmp_path):
+    env = {"NUMBA_CACHE_DIR": str(tmp_path)}
+    code = CALL + "; import sys; print('numba.np.linalg' in sys.modules)"
+    assert python("-c", code, env=env).stdout == "2\nTrue\n"
+    assert python("-c", code, env=env).stdout == "2\nFalse\n"
