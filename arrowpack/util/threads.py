@@ -99,7 +99,10 @@ def map_ahead(function: Callable[[_T], _R], items: Iterator[_T]) -> Iterator[_R]
 
 def in_background(items: Iterator[_T], ahead: int) -> Iterator[_T]:
     """The same items, made on another thread while the consumer is busy with earlier ones."""
-    thread = ThreadPoolExecutor(1, "arrowpack-ahead", give_threads, (_given_threads(),))
+    threads = _given_threads()
+    if threads > 1:  # the memory of a free worker lets it run further ahead
+        ahead *= 2
+    thread = ThreadPoolExecutor(1, "arrowpack-ahead", give_threads, (threads,))
     try:
         pending = deque(thread.submit(next, items, None) for _ in range(ahead))
         while (item := pending.popleft().result()) is not None:

@@ -225,10 +225,10 @@ def test_a_large_file_is_split_into_parts(cli, tmp_path):
 
 
 def test_verify_does_not_trust_the_reader(cli, pack_source, tmp_path, monkeypatch):
-    from arrowpack.formats.json.columns import LineBlock
+    def misread(lines):
+        return LineBlock([line.replace(b"7", b"8") for line in lines])
 
-    text = LineBlock._text
-    monkeypatch.setattr(LineBlock, "_text", lambda *args: text(*args).replace(b"7", b"8"))
+    monkeypatch.setattr("arrowpack.formats.json.columns.LineBlock", misread)
     (tmp_path / "in.jsonl").write_text('{"input_ids": [1]}\n{"input_ids": [7]}')
     pack_source(tmp_path / "in.jsonl")
     result = cli("verify", tmp_path / "in.jsonl", tmp_path / "out.parquet")

@@ -1,7 +1,8 @@
 """From lines of JSON to columns.
 
-msgspec checks each line, and finds the text of each top-level value without parsing it. A kernel
-parses lists of integers. Other selected columns become Python values, whose integers are exact.
+A kernel parses the lists of integers. msgspec checks the rest of each line, and finds the text of
+each top-level value without parsing it. Other selected columns become Python values, whose
+integers are exact.
 """
 
 from __future__ import annotations
@@ -19,23 +20,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from arrowpack.columns.copying.gather import offsets_buffer
-from arrowpack.columns.index import as_arrow
+from arrowpack.columns.index import as_numpy
 from arrowpack.columns.values import root_of
 from arrowpack.errors import RowError, failing_rows
+from arrowpack.formats.json.integer_lists import INT64_LIST, IntegerLists, is_worth_searching
 from arrowpack.formats.json.long_strings import long_string
 from arrowpack.formats.json.types import INTEGER_COLUMNS, Seen, spells_integer
-from arrowpack.util.arrays import Ints
-from arrowpack.util.jit import kernel, unsigned
+from arrowpack.util.jit import kernel
 from arrowpack.util.long_text import LONG
 
 _ROW = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_INT64_LIST = pa.list_(pa.int64())
-_OPEN, _CLOSE, _COMMA, _MINUS, _ZERO, _N, _SPACE = b"[],-0n "
+_OPEN, _CLOSE = b"[]"
 _QUOTE, _BACKSLASH, _OPEN_OBJECT, _CLOSE_OBJECT = b'"\\{}'
 _MAX_DEPTH = 40  # Arrow and Parquet have limits of their own
 _T = TypeVar("_T")
-_MAX_DIGITS = 18  # which always fit in 64 bits
 
 
 def parse_line(line: bytes, row: int) -> dict[str, Any]:
@@ -78,60 +76,61 @@ class LineBlock:
     """Some lines, as the JSON text of each value. `converted` gives its errors their rows."""
 
     def __init__(self, lines: Sequence[bytes]) -> None:
-        self._has_long_line = max(map(len, lines), default=0) > LONG
-        self._rows: list[Mapping[str, Any]]
+        self._lines = lines
+        longest = max(lines, key=len, default=b"")
+        self._has_long_line = len(longest) > LONG
+        self._lists = IntegerLists(lines) if is_worth_searching(longest) else None
         try:
-            self._rows = list(map(_ROW.decode, lines))
-        except (ValueError, RecursionError):
-            self._rows = list(map(_split, lines))
+            self._short_rows = _rows_of(self._lists.short_lines) if self._lists else self._rows
+        except RowError:
+            _rows_of(lines)  # which raises too, and names the place in the line as it was written
+            raise
+
+    @cached_property
+    def _rows(self) -> list[Mapping[str, Any]]:
+        return _rows_of(self._lines)
 
     @cached_property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(chain.from_iterable(self._rows)))
+        return list(dict.fromkeys(chain.from_iterable(self._short_rows)))
 
     def seen(self, columns: Sequence[str] | None) -> Seen:
         names = [name for name in self.names if columns is None or name in columns]
         nested = [name for name in columns or () if root_of(name, self.names) != name]
-        names += (name for name in nested if any(_nested(row, name) for row in self._rows))
+        names += (name for name in nested if any(_nested(row, name) for row in self._short_rows))
         return Seen(fields={name: self._seen(name) for name in names})
 
     def _seen(self, name: str) -> Seen:
-        text = self._text(name)
-        if (lists := self._integer_lists(text)) is None:
-            return Seen.of(self._storable(name, text), name in INTEGER_COLUMNS)
-        values, _, is_valid = lists
+        if (lists := self._integer_lists(name)) is None:
+            return Seen.of(self._storable(name), name in INTEGER_COLUMNS)
+        if lists.null_count == len(lists):
+            return Seen()
+        values = as_numpy(lists.values)
         items = Seen(
             frozenset([int] if len(values) else []),
             int(values.min(initial=0)),
             int(values.max(initial=0)),
         )
-        return Seen(frozenset([list]), items=items) if is_valid.any() else Seen()
+        return Seen(frozenset([list]), items=items)
 
     def table(self, schema: pa.Schema, selects: bool = True) -> pa.Table:
         for name in () if selects else {*self.names} - {*schema.names}:
             self._seen(name)  # only a bad row has such a column, and this may be why it is bad
         if not len(schema):
-            return pa.table([pa.nulls(len(self._rows))], [""]).select([])
+            return pa.table([pa.nulls(len(self._lines))], [""]).select([])
         return pa.Table.from_arrays([self._array(field) for field in schema], schema=schema)
 
     def _array(self, field: pa.Field) -> pa.Array:
-        text = self._text(field.name)
-        if field.type == _INT64_LIST and (lists := self._integer_lists(text)) is not None:
-            integers, offsets, is_valid = lists
-            validity = (
-                None if is_valid.all() else pa.py_buffer(np.packbits(is_valid, bitorder="little"))
-            )
-            buffers = [validity, offsets_buffer(offsets, _INT64_LIST)]
-            return pa.Array.from_buffers(
-                _INT64_LIST, len(is_valid), buffers, children=[as_arrow(integers)]
-            )
-        values = self._storable(field.name, text)
-        if field.name in INTEGER_COLUMNS and field.type in (_INT64_LIST, pa.list_(pa.uint64())):
+        if field.type == INT64_LIST and (lists := self._integer_lists(field.name)) is not None:
+            return lists
+        values = self._storable(field.name)
+        if field.name in INTEGER_COLUMNS and field.type in (INT64_LIST, pa.list_(pa.uint64())):
             values = [_integers(field.name, row) for row in values]
         return pa.array(values, field.type)
 
-    def _storable(self, name: str, text: bytes) -> list[Any]:
+    def _storable(self, name: str) -> list[Any]:
         """The values, if Arrow and Parquet can hold them."""
+        text = self._text(name)
         if _depth(np.frombuffer(text, np.uint8)) > _MAX_DEPTH:
             raise _too_deep(0)
         with suppress(ValueError):
@@ -157,9 +156,10 @@ class LineBlock:
         return [long_string(text) or self._values(text)[0] for text in texts]
 
     def _text(self, name: str) -> bytes:
-        if "." in name:
-            return b",".join([_nested(row, name) or b"null" for row in self._rows])
-        return b",".join([row.get(name, b"null") for row in self._rows])
+        text = _text_of(self._short_rows, name)
+        if self._lists is not None and self._lists.may_be_in(text):
+            return _text_of(self._rows, name)
+        return text
 
     def _values(self, text: bytes) -> list[Any]:
         try:
@@ -167,15 +167,23 @@ class LineBlock:
         except (ValueError, RecursionError):  # NaN, for example
             return list(parse_line(b'{"": [%b]}' % text, 0)[""])
 
-    def _integer_lists(self, text: bytes) -> tuple[Ints, Ints, NDArray[np.bool_]] | None:
-        values, offsets = (
-            np.empty(len(text) // 2 + 1, np.int64),
-            np.zeros(len(self._rows) + 1, np.int64),
-        )
-        is_valid = np.ones(len(self._rows), np.bool_)
-        if _parse_integer_lists(np.frombuffer(text, np.uint8), values, offsets, is_valid):
-            return values[: offsets[-1]], offsets, is_valid
-        return None
+    def _integer_lists(self, name: str) -> pa.Array | None:
+        if self._lists is None or "." in name:  # a nested list is still in its line
+            return None
+        return self._lists.column(_text_of(self._short_rows, name))
+
+
+def _rows_of(lines: Sequence[bytes]) -> list[Mapping[str, Any]]:
+    try:
+        return list(map(_ROW.decode, lines))
+    except (ValueError, RecursionError):
+        return list(map(_split, lines))
+
+
+def _text_of(rows: Sequence[Mapping[str, Any]], name: str) -> bytes:
+    if "." in name:
+        return b",".join([_nested(row, name) or b"null" for row in rows])
+    return b",".join([row.get(name, b"null") for row in rows])
 
 
 def _split(line: bytes) -> Mapping[str, Any]:
@@ -221,40 +229,3 @@ def _depth(text: NDArray[np.uint8]) -> int:
             depth += (byte in (_OPEN, _OPEN_OBJECT)) - (byte in (_CLOSE, _CLOSE_OBJECT))
             deepest = max(deepest, depth)
     return deepest
-
-
-@kernel
-def _parse_integer_lists(
-    text: NDArray[np.uint8], values: Ints, offsets: Ints, is_valid: NDArray[np.bool_]
-) -> bool:
-    """`text` is valid JSON values with commas between. False unless each is null or such a list."""
-    at = row = count = 0
-    end = len(text)
-    while at < end and row < len(is_valid):
-        if text[at] == _N:
-            is_valid[row], at = False, at + 4
-        elif text[at] != _OPEN:
-            return False
-        else:
-            at += 1
-            while at < end:
-                digit = int(text[unsigned(at)]) - _ZERO
-                if 0 <= digit <= 9:
-                    start, value = at, 0
-                    while 0 <= digit <= 9:
-                        value, at = 10 * value + digit, at + 1
-                        digit = int(text[unsigned(at)]) - _ZERO if at < end else -1
-                    if at - start > _MAX_DIGITS:
-                        return False
-                    values[unsigned(count)] = (
-                        -value if text[unsigned(start - 1)] == _MINUS else value
-                    )
-                    count += 1
-                byte, at = digit + _ZERO, at + 1
-                if byte == _CLOSE:
-                    break
-                if byte != _COMMA and byte > _SPACE and byte != _MINUS:
-                    return False
-        row, at = row + 1, at + 1
-        offsets[row] = count
-    return row == len(is_valid)
