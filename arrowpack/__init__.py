@@ -19,7 +19,7 @@ else:
         if name == "__all__" or name[0] != "_":
             with _importing:
                 api = import_module("arrowpack.api")
-            globals().update({one: vars(api)[one] for one in ["__all__", *api.__all__]})
+            globals().update({public: vars(api)[public] for public in ["__all__", *api.__all__]})
         if name not in globals():
             raise AttributeError(f"module 'arrowpack' has no attribute {name!r}")
         return globals()[name]

@@ -55,7 +55,9 @@ class _Message(Exception):
                 unusable.add(len(sentences) - 1)
             rest, *more = [spell(part)] if isinstance(part, Arg) else _SENTENCES.split(str(part))
             sentences[-1:] = sentences[-1] + rest, *more
-        return "".join(one for at, one in enumerate(sentences) if at not in unusable - {0})
+        return "".join(
+            sentence for at, sentence in enumerate(sentences) if at not in unusable - {0}
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.parts

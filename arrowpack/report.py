@@ -153,15 +153,15 @@ def report_from_json(stored: Mapping[str, Any]) -> Report:
         counts[name] = None if value is None else integer(name, value, 0, NO_LIMIT)
     counts["budgets"] = {
         name: BudgetUse(
-            integer("capacity", use["capacity"], 1), *(integer(one, use[one], 0) for one in _USES)
+            integer("capacity", use["capacity"], 1), *(integer(key, use[key], 0) for key in _USES)
         )
         for name, use in dict(stored.get("budgets", {})).items()
     }
     for name in _TALLIES:
         counts[name] = {
-            key: integer(name, one, 0) for key, one in dict(stored.get(name, {})).items()
+            key: integer(name, count, 0) for key, count in dict(stored.get(name, {})).items()
         }
-    counts["bad_rows"] = [BadRow(**one) for one in stored.get("bad_rows", ())]
+    counts["bad_rows"] = [BadRow(**bad_row) for bad_row in stored.get("bad_rows", ())]
     counts["columns_unread"] = list(stored.get("columns_unread", ()))
     counts["eos_token"] = stored.get("eos_token")
     report = Report(seq_length=integer("seq_length", stored["seq_length"], 1), **counts)

@@ -30,7 +30,7 @@ def with_verl(partitions: Callable[..., Any], lengths: list[int], costs: list[in
     """As its `rearrange_micro_batches` does: more micro-batches, until all fit."""
     for packs in count(-(-sum(lengths) // (SEQ_LENGTH * RANKS)) * RANKS, RANKS):
         found = partitions(costs, packs, equal_size=False)
-        if all(sum(lengths[one] for one in pack) <= SEQ_LENGTH for pack in found):
+        if all(sum(lengths[item] for item in pack) <= SEQ_LENGTH for pack in found):
             return found
     raise AssertionError
 

@@ -27,7 +27,7 @@ def run(scale: float) -> None:
 
 def table_of(sizes: np.ndarray) -> pa.Table:
     offsets = [np.concatenate([[0], lengths.cumsum()]) for lengths in sizes.T]
-    lists = [pa.ListArray.from_arrays(one, np.ones(one[-1], np.int32)) for one in offsets]
+    lists = [pa.ListArray.from_arrays(edges, np.ones(edges[-1], np.int32)) for edges in offsets]
     return pa.table(lists, STREAMS)
 
 
@@ -47,7 +47,7 @@ def questions() -> None:
         "GSM8K's questions and answers", "Budgets", "Grain", "`bfd`", "`tight`", "Floor", "Time"
     )
     for capacities, rule in DOT_PRODUCT.items():
-        sizes = np.minimum([(len(one) - sum(one), sum(one)) for one in masks], capacities)
+        sizes = np.minimum([(len(mask) - sum(mask), sum(mask)) for mask in masks], capacities)
         theirs, greedy = (
             len(list(with_grain(table_of(sizes), capacities))),
             ap.plan(sizes, capacities),
@@ -95,12 +95,14 @@ def published(scale: float) -> None:
         list(map(json.loads, lines[:: max(1, int(1 / scale))])),
         time.perf_counter(),
     )
-    found = np.array([checked(np.array(one["sizes"]), one["capacities"]) for one in instances])
+    found = np.array(
+        [checked(np.array(instance["sizes"]), instance["capacities"]) for instance in instances]
+    )
     seconds = (time.perf_counter() - started) / len(found)
     theirs, optima = (
-        np.array([one[key] for one in instances]) for key in ("best_heuristic", "optimum")
+        np.array([instance[key] for instance in instances]) for key in ("best_heuristic", "optimum")
     )
     target("budgets: published", found.sum() <= theirs.sum(), found.sum() == optima.sum())
     heading("Three budgets", "Best heuristic", "`tight`", "Optima", "Optimal on", "Mean time")
-    totals = (f"{one.sum():,}" for one in (theirs, found, optima))
+    totals = (f"{packs.sum():,}" for packs in (theirs, found, optima))
     row(*totals, f"{(found == optima).sum()} of {len(found)}", ms(seconds))

@@ -20,7 +20,7 @@ FORMATS = {"megatron": {"eod": 0}, "bridge": {}, "mds": {}}
 
 def run(scale: float) -> None:
     with tempfile.TemporaryDirectory() as name:
-        rows, packed, out = (Path(name) / one for one in ("rows", "packed", "out"))
+        rows, packed, out = (Path(name) / child for child in ("rows", "packed", "out"))
         write_corpus(rows, CHAT, 1e8 * scale)
         ap.pack_files(rows, packed, CHAT.seq_length, overflow="split")
         ids = pq.read_table(packed, columns=["input_ids"])["input_ids"]
@@ -33,7 +33,7 @@ def run(scale: float) -> None:
                 for format_name, options in FORMATS.items():
                     export = partial(ap.export, packed, out / "x", format_name, **options)
                     seconds = best(export, 3, before=partial(shutil.rmtree, out, True))
-                    size = sum(one.stat().st_size for one in out.rglob("*"))
+                    size = sum(path.stat().st_size for path in out.rglob("*"))
                     shutil.rmtree(out)
                     export(seed=None)  # in the stored order, so that it can be compared
                     require(holds(out, format_name, ids), f"the tokens of {format_name}")

@@ -50,7 +50,7 @@ def run(scale: float) -> None:
         # Truncated beforehand, so that every program reads and writes the same tokens.
         table = CHAT.table(scale)
         table = pa.table(
-            [pc.list_slice(one, 0, CHAT.seq_length) for one in table], table.schema.names
+            [pc.list_slice(column, 0, CHAT.seq_length) for column in table], table.schema.names
         )
         pq.write_table(table, folder / "chat.parquet", row_group_size=10_000)
         against_peers(folder)

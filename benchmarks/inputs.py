@@ -38,11 +38,11 @@ def json_lines(folder: Path, scale: float) -> None:
     heading("JSON Lines of token ids", "Rows", "Cores", "pyarrow", "The job", "Times pyarrow's")
     ids = pq.read_table(TOKENS / "gsm8k_gpt2.parquet")["input_ids"]
     real = pa.concat_tables([pa.table({"input_ids": ids, "labels": ids})] * math.ceil(20 * scale))
-    inputs = [(one.name, one.table(scale / 2), one.seq_length) for one in (SHORT, CHAT)]
+    inputs = [(shape.name, shape.table(scale / 2), shape.seq_length) for shape in (SHORT, CHAT)]
     for label, table, seq_length in [*inputs, ("GSM8K, repeated", real, 2048)]:
         with source.open("w") as file:
             for batch in table.to_batches(10_000):
-                file.writelines(json.dumps(one) + "\n" for one in batch.to_pylist())
+                file.writelines(json.dumps(record) + "\n" for record in batch.to_pylist())
         flags = ["pack", source, out / "p", "--seq-length", seq_length, "--overflow", "split"]
         for cores in CORES:
             with on_cores(cores):

@@ -47,7 +47,7 @@ def speed(folder: Path) -> None:
     def ours() -> Iterator[torch.Tensor]:
         for batch in PackedLoader(ap.PackedDataset(folder, seed=0), 64, drop_last=False):
             for pack in batch:
-                yield {name: torch.from_numpy(one) for name, one in pack.items()}["input_ids"]
+                yield {name: torch.from_numpy(values) for name, values in pack.items()}["input_ids"]
 
     def map_style() -> Iterator[torch.Tensor]:
         rows = converted.with_format("torch")

@@ -70,7 +70,7 @@ def linked(real: Path, name: str, count: int) -> str:
     (folder := real.with_name(name)).mkdir()
     manifest = json.loads((real / "_arrowpack.json").read_text())
     parts, report = list(islice(cycle(manifest["parts"]), count)), manifest["report"]
-    manifest["parts"] = [one | {"name": f"part-{n:06d}.parquet"} for n, one in enumerate(parts)]
+    manifest["parts"] = [part | {"name": f"part-{n:06d}.parquet"} for n, part in enumerate(parts)]
     for part, link in zip(parts, manifest["parts"], strict=True):
         (folder / link["name"]).symlink_to(real / part["name"])
     packs = sum(part["packs"] for part in parts)
@@ -81,7 +81,7 @@ def linked(real: Path, name: str, count: int) -> str:
 
 def ranks(folder: Path) -> None:
     real, part = folder / "full", str(folder / "full/part-00000.parquet")
-    per_pack = sum(one.stat().st_size for one in real.iterdir()) / len(ap.PackedDataset(real))
+    per_pack = sum(path.stat().st_size for path in real.iterdir()) / len(ap.PackedDataset(real))
     sources = {f"{number}": linked(real, f"source{number}", 300) for number in range(20)}
     for count, ranks, lanes, own in (
         (12, 64, 192, 8000),
@@ -116,12 +116,12 @@ def stored(mix: ap.Mix, indices: range, column: str) -> tuple[np.ndarray, np.nda
     """The source of each pack, and a column's sum in it."""
     sums: dict[Path, np.ndarray] = {}
     origins, real = list(map(mix.origin, indices)), {}
-    for part in {one.part for one in origins}:
+    for part in {origin.part for origin in origins}:
         if (path := real.setdefault(part, Path(part).resolve())) not in sums:
             lists = pq.read_table(path, columns=[column])[column]
             sums[path] = np.bincount(pc.list_parent_indices(lists), pc.list_flatten(lists))
-    values = [sums[real[one.part]][one.row] for one in origins]
-    return np.array([one.source for one in origins]), np.array(values)
+    values = [sums[real[origin.part]][origin.row] for origin in origins]
+    return np.array([origin.source for origin in origins]), np.array(values)
 
 
 def shares(folder: Path) -> None:
@@ -131,7 +131,7 @@ def shares(folder: Path) -> None:
         sources = {"a": str(folder / "source0"), "b": linked(folder / name, f"{name}-linked", 300)}
         mix = ap.Mix(sources, [(600_000, {"a": 0.7, "b": 0.3})])
         names, tokens = stored(mix, range(len(mix)), "seq_lengths")
-        own, both = (np.cumsum(one) for one in (tokens * (names == "a"), tokens))
+        own, both = (np.cumsum(counts) for counts in (tokens * (names == "a"), tokens))
         error = np.abs(
             (own[20_000:] - own[:-20_000]) / (both[20_000:] - both[:-20_000]) - 0.7
         ).max()
@@ -146,7 +146,7 @@ def shares(folder: Path) -> None:
     target("mix: each rank's share", max(errors) <= 0.03)
     row(
         "Largest error of a rank's share over 2 million packs: 8 ranks; 64",
-        "; ".join(f"{100 * one:.1f}" for one in errors) + " points",
+        "; ".join(f"{100 * error:.1f}" for error in errors) + " points",
     )
 
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from trl.data_utils import _pack_bfd
 
 import arrowpack as ap
-from benchmarks.measure import best, heading, ms, on_cores, require, row, target
+from benchmarks.measure import best, best_in_turns, heading, ms, on_cores, require, row, target
 from benchmarks.shapes import LIKE_TRL, SHAPES, Shape, batches_of
 
 BLOCK = 16 << 20
@@ -44,7 +44,9 @@ def batch_by_batch(shape: Shape, batches: list[pa.Table]) -> None:
     with on_cores(1), warnings.catch_warnings():
         warnings.simplefilter("ignore", ap.ArrowpackWarning)  # each is still made
         require(theirs(batches[0]).equals(ours(batches[0])), f"batch by batch, {shape.name}")
-        slow, fast = (best(lambda one=one: list(map(one, batches))) for one in (theirs, ours))
+        slow, fast = best_in_turns(
+            lambda: list(map(theirs, batches)), lambda: list(map(ours, batches))
+        )
     target(f"batch by batch, {shape.name}", slow >= 20 * fast, slow >= 40 * fast)
     row(shape.name, ms(slow), ms(fast), f"{slow / fast:.1f}×")
 

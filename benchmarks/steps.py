@@ -77,7 +77,9 @@ def in_turns(works: dict[str, Callable[[], Any]], turns: int) -> dict[str, float
 
 
 def padded(rows: list[np.ndarray]) -> Batch:
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(one) for one in rows], batch_first=True)
+    ids = torch.nn.utils.rnn.pad_sequence(
+        [torch.tensor(tokens) for tokens in rows], batch_first=True
+    )
     mask, labels = (ids != 0).long(), ids.where(ids != 0, -100)
     return {"input_ids": ids, "attention_mask": mask, "labels": labels, "use_cache": False}
 
@@ -87,18 +89,18 @@ def equal_batches(shape: str, seq_length: int) -> list[np.ndarray]:
     lengths = lengths_of(shape) if shape == "GSM8K" else CHAT.lengths()
     count, random = (8 if seq_length == 2048 else 4), np.random.default_rng(0)
     chosen = np.quantile(lengths, (np.arange(count) + 0.5) / count).astype(int)
-    return [random.integers(1, VOCABULARY, (seq_length // one, one)) for one in chosen]
+    return [random.integers(1, VOCABULARY, (seq_length // length, length)) for length in chosen]
 
 
 def packed_batches(model: Any, sequences: list[np.ndarray], seq_length: int) -> list[Batch]:
     """The sequences stay shuffled, so each pack has mixed lengths."""
-    rows = [{"input_ids": one.tolist()} for one in sequences]
+    rows = [{"input_ids": sequence.tolist()} for sequence in sequences]
     collator, table = Collator.for_model(model), ap.pack(rows, seq_length, "sequential")
     return [collator(table.slice(number, 1)) for number in range(len(table))]
 
 
 def shuffled(batches: list[np.ndarray]) -> list[np.ndarray]:
-    sequences = [one for batch in batches for one in batch]
+    sequences = [sequence for batch in batches for sequence in batch]
     return [sequences[at] for at in np.random.default_rng(0).permutation(len(sequences))]
 
 
@@ -109,7 +111,7 @@ def packs() -> None:
         *("Packs with it", "Times equal lengths", "Memory of packs: alone; with it"),
     )
     plain, packing = small_model(), enable_packing(small_model())
-    for shape, seq_length in [(one, size) for one in ("GSM8K", "chat") for size in (2048, 8192)]:
+    for shape, seq_length in [(kind, size) for kind in ("GSM8K", "chat") for size in (2048, 8192)]:
         equal = equal_batches(shape, seq_length)
         sequences = shuffled(equal)
         size = len(sequences) // len(equal)
@@ -122,7 +124,7 @@ def packs() -> None:
         }
         works = {name: lambda way=way: epoch(*way) for name, way in ways.items()}
         times = in_turns(works, 1)
-        for name, again in in_turns({one: works[one] for one in ("equal", "line")}, 1).items():
+        for name, again in in_turns({way: works[way] for way in ("equal", "line")}, 1).items():
             times[name] = min(times[name], again)
         code = f"from benchmarks.steps import peak; peak({shape!r}, {seq_length}, {{}})"
         before, after = (int(in_new_process(code.format(line))) for line in (False, True))
@@ -147,7 +149,7 @@ def peak(shape: str, seq_length: int, with_line: bool) -> None:
 
 def compare(name: str, model: Any, batch: Batch, must: float, aim: float, turns: int = 3) -> None:
     models = {"plain": model, "line": enable_packing(copy.deepcopy(model))}
-    works = {key: lambda one=one: epoch(one, [batch]) for key, one in models.items()}
+    works = {key: lambda model=model: epoch(model, [batch]) for key, model in models.items()}
     report(name, *in_turns(works, turns).values(), must, aim)
 
 

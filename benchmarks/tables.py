@@ -87,7 +87,7 @@ def against_a_copy(shape: Shape, table: pa.Table) -> None:
         ratio = ours / plain
         if cores == 1:
             target(f"copy, {shape.name}", *(ratio <= most for most in COPY_TARGETS[shape.name]))
-        ratios = (f"{one:.1f}×" for one in (ratio, full / plain, fresh))
+        ratios = (f"{times:.1f}×" for times in (ratio, full / plain, fresh))
         row(shape.name, cores, ms(plain), ms(ours), *ratios)
 
 
@@ -132,7 +132,9 @@ def compare_public_calls(
             ours = timed(whole, runs=7)
         if cores == 1:
             target(f"pack_dataset, {what}", *(peer >= times * ours for times in targets))
-        cells = (cell for one in (by_map, ours) for cell in (ms(one), f"{peer / one:.1f}×"))
+        cells = (
+            cell for seconds in (by_map, ours) for cell in (ms(seconds), f"{peer / seconds:.1f}×")
+        )
         row(shape.name, where, cores, ms(peer), *cells)
 
 

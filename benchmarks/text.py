@@ -152,7 +152,7 @@ def chats(texts: list[str], size: int) -> Iterator[dict[str, Any]]:
 
 def write(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(one) + "\n" for one in rows)
+        file.writelines(json.dumps(record) + "\n" for record in rows)
     with path.open(encoding="utf-8") as file:
         path.with_suffix(".first.jsonl").write_text(file.readline(), encoding="utf-8")
     return path
@@ -160,7 +160,7 @@ def write(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
 
 def sequences(path: Path) -> list[bytes]:
     ids = ap.unpack(pq.read_table(path))["input_ids"].to_numpy()
-    return sorted(one.astype(np.int32).tobytes() for one in ids)
+    return sorted(tokens.astype(np.int32).tobytes() for tokens in ids)
 
 
 def command(source: Path, out: Path, tokenizer: str, *more: str) -> list[object]:
@@ -174,7 +174,7 @@ def compare(source: Path, tokenizer: str, kind: str, peer_engine: str, engine: s
     def times(program: str, engine: str) -> tuple[float, float]:
         args = ["-c", program, source, out, tokenizer, kind, engine]
         walls, printed = zip(*(timed(args, out, 1) for _ in range(runs[engine])), strict=True)
-        return min(walls), min(float(one.split()[-1]) for one in printed)
+        return min(walls), min(float(output.split()[-1]) for output in printed)
 
     peer_wall, peer_cpu = times(PEER, peer_engine)
     expected = sequences(out / "packed.parquet")
@@ -185,7 +185,7 @@ def compare(source: Path, tokenizer: str, kind: str, peer_engine: str, engine: s
     found = sequences(out / "packed.parquet")
     if kind == "chats":  # arrowpack leaves out the line break after the last turn
         found, expected = (
-            [one.removesuffix(b"\xc6\0\0\0") for one in side] for side in (found, expected)
+            [tokens.removesuffix(b"\xc6\0\0\0") for tokens in side] for side in (found, expected)
         )
     require(sorted(found) == sorted(expected), kind)
 
@@ -205,7 +205,7 @@ def compare(source: Path, tokenizer: str, kind: str, peer_engine: str, engine: s
 def memory(folder: Path, texts: list[str]) -> None:
     heading("Peak memory of `prepare`, one worker, imports included", "Text", "Memory", "Time")
     inputs = {
-        "That text, ten times": ({"text": one} for one in islice(cycle(texts), 10 * len(texts))),
+        "That text, ten times": ({"text": text} for text in islice(cycle(texts), 10 * len(texts))),
         "One document of 20 MB": [{"text": "".join(texts)[:20_000_000]}],
     }
     for name, rows in inputs.items():

@@ -72,7 +72,7 @@ def run(scale: float) -> None:
         row(name, *counts, took)
 
     heading("Other capacities", *columns)
-    for name, capacity in ((name, one) for name, some in OTHER.items() for one in some):
+    for name, capacity in ((name, size) for name, some in OTHER.items() for size in some):
         plan, plain, took = tight(sets[name], capacity)
         close = len(plan) <= max(plan.lower_bound * 1.001, plan.lower_bound + 1)
         counts = (f"{count:,}" for count in (capacity, plain, len(plan), plan.lower_bound))
@@ -90,8 +90,8 @@ def run(scale: float) -> None:
         json.loads(line) for line in (DATA / "binpacking/or3_u500.jsonl").read_text().splitlines()
     ]
     solved = sum(
-        len(tight(np.array(one["lengths"]), one["capacity"])[0]) == one["optimum"]
-        for one in instances
+        len(tight(np.array(instance["lengths"]), instance["capacity"])[0]) == instance["optimum"]
+        for instance in instances
     )
     target("u500", solved >= 18, solved == 20)
     row("OR-Library u500", f"the optimum on {solved} of 20")

@@ -58,10 +58,10 @@ def run(scale: float) -> None:
 def split_chats(rows: list[Any], model: Any, tokenizer: Any) -> None:
     """Eight chats of four problems. Qwen3's template strips the earlier solutions."""
     turns = []
-    for one in rows[:32]:
-        reasoning, _, result = one["chosen"].rpartition("\n")
+    for record in rows[:32]:
+        reasoning, _, result = record["chosen"].rpartition("\n")
         answer = {"role": "assistant", "content": result, "reasoning_content": reasoning}
-        turns += [{"role": "user", "content": one["prompt"]}, answer]
+        turns += [{"role": "user", "content": record["prompt"]}, answer]
     chats = {"messages": [turns[at : at + 8] for at in range(0, 64, 8)], "id": list(range(8))}
     template = (Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text()
     how = {"chat_template": template, "reasoning": "split", "keep": ["id"]}
@@ -93,21 +93,21 @@ def times(kind: str, model: Any, tokenizer: Any, pairs: list[Any], turns: int = 
     settings |= {"num_train_epochs": 1, "per_device_train_batch_size": 8, "logging_steps": 1}
     settings |= {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
 
-    def trainer(one: Any) -> Any:
+    def trainer(trained: Any) -> Any:
         return getattr(trl, f"{kind}Trainer")(
-            *(copy.deepcopy(one) for _ in range(2 if kind == "DPO" else 1)),
+            *(copy.deepcopy(trained) for _ in range(2 if kind == "DPO" else 1)),
             args=getattr(trl, f"{kind}Config")(folder, **settings),
             train_dataset=datasets.Dataset.from_list(pairs),
             processing_class=tokenizer,
         )
 
     def train(trainers: list[Any]) -> list[float]:
-        (one := trainers.pop()).train()
-        steps = [step for step in one.state.log_history if "loss" in step]
+        (ready := trainers.pop()).train()
+        steps = [step for step in ready.state.log_history if "loss" in step]
         return [step[key] for step in steps for key in ("loss", "grad_norm")]
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         models = {"plain": model, "line": enable_packing(copy.deepcopy(model))}
-        ready = {name: [trainer(one) for _ in range(turns)] for name, one in models.items()}
-        works = {name: lambda one=one: train(one) for name, one in ready.items()}
+        ready = {name: [trainer(trained) for _ in range(turns)] for name, trained in models.items()}
+        works = {name: lambda waiting=waiting: train(waiting) for name, waiting in ready.items()}
         return list(in_turns(works, turns).values())

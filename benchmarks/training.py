@@ -44,10 +44,10 @@ def collating() -> None:
     theirs = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)
     ours = Collator(flash_attention=True, seq_idx=True)  # all that TRL's makes
     for name in ("input_ids", "labels", "position_ids", "seq_idx"):
-        require(all(torch.equal(theirs(one)[name], ours(one)[name]) for one in batches), name)
+        require(all(torch.equal(theirs(batch)[name], ours(batch)[name]) for batch in batches), name)
     slow, fast = (
-        best(lambda one=one: [one(batch) for batch in batches]) / len(batches)
-        for one in (theirs, ours)
+        best(lambda collate=collate: [collate(batch) for batch in batches]) / len(batches)
+        for collate in (theirs, ours)
     )
     row(
         "Collating 8 packs of 2,048, as lists",

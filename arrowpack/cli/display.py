@@ -17,7 +17,7 @@ from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.sources import Source
 
 if TYPE_CHECKING:
-    from arrowpack.jobs.inspect import Inspection, StoredJob
+    from arrowpack.jobs.inspect import Inspection, Outcome, StoredJob
     from arrowpack.jobs.verify.check import Verification
 
 
@@ -103,7 +103,9 @@ def show_stored(job: StoredJob) -> None:
     say(
         "Options: "
         + ", ".join(
-            f"{name}={one!r:.80}" for name, one in options.items() if one not in (None, [], {})
+            f"{name}={value!r:.80}"
+            for name, value in options.items()
+            if value not in (None, [], {})
         )
     )
 
@@ -129,12 +131,10 @@ def show_inspection(inspection: Inspection) -> None:
     say(percentiles)
 
     histogram = _table("Tokens", "Sequences", "")
-    most = max(one.sequences for one in inspection.histogram)
-    for one_bin in inspection.histogram:
-        bar = Bar(most, 0, one_bin.sequences, width=40, color="cyan")
-        histogram.add_row(
-            f"{one_bin.shortest:,}-{one_bin.longest:,}", f"{one_bin.sequences:,}", bar
-        )
+    most = max(group.sequences for group in inspection.histogram)
+    for group in inspection.histogram:
+        bar = Bar(most, 0, group.sequences, width=40, color="cyan")
+        histogram.add_row(f"{group.shortest:,}-{group.longest:,}", f"{group.sequences:,}", bar)
     say(histogram)
 
     for size, outcomes in groupby(inspection.outcomes, lambda outcome: outcome.seq_length):
@@ -145,25 +145,21 @@ def show_inspection(inspection: Inspection) -> None:
         for name in tried[0].budgets:
             table.add_column(f"{printable(name)} filled", justify="right", overflow="fold")
             table.add_column(f"{printable(name)} lost", justify="right", overflow="fold")
-        for one in tried:
-            counts = (
-                f"{count:,}" for count in (one.padding, one.tokens_dropped, one.sequences_cut)
-            )
-            table.add_row(
-                one.strategy,
-                f"{one.packs:,}",
-                f"{one.lower_bound:,}",
-                _percent(one.efficiency),
-                *counts,
-                *(
-                    cell
-                    for use in one.budgets.values()
-                    for cell in (_percent(use.efficiency), f"{use.total_dropped:,}")
-                ),
-            )
+        for outcome in tried:
+            table.add_row(*_outcome_cells(outcome))
         say(table)
-        if best := next((one for one in tried if one.strategy == "tight"), None):
+        if best := next((outcome for outcome in tried if outcome.strategy == "tight"), None):
             say(f"tight: {_quality(best.packs, best.lower_bound)}")
+
+
+def _outcome_cells(outcome: Outcome) -> list[str]:
+    cells = [outcome.strategy, f"{outcome.packs:,}", f"{outcome.lower_bound:,}"]
+    cells.append(_percent(outcome.efficiency))
+    for count in (outcome.padding, outcome.tokens_dropped, outcome.sequences_cut):
+        cells.append(f"{count:,}")
+    for use in outcome.budgets.values():
+        cells += [_percent(use.efficiency), f"{use.total_dropped:,}"]
+    return cells
 
 
 def show_verification(result: Verification) -> None:

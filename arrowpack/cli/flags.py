@@ -86,10 +86,11 @@ def _flag(name: str, flag_type: Any, declared: Declaration) -> inspect.Parameter
 
 def _text_form(hint: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     """The type of an option's flag, and what converts the flag's value, if anything must."""
-    types = [get_origin(one) or one for one in (hint, *get_args(hint))]
+    types = [get_origin(member) or member for member in (hint, *get_args(hint))]
     if tuple in types:
         return list[str], split_names
-    return next((one for one in (bool, int, float) if one in types), str), None
+    plain = next((kind for kind in (bool, int, float) if kind in types), str)
+    return plain, None
 
 
 def split_names(given: list[str]) -> list[str]:
@@ -100,7 +101,7 @@ def split_names(given: list[str]) -> list[str]:
 def _assignments(flag: str, example: str, given: list[str]) -> dict[str, Any]:
     """From `NAME=VALUE`, repeated or with commas between. A value is JSON, or else text."""
     values = {}
-    for item in (one for some in given for one in re.split(r",(?=[^,=\]]+=)", some)):
+    for item in (pair for some in given for pair in re.split(r",(?=[^,=\]]+=)", some)):
         name, equals, text = item.partition("=")
         if not equals:
             raise InvalidValueError(f"{flag} takes COLUMN=VALUE, as in {example}={item}.")

@@ -30,8 +30,8 @@ def _draw_lengths(axes: Any, inspection: Inspection) -> None:
     axes.set(xlabel="Tokens", ylabel="Sequences")
     if not inspection.histogram:
         return
-    edges = [one.shortest for one in inspection.histogram] + [inspection.histogram[-1].longest + 1]
-    axes.stairs([one.sequences for one in inspection.histogram], edges, fill=True, color="#7aa6c2")
+    edges = [bar.shortest for bar in inspection.histogram] + [inspection.histogram[-1].longest + 1]
+    axes.stairs([bar.sequences for bar in inspection.histogram], edges, fill=True, color="#7aa6c2")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_major_formatter("{x:,g}")
@@ -55,11 +55,17 @@ def _draw_outcomes(axes: Any, inspection: Inspection) -> None:
     for number, strategy in enumerate(strategies):
         own = [outcome for outcome in inspection.outcomes if outcome.strategy == strategy]
         width = 0.85 / len(strategies)
-        centres = [sizes.index(one.seq_length) + (number + 0.5) * width - 0.425 for one in own]
-        bars = axes.bar(centres, [100 * (1 - one.efficiency) for one in own], width, label=strategy)
+        centres = [
+            sizes.index(outcome.seq_length) + (number + 0.5) * width - 0.425 for outcome in own
+        ]
+        bars = axes.bar(
+            centres, [100 * (1 - outcome.efficiency) for outcome in own], width, label=strategy
+        )
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
     dropped = {
-        size: max(one.tokens_dropped for one in inspection.outcomes if one.seq_length == size)
+        size: max(
+            outcome.tokens_dropped for outcome in inspection.outcomes if outcome.seq_length == size
+        )
         for size in sizes
     }
     labels = [f"{size:,}\n({dropped[size] / max(inspection.tokens, 1):.1%})" for size in sizes]

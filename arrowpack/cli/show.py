@@ -47,8 +47,8 @@ def _text(piece: ShownPiece, in_colour: bool) -> Text:
 def _visible(text: str) -> str:
     """Control characters, and the characters that mark trained text, become escapes."""
     return "".join(
-        one.encode("unicode_escape").decode()
-        if one in (_START, _END) or unicodedata.category(one) in _INVISIBLE
-        else one
-        for one in text
+        character.encode("unicode_escape").decode()
+        if character in (_START, _END) or unicodedata.category(character) in _INVISIBLE
+        else character
+        for character in text
     )

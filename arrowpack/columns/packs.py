@@ -76,7 +76,9 @@ class Packs:
         ]
 
     def _stream(self, table: pa.Table, name: str, after: list[str]) -> Packs:
-        names = {added_name(name, one): one for one in _ADDED if added_name(name, one) in after}
+        names = {
+            added_name(name, added): added for added in _ADDED if added_name(name, added) in after
+        }
         self.added += names
         lengths = self.integers(added_name(name, SEQ_LENGTHS))
         own = table.select([name, *names]).rename_columns([name, *names.values()])

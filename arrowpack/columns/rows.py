@@ -25,8 +25,8 @@ def build_rows(
     `columns`, and `lengths` for the token columns, have one entry per fragment. Any other column
     takes its value from the row's first fragment.
     """
-    distinct = {id(one): one for one in lengths.values()}
-    row_offsets = {key: offsets_of(one[order])[offsets] for key, one in distinct.items()}
+    distinct = {id(sizes): sizes for sizes in lengths.values()}
+    row_offsets = {key: offsets_of(sizes[order])[offsets] for key, sizes in distinct.items()}
 
     def block(start: int, stop: int) -> pa.RecordBatch:
         fragments, firsts = order[offsets[start] : offsets[stop]], order[offsets[start:stop]]

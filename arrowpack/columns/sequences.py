@@ -77,8 +77,8 @@ class Sequences:
             dict(zip(dict(self.options.budgets), pieces.budgets.sizes.T, strict=True)),
         )
         return [
-            (one, Pieces.shortened(rows, one.lengths[rows], kept[name].copy(), self.options))
-            for name, one in self.streams.items()
+            (stream, Pieces.shortened(rows, stream.lengths[rows], kept[name].copy(), self.options))
+            for name, stream in self.streams.items()
         ]
 
     def _remove_padding(self) -> int:

@@ -83,7 +83,7 @@ def with_null_rows(table: pa.Table, errors: Sequence[RowError]) -> pa.Table:
     if not errors or not table.num_columns:
         return table
     null = pa.Table.from_arrays(
-        [pa.nulls(1, one.type) for one in table.schema], schema=table.schema
+        [pa.nulls(1, field.type) for field in table.schema], schema=table.schema
     )
     edges = pairwise([-1, *(error.row for error in errors), len(table)])
     parts = [part for before, stop in edges for part in (null, table[before + 1 : stop])]

@@ -19,7 +19,7 @@ def format_of(path: str, formats: Sequence[Format] = TABLES) -> Format | None:
     name = PurePosixPath(path.lower())
     is_compressed = name.suffix in CODECS
     suffix = name.with_suffix("").suffix if is_compressed else name.suffix
-    for one in formats:
-        if suffix in one.suffixes and (one.compressible or not is_compressed):
-            return one
+    for candidate in formats:
+        if suffix in candidate.suffixes and (candidate.compressible or not is_compressed):
+            return candidate
     return None

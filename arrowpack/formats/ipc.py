@@ -55,7 +55,7 @@ def _open(
     if extent is None:
         return reader.schema, iter(reader)
     messages = pa.ipc.MessageReader.open_stream(stream.get_stream(extent.start, len(extent)))
-    return reader.schema, (pa.ipc.read_record_batch(one, reader.schema) for one in messages)
+    return reader.schema, (pa.ipc.read_record_batch(message, reader.schema) for message in messages)
 
 
 def _units(file: File, size: int) -> list[Unit]:
@@ -70,9 +70,9 @@ def _units(file: File, size: int) -> list[Unit]:
         end = start = 0 if is_file else stream.tell()
         first_row = rows = filled = 0
         for batch in batches:
-            buffers = [one for column in batch.columns for one in column.buffers() if one]
+            buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer]
             if buffers and not any(
-                0 <= one.address - whole.address < len(whole) for one in buffers
+                0 <= buffer.address - whole.address < len(whole) for buffer in buffers
             ):
                 return []  # it was decompressed
             if filled >= size:

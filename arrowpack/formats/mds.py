@@ -49,7 +49,7 @@ class Mds(Export):
         encodings, sizes, runs = {}, [], []
         for name, stored in sorted(names.items()):
             encodings[name], own = _column(stored, packs.values(stored), packs.sizes[stored])
-            sizes.append(sum(one.sizes for one in own))
+            sizes.append(sum(cells.sizes for cells in own))
             runs += own
         header = np.stack(sizes, axis=1).astype("<u4").view(np.uint8)
         runs.insert(0, _Bytes(header.ravel(), np.full(len(header), header.shape[1])))
@@ -67,14 +67,14 @@ class Mds(Export):
                 "column_sizes": [None] * len(encodings),
             }
             text = json.dumps(config, sort_keys=True).encode()
-            sizes = np.concatenate([one.sizes for one in some])
+            sizes = np.concatenate([cells.sizes for cells in some])
             offsets = offsets_of(sizes) + 4 * (len(sizes) + 2) + len(text)
             if offsets[-1] >= 1 << 32:
                 raise InvalidValueError("A pack has over 4 GiB, which MDS can't hold.")
             with create(name) as file:
                 file.write(np.append(len(sizes), offsets).astype("<u4").tobytes() + text)
-                for one in some:
-                    file.write(one.data.data)
+                for cells in some:
+                    file.write(cells.data.data)
             raw_data = {"basename": name, "bytes": int(offsets[-1]), "hashes": {}}
             shards.append({**config, "samples": len(sizes), "raw_data": raw_data, "zip_data": None})
         with create("index.json") as file:
@@ -115,10 +115,12 @@ def _column(name: str, values: pa.Array, counts: Ints) -> tuple[str, list[_Bytes
 
 def _joined(runs: list[_Bytes]) -> _Bytes:
     """For each sample, its runs in order."""
-    chunks = [as_arrow(one.data.view(np.int8)) for one in runs]
-    assert all(len(one.data) == one.sizes.sum() for one in runs)
-    starts = [number << INDEX_BITS | offsets_of(one.sizes)[:-1] for number, one in enumerate(runs)]
-    sizes = np.column_stack([one.sizes for one in runs])
+    chunks = [as_arrow(cells.data.view(np.int8)) for cells in runs]
+    assert all(len(cells.data) == cells.sizes.sum() for cells in runs)
+    starts = [
+        number << INDEX_BITS | offsets_of(cells.sizes)[:-1] for number, cells in enumerate(runs)
+    ]
+    sizes = np.column_stack([cells.sizes for cells in runs])
     interleaved = Runs(np.column_stack(starts).ravel(), sizes.ravel(), int(sizes.sum()))
     joined = gatherer_for(chunks, pa.int8()).gather(interleaved)
     return _Bytes(as_numpy(joined).view(np.uint8), sizes.sum(axis=1))

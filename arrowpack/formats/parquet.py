@@ -72,8 +72,8 @@ def _within_bytes(parquet: pq.ParquetFile, group: int, names: list[str], batch_s
     ]
     hidden = [
         name
-        for name, one in chunks
-        if one.physical_type == "BYTE_ARRAY" and one.has_dictionary_page
+        for name, chunk in chunks
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
     ]
     if not hidden:
         return batch_size
@@ -130,7 +130,7 @@ def _encoding(first: pa.Table) -> dict[str, Any]:
 
 
 def _has_many_repeats(lists: pa.ChunkedArray) -> bool:
-    values = pa.chunked_array([one.flatten() for one in lists.chunks], pa.int64())
+    values = pa.chunked_array([chunk.flatten() for chunk in lists.chunks], pa.int64())
     sample = as_numpy(values[:_SAMPLE_VALUES].combine_chunks())
     return 3 * len(np.unique(sample)) < len(sample)
 

@@ -54,9 +54,9 @@ def _reorder(
 ) -> None:
     for rank in range(len(lengths)):
         for time in range(lengths[rank]):
-            one = by_row + (starts[rank] + time) * width
-            other = by_time + (times[unsigned(time)] + rank) * width
-            target, source = (other, one) if to_time else (one, other)
+            in_row = by_row + (starts[rank] + time) * width
+            in_time = by_time + (times[unsigned(time)] + rank) * width
+            target, source = (in_time, in_row) if to_time else (in_row, in_time)
             # With a constant size, the copy of a single number needs no call.
             if width == 4:
                 memcpy(target, source, 4)

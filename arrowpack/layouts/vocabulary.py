@@ -70,7 +70,9 @@ class Vocabulary:
         self._first = len(markers)  # the first id that isn't a marker
 
         codes = {
-            ord(one): i for i, one in enumerate(self.symbols) if len(one) == 1 and i >= self._first
+            ord(symbol): i
+            for i, symbol in enumerate(self.symbols)
+            if len(symbol) == 1 and i >= self._first
         }
         self._by_code = np.full(max(codes, default=0) + 2, _UNKNOWN)  # the last is for higher codes
         self._by_code[list(codes)] = list(codes.values())

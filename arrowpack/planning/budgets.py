@@ -27,7 +27,7 @@ class Budgets(NamedTuple):
     def join(cls, parts: list[Budgets | None]) -> Budgets | None:
         found = [part for part in parts if part is not None]
         return (
-            cls(np.concatenate([one.sizes for one in found]), found[0].are_counts)
+            cls(np.concatenate([part.sizes for part in found]), found[0].are_counts)
             if found
             else None
         )

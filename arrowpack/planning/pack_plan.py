@@ -80,10 +80,10 @@ class PackPlan:
     @classmethod
     def join(cls, plans: Sequence[PackPlan]) -> PackPlan:
         """Concatenate plans. Their pieces must use the same row numbers."""
-        pieces = Pieces.join([one.pieces for one in plans])
-        firsts = offsets_of(np.array([len(one.pieces.rows) for one in plans]))
-        orders = [one.order + first for one, first in zip(plans, firsts, strict=False)]
-        counts = np.concatenate([np.diff(one.offsets) for one in plans])
+        pieces = Pieces.join([plan.pieces for plan in plans])
+        firsts = offsets_of(np.array([len(plan.pieces.rows) for plan in plans]))
+        orders = [plan.order + first for plan, first in zip(plans, firsts, strict=False)]
+        counts = np.concatenate([np.diff(plan.offsets) for plan in plans])
         return cls(pieces, np.concatenate(orders), offsets_of(counts))
 
 

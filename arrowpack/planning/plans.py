@@ -122,7 +122,7 @@ def _plan_vectors(given: ArrayLike, limits: Any, strategy: str, max_sequences: i
     one_of("strategy", strategy, list(_VECTOR_STRATEGIES))
     if not 1 <= len(limits) <= MAX_BUDGETS:
         raise InvalidValueError(f"Expected 1 to {MAX_BUDGETS} capacities, not {len(limits)}.")
-    capacities = np.array([integer("seq_length", one, 1, MAX_SEQ_LENGTH) for one in limits])
+    capacities = np.array([integer("seq_length", limit, 1, MAX_SEQ_LENGTH) for limit in limits])
     if max_sequences is not None:
         max_sequences = min(integer("max_sequences", max_sequences, 1), MAX_SEQ_LENGTH)
     try:

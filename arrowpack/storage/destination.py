@@ -120,7 +120,7 @@ def _refuse_others(folder: Target, ours: Sequence[str], overwrite: bool) -> None
 
 def _is_replaced(earlier: Manifest, job: Manifest, folder: Target) -> bool:
     """Whether `job` starts again. An unfinished job resumes even if some inputs have changed."""
-    shares_input = {one.path for one in job.inputs} & {one.path for one in earlier.inputs}
+    shares_input = {item.path for item in job.inputs} & {item.path for item in earlier.inputs}
     is_other = job.settings.difference(earlier.settings) or not shares_input
     if earlier.failed and is_other and not earlier.settings.old_release:
         return True  # the remedy for bad input may be another option

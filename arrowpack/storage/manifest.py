@@ -104,7 +104,7 @@ class Manifest:
                 return f"{item.path} has changed since"
         if before:
             return f"{next(iter(before))} was among its inputs"
-        if [one.path for one in self.inputs] != [one.path for one in earlier.inputs]:
+        if [item.path for item in self.inputs] != [item.path for item in earlier.inputs]:
             return "its inputs were in another order"
         return None
 

@@ -94,15 +94,15 @@ class PackedOutput:
         """As the manifest describes it, with no request."""
         if not self.parts:
             return self.source.files()[0]
-        one = self.part_source(number)
-        return File(str(one), self.parts[number].size, None, Parquet(), one.path, one.filesystem)
+        part = self.part_source(number)
+        return File(str(part), self.parts[number].size, None, Parquet(), part.path, part.filesystem)
 
     def files(self) -> list[File]:
         """The parts that the manifest lists, without any that are missing."""
         if not self.parts:
             return self.source.files()
         sources = (self.source.child(part.name) for part in self.parts)
-        return [one.files()[0] for one in sources if one.exists()]
+        return [source.files()[0] for source in sources if source.exists()]
 
     def damage(self, names: Collection[str] | None = None) -> Iterator[ArrowpackError]:
         """An error for each part that is missing or changed. `names` limits which are read."""

@@ -110,9 +110,9 @@ class Settings:
         )
 
     def difference(self, earlier: Settings) -> str | None:
-        now, before = (one._anonymous()._values() for one in (self, earlier))
+        now, before = (settings._anonymous()._values() for settings in (self, earlier))
         if self.text and earlier.text:
-            now, before = (one.pop("transform") | one for one in (now, before))
+            now, before = (values.pop("transform") | values for values in (now, before))
         if now.get("tokenizer_sha256") != before.get("tokenizer_sha256"):
             return "it used another tokenizer, or the tokenizer's files have changed"
         for name in now | before:

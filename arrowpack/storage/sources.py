@@ -216,7 +216,7 @@ def _visible(infos: list[pafs.FileInfo], folder: str) -> list[pafs.FileInfo]:
 
 
 def _known(formats: Sequence[Format]) -> str:
-    suffixes = ", ".join(suffix for one in formats for suffix in one.suffixes)
+    suffixes = ", ".join(suffix for kind in formats for suffix in kind.suffixes)
     codecs = ", ".join(CODECS)
     return f"Data files end in: {suffixes}. JSON, CSV and text may also be compressed: {codecs}."
 

@@ -39,7 +39,9 @@ def option(
 
 def declarations(owner: Any) -> dict[str, Declaration]:
     """The options of a dataclass, by name."""
-    return {one.name: one.metadata[Declaration] for one in fields(owner) if one.metadata}
+    return {
+        member.name: member.metadata[Declaration] for member in fields(owner) if member.metadata
+    }
 
 
 def checked(declared: Mapping[str, Declaration], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -178,8 +178,10 @@ def _false_counts(packed: PackedOutput, report: Report, packs: Mapping[File, int
                 yield f"The stored report has lower_bound {stored:,}, but there are fewer packs."
         elif name == "budgets":
             for column in stored | report.budgets:
-                if (one := stored.get(column)) != (other := report.budgets.get(column)):
-                    yield f"The stored report has {one} for {column!r}, but the data has {other}."
+                said = stored.get(column)
+                real = report.budgets.get(column)
+                if said != real:
+                    yield f"The stored report has {said} for {column!r}, but the data has {real}."
         elif name == "bad_rows":
             for listed_row, bad in zip(stored, report.bad_rows, strict=False):
                 if listed_row.row != bad.row:

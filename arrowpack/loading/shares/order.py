@@ -97,8 +97,8 @@ class ShareOrder:
         counts = list(last) if sum(last) <= index else [0] * count
 
         def after(source: int, step: int) -> tuple[float, int]:
-            one, stop = self._timelines[source], counts[source] + step
-            return one.times(stop - 1, stop)[0] if stop <= one.quota else math.inf, source
+            timeline, stop = self._timelines[source], counts[source] + step
+            return timeline.times(stop - 1, stop)[0] if stop <= timeline.quota else math.inf, source
 
         while left := index - sum(counts):
             # If there is room for a step of every source, the step that ends first surely fits.

@@ -39,7 +39,7 @@ def layer_types(config: Any, causal: bool) -> tuple[LayerType, ...]:
         LayerType(name, reach if "sliding" in name else None, chunk if "chunked" in name else None)
         for name in dict.fromkeys(map(str, names))
     )
-    return types if any(one.reach is not None or one.chunk for one in types) else ()
+    return types if any(kind.reach is not None or kind.chunk for kind in types) else ()
 
 
 def attention_mask(

@@ -27,7 +27,9 @@ class PackedRows:
         if not self.widths.any():
             raise InvalidValueError("Every row of the batch is empty.")
         self.input_ids: Ints = np.concatenate(ids)
-        self.segments = [segments_of(row, len(one)) for row, one in zip(rows, ids, strict=True)]
+        self.segments = [
+            segments_of(row, len(tokens)) for row, tokens in zip(rows, ids, strict=True)
+        ]
 
     def first_position(self) -> int:
         row = self.rows[int(np.flatnonzero(self.widths)[0])]
@@ -58,17 +60,21 @@ class PackedRows:
     @cached_property
     def counts(self) -> list[int]:
         """The number of sequences in each row."""
-        return [int((~one.is_padding).sum()) for one in self.segments]
+        return [int((~segments.is_padding).sum()) for segments in self.segments]
 
     @cached_property
     def lengths(self) -> Ints:
         """Of each sequence."""
-        return np.concatenate([one.lengths[~one.is_padding] for one in self.segments])
+        return np.concatenate(
+            [segments.lengths[~segments.is_padding] for segments in self.segments]
+        )
 
     @cached_property
     def is_token(self) -> NDArray[np.bool_]:
         """False on padding."""
-        return np.concatenate([np.repeat(~one.is_padding, one.lengths) for one in self.segments])
+        return np.concatenate(
+            [np.repeat(~segments.is_padding, segments.lengths) for segments in self.segments]
+        )
 
     def require_known_sequences(self) -> None:
         """Raise unless segment `i` of a row, not counting padding, is piece `i` of its pack."""
@@ -106,7 +112,9 @@ class PackedRows:
                     f"such as {ids_name!r}, and don't truncate them."
                 )
             parts.append(values)
-        return np.concatenate([one for one in parts if len(one)] or parts), np.concatenate(lengths)
+        return np.concatenate([part for part in parts if len(part)] or parts), np.concatenate(
+            lengths
+        )
 
     def entries(self, number: int, name: str) -> Sequence[Any]:
         """A carried column of one row. Where the row lacks it, each sequence has None."""
@@ -180,7 +188,9 @@ def _as_rows(given: Any) -> Sequence[Row]:
         given = {name: given[name] for name in given.column_names}
     if isinstance(given, Mapping):
         require_columns(given)
-        arrow = {name: one for name, one in given.items() if isinstance(one, pa.ChunkedArray)}
+        arrow = {
+            name: column for name, column in given.items() if isinstance(column, pa.ChunkedArray)
+        }
         given = records_of({**given, **{name: _split(name, arrow[name]) for name in arrow}}, 0)
     if (
         not isinstance(given, Sequence)

@@ -41,7 +41,7 @@ def is_right(kernel: Kernel, layer: Layer, rows: tuple[torch.Tensor, ...]) -> bo
 def _fault(kernel: Kernel, layer: Layer, like: tuple[torch.Tensor, ...]) -> str | None:
     """Compare outputs and gradients with those of buckets, on random rows with shared prefixes."""
     sequences = [np.r_[0:shared, 1000 * shared + np.arange(own)] for shared, own in _CHECKED]
-    positions = np.concatenate([np.arange(len(one)) for one in sequences])[None]
+    positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])[None]
     ids, device = np.concatenate(sequences)[None], like[0].device
     found = packed_sequences(positions)
     places = shared_places(ids, found) if layer.causal else separate_places(ids.size, found)
@@ -63,7 +63,7 @@ def _fault(kernel: Kernel, layer: Layer, like: tuple[torch.Tensor, ...]) -> str 
 
     def results(function: Kernel) -> list[torch.Tensor]:
         output = function.call(layer, layout, *rows)
-        return [one.float() for one in (output, *torch.autograd.grad(output, rows, weights))]
+        return [result.float() for result in (output, *torch.autograd.grad(output, rows, weights))]
 
     try:
         pairs = list(zip(results(kernel), results(BUCKETS), strict=True))

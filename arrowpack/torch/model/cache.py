@@ -21,7 +21,8 @@ class UnpackingCache(DynamicCache):
         self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         k, v = (
-            self.layout.unpack(one[0].transpose(0, 1)).transpose(1, 2) for one in (keys, values)
+            self.layout.unpack(states[0].transpose(0, 1)).transpose(1, 2)
+            for states in (keys, values)
         )
         self.unpacked.update(k, v, *args, **kwargs)
         return keys, values

@@ -40,5 +40,5 @@ def _unpack(name: str, value: torch.Tensor, layout: Layout) -> torch.Tensor:
     if value.shape[:2] == (1, layout.size):
         return layout.unpack(value.squeeze(0))
     if value.shape[1:3] == (1, layout.size):  # Gemma 3n has several streams
-        return torch.stack([_unpack(name, one, layout) for one in value])
+        return torch.stack([_unpack(name, item, layout) for item in value])
     raise CantPackError(f"an output {name!r} that has no value per token")

@@ -26,7 +26,7 @@ def using_backend(model: torch.nn.Module, name: str) -> Iterator[None]:
 
     AttentionInterface.register(LIKE_FLASH, _like_flash)
     AttentionMaskInterface.register(LIKE_FLASH, flash_attention_mask)
-    configs: list[Any] = [vars(one).get("config") for one in model.modules()]
+    configs: list[Any] = [vars(module).get("config") for module in model.modules()]
     # Outermost first, because a config passes the setting on to those inside it.
     saved = [
         (own, getattr(own, internals.BACKEND)) for own in configs if hasattr(own, "sub_configs")

@@ -55,7 +55,7 @@ def find_examples(probe: Probe, names: Container[str] = ("image", "video")) -> l
 
 
 def vision_of(probe: Probe, examples: list[MediaExample]) -> Vision:
-    owners = [one for one in probe.inner.modules() if hasattr(type(one), "get_rope_index")]
+    owners = [module for module in probe.inner.modules() if hasattr(type(module), "get_rope_index")]
     positions = MultiAxisPositions(owners[0]) if owners else None
     return Vision(tuple(example.modality for example in examples), probe.dtype, positions)
 

@@ -60,7 +60,7 @@ def _decoder(trial: Trial, pad: int) -> Decoder:
         for name in ("decoder_start_token_id", "bos_token_id")
         for config in (probe.root_config, probe.config)
     ]
-    starts: list[Any] = ["last", *dict.fromkeys(one for one in given if isinstance(one, int))]
+    starts: list[Any] = ["last", *dict.fromkeys(start for start in given if isinstance(start, int))]
     for start in starts:
         decoder = Decoder(start, pad, probe.real_layers[True])
         inputs = decoder.shifted(labels, np.array([len(labels)]))[None]

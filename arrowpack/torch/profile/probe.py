@@ -57,8 +57,8 @@ class Probe:
             self.embedding = _input_embedding(inner.get_encoder())
             self._decoder_embedding = _input_embedding(inner.get_decoder())
             self.vocabulary_size = min(
-                getattr(one, "num_embeddings", self.vocabulary_size)
-                for one in (self.embedding, self._decoder_embedding)
+                getattr(embedding, "num_embeddings", self.vocabulary_size)
+                for embedding in (self.embedding, self._decoder_embedding)
             )
         self.real_layers = {causal: self._layers(causal) for causal in (True, False)}
         weight = next(self.embedding.parameters())
@@ -69,7 +69,7 @@ class Probe:
 
     def _tolerance(self) -> float:
         """The relative error of a token's output that rounding can explain."""
-        dtypes = {one.dtype for one in self.model.parameters() if one.is_floating_point()}
+        dtypes = {weight.dtype for weight in self.model.parameters() if weight.is_floating_point()}
         dtypes = {dtype for dtype in dtypes if dtype.itemsize > 1}
         if torch.is_autocast_enabled(self.device.type):
             dtypes.add(torch.get_autocast_dtype(self.device.type))
@@ -88,7 +88,7 @@ class Probe:
         }
         special = [value for name, value in settings.items() if name.endswith(("_id", "_index"))]
         ids = np.arange(min(size // 8, 1000), min(size, IDS))
-        ids = ids[~np.isin(ids, [one for one in special if isinstance(one, int)])]
+        ids = ids[~np.isin(ids, [token for token in special if isinstance(token, int)])]
         return list(self._random.choice(ids, count, replace=len(ids) < count).tolist())
 
     def noise(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
@@ -104,7 +104,7 @@ class Probe:
     def moved(self, values: Any) -> Any:
         """On the model's device. Arrays become tensors, with floats in the model's precision."""
         if isinstance(values, Mapping):
-            return {name: self.moved(one) for name, one in values.items()}
+            return {name: self.moved(value) for name, value in values.items()}
         if isinstance(values, np.ndarray):
             values = torch.tensor(values, dtype=self.dtype if values.dtype.kind == "f" else None)
         return values.to(self.device) if isinstance(values, torch.Tensor) else values

@@ -54,13 +54,13 @@ def open_trial(
             yield twin_of(inner), other
 
     failure: Exception | None = None
-    for one, backend in candidates():
+    for candidate, backend in candidates():
         with ExitStack() as stack:
-            probe = Probe(part(one), one)
-            stack.enter_context(on_trial(one, probe.config))
+            probe = Probe(part(candidate), candidate)
+            stack.enter_context(on_trial(candidate, probe.config))
             stack.enter_context(probe.with_short_windows(longest))
             if backend:
-                stack.enter_context(using_backend(one, backend))
+                stack.enter_context(using_backend(candidate, backend))
             try:
                 trial, failure = text_trial(probe), None
             except (ArrowpackError, torch.OutOfMemoryError):

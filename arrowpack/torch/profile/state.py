@@ -32,11 +32,15 @@ def is_on_trial() -> bool:
 @contextmanager
 def on_trial(model: torch.nn.Module, config: Any) -> Iterator[None]:
     """Evaluation mode, without compiling. Then the model and the random state are restored."""
-    devices = {one.device for one in model.parameters() if one.device.type not in ("cpu", "meta")}
-    kind = next((one.type for one in devices), "cuda")
+    devices = {
+        weight.device for weight in model.parameters() if weight.device.type not in ("cpu", "meta")
+    }
+    kind = next((device.type for device in devices), "cuda")
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.random.fork_rng([one.index for one in devices], device_type=kind))
+        stack.enter_context(
+            torch.random.fork_rng([device.index for device in devices], device_type=kind)
+        )
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
@@ -95,11 +99,18 @@ def _vary_constants(model: torch.nn.Module) -> None:
     """Replace each new norm, bias and gate. All 1 or all 0, they hide what training will show."""
     generator = torch.Generator().manual_seed(0)
     for module in model.modules():
-        for name, one in list(module.named_parameters(recurse=False)):
-            is_vector = one.ndim < 2 and one.numel() and one.is_floating_point() and not one.is_meta
-            if is_vector and type(one) is torch.nn.Parameter and one.min() == one.max():
-                noise = 0.1 * torch.randn(one.shape, generator=generator, device="cpu")
-                module.register_parameter(name, torch.nn.Parameter(one.data + noise.to(one), False))
+        for name, weight in list(module.named_parameters(recurse=False)):
+            is_vector = (
+                weight.ndim < 2
+                and weight.numel()
+                and weight.is_floating_point()
+                and not weight.is_meta
+            )
+            if is_vector and type(weight) is torch.nn.Parameter and weight.min() == weight.max():
+                noise = 0.1 * torch.randn(weight.shape, generator=generator, device="cpu")
+                module.register_parameter(
+                    name, torch.nn.Parameter(weight.data + noise.to(weight), False)
+                )
 
 
 @contextmanager

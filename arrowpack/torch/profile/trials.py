@@ -96,7 +96,9 @@ class Trial:
 
     def _leak(self, batch: Mapping[str, Any], column: str, cells_of: str) -> Problem | None:
         """Whether the watched sequences depend on what the others have in a column."""
-        outputs, inputs = (self._places(batch, one) for one in (self.probe.output_column, cells_of))
+        outputs, inputs = (
+            self._places(batch, column) for column in (self.probe.output_column, cells_of)
+        )
         others = [number for number in range(len(inputs)) if number not in _WATCHED]
         if self.probe.depends(batch, outputs[[*_WATCHED]].any(0), inputs[others].any(0), column):
             name = self.probe.name

@@ -19,7 +19,7 @@ def twin_of(model: Any) -> Any:
     _narrow(config)
     setattr(config, BACKEND, plain_backend(model))
     # FSDP2 gives a module a new class.
-    own_class = next(one for one in type(model).__mro__ if "fsdp" not in one.__module__)
+    own_class = next(base for base in type(model).__mro__ if "fsdp" not in base.__module__)
     with torch.random.fork_rng([]):
         with torch.device("meta"):
             twin = own_class(config)
@@ -45,29 +45,33 @@ def _narrow(config: Any) -> None:
 def _drop_repeated_layers(twin: torch.nn.Module, config: Any) -> None:
     """Keep the first layers, until each kind has come. Two show what passes between layers."""
     count = getattr(config, "num_hidden_layers", 0)
-    settings = [one for one in vars(config).values() if isinstance(one, list) and len(one) == count]
+    settings = [
+        value for value in vars(config).values() if isinstance(value, list) and len(value) == count
+    ]
     for name, layers in list(twin.named_modules()):
         is_stack = name.rpartition(".")[2] in ("layers", "layer", "h")
         if is_stack and isinstance(layers, torch.nn.ModuleList) and len(layers) == count:
             kinds = [
-                (repr(layer), _switches(layer), [one[number] for one in settings])
+                (repr(layer), _switches(layer), [setting[number] for setting in settings])
                 for number, layer in enumerate(layers)
             ]
             del layers[max(1, *map(kinds.index, kinds)) + 1 :]
 
 
 def _switches(layer: torch.nn.Module) -> list[Any]:
-    values = (value for one in layer.modules() for value in vars(one).values())
+    values = (value for module in layer.modules() for value in vars(module).values())
     return [value for value in values if isinstance(value, bool | str | None)]
 
 
 def _cut_vocabulary(twin: torch.nn.Module, size: int) -> None:
     """Trials draw ids below `IDS`. Others, such as the pad id, wrap around."""
     for module in twin.modules() if size > IDS else ():
-        for name, one in [*module.named_parameters("", False), *module.named_buffers("", False)]:
-            if size in one.shape:
-                cut = one.new_empty([IDS if length == size else length for length in one.shape])
-                is_weight = isinstance(one, torch.nn.Parameter)
+        for name, tensor in [*module.named_parameters("", False), *module.named_buffers("", False)]:
+            if size in tensor.shape:
+                cut = tensor.new_empty(
+                    [IDS if length == size else length for length in tensor.shape]
+                )
+                is_weight = isinstance(tensor, torch.nn.Parameter)
                 setattr(module, name, torch.nn.Parameter(cut) if is_weight else cut)
         if isinstance(module, torch.nn.Embedding) and module.num_embeddings == size:
             module.padding_idx = None

@@ -56,7 +56,7 @@ def tight(items: Vectors) -> Assignment:
     bound, best = items.lower_bound(), best_fit(items)
     for other in (partial(best_pair, power=_POWER), first_fit):
         if len(best.offsets) - 1 > bound:
-            best = min(best, other(items), key=lambda one: len(one.offsets))
+            best = min(best, other(items), key=lambda found: len(found.offsets))
     count = len(best.offsets) - 1
     if count == bound:
         return best
