@@ -88,7 +88,33 @@ def select_files(
             f"{first_few(unreadable)}. Unpack or convert them. Or, to leave them out, name "
             f"{listing.sources_for(data, {*data, *unreadable})} as the source."
         )
+    _refuse_copies(listing, data)
     return data
+
+
+def _refuse_copies(listing: Listing, names: Sequence[str]) -> None:
+    """Converting or unpacking a file leaves it there twice, as `a.jsonl` and `a.jsonl.gz`."""
+    firsts: dict[str, str] = {}
+    for name in names:
+        first = firsts.setdefault(_without_form(name), name)
+        if first != name:
+            raise InvalidValueError(
+                f"{listing.source} has both {first} and {name}, which may hold the same rows. Move "
+                f"the copies away, or name {listing.sources_for(_one_form(names), names)} as the "
+                "source. To read both, give each as a source."
+            )
+
+
+def _one_form(names: Sequence[str]) -> list[str]:
+    return sorted({_without_form(name): name for name in names}.values())
+
+
+def _without_form(name: str) -> str:
+    """Without the suffixes of compression and format. `a.md` and `a.txt` are two documents."""
+    path = PurePosixPath(name)
+    if path.suffix.lower() in CODECS:
+        path = path.with_suffix("")
+    return str(path if _kind_of(name) is _Kind.DOCUMENT else path.with_suffix(""))
 
 
 def _is_description(name: str) -> bool:

@@ -74,6 +74,28 @@ def test_several_kinds_of_data_are_refused_with_a_source_for_each(folder, offere
     assert offered(f"{source}{pattern}", "several kinds") == kinds
 
 
+@pytest.mark.parametrize(
+    ("copies", "kept"),
+    [
+        (["a.jsonl"], ["a.parquet"]),
+        (["x/a.jsonl", "x/b.jsonl"], ["x/a.jsonl.zst", "x/b.jsonl.zst"]),
+        (["a.csv"], ["a.tsv"]),
+        (["a.txt"], ["a.txt.GZ"]),
+    ],
+)
+def test_one_name_in_two_forms_is_not_read_twice(folder, offered, read, copies, kept):
+    source = folder(*copies, *kept)
+    assert offered(source, "may hold the same rows") == [kept]
+    assert read([source / name for name in copies + kept]) == copies + kept
+
+
+@pytest.mark.parametrize(
+    "names", [["a.md", "a.txt"], ["a.1.jsonl", "a.2.jsonl"], ["x/a.jsonl", "y/a.parquet"]]
+)
+def test_similar_names_are_no_copies(folder, read, names):
+    assert read(folder(*names)) == names
+
+
 @pytest.mark.parametrize("as_text", [False, True])
 @pytest.mark.parametrize("other", ["c.jsonl.xz", "c.xlsx", "c.zip", "part-00000", "README.zip"])
 def test_a_file_that_may_hold_data_is_not_skipped(folder, offered, other, as_text):
