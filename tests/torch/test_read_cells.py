@@ -55,6 +55,53 @@ def test_labels_on_right_padding():
     assert "predicted from padding" in reason_of_same(model, batch, lambda output: output.loss)
 
 
+def own_loss(model, batch, labels):
+    logits = model(**batch).logits.div_(2)
+    return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("reads_padding", [False, True])
+def test_a_loss_outside_the_model_is_right_or_refused(side, reads_padding):
+    model = tiny_model("llama")
+    enabled = enable_packing(copy.deepcopy(model))
+    batch = padded(model, side)
+    is_real = batch["attention_mask"] == 1
+    labels = batch["input_ids"].where(is_real & is_real.roll(1, 1), -100)
+    if reads_padding:
+        labels = batch["input_ids"].where(is_real | (side == "right"), -100)
+        with pytest.raises(RuntimeError, match="reads outputs on padding"):
+            own_loss(enabled, batch, labels).backward()
+        return
+    for own in (model, enabled):
+        own_loss(own, batch, labels).backward()
+    assert_same(enabled.lm_head.weight.grad, model.lm_head.weight.grad)
+    assert packing_report(enabled).computed < is_real.numel()
+
+
+def test_a_mean_over_the_whole_row_is_refused_and_a_masked_one_is_not():
+    model = enable_packing(tiny_model("bert", "Encoders").base_model)
+    batch = padded(model)
+    states = model(**batch).last_hidden_state
+    overflow = torch.tensor(torch.inf)
+    (states * batch["attention_mask"][..., None]).mean().backward(overflow, retain_graph=True)
+    with pytest.raises(RuntimeError, match="reads outputs on padding"):
+        states.mean().backward()
+
+
+def test_label_smoothing_after_left_padding_is_refused(tmp_path):
+    model = enable_packing(tiny_model("llama"))
+    batch = padded(model, "left")
+    batch["labels"] = batch["input_ids"].where(batch["attention_mask"] == 1, -100)
+    arguments = transformers.TrainingArguments(
+        tmp_path, use_cpu=True, max_steps=1, label_smoothing_factor=0.1
+    )
+    trainer = transformers.Trainer(model, arguments, lambda _: dict(batch), [{}] * 8)
+    with pytest.raises(RuntimeError, match="reads outputs on padding"):
+        trainer.train()
+    trainer.accelerator.gradient_state.active_dataloader.end()
+
+
 def test_the_softmax_over_positions_of_question_answering():
     model = transformers.BertForQuestionAnswering(tiny_model("bert", "Encoders").config).eval()
     first = torch.zeros(len(ROWS), dtype=torch.long)

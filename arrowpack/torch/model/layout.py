@@ -48,6 +48,8 @@ class Layout:
             "tails_last": np.lexsort((self.lengths, self.is_tail)),
         }
         """They go to a device together, at the first use of one. Until then, more can be added."""
+        if self.tokens < len(cells):
+            self.arrays["padding"] = np.flatnonzero(cells < 0)
         if self.size < len(cells):
             self.arrays["sources"] = ranges(starts + lengths - own, own)
             self.arrays["cells"] = np.maximum(cells, 0, out=cells)

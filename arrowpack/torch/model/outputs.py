@@ -8,6 +8,7 @@ import torch
 
 from arrowpack.torch import internals
 from arrowpack.torch.model.layout import Layout
+from arrowpack.torch.model.reads import watch_padding
 from arrowpack.torch.model.sequences import CantPackError
 
 
@@ -34,11 +35,18 @@ def _unpack_field(name: str, value: Any, layout: Layout, done: dict[int, torch.T
 
 def _unpack(name: str, value: torch.Tensor, layout: Layout) -> torch.Tensor:
     if name == "logits" and "head_rows" in layout.arrays:  # its first rows are the row's tokens
-        return layout.unpack(value.squeeze(0))
+        return _unpack_row(value, layout)
     if value.ndim == 2 and len(value) == layout.size:  # routers see the batch flattened
         return layout.unpack(value).flatten(0, 1)
     if value.shape[:2] == (1, layout.size):
-        return layout.unpack(value.squeeze(0))
+        return _unpack_row(value, layout)
     if value.shape[1:3] == (1, layout.size):  # Gemma 3n has several streams
         return torch.stack([_unpack(name, item, layout) for item in value])
     raise CantPackError(f"an output {name!r} that has no value per token")
+
+
+def _unpack_row(row: torch.Tensor, layout: Layout) -> torch.Tensor:
+    cells = layout.select("cells", row.squeeze(0))
+    if cells.requires_grad and "padding" in layout.arrays:
+        watch_padding(cells, layout.on(cells.device)["padding"])
+    return torch.unflatten(cells, 0, layout.shape)

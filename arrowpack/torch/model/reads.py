@@ -1,4 +1,8 @@
-"""Finding out whether something reads a batch's padding, which a packed call doesn't compute."""
+"""Finding out whether something reads a batch's padding, which a packed call doesn't compute.
+
+A read that the call's arguments show sends it to the ordinary path. Any other, such as that of a
+loss outside the model, shows only in the backward pass, and is an error.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from arrowpack.options import IGNORE_INDEX
@@ -61,3 +66,23 @@ def require_unread_padding(
         raise CantPackError(
             "masked cells with other ids than config.pad_token_id, which may be read"
         )
+
+
+def watch_padding(cells: torch.Tensor, padding: torch.Tensor) -> None:
+    """Refuse a gradient in these rows of an output."""
+
+    def check(gradient: torch.Tensor | None) -> None:
+        if gradient is None:
+            return
+        by_cell = gradient.detach().reshape(len(gradient), -1)
+        largest = torch.maximum(by_cell.amax(1), -by_cell.amin(1))[padding]
+        # NaN passes: under loss scaling, it is what a mask makes of an overflow.
+        is_read = (largest > torch.finfo(torch.float32).tiny).any()
+        internals.assert_on_device(
+            ~is_read,
+            "The loss reads outputs on padding, which enable_packing doesn't compute. Mask them. "
+            "With padding on the left, set the label of each first token to -100 too, or pad on "
+            "the right. Or call disable_packing(model).",
+        )
+
+    cells.register_hook(check)  # type: ignore[no-untyped-call, unused-ignore]
