@@ -1,5 +1,6 @@
 """The Parquet job as a whole process: speed, memory, scaling, and being killed."""
 
+import math
 import os
 import random
 import shutil
@@ -92,22 +93,32 @@ def against_peers(folder: Path) -> None:
         "The chat shape, Parquet to Parquet",
         *("Cores", "Into", "arrowpack", "TRL", "Faster by", "pyarrow rewrite", "Faster by"),
     )
+    names = {"one file": "packed.parquet", "a folder": "packed"}
     for cores in CORES:
-        with on_cores(cores):
-            trl, _ = timed(
-                ["-c", WITH_TRL, source, out / "trl.parquet", out / "cache", cores], out, 2
-            )
-            expected = fingerprint(out / "trl.parquet")
-            rewrite, _ = timed(["-c", REWRITE, source, out / "copy.parquet"], out, 3)
-            for into, name in (("one file", "packed.parquet"), ("a folder", "packed")):
-                ours, _ = timed(["-m", "arrowpack", *pack_flags(source, out / name)], out, 3)
-                require(fingerprint(out / name) == expected, f"the job into {into}")
-                target(f"TRL, {into}, {cores} cores", trl >= 4 * ours, trl >= 10 * ours)
-                target(
-                    f"rewrite, {into}, {cores} cores", rewrite >= 0.85 * ours, rewrite >= 1.2 * ours
-                )
-                peers = ((f"{peer:.1f} s", f"{peer / ours:.2f}×") for peer in (trl, rewrite))
-                row(cores, into, f"{ours:.1f} s", *(cell for pair in peers for cell in pair))
+        programs = {
+            "trl.parquet": ["-c", WITH_TRL, source, out / "trl.parquet", out / "cache", cores],
+            "copy.parquet": ["-c", REWRITE, source, out / "copy.parquet"],
+        }
+        for name in names.values():
+            programs[name] = ["-m", "arrowpack", *pack_flags(source, out / name)]
+        seconds = dict.fromkeys(programs, math.inf)
+        results = {}
+        for _ in range(3):  # in turns, so that a slow period of the machine affects them all
+            for name, args in programs.items():
+                with on_cores(cores):
+                    seconds[name] = min(seconds[name], timed(args, out, 1)[0])
+                if name != "copy.parquet" and name not in results:
+                    results[name] = fingerprint(out / name)
+
+        trl = seconds["trl.parquet"]
+        rewrite = seconds["copy.parquet"]
+        for into, name in names.items():
+            ours = seconds[name]
+            require(results[name] == results["trl.parquet"], f"the job into {into}")
+            target(f"TRL, {into}, {cores} cores", trl >= 4 * ours, trl >= 10 * ours)
+            target(f"rewrite, {into}, {cores} cores", rewrite >= 0.85 * ours, rewrite >= 1.2 * ours)
+            peers = ((f"{peer:.1f} s", f"{peer / ours:.2f}×") for peer in (trl, rewrite))
+            row(cores, into, f"{ours:.1f} s", *(cell for pair in peers for cell in pair))
 
 
 def cost_of_shuffling(folder: Path) -> None:

@@ -69,13 +69,13 @@ def compressed(folder: Path, scale: float) -> None:
             for batch in table.to_batches(10_000):
                 file.write(encoder.encode_lines(batch.to_pylist()))
         pack = ["-m", "arrowpack", "pack", source, out / "p", "--seq-length", CHAT.seq_length]
-        seconds = []
-        for cores, workers in ((1, 1), (2, 1), (2, 2)):
-            with on_cores(cores):
-                seconds.append(
-                    timed([*pack, "--overflow=split", f"--workers={workers}"], out, 3)[0]
-                )
-            require(sums(out / "p") == sums_of(table), f"{source.name}, {workers} workers")
+        seconds = [math.inf] * 3
+        for _ in range(5):  # in turns, so that a slow period of the machine affects them all
+            for number, (cores, workers) in enumerate([(1, 1), (2, 1), (2, 2)]):
+                with on_cores(cores):
+                    took, _ = timed([*pack, "--overflow=split", f"--workers={workers}"], out, 1)
+                seconds[number] = min(seconds[number], took)
+                require(sums(out / "p") == sums_of(table), f"{source.name}, {workers} workers")
         ratios = [slower / seconds[2] for slower in seconds[:2]]
         target(f"two workers, {source.name}", ratios[1] >= 1.6, ratios[1] >= 1.9)
         times = (f"{own:.1f} s" for own in seconds)
