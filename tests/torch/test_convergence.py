@@ -35,6 +35,8 @@ FAMILIES = {
 }
 MAX_NORMS = {"qwen3_next": 1.0}
 """Without clipping, a change of 1e-7 in its first weights changes its last losses by 0.5."""
+CHANGES = {"qwen3_next": {"num_experts": 4, "num_experts_per_tok": 4}}
+"""With a choice of experts, rounding decides a near tie, and moves its last losses by 0.009."""
 
 
 def batches(model):
@@ -65,7 +67,7 @@ def train(model, max_norm):
 def test_thirty_steps(family, monkeypatch):
     """On a GPU, both run in bfloat16, on weights in float32."""
     monkeypatch.setattr(costs, "is_worth_packing", lambda *_: True)
-    plain = tiny_model(family, FAMILIES[family]).to(DEVICE)
+    plain = tiny_model(family, FAMILIES[family], **CHANGES.get(family, {})).to(DEVICE)
     for settings, name in list(noise_settings(plain)):
         settings[name] = 0.0
     model = enable_packing(copy.deepcopy(plain))
