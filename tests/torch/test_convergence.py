@@ -48,12 +48,21 @@ def batches(model):
         yield with_labels(padded(model, "left" if number % 3 == 2 else "right", rows))
 
 
+def loss_of(model, batch):
+    with torch.autocast("cuda", torch.bfloat16) if DEVICE == "cuda" else nullcontext():
+        return model(**{name: value.to(DEVICE) for name, value in batch.items()}).loss
+
+
+@torch.no_grad()
+def mean_loss(model):
+    return np.mean([loss_of(model, batch).item() for batch in batches(model)])
+
+
 def train(model, max_norm):
     model.activation_checkpointing_enable({"use_reentrant": False})
     optimizer, losses = torch.optim.SGD(model.train().parameters(), 0.02, momentum=0.5), []
     for number, batch in enumerate(batches(model), 1):
-        with torch.autocast("cuda", torch.bfloat16) if DEVICE == "cuda" else nullcontext():
-            loss = model(**{name: value.to(DEVICE) for name, value in batch.items()}).loss
+        loss = loss_of(model, batch)
         (loss / ACCUMULATION).backward()
         losses.append(loss.detach())
         if number % ACCUMULATION == 0:
@@ -73,10 +82,11 @@ def test_thirty_steps(family, monkeypatch):
     model = enable_packing(copy.deepcopy(plain))
     first = torch.nn.utils.parameters_to_vector(plain.parameters())
     max_norm = MAX_NORMS.get(family, float("inf"))
+    untrained = mean_loss(plain)
     expected = train(plain, max_norm)
     torch.testing.assert_close(train(model, max_norm), expected, atol=2 * TOLERANCE, rtol=0)
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=TOLERANCE, rtol=0)
-    assert expected[-10:].mean() < expected[:10].mean()
+    assert mean_loss(plain) < untrained
     assert (torch.nn.utils.parameters_to_vector(plain.parameters()) - first).abs().max() > 0.01
     report = packing_report(model)
     assert report.computed <= report.tokens < report.cells
