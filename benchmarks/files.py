@@ -1,6 +1,5 @@
 """The Parquet job as a whole process: speed, memory, scaling, and being killed."""
 
-import math
 import os
 import random
 import shutil
@@ -8,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import arrowpack as ap
-from benchmarks.measure import CORES, heading, on_cores, require, row, target
+from benchmarks.measure import CORES, heading, least_in_turns, on_cores, require, row, target
 from benchmarks.shapes import CHAT, Shape
 
 WITH_TRL = """
@@ -94,27 +94,27 @@ def against_peers(folder: Path) -> None:
         *("Cores", "Into", "arrowpack", "TRL", "Faster by", "pyarrow rewrite", "Faster by"),
     )
     names = {"one file": "packed.parquet", "a folder": "packed"}
-    for cores in CORES:
-        programs = {
-            "trl.parquet": ["-c", WITH_TRL, source, out / "trl.parquet", out / "cache", cores],
-            "copy.parquet": ["-c", REWRITE, source, out / "copy.parquet"],
-        }
-        for name in names.values():
-            programs[name] = ["-m", "arrowpack", *pack_flags(source, out / name)]
-        seconds = dict.fromkeys(programs, math.inf)
-        results = {}
-        for _ in range(3):  # in turns, so that a slow period of the machine affects them all
-            for name, args in programs.items():
-                with on_cores(cores):
-                    seconds[name] = min(seconds[name], timed(args, out, 1)[0])
-                if name != "copy.parquet" and name not in results:
-                    results[name] = fingerprint(out / name)
+    fingerprints = {}
 
-        trl = seconds["trl.parquet"]
-        rewrite = seconds["copy.parquet"]
-        for into, name in names.items():
-            ours = seconds[name]
-            require(results[name] == results["trl.parquet"], f"the job into {into}")
+    def seconds(cores: int, name: str) -> float:
+        if name == "trl.parquet":
+            args = ["-c", WITH_TRL, source, out / name, out / "cache", cores]
+        elif name == "copy.parquet":
+            args = ["-c", REWRITE, source, out / name]
+        else:
+            args = ["-m", "arrowpack", *pack_flags(source, out / name)]
+        with on_cores(cores):
+            took, _ = timed(args, out, 1)
+        if name != "copy.parquet" and name not in fingerprints:
+            fingerprints[name] = fingerprint(out / name)
+        return took
+
+    for cores in CORES:
+        fingerprints.clear()
+        outputs = ["trl.parquet", "copy.parquet", *names.values()]
+        trl, rewrite, *jobs = least_in_turns(partial(seconds, cores), outputs, turns=3)
+        for (into, name), ours in zip(names.items(), jobs, strict=True):
+            require(fingerprints[name] == fingerprints["trl.parquet"], f"the job into {into}")
             target(f"TRL, {into}, {cores} cores", trl >= 4 * ours, trl >= 10 * ours)
             target(f"rewrite, {into}, {cores} cores", rewrite >= 0.85 * ours, rewrite >= 1.2 * ours)
             peers = ((f"{peer:.1f} s", f"{peer / ours:.2f}×") for peer in (trl, rewrite))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -16,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.files import QUIET, WITH_PEAK, timed
-from benchmarks.measure import CORES, heading, on_cores, require, row, target
+from benchmarks.measure import CORES, heading, least_in_turns, on_cores, require, row, target
 from benchmarks.real_ids import TOKENS
 from benchmarks.shapes import CHAT, SHORT
 
@@ -58,7 +59,17 @@ def compressed(folder: Path, scale: float) -> None:
     """One worker reads and writes on two threads, so it gains from a second core too."""
     out = folder / "out"
     table = CHAT.table(scale / 2)
+    expected = sums_of(table)
     encoder = msgspec.json.Encoder()
+
+    def job(source: Path, case: tuple[int, int]) -> float:
+        cores, workers = case
+        pack = ["-m", "arrowpack", "pack", source, out / "p", "--seq-length", CHAT.seq_length]
+        with on_cores(cores):
+            took, _ = timed([*pack, "--overflow=split", f"--workers={workers}"], out, 1)
+        require(sums(out / "p") == expected, f"{source.name}, {workers} workers")
+        return took
+
     heading(
         "One compressed file of JSON Lines",
         *("File", "One worker, one core", "One worker, two cores", "Two workers", "Faster by"),
@@ -68,14 +79,7 @@ def compressed(folder: Path, scale: float) -> None:
         with pa.output_stream(source) as file:
             for batch in table.to_batches(10_000):
                 file.write(encoder.encode_lines(batch.to_pylist()))
-        pack = ["-m", "arrowpack", "pack", source, out / "p", "--seq-length", CHAT.seq_length]
-        seconds = [math.inf] * 3
-        for _ in range(5):  # in turns, so that a slow period of the machine affects them all
-            for number, (cores, workers) in enumerate([(1, 1), (2, 1), (2, 2)]):
-                with on_cores(cores):
-                    took, _ = timed([*pack, "--overflow=split", f"--workers={workers}"], out, 1)
-                seconds[number] = min(seconds[number], took)
-                require(sums(out / "p") == sums_of(table), f"{source.name}, {workers} workers")
+        seconds = least_in_turns(partial(job, source), [(1, 1), (2, 1), (2, 2)], turns=5)
         ratios = [slower / seconds[2] for slower in seconds[:2]]
         target(f"two workers, {source.name}", ratios[1] >= 1.6, ratios[1] >= 1.9)
         times = (f"{own:.1f} s" for own in seconds)

@@ -5,8 +5,9 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -45,8 +46,14 @@ def best(
 
 
 def best_in_turns(*works: Callable[[], Any], turns: int = 5, **how: Any) -> list[float]:
-    """`best` of each, taking turns, so that a slow period of the machine affects them all."""
-    rounds = [[best(work, runs=3, **how) for work in works] for _ in range(turns)]
+    return least_in_turns(partial(best, runs=3, **how), works, turns)
+
+
+def least_in_turns(
+    seconds: Callable[[Any], float], cases: Collection[Any], turns: int
+) -> list[float]:
+    """The cases take turns, so that a slow period of the machine affects them all."""
+    rounds = [[seconds(case) for case in cases] for _ in range(turns)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
