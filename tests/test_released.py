@@ -190,7 +190,28 @@ COMMANDS_3 = {
     "show packed": LOADING_FLAGS_3,
     "verify source... destination": LOADING_FLAGS_3,
 }
+
+# What release 0.4 added.
+SIGNATURES_4 = {
+    "tokenize": lambda table, tokenizer, *, columns=None: 0,
+    "export": lambda packed, destination, format, *, seed=0: 0,
+    "Mix.state_dict": lambda self: 0,
+    "Mix.load_state_dict": lambda self, state: 0,
+    "PackedDataset.state_dict": lambda self: 0,
+    "PackedDataset.load_state_dict": lambda self, state: 0,
+    "torch.packing_report": lambda model: 0,
+}
+PACKING_REPORT_FIELDS_4 = ["calls", "cells", "tokens", "computed", "kernels", "skipped", "notes"]
+COMMANDS_4 = {
+    "pack source... destination": {"--no-shuffle": SWITCH},
+    "prepare source... destination": {"--no-shuffle": SWITCH},
+    "export packed destination": {"--no-shuffle": SWITCH},
+    "unpack source destination": {"--pieces": SWITCH},
+    "run command...": {},
+}
 # fmt: on
+ALL_SIGNATURES = [SIGNATURES, SIGNATURES_2, SIGNATURES_3, SIGNATURES_4]
+ALL_COMMANDS = [COMMANDS, COMMANDS_2, COMMANDS_3, COMMANDS_4]
 
 
 def positional(parameters):
@@ -198,7 +219,7 @@ def positional(parameters):
 
 
 @pytest.mark.parametrize(
-    ("name", "released"), [*SIGNATURES.items(), *SIGNATURES_2.items(), *SIGNATURES_3.items()]
+    ("name", "released"), [entry for release in ALL_SIGNATURES for entry in release.items()]
 )
 def test_a_released_call_still_binds(name, released):
     if name.startswith("torch."):
@@ -265,6 +286,16 @@ def test_the_attributes_of_release_3_are_still_there(tmp_path):
         assert ap.export(tmp_path / "packed", tmp_path / name, name, eod=eod, drop=["boundaries"])
 
 
+@pytest.mark.slow
+def test_the_packing_report_keeps_its_fields():
+    need("transformers")
+    from arrowpack.torch import enable_packing, packing_report
+    from tests.torch.families import tiny_model
+
+    report = packing_report(enable_packing(tiny_model("llama")))
+    assert not any(getattr(report, name) for name in PACKING_REPORT_FIELDS_4)
+
+
 def test_the_collators_settings_are_still_fields():
     need("torch")
     from arrowpack.torch import Collator
@@ -298,7 +329,7 @@ def assert_only_added(released, flags):
     assert REQUIRED not in [flags[added] for added in flags.keys() - released.keys()]
 
 
-@pytest.mark.parametrize("usage", COMMANDS | COMMANDS_2)
+@pytest.mark.parametrize("usage", COMMANDS | COMMANDS_2 | COMMANDS_4)
 def test_a_released_command_keeps_its_flags(usage):
     name, *arguments = usage.split()
     parameters = typer.main.get_command(app).commands[name].params
@@ -313,9 +344,10 @@ def test_a_released_command_keeps_its_flags(usage):
         if one.param_type_name == "option"
         for flag in [*one.opts, *one.secondary_opts]
     }
-    assert_only_added(
-        COMMANDS.get(usage, {}) | COMMANDS_2.get(usage, {}) | COMMANDS_3.get(usage, {}), flags
-    )
+    released = {}
+    for commands in ALL_COMMANDS:
+        released |= commands.get(usage, {})
+    assert_only_added(released, flags)
 
 
 def test_the_version_flag(cli):

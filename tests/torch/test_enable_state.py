@@ -98,7 +98,8 @@ def test_a_pickle_refers_to_one_name_of_ours():
     assert names == {"arrowpack.torch.pickles restore"}
 
 
-def test_a_model_that_release_3_pickled_loads_and_packs():
+@pytest.mark.parametrize("name", ["0.3/model.pt", "0.4/model.pt", "0.4/hybrid.pt"])
+def test_a_model_that_a_release_pickled_loads_and_packs(name):
     code = """
 import sys, torch
 model = torch.load(sys.argv[1], weights_only=False)
@@ -113,7 +114,7 @@ for model in (copy.deepcopy(model), model, pickle.loads(pickle.dumps(model))):
     assert count(model) == distinct(ROWS)
     assert count(disable_packing(model)) > REAL
 """
-    done = python("-c", code, ROOT / "tests" / "storage" / "release-0.3" / "model.pt", cwd=ROOT)
+    done = python("-c", code, ROOT / "tests" / "storage" / f"release-{name}", cwd=ROOT)
     assert done.returncode == 0, done.stderr
 
 
