@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Literal, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +12,13 @@ import pyarrow as pa
 from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.schema import roles_of
 from arrowpack.columns.sequences import Sequences
-from arrowpack.errors import InvalidTypeError, InvalidValueError, counting_rows_from
+from arrowpack.errors import InvalidTypeError, counting_rows_from
 from arrowpack.notes import EQUAL_PAIRS, UNTRAINED_PACKS
 from arrowpack.options import DEFAULT_WINDOW, NO_LIMIT, Keywords, Options, Strategy, parse_window
 from arrowpack.planning.pack_plan import PackPlan, assign, shuffled
 from arrowpack.planning.pieces import cut
 from arrowpack.report import OnReport, Report, deliver_report, summed
+from arrowpack.stream_input import ArrowStream, tables_of
 from arrowpack.table import cutting_report, full_report, without_untrained_packs
 from arrowpack.util.arrays import Ints
 from arrowpack.windows import byte_limit, row_limit, windows
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def pack_stream(
-    batches: Iterable[pa.RecordBatch | pa.Table],
+    batches: ArrowStream | Iterable[pa.RecordBatch | ArrowStream],
     seq_length: SupportsIndex,
     strategy: Strategy = "bfd",
     *,
@@ -45,7 +46,8 @@ def pack_stream(
     [[3, 4, 5, 6], [1, 2]]
 
     Args:
-        batches: Record batches or tables of one schema.
+        batches: Record batches, tables or data frames of one schema. Or one object with the Arrow
+            stream protocol, such as a DuckDB relation.
         seq_length: The capacity of a pack, from 1 to 2^24.
         strategy: How sequences are assigned to packs.
         window: How many tokens are read and planned at a time. `"all"` holds the whole stream.
@@ -55,7 +57,7 @@ def pack_stream(
     parsed = Options.for_reading_in_order(seq_length, strategy, options)
     tokens = parse_window("window", window)
     parsed.require_one_plan(tokens)
-    return _pack_and_report(_tables(batches), parsed, tokens or NO_LIMIT, on_report)
+    return _pack_and_report(tables_of(batches), parsed, tokens or NO_LIMIT, on_report)
 
 
 def packed_schema(
@@ -181,25 +183,3 @@ def _pack_and_report(
     warn_of_new_losses()
     if on_report is not None:
         on_report(total)
-
-
-def _tables(batches: Any) -> Iterator[pa.Table]:
-    schema, row = None, 0
-    for batch in [batches] if isinstance(batches, pa.Table | pa.RecordBatch) else batches:
-        if not isinstance(batch, pa.Table | pa.RecordBatch):
-            raise InvalidTypeError(
-                f"pack_stream takes pyarrow record batches or tables, not {type(batch).__name__}."
-            )
-        if schema is None:
-            schema = batch.schema
-        elif batch.schema != schema:
-            raise InvalidValueError(
-                f"The batch that starts at row {row} has the columns {_columns(batch.schema)}, but "
-                f"the first has {_columns(schema)}. Cast all batches to one schema."
-            )
-        row += len(batch)
-        yield batch if isinstance(batch, pa.Table) else pa.Table.from_batches([batch])
-
-
-def _columns(schema: pa.Schema) -> str:
-    return ", ".join(f"{field.name!r} ({field.type})" for field in schema)

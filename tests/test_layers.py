@@ -12,8 +12,8 @@ from tests.helpers import ROOT, python
 # From the bottom up. A module imports from its own part, and from those before it.
 PARTS = [
     *["errors", "util", "options", "notes", "report", "planning", "columns", "batches", "layouts"],
-    *["unpacking", "table", "windows", "stream", "formats", "storage", "loading", "text"],
-    *["hf", "torch", "testing", "jobs", "api", "startup", "cli", "__main__", "__init__"],
+    *["unpacking", "table", "windows", "stream_input", "stream", "formats", "storage", "loading"],
+    *["text", "hf", "torch", "testing", "jobs", "api", "startup", "cli", "__main__", "__init__"],
 ]
 TORCH_INTERNALS = ROOT / "arrowpack" / "torch" / "internals.py"
 MODULES = sorted((ROOT / "arrowpack").rglob("*.py"))
