@@ -127,6 +127,8 @@ _TEXT_FORMS: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
     "pad_values": (list[str], partial(_assignments, "--pad-values", "input_ids")),
     "budgets": (list[str], partial(_assignments, "--budget", "labels")),
     "window": (str, _number_or_word),
+    "shard_size": (str, _number_or_word),
+    "holdout": (str, None),
     "chat_template": (Path, read_template),
 }
 

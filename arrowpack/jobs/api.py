@@ -26,13 +26,13 @@ def pack_files(
     strategy: Strategy = "bfd",
     *,
     window: SupportsIndex | Literal["all"] = DEFAULT_WINDOW,
-    shard_size: SupportsIndex | None = None,
+    shard_size: SupportsIndex | str | None = None,
     columns: Sequence[str] | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
     overwrite: bool = False,
     progress: bool = False,
-    holdout: float | None = None,
+    holdout: float | str | None = None,
     scratch: Location | None = None,
     max_bad_rows: int = 0,
     **options: Unpack[Keywords],
@@ -47,7 +47,7 @@ def pack_files(
         seq_length: The capacity of a pack, from 1 to 2^24.
         strategy: How sequences are assigned to packs.
         window: How many tokens are planned at a time. `"all"` plans the corpus as a whole.
-        shard_size: About how many tokens go into a part.
+        shard_size: About how many tokens go into a part: a number, or text such as `"100M"`.
         columns: The columns to keep; all by default.
         workers: How many parts are made at once. The output is the same for any number.
         executor: Makes the parts instead of this process's threads. Its workers must see the
@@ -55,7 +55,7 @@ def pack_files(
         overwrite: Replace what arrowpack wrote to the destination before.
         progress: Show a progress bar on stderr.
         holdout: Put this share of the sequences in `destination/validation`, and the rest in
-            `destination/train`. The report covers both.
+            `destination/train`. The report covers both. `"1%"` is 0.01.
         scratch: A folder or URI for temporary files. By default they are at the destination.
         max_bad_rows: Skip up to this many rows that can't be read. The report lists them.
         **options: See docs/reference.md.

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Literal
 
 from arrowpack.options import COLUMNS, DEFAULT_WINDOW, PLANNING, parse_window
-from arrowpack.util.checks import column_names, integer, share
+from arrowpack.util.checks import column_names, integer, share, token_count
 from arrowpack.util.declare import declarations, option
 
 ExportFormat = Literal["megatron", "megatron-sequences", "megatron-packs", "bridge", "mds"]
@@ -34,7 +34,7 @@ class JobOptions:
         None, column_names, "The columns to keep: a,b.", COLUMNS, shown_default="all"
     )
     shard_size: int | None = option(
-        None, partial(integer, low=1), "About how many tokens a part holds.", JOB
+        None, token_count, "About how many tokens a part holds: 100M.", JOB, metavar="TOKENS"
     )
     workers: int | None = option(
         None,
@@ -46,7 +46,7 @@ class JobOptions:
     holdout: float | None = option(
         None,
         share,
-        "Put this share of the sequences in DESTINATION/validation, and the rest in /train.",
+        "Put this share (0.01 or 1%) in DESTINATION/validation, and the rest in /train.",
         JOB,
         metavar="SHARE",
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
+from arrowpack.errors import Arg, InvalidValueError, Placeholder
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.options import JOB_OPTIONS
 from arrowpack.jobs.pack.output import write_output
@@ -39,7 +40,7 @@ def prepare_files(
     text = with_defaults_of(settings, text)
     stored = _to_resume(job.earlier, settings, text)
     rows, encoder = job.inputs.text(settings, job.runner, loaded, text, stored)
-    options = for_text(settings.options, encoder)
+    options = _with_pad_id(for_text(settings.options, encoder), loaded)
     if not settings.old_release:
         overflow = settings.options.overflow or ("split" if _can_split(options) else "error")
         options = replace(options, overflow=overflow, needs_targets=True)
@@ -63,6 +64,21 @@ def for_text(options: Options, encoder: Encoder) -> Options:
     if row_format.mask is None and _can_split(options):
         values["overflow"] = options.overflow or "split"
     return Options.parse(values.pop("seq_length"), values.pop("strategy"), values)
+
+
+def _with_pad_id(options: Options, tokenizer: Tokenizer) -> Options:
+    """Pad with the tokenizer's pad token, unless the user gave an id."""
+    given = dict(options.pad_values)
+    if not options.pads or "input_ids" in given:
+        return options
+    if (pad_id := tokenizer.auto.pad_token_id) is not None:
+        return replace(options, pad_values=tuple(sorted({**given, "input_ids": pad_id}.items())))
+    problem = f"Padding needs an id, and {tokenizer.name or 'the tokenizer'} has no pad token."
+    if (eos_id := tokenizer.auto.eos_token_id) is None:
+        any_id = Arg("pad_values", {**given, "input_ids": Placeholder("ID")})
+        raise InvalidValueError(f"{problem} Pass ", any_id, ", with the id of any of its tokens.")
+    eos = Arg("pad_values", {**given, "input_ids": eos_id})
+    raise InvalidValueError(f"{problem} To pad with its EOS token, pass ", eos, ".")
 
 
 def _can_split(options: Options) -> bool:
