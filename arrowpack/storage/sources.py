@@ -18,6 +18,7 @@ from arrowpack.formats import DOCUMENTS, SHEETS, TABLES, format_of
 from arrowpack.formats.base import CODECS, File, Format
 from arrowpack.storage.folders import refuse_caches, refuse_tables, refuse_unfinished
 from arrowpack.storage.globs import WILDCARD, Listing, matches
+from arrowpack.storage.names import listed_path, require_utf8, text_of
 from arrowpack.storage.selection import select_files
 from arrowpack.storage.splits import refuse_mixed_splits
 from arrowpack.storage.uris import open_uri, without_credentials
@@ -38,10 +39,11 @@ class Source:
 
     @classmethod
     def parse(cls, location: Location) -> Self:
-        text = os.fspath(location)
+        text = text_of(location)
         if "://" not in text:
-            return cls(pafs.LocalFileSystem(), Path(os.path.abspath(text)).as_posix())  # noqa: PTH100
-        filesystem, path = open_uri(text)
+            absolute = Path(os.path.abspath(text)).as_posix()  # noqa: PTH100
+            return cls(pafs.LocalFileSystem(), require_utf8(absolute))
+        filesystem, path = open_uri(require_utf8(text))
         is_local = isinstance(filesystem, pafs.LocalFileSystem)
         return cls(filesystem, path.rstrip("/"), "" if is_local else text.split("://")[0] + "://")
 
@@ -72,7 +74,7 @@ class Source:
     def sizes(self) -> dict[str, int]:
         """The names in this folder, sorted, each with its size."""
         try:
-            return {info.base_name: info.size or 0 for info in self._list(self.path, False)}
+            return {info.base_name: info.size or 0 for info in self.listed(self.path, False)}
         except OSError as error:
             raise FileError(f"Can't list {self}: {error}") from None
 
@@ -122,7 +124,7 @@ class Source:
         return self.path if self.scheme else Path(self.path).resolve().as_posix()
 
     def _in_folder(self, formats: Sequence[Format]) -> list[File]:
-        everything = self._list(self.path, True)
+        everything = self.listed(self.path, True)
         listed = {info.path[len(self.path) + 1 :]: info for info in _visible(everything, self.path)}
         if "dataset_dict.json" in listed:
             splits = sorted({name.split("/")[0] for name in listed if "/" in name})
@@ -149,7 +151,7 @@ class Source:
 
     def _matching(self, formats: Sequence[Format]) -> list[File]:
         base, pattern = self._glob()
-        everything = self._list(base, recursive="/" in pattern or "**" in pattern)
+        everything = self.listed(base, recursive="/" in pattern or "**" in pattern)
         infos = [info for info in _visible(everything, base) if _matches(pattern, info.path, base)]
         return self._data(base, everything, infos, formats)
 
@@ -158,9 +160,9 @@ class Source:
         base = WILDCARD.split(self.path)[0].rpartition("/")[0]
         return base, self.path[len(base) + 1 :]
 
-    def _list(self, folder: str, recursive: bool) -> list[pafs.FileInfo]:
+    def listed(self, folder: str, recursive: bool) -> list[pafs.FileInfo]:
         selector = pafs.FileSelector(folder or "/", allow_not_found=True, recursive=recursive)
-        return sorted(self.filesystem.get_file_info(selector), key=lambda info: str(info.path))
+        return sorted(self.filesystem.get_file_info(selector), key=listed_path)
 
     def _data(
         self,
@@ -192,7 +194,7 @@ class Source:
             folder = folder.rpartition("/")[0]
         try:
             infos = self.filesystem.get_file_info([f"{folder}/_delta_log", f"{folder}/.hoodie"])
-            infos += self._list(f"{folder}/metadata", False)
+            infos += self.listed(f"{folder}/metadata", False)
         except OSError:  # the user may have no right to look there
             return []
         return [info.path for info in infos if info.type != pafs.FileType.NotFound]

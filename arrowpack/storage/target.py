@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import pyarrow.fs as pafs
 
 from arrowpack.errors import ExistsError, InvalidValueError
 from arrowpack.storage.folders import UNFINISHED
+from arrowpack.storage.names import text_of
 from arrowpack.storage.sources import Location, Source
 from arrowpack.util.atomic import atomically, writing
 
@@ -31,7 +31,7 @@ class Target(Source):
 
     @classmethod
     def of(cls, destination: Location, scratch: Location | None) -> Target:
-        if (scheme := os.fspath(destination).partition("://"))[1] and scheme[0] in _AZURE:
+        if (scheme := text_of(destination).partition("://"))[1] and scheme[0] in _AZURE:
             raise InvalidValueError(
                 "Azure can't be a destination: pyarrow shows a file there before it is complete. "
                 "Write to a disk, and copy the finished output."
@@ -107,8 +107,7 @@ class Target(Source):
         raise ExistsError(f"{self} exists. Move it, or choose another destination.")
 
     def _holds_job(self) -> bool:
-        selector = pafs.FileSelector(self.path, recursive=True)
-        return any(info.base_name == MANIFEST for info in self.filesystem.get_file_info(selector))
+        return any(info.base_name == MANIFEST for info in self.listed(self.path, recursive=True))
 
     def mark_unfinished(self) -> None:
         """Make other programs fail on this folder, so that they can't take it for a whole one."""
