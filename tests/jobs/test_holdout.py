@@ -83,7 +83,7 @@ def test_resuming_and_replacing(cli, corpus, tmp_path):
 
 
 def test_wrong_shares(corpus, tmp_path):
-    for share in (0, 1, 5, "0.1", float("nan")):
+    for share in (0, 1, 5, "a tenth", float("nan")):
         with pytest.raises(ValueError, match="between 0 and 1"):
             ap.pack_files(corpus, tmp_path / "out", 64, holdout=share)
     with pytest.raises(ValueError, match="two folders"):
