@@ -3,9 +3,11 @@
 import inspect
 import json
 import re
+import shlex
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from typer import Argument, Option
@@ -146,9 +148,12 @@ def spell(arg: Arg) -> str:
         return "--no-shuffle"
     flag = _FLAGS.get(arg.name) or "--" + arg.name.replace("_", "-")
     match arg.value:
+        case None | True | EllipsisType():
+            return flag
         case dict():
-            return f"{flag} " + ",".join(f"{name}={value}" for name, value in arg.value.items())
+            text = ",".join(f"{name}={value}" for name, value in arg.value.items())
         case list():
-            return f"{flag} " + ",".join(arg.value)
-    is_bare = arg.value is None or arg.value is True or arg.value is ...
-    return flag if is_bare else f"{flag} {arg.value}"
+            text = ",".join(arg.value)
+        case _:
+            text = str(arg.value)
+    return f"{flag} {shlex.quote(text)}"

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from arrowpack.columns.index import as_numpy, is_list
-from arrowpack.errors import Arg, InvalidTypeError
+from arrowpack.errors import InvalidTypeError
+from arrowpack.formats.advice import LEAVE_OUT
 from arrowpack.formats.base import Batch, Batches, Description, File, Format, Unit
 from arrowpack.util.atomic import arrow_sink
 
@@ -149,9 +150,7 @@ def require_writable(schema: pa.Schema) -> None:
             pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
         except (pa.ArrowException, OSError) as error:
             raise InvalidTypeError(
-                f"Parquet can't store column {field.name!r}: {error}. Leave it out with ",
-                Arg("columns", ...),
-                ".",
+                f"Parquet can't store column {field.name!r}: {error}. Cast it.", *LEAVE_OUT
             ) from None
 
 

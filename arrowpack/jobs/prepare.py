@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, SupportsIndex
 
 from arrowpack.errors import Arg, InvalidValueError, Placeholder
+from arrowpack.formats.advice import advising
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.options import JOB_OPTIONS
 from arrowpack.jobs.pack.output import write_output
@@ -36,9 +37,14 @@ def prepare_files(
     others = {name: given[name] for name in given if name not in TEXT_OPTIONS}
     job = Job.parse(source, destination, seq_length, strategy, others, is_text=True)
     loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
+    text = with_defaults_of(job.settings, text)
+    stored = _to_resume(job.earlier, job.settings, text)
+    with advising("keep" if text.keep else "columns"):
+        return _prepare(job, loaded, text, stored)
+
+
+def _prepare(job: Job, loaded: Tokenizer, text: TextOptions, stored: Mapping[str, Any]) -> Report:
     settings = job.settings
-    text = with_defaults_of(settings, text)
-    stored = _to_resume(job.earlier, settings, text)
     rows, encoder = job.inputs.text(settings, job.runner, loaded, text, stored)
     options = _with_pad_id(for_text(settings.options, encoder), loaded)
     if not settings.old_release:

@@ -43,7 +43,10 @@ def require_usable(sources: Sequence[Source], destination: Target) -> None:
     is_folder = destination.file_type() == pafs.FileType.Directory
     if is_folder == destination.is_one_file and destination.exists():
         found, wanted = ("a folder", "a file") if is_folder else ("a file", "a folder")
-        raise ExistsError(f"{destination} is {found}, but this job writes {wanted}.")
+        raise ExistsError(
+            f"{destination} is {found}, but this job writes {wanted}. Choose another destination. "
+            "One that ends in .parquet is a file, and any other is a folder."
+        )
 
 
 def earlier_job(destination: Target) -> Manifest | None:

@@ -220,7 +220,10 @@ def _visible(infos: list[pafs.FileInfo], folder: str) -> list[pafs.FileInfo]:
 def _known(formats: Sequence[Format]) -> str:
     suffixes = ", ".join(suffix for kind in formats for suffix in kind.suffixes)
     codecs = ", ".join(CODECS)
-    return f"Data files end in: {suffixes}. JSON, CSV and text may also be compressed: {codecs}."
+    known = f"Data files end in: {suffixes}."
+    if DOCUMENTS[0] in formats:
+        return f"{known} JSON, CSV and text may also be compressed: {codecs}."
+    return f"{known} JSON may also be compressed: {codecs}. For text and CSV files, use prepare."
 
 
 def parse_sources(given: Location | Iterable[Location]) -> list[Source]:

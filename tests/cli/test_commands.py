@@ -51,7 +51,7 @@ def test_a_failure_names_the_file_and_leaves_no_output(cli, source, tmp_path):
     result = cli("pack", source, tmp_path / "out.parquet", "--seq-length", 16)
     assert result.code == 1
     assert f"{source}: Column '[b]tags' has 1 values in row 0" in result.err
-    assert "--carry [b]tags" in result.err
+    assert "--carry '[b]tags'" in result.err
     assert list(tmp_path.iterdir()) == [source]
 
 

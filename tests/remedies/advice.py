@@ -30,7 +30,7 @@ def message_of(says, call, *args, **options):
         warnings.simplefilter("error", ap.ArrowpackWarning)
         with pytest.raises((ap.ArrowpackError, ap.ArrowpackWarning)) as caught:
             call(*args, **options)
-    assert says in str(caught.value)
+    assert says in str(caught.value), caught.value
     return caught.value
 
 
@@ -55,15 +55,16 @@ def _or_chosen(value, chosen):
 def error_of(says, cli, *args):
     """What a command prints when it fails. It must hold the text `says`."""
     result = cli(*args)
-    assert result.code == 1
-    assert says in result.err
+    assert result.code == 1, result
+    assert says in result.err, result.err
     return result.err
 
 
 def succeeds(cli, *args):
     """What a command prints when it gives no error and no warning."""
     result = cli(*args)
-    assert (result.code, re.findall("^(?:Error|Warning).*", result.err, re.MULTILINE)) == (0, [])
+    assert result.code == 0, result.err
+    assert "Warning" not in result.err, result.err
     return result.out
 
 

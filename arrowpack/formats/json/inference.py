@@ -8,7 +8,8 @@ from functools import partial, reduce
 from operator import or_
 from typing import NamedTuple, NoReturn
 
-from arrowpack.errors import Arg, InvalidValueError, RowError, naming
+from arrowpack.errors import InvalidValueError, RowError, naming
+from arrowpack.formats.advice import LEAVE_OUT
 from arrowpack.formats.base import File, Inferred, Scan, Tick, Unit, reading
 from arrowpack.formats.json.columns import converted
 from arrowpack.formats.json.lines import map_lines, read_lines
@@ -97,9 +98,8 @@ def _raise_conflict(unit: Unit, columns: Sequence[str] | None, before: Seen) -> 
             path, reason = (_conflict(with_rows(lines[: at + 1])) or ConflictError()).args
             raise InvalidValueError(
                 f"{unit.file.name}: Column {path!r} has {reason}, from row {row + at} on. Fix that "
-                "row. Or leave the column out with ",
-                Arg("columns", ...),
-                ".",
+                "row.",
+                *LEAVE_OUT,
             )
         before, row = with_rows(lines), row + len(lines)
     raise InvalidValueError(f"{unit.file.name} changed while it was being read.")

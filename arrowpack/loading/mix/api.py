@@ -210,6 +210,7 @@ class _MixEpochs(Epochs):
                 "Keep the earlier stages in the list."
             )
         saved = _read_past(state["mix"])
+        _require_same_order(saved, self._seed, self._lanes)
         own = _read_past(self.identity(state["epoch"], state["packs"])["mix"])
         if difference := _difference(saved, own):
             raise InvalidValueError(
@@ -238,10 +239,21 @@ def _read_past(mix: Mapping[str, Any]) -> dict[str, Any]:
     return {**mix, "packs": packs, "stages": by_name}
 
 
+def _require_same_order(saved: Mapping[str, Any], seed: int, lanes: int) -> None:
+    """These hold for all stages, so a new stage can't change them."""
+    for name, value in {"seed": seed, "lanes": lanes}.items():
+        if saved[name] != value:
+            raise InvalidValueError(
+                f"The state was saved with a different mix: this one has {name}={value}. Packs "
+                "would be lost and repeated. Open the Mix with ",
+                Arg(name, saved[name]),
+                ".",
+            )
+
+
 def _difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    for name in ("seed", "lanes", "packs"):
-        if before[name] != now[name]:
-            return f"it has {name}={before[name]}, and this mix has {now[name]}"
+    if before["packs"] != now["packs"]:
+        return f"it has packs={before['packs']}, and this mix has {now['packs']}"
     if "stages" not in before:  # a state of release 0.3, from torch.distributed.checkpoint
         return None
     old, new = dict(before["stages"]), dict(now["stages"])
