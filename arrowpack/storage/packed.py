@@ -74,9 +74,7 @@ class PackedOutput:
         if manifest.report is not None and not manifest.parts:
             raise InvalidValueError(f"{source}/{MANIFEST} is damaged: it lists no parts.")
         if manifest.report is None:
-            raise UnfinishedError(
-                f"The job in {source} isn't finished. Run the same command again."
-            )
+            raise unfinished(source)
         parts, listed = list(manifest.parts.values()), (manifest.columns, manifest.input_rows)
         return cls(source, manifest.settings, manifest.report, parts, *listed)
 
@@ -136,6 +134,12 @@ class PackedOutput:
         return sorted(name for name in names if name.endswith(".parquet") and name[0] not in "._")
 
 
+def unfinished(folder: Source) -> UnfinishedError:
+    return UnfinishedError(
+        f"The job in {folder} isn't finished. Wait for that job, or run its command again."
+    )
+
+
 def has_splits(source: Source) -> bool:
     """Whether a job with a holdout wrote this folder."""
     is_folder = source.file_type() == pafs.FileType.Directory
@@ -147,5 +151,7 @@ def _manifest_of_part(file: Source) -> Manifest | None:
     manifest = Manifest.load(file.parent) if PART.fullmatch(file.name) else None
     part = manifest.parts.get(file.name) if manifest else None
     if part is not None and checksum_of(file.files()[0]) != part.sha256:
-        raise InvalidValueError(f"{file} has changed since it was written. Pack it again.")
+        raise InvalidValueError(
+            f"{file} has changed since it was written. Run the command that packed it again."
+        )
     return manifest if part else None

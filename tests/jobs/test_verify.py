@@ -132,7 +132,9 @@ def test_an_unfinished_job_is_told_at_once(cli, out):
     (out / "_arrowpack.json").write_text(json.dumps({**manifest, "finished": False}))
     result = cli("verify", "a source that isn't even opened", out)
     assert result.code == 1
-    assert result.err == f"The job in {out} isn't finished. Run the same command again.\n"
+    assert result.err == (
+        f"The job in {out} isn't finished. Wait for that job, or run its command again.\n"
+    )
 
 
 @pytest.mark.parametrize("strategy", ["bfd", "sequential", "wrapped"])

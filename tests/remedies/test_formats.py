@@ -58,6 +58,7 @@ def with_notes(*notes):
 
 NOTES = {
     "in one file only": {"a.parquet": {"input_ids": A, "note": [1, 2]}, "b.parquet": B},
+    "of two types": {"a.parquet": with_notes(1, 2)[0], "b.parquet": with_notes("x", "y")[1]},
     "of two types in JSON": {"a.jsonl": with_notes(1, 2)[0], "b.jsonl": with_notes("x", "y")[1]},
     "of two types inside": {
         "a.jsonl": with_notes({"x": 1}, None)[0],
@@ -80,7 +81,7 @@ def test_a_column_that_parquet_cannot_store_is_left_out():
     assert packed("a.arrow", **advised(message, "columns", ["input_ids"])) == A
 
 
-@pytest.mark.parametrize("suffix", ["jsonl"])
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 @pytest.mark.parametrize(("option", "others"), [("keep", []), ("columns", ["text"])])
 def test_prepare_names_the_option_that_kept_the_column(tiny, suffix, option, others):
     write(f"in/a.{suffix}", {"text": ["on"], "note": [1]})

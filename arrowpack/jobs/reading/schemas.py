@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from arrowpack.errors import Arg, InvalidValueError
+from arrowpack.errors import InvalidValueError
+from arrowpack.formats.advice import LEAVE_OUT
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _OFFSET_WIDTHS = ({pa.string(), pa.large_string()}, {pa.binary(), pa.large_binary()})
@@ -23,9 +24,8 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             has, lacks = (file, first) if name in schema.names else (first, file)
             raise InvalidValueError(
                 f"{has} has a column {name!r}, but {lacks} doesn't. Give all files the same "
-                "columns. Or name those to keep with ",
-                Arg("columns", ...),
-                ".",
+                "columns.",
+                *LEAVE_OUT,
             )
         fields = []
         for field in merged:
@@ -33,9 +33,8 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
             if (wider := _merged_field(field, other)) is None:
                 raise InvalidValueError(
                     f"Column {field.name!r} is {field.type} in {origin[field.name]}, but "
-                    f"{other.type} in {file}. Cast one of them. Or leave it out with ",
-                    Arg("columns", ...),
-                    ".",
+                    f"{other.type} in {file}. Cast one of them.",
+                    *LEAVE_OUT,
                 )
             if wider.type != field.type:
                 origin[field.name] = file
