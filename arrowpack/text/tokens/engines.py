@@ -21,7 +21,7 @@ from arrowpack.errors import Arg, InvalidValueError, UnusableOutputError, import
 from arrowpack.text.tokens.documents import ids_in_sections
 from arrowpack.text.tokens.tokenizer import HARD_STRINGS, Tokenizer
 from arrowpack.util.arrays import Ints, offsets_of
-from arrowpack.util.long_text import CHUNK, LongText
+from arrowpack.util.long_text import CHUNK, LONG, LongText
 from arrowpack.util.threads import allow_stop
 
 _CHECKED_SHARE, _MIN_CHECKED = 1 / 1000, 200  # of the characters in a batch
@@ -119,6 +119,13 @@ class FastEngine(Engine):
                 self._compare(text, encoded.row(number), as_text)
 
     def encode(self, texts: Sequence[str], as_text: bool) -> Encoded:
+        if max(map(len, texts), default=0) <= LONG:
+            return self._checked(texts, as_text)
+        # fastokens needs many times the memory of a text, and ends the process if there is none.
+        checked = partial(self._checked, as_text=as_text)
+        return Encoded.joined([_in_sections(text, checked) for text in texts])
+
+    def _checked(self, texts: Sequence[str], as_text: bool) -> Encoded:
         encoded = self._encode(texts, as_text)
         if len(encoded.ids):
             # The text that holds the middle token. Of a long one, only the middle is checked.

@@ -30,6 +30,7 @@ Bytes = NDArray[np.uint8]
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _CONTEXT = 1000  # characters on each side of a place where a long text may be cut
+_SHORT_SECTION = 200  # characters
 _BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)|(?<=\S)\n(?=\S)")
 
 
@@ -70,14 +71,23 @@ class Masker:
         sizes = np.fromiter(map(len, tokens), np.int64, len(tokens))
         return np.frombuffer(b"".join(tokens), np.uint8), offsets_of(sizes)
 
+    @cached_property
+    def _added_tokens(self) -> re.Pattern[str]:
+        added = self._tokenizer.auto.added_tokens_decoder.values()
+        return re.compile("|".join(re.escape(token.content) for token in added) or "(?!)")
+
     def _mask_from_offsets(self, parts: Parts, ids: NDArray[np.int32], as_text: bool) -> Mask:
         text = "".join(parts)
-        if self._tokenizer.definition is not None:
-            if len(sections := list(_sections(text, self.engine, as_text))) > 1:
-                # Offsets take much memory, and usually only one section needs them.
-                encoded = self.engine.encode(sections, as_text)
-                if np.array_equal(encoded.ids, ids):
-                    return self.mask(_cut(parts, sections), encoded, as_text)
+        has_offsets = self._tokenizer.definition is not None
+        if has_offsets:  # they take much memory, and usually only one section needs them
+            sections = list(_sections(text, self.engine, as_text))
+        else:  # counting tokens takes quadratic time
+            sections = list(_sections_at(self._added_tokens, text))
+        if len(sections) > 1:
+            encoded = self.engine.encode(sections, as_text)
+            if np.array_equal(encoded.ids, ids):
+                return self.mask(_cut(parts, sections), encoded, as_text)
+        if has_offsets:
             found = self.engine.call([text], as_text, return_offsets_mapping=True)
             return _overlapping(found["offset_mapping"][0], parts)
         # Without a Rust back end there are no offsets. Count the tokens before each edge instead.
@@ -145,6 +155,15 @@ def _sections(text: str, engine: Engine, as_text: bool) -> Iterator[str]:
             start, at = at, at + CHUNK
         else:
             at += CHUNK // 16
+    yield text[start:]
+
+
+def _sections_at(added: re.Pattern[str], text: str) -> Iterator[str]:
+    """Cut a text before added tokens, since the text between those is tokenised alone."""
+    start = 0
+    while found := added.search(text, start + _SHORT_SECTION):
+        yield text[start : found.start()]
+        start = found.start()
     yield text[start:]
 
 
