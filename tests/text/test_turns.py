@@ -170,7 +170,7 @@ def kept_chats(name):
 
 
 def without_end(text):
-    return re.sub(r"(\s|<E>)+$", "", text)
+    return re.sub(r"(\s|<E>|<\|observation\|>)+$", "", text)
 
 
 def comparable(runs):
