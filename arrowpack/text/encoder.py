@@ -6,19 +6,22 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from arrowpack.errors import Arg, BadRowError, InvalidValueError, RowError
-from arrowpack.notes import SWITCHED_OFF
 from arrowpack.text.cache import cache_for
+from arrowpack.text.chat.ending import length_without_end
 from arrowpack.text.chat.messages import Chat, too_deep
-from arrowpack.text.chat.renderer import Rendered, length_without_end, sources_of, today
+from arrowpack.text.chat.renderer import Rendered, sources_of, today
 from arrowpack.text.chat.template import variables_of
 from arrowpack.text.frame import Frame
+from arrowpack.text.length_limit import LengthLimit
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows.base import Completion, Document, Record, RowFormat
+from arrowpack.text.rows.plain import PlainText
 from arrowpack.text.rows.reader import ReadRow, RowReader
 from arrowpack.text.tokenised import RowFacts, Tokenised, bad_row
 from arrowpack.text.tokens.documents import Ids, ids_in_sections
@@ -47,12 +50,24 @@ class _Rows:
         self.errors[row] = bad_row(row, *cause.parts)
 
 
+class Bounds(NamedTuple):
+    """What lets a job spend less on a very long row. By default, each is tokenised in memory."""
+
+    max_tokens: int | None = None
+    """A longer sequence is an error, so it needn't be tokenised to its end."""
+    splits_text: bool = False
+    """Whether plain text may be longer than that."""
+    may_spill: bool = False
+    """Whether the ids of a very long text may be in a temporary file."""
+
+
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: Tokenizer
     reader: RowReader
     date: str | None = None
     """The day, if the chat template can write it."""
+    bounds: Bounds = field(default_factory=Bounds)
 
     @classmethod
     def of(
@@ -77,7 +92,7 @@ class Encoder:
             tokenizer.id_of(options.eos_token)
         return encoder
 
-    @property
+    @cached_property
     def options(self) -> TextOptions:
         return self.reader.options
 
@@ -94,6 +109,16 @@ class Encoder:
     @cached_property
     def _frame(self) -> Frame:
         return Frame(self.tokenizer, self.options)
+
+    @cached_property
+    def _length_limit(self) -> LengthLimit | None:
+        tokens = self.bounds.max_tokens
+        return None if tokens is None else LengthLimit(tokens, self._count)
+
+    def _count(self, text: str) -> int:
+        _require_unicode(text)
+        engine = cache_for(self.tokenizer).masker(self.options.engine).engine
+        return len(engine.encode([text], False).ids)
 
     def schema(self, kept: pa.Schema) -> pa.Schema:
         fields = [pa.field("input_ids", pa.list_(pa.int32()))]
@@ -145,10 +170,15 @@ class Encoder:
     def _rendered(self, records: Sequence[Record | None]) -> _Rows:
         rows = _Rows([], [])
         read = [ReadRow()] * len(records)
+        limit = self._length_limit
+        splits_text = self.bounds.splits_text
         for row, record in enumerate(records):
             try:
                 if record is not None:
-                    read[row] = self.reader.read(record)
+                    own = self.reader.read(record)
+                    if limit and not (splits_text and own.row_format == PlainText.name):
+                        limit.check_samples(own.samples, self.options)
+                    read[row] = own
             except (BadRowError, RecursionError) as error:
                 rows.fail(row, error)
 
@@ -159,14 +189,17 @@ class Encoder:
             renderer = cache.renderer(options.chat_template, self.date or _ANY_DATE)
             renders = dict(zip(map(id, chats), renderer.renders(chats, options), strict=True))
         empty = [_EMPTY] * self.row_format.sequences_per_row
-        for row, (samples, row_format, is_switched_off) in enumerate(read):
+        for row, (samples, row_format, row_notes) in enumerate(read):
             texts: list[Rendered] = []
-            notes = [SWITCHED_OFF] if is_switched_off else []
+            notes = list(row_notes)
             got_eos = has_special = False
             try:
                 for sample in samples:
                     if isinstance(sample, Chat):
                         own_texts, own_notes = renderer.texts(sample, renders[id(sample)], options)
+                        if limit:  # a render also has the reasoning and the tools
+                            for text in own_texts:
+                                limit.check_texts(text.parts)
                         texts += own_texts
                         notes += own_notes
                     elif isinstance(sample, Document):
@@ -185,17 +218,24 @@ class Encoder:
     def _document(self, text: LongText) -> tuple[dict[str, pa.Array], bool]:
         """The token columns of a long plain text, and whether a string became a special token."""
         has_special = False
+        limit = None if self.bounds.splits_text else self._length_limit
 
         def sections() -> Iterator[Ids]:
             nonlocal has_special
+            tokens = 0
             for ids in self._sections(text):
+                tokens += len(ids)
+                if limit:
+                    limit.check_count(tokens)
                 special = ids[self._frame.special_places(ids)]
                 if len(special) and self.options.special_tokens is None:
                     raise _unclear(self.tokenizer.auto.convert_ids_to_tokens(int(special[0])))
                 has_special |= len(special) > 0
                 yield ids
 
-        columns = self._frame.document_columns(sections(), self.row_format.mask)
+        columns = self._frame.document_columns(
+            sections(), self.row_format.mask, self.bounds.may_spill
+        )
         return columns, has_special and self.options.special_tokens == "control"
 
     def _empty_broken_rows(self, rows: _Rows) -> None:

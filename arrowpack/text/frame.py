@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,10 @@ from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.documents import Ids
 from arrowpack.text.tokens.engines import Encoded
 from arrowpack.text.tokens.masks import Mask
+from arrowpack.text.tokens.spilled import joined
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.long_text import CHUNK
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class Frame:
         self, texts: Sequence[Rendered], encoded: Encoded, mask: Mask | None, starts: Ints
     ) -> list[pa.Array]:
         """The token columns, with the start and end tokens around each body."""
-        first, chat_end = self.tokenizer.frame
+        first = self.tokenizer.frame[0]
+        chat_end = self.tokenizer.frame[1] or self._text_end
         last = chat_end + self._text_end
         is_text = np.array([not text.is_chat for text in texts], np.bool_)
         needs_end = np.array([text.needs_end for text in texts], np.bool_)
@@ -83,19 +87,20 @@ class Frame:
             columns.append(column(mask, around))
         return columns
 
-    def document_columns(self, sections: Iterable[Ids], mask: str | None) -> dict[str, pa.Array]:
-        """`columns` for one long plain text. It holds only one copy of the ids."""
-        first = self.tokenizer.frame[0]
-        data = bytearray(np.array(first, np.int32).data)
-        for section in sections:
-            data += section.data
-        data += np.array(self._text_end, np.int32).data
-        ids = np.frombuffer(data, np.int32)
+    def document_columns(
+        self, sections: Iterable[Ids], mask: str | None, may_spill: bool
+    ) -> dict[str, pa.Array]:
+        """`columns` for one long plain text. It holds at most one copy of the ids."""
+        first = np.array(self.tokenizer.frame[0], np.int32)
+        last = np.array(self._text_end, np.int32)
+        ids = np.frombuffer(joined(chain([first], sections, [last]), may_spill), np.int32)
         offsets = np.array([0, len(ids)])
         columns = {"input_ids": _lists(offsets, ids)}
         if mask is not None:
-            is_trained = np.ones(len(ids), np.int8)
-            is_trained[: len(first)] = self._trains_start
+            start = np.full(len(first), self._trains_start, np.int8)
+            ones = np.ones(CHUNK, np.int8)
+            rest = (ones[: len(ids) - at] for at in range(len(first), len(ids), CHUNK))
+            is_trained = np.frombuffer(joined(chain([start], rest), may_spill), np.int8)
             columns[mask] = _lists(offsets, is_trained)
         return columns
 

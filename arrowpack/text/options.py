@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
+from arrowpack.text.switches import Switches, conditions, switches_of
 from arrowpack.util.checks import boolean, column_name, column_names, one_of
 from arrowpack.util.declare import checked, declarations, option
 
@@ -96,6 +97,16 @@ class TextOptions:
     prompt_column: str | None = _column("prompt")
     completion_column: str | None = _column("completion")
     messages_column: str | None = _column("messages")
+    untrained_if: tuple[str, ...] = option(
+        (),
+        conditions,
+        "Keys or columns that switch training off: a=false,b=true,c=missing.",
+        TEXT,
+        metavar="CONDITIONS",
+    )
+    ignore_keys: tuple[str, ...] = option(
+        (), column_names, "Keys or columns that are only metadata: a,b.", TEXT
+    )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> TextOptions:
@@ -108,7 +119,16 @@ class TextOptions:
                 ),
                 *(Arg("train_on", "all"), "."),
             )
+        for key in options.switches.declared & options.switches.ignored:
+            raise InvalidValueError(
+                *(Arg("untrained_if"), " and ", Arg("ignore_keys")),
+                f" both name {key!r}. Remove it from one of the two.",
+            )
         return options
+
+    @property
+    def switches(self) -> Switches:
+        return switches_of(self.untrained_if, self.ignore_keys)
 
     def named_columns(self) -> dict[str, str]:
         """The column that each `*_column` option names, if it is given."""

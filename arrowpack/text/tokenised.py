@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from arrowpack.errors import Arg, RowError
 from arrowpack.text.rows.base import RowFormat
+from arrowpack.text.rows.empty_prompts import require_prompts
 from arrowpack.util.arrays import Ints
 
 
@@ -23,6 +25,25 @@ class RowFacts(NamedTuple):
     """Whether a string in its text became a special token."""
     notes: Sequence[str] = ()
     """Keys of `Report.notes`."""
+
+
+@dataclass
+class RowCounts:
+    """What the batches of one input add up to."""
+
+    row_formats: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+
+    def add(self, rows: Iterable[RowFacts]) -> None:
+        for row in rows:
+            if row.row_format is not None:
+                self.row_formats[row.row_format] += 1
+            if row.notes:
+                self.notes.update(row.notes)
+
+    def check(self) -> None:
+        """Raise for what is wrong with the rows as a whole."""
+        require_prompts(self.row_formats, self.notes)
 
 
 def bad_row(row: int, *cause: str | Arg) -> RowError:

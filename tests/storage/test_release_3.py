@@ -86,7 +86,7 @@ def test_parts_that_are_now_read_differently_are_never_mixed_with_new_ones(
         lambda _, texts: Rendered(["", "".join(texts)], True, True),
     )
     monkeypatch.setattr(
-        "arrowpack.text.chat.renderer._trained_turns", lambda chat, _: [True] * len(chat.messages)
+        "arrowpack.text.chat.renderer.trained_turns", lambda chat, _: [True] * len(chat.messages)
     )
     assert "Release 0.3 wrote" in cli("verify", source, folder, "--tokenizer", TOKENIZER).err
     resume = stop(folder, source)

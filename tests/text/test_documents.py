@@ -84,6 +84,7 @@ def test_a_long_text_can_be_a_bad_row(tmp_path, middle, message):
     assert ap.prepare(source, tmp_path / "out", 512, tokenizer=GPT2, max_bad_rows=1).tokens_in == 2
 
 
+LINE = "A crab \U0001f980 reads one more line of the long book, and then turns the page. "
 PEAK = """
 import pathlib, re, sys
 from arrowpack.cli import run
@@ -95,11 +96,14 @@ finally:
 
 
 @pytest.mark.skipif("sys.platform != 'linux'")
-@pytest.mark.parametrize("name", ["book.txt", "utf8.jsonl"])
-def test_a_document_of_the_largest_size_needs_little_memory(tmp_path, name):
-    line = "A crab \U0001f980 reads one more line of the long book, and then turns the page. "
+@pytest.mark.parametrize(
+    ("name", "line", "tokenizer"),
+    [("book.txt", LINE, GPT2), ("utf8.jsonl", LINE, GPT2), ("digits.txt", "3141592653", SMOL)],
+    ids=["text", "json", "a token for each byte"],
+)
+def test_a_document_of_the_largest_size_needs_little_memory(tmp_path, name, line, tokenizer):
     source = write(tmp_path / name, line * ((255 << 20) // len(line.encode())))
-    flags = "--tokenizer", GPT2, "--seq-length", 2048
+    flags = "--tokenizer", tokenizer, "--seq-length", 2048
     result = python("-c", PEAK, "prepare", source, tmp_path / "out", *flags)
     assert result.returncode == 0, result.stderr
     assert int(result.stdout.split()[-1]) < 1.2 * 2**20

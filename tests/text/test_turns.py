@@ -215,6 +215,17 @@ def test_marks_give_the_mask_of_transformers(name):
         assert "".join(runs).rstrip() == "".join(expected).rstrip(), case
 
 
+@pytest.mark.parametrize("name", [name for name in KNOWN if name.startswith(("glm", "gptoss"))])
+@pytest.mark.parametrize("more", [{}, {"content": "yes0"}, {"reasoning_content": "yes0"}])
+def test_a_last_call_ends_as_it_does_before_its_result(name, more):
+    chat = [CALLS[0], CALLS[1] | more]
+    _, text, [run] = ours(name, chat, TOOLS)
+    _, longer, [inner] = ours(name, [*chat, result("no2")], TOOLS)
+    assert longer.startswith(text)
+    assert run == inner.rstrip()
+    assert text.endswith(run)
+
+
 def test_trl_has_its_templates():
     need("trl")
     assert len(STOCK) > 50

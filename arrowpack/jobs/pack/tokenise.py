@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,8 @@ from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stage import Stage
 from arrowpack.options import Options
 from arrowpack.storage.settings import Settings
-from arrowpack.text.encoder import Encoder
+from arrowpack.text.encoder import Bounds, Encoder
+from arrowpack.text.length_limit import too_long
 from arrowpack.text.rows.base import RowFormat
 from arrowpack.text.rows.plain import PlainText
 from arrowpack.text.tokenised import RowFacts, Tokenised
@@ -78,9 +79,14 @@ class Tokenise(Stage):
 
 def tokenised(rows: Corpus, encoder: Encoder, settings: Settings | None = None) -> Corpus:
     """Without `settings`, no row is too long."""
-    stage = Tokenise(encoder)
+    stage = Tokenise(replace(encoder, bounds=Bounds(may_spill=True)))
     if settings is not None:
-        stage = Tokenise(encoder, settings.options, CUTS_ONLY_TEXT in (settings.text or ()))
+        options = settings.options
+        cuts_only_text = CUTS_ONLY_TEXT in (settings.text or ())
+        refuses = cuts_only_text or options.overflow == "error"
+        max_tokens = options.max_piece_length if refuses else None
+        bounds = Bounds(max_tokens, splits_text=options.overflow == "split", may_spill=True)
+        stage = Tokenise(replace(encoder, bounds=bounds), options, cuts_only_text)
     with naming(rows.files[0].name):
         return rows.then(stage, encoder.schema(rows.schema))
 
@@ -94,15 +100,8 @@ def _long_rows(found: Tokenised, options: Options) -> list[RowError]:
     for row in np.flatnonzero(needed > options.max_piece_length).tolist():
         if options.overflow == "split" and found.facts[row].row_format == PlainText.name:
             continue
-        errors.append(
-            RowError(
-                "Can't pack",
-                row,
-                f". It has {needed[row]:,} tokens, but a pack holds {options.max_piece_length:,}. ",
-                *("Raise ", Arg("seq_length"), ". Or pass ", Arg("overflow", "drop")),
-                *(" to leave out such rows, or ", Arg("overflow", "truncate"), " to cut them."),
-            )
-        )
+        cause = too_long(f"{needed[row]:,}", options.max_piece_length)
+        errors.append(RowError("Can't pack", row, ". ", *cause))
     return errors
 
 

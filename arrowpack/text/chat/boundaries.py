@@ -23,6 +23,8 @@ TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _ATOM = re.compile(rf"{TAG}|\w+|(.)\1*", re.DOTALL)
 """Renders are compared by these, so that `<|user|>` and `<|end|>` have nothing in common."""
 _SPACE = re.compile(r"\s*")
+_LEADING_TAGS = re.compile(rf"(?:\s|{TAG})*")
+_REVERSED_TAGS = re.compile(r"(?:\s|>[^<>\s]+<|\][A-Z_]+/?\[)*")
 
 
 class Header(NamedTuple):
@@ -35,7 +37,7 @@ class Header(NamedTuple):
     def end_in(self, render: str, at: int) -> int | None:
         """Where the header that starts at `at` ends. None if it isn't there."""
         for atom in _significant(self.text)[: self.required]:
-            start = _skip_space(render, at)
+            start = skip_space(render, at)
             if render.startswith(OPEN, start):
                 return at  # the assistant's own text has the rest
             if not render.startswith(atom[0], start):
@@ -43,7 +45,7 @@ class Header(NamedTuple):
             at = start + len(atom[0])
         rest = self.text[_significant(self.text)[self.required - 1].end() if self.required else 0 :]
         if not render.startswith(rest, at):
-            space = rest[: _skip_space(rest, 0)]
+            space = rest[: skip_space(rest, 0)]
             rest = os.path.commonprefix([space, render[at : at + len(space)]])  # noqa: RUF071
         return at + len(rest)
 
@@ -114,11 +116,23 @@ class Boundaries:
         """Whether the template writes anything after the assistant's last text."""
         return bool(self._after_turn(0, None))
 
-    def _find_stop(self, calls: int, next_role: str | None) -> str | None:
-        """The last marker of an assistant turn with this many tool calls, up to two."""
+    @cached_property
+    def unwritten_call_stop(self) -> str | None:
+        """The marker that ends a tool call, if the template writes it only with the result. GLM:
+
+        last turn:        ...</tool_call>
+        before a result:  ...</tool_call><|observation|>
+        """
+        return None if self.closes_turns else _stop_is_next_role(self._ending(1, "tool"))
+
+    def _ending(self, calls: int, next_role: str | None) -> _Ending:
         last = self._after_turn(calls, None)
         inner = self._after_turn(calls, next_role or ("tool" if calls else "user")) or last
-        ending = _Ending(calls, next_role, last, inner)
+        return _Ending(calls, next_role, last, inner)
+
+    def _find_stop(self, calls: int, next_role: str | None) -> str | None:
+        """The last marker of an assistant turn with this many tool calls, up to two."""
+        ending = self._ending(calls, next_role)
         usual = ending.shared[-1] if ending.shared else None
         if not self.closes_turns:
             return _stop_is_next_role(ending) or usual
@@ -199,6 +213,12 @@ def _stop_before_forced_prompt(ending: _Ending) -> str | None:
     return shared[-2] if has_role_name else None
 
 
+def outer_tags(text: str) -> tuple[int, int]:
+    """How many characters of tags and whitespace the text starts with, and ends with."""
+    leading, trailing = _LEADING_TAGS.match(text), _REVERSED_TAGS.match(text[::-1])
+    return leading.end() if leading else 0, trailing.end() if trailing else 0
+
+
 def _is_tag(atom: str) -> bool:
     return re.fullmatch(TAG, atom) is not None
 
@@ -221,6 +241,6 @@ def _shared(a: list[str], b: list[str]) -> list[str]:
     return [x for x, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))]
 
 
-def _skip_space(text: str, at: int) -> int:
+def skip_space(text: str, at: int) -> int:
     found = _SPACE.match(text, at)
     return found.end() if found else at

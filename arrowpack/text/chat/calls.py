@@ -6,11 +6,9 @@ import re
 from itertools import count
 from typing import Any
 
-from arrowpack.errors import Arg, BadRowError
+from arrowpack.errors import BadRowError
 from arrowpack.text.chat.messages import Chat, Message
-from arrowpack.text.chat.template import Template
-
-ANOTHER_TEMPLATE = "pass another template with ", Arg("chat_template", ...), "."
+from arrowpack.text.chat.template import ANOTHER_TEMPLATE, Template
 
 
 def left_out(what: str) -> BadRowError:

@@ -12,9 +12,9 @@ from operator import itemgetter
 from arrowpack.errors import BadRowError
 from arrowpack.text import sentinels
 from arrowpack.text.chat.boundaries import Boundaries, Header
-from arrowpack.text.chat.calls import ANOTHER_TEMPLATE, left_out
+from arrowpack.text.chat.calls import left_out
 from arrowpack.text.chat.messages import Message, reasoning_keys, texts_of
-from arrowpack.text.chat.template import Template, probe
+from arrowpack.text.chat.template import ANOTHER_TEMPLATE, Template, probe
 from arrowpack.text.sentinels import CLOSE, MARK_END, MARK_START, NUMBER_END, OPEN, wrapped
 
 Range = tuple[int, int]
@@ -89,7 +89,7 @@ class MarkedRender:
                 [*texts_of(message), *{message[key] for key in reasoning_keys(message)}]
             )
             counts = Counter(found[0] for found in sentinels.NUMBERED.finditer(given))
-            missing = counts - self._found
+            missing = [sentinel for sentinel in counts if counts[sentinel] > self._found[sentinel]]
             lost = {int(sentinel[1:-1]) % len(Kind) for sentinel in missing}
             if Kind.TEXT in lost and not self._text_is_reasoning(number):
                 raise left_out(f"the text of turn {number} ({message['role']})")

@@ -7,17 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from arrowpack.errors import BadRowError
+from arrowpack.text.switches import is_about_training
 
 Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MAX_DEPTH = 100
-_KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "weight"}
-_SWITCHES = {
-    **dict.fromkeys(["weight", "loss", "loss_mask", "step_loss_mask"], 0),
-    **dict.fromkeys(["train", "training", "trainable"], 0),
-    "masked": 1,
-}
-"""The keys by which trainers switch a turn off, and the value that does it."""
+OWN_KEYS = {"role", "content", "tool_calls", "tool_call_id"}
 
 _ROLES = {
     "human": "user",
@@ -25,6 +20,7 @@ _ROLES = {
     **dict.fromkeys(["observation", "function", "function_response"], "tool"),
 }
 _SHAREGPT_ROLES = {*_ROLES, *_ROLES.values(), "system"}
+_KNOWN_ROLES = {*_SHAREGPT_ROLES, "developer", "ipython"}
 
 
 class Chat(NamedTuple):
@@ -54,7 +50,7 @@ def _message(given: Any) -> Message:
         raise BadRowError(f"A message needs a role and content, but found {given!r:.80}.")
     turn = {key: value for key, value in turn.items() if value is not None}
     if "role" not in turn and "from" in turn:
-        if not isinstance(turn["from"], str) or turn["from"] not in _SHAREGPT_ROLES:
+        if not isinstance(turn["from"], str) or _usual_case(turn["from"]) not in _SHAREGPT_ROLES:
             raise BadRowError(
                 f"A turn is from {turn['from']!r:.80}, which is not a known role. Use one of "
                 f"{', '.join(sorted(_SHAREGPT_ROLES))}."
@@ -63,6 +59,7 @@ def _message(given: Any) -> Message:
     role = turn.get("role")
     if not isinstance(role, str):
         raise BadRowError(f"A message needs a role, but found {given!r:.80}.")
+    role = role if role in _KNOWN_ROLES else _usual_case(role)
     turn["role"] = _ROLES.get(role, role)
     if role == "function_call" and "content" in turn:
         turn["tool_calls"] = turn.pop("content")
@@ -76,15 +73,13 @@ def _message(given: Any) -> Message:
         turn["content"] = _content(turn)
     if "content" not in turn and not turn.keys() & {"tool_calls", *REASONING_KEYS}:
         raise BadRowError(f"The {role} turn has no content: {given!r:.80}. Fill or remove it.")
-    for key in sorted(turn.keys() & _SWITCHES.keys()) if len(turn) > 2 else ():
-        if turn[key] not in (0, 1):
-            raise BadRowError(f"The {key} of a turn must be 0 or 1, not {turn[key]!r:.80}.")
     return turn
 
 
-def is_off(turn: Message) -> bool:
-    """Whether the data says that this turn must not be trained."""
-    return len(turn) > 2 and any(turn.get(key) == off for key, off in _SWITCHES.items())
+def _usual_case(role: str) -> str:
+    """`USER` is `user`. A role that only the template may know stays as it is."""
+    usual = role.strip().lower()
+    return usual if usual in _KNOWN_ROLES else role
 
 
 def is_blank(turn: Message) -> bool:
@@ -96,19 +91,6 @@ def reasoning_keys(turn: Message) -> list[str]:
     keys = REASONING_KEYS if len(turn) > 2 or "content" not in turn else ()
     found = [key for key in keys if isinstance(turn.get(key), str) and turn[key].strip()]
     return found if turn["role"] == "assistant" else []
-
-
-def switches_on(key: str, value: Any) -> bool:
-    """Whether this key of a turn asks for the turn to be trained."""
-    return key in _SWITCHES and value != _SWITCHES[key]
-
-
-def other_keys(turn: Message) -> list[str]:
-    """The keys that hold something, and mean nothing to arrowpack."""
-    is_answer = turn["role"] == "assistant"
-    known = {*_KNOWN_KEYS, *reasoning_keys(turn), *["name"] * (turn["role"] == "tool")}
-    known |= {key for key, off in _SWITCHES.items() if is_answer or turn.get(key) == off}
-    return [key for key in turn if key not in known and turn[key] not in ("", [], {})]
 
 
 def _content(turn: Message) -> str | list[dict[str, Any]]:
@@ -143,6 +125,9 @@ def _call(given: Any) -> dict[str, Any]:
         raise BadRowError(f"The arguments of a tool call must be an object, not {arguments!r:.80}.")
     if function is call:  # a name and arguments alone
         outer = {"type": "function", **({"id": call["id"]} if call.get("id") else {})}
+        for key in call.keys() - {"name", "arguments"}:
+            if isinstance(call[key], bool) or is_about_training(key):  # it may be a switch
+                outer[key] = call[key]
         return {**outer, "function": {"name": call["name"], "arguments": arguments}}
     return {**call, "function": {**function, "arguments": arguments}}
 
@@ -186,6 +171,12 @@ def _json_text(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
     except TypeError as error:
         raise BadRowError(f"A tool's result can't be written as JSON: {error}.") from None
+
+
+def parts_of(message: Message) -> list[dict[str, Any]]:
+    """The text parts of its content. Content that is one string has none."""
+    content = message.get("content")
+    return content if isinstance(content, list) else []
 
 
 def texts_of(message: Message) -> list[str]:

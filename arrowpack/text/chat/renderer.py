@@ -11,12 +11,22 @@ from typing import Any, NamedTuple
 from arrowpack.errors import Arg, BadRowError, InvalidValueError
 from arrowpack.notes import DROPPED_REASONING, LAST_TURNS, SPLIT_CHATS, SWITCHED_OFF, TURN_KEY, note
 from arrowpack.text import sentinels
-from arrowpack.text.chat.calls import ANOTHER_TEMPLATE
-from arrowpack.text.chat.messages import Chat, is_blank, is_off, strings_in, with_strings
-from arrowpack.text.chat.template import PROBE_TOOLS, Template, variables_of
+from arrowpack.text.chat.ending import ended, length_without_end
+from arrowpack.text.chat.messages import Chat, is_blank, strings_in, with_strings
+from arrowpack.text.chat.spans import without_spans
+from arrowpack.text.chat.switched import (
+    Span,
+    is_off,
+    may_have_switch,
+    require_no_stray_switch,
+    spans_off,
+)
+from arrowpack.text.chat.template import ANOTHER_TEMPLATE, PROBE_TOOLS, Template, variables_of
 from arrowpack.text.chat.turns import Split, TurnFinder
+from arrowpack.text.chat.undecided import require_decisions
 from arrowpack.text.chat.unread import require_known_arguments, without_metadata
 from arrowpack.text.options import TextOptions
+from arrowpack.text.switches import Switches
 from arrowpack.text.tokens.masks import Parts
 from arrowpack.text.tokens.tokenizer import Tokenizer
 
@@ -92,9 +102,12 @@ class ChatRenderer:
         """The sequences of a chat, and its notes. An empty or switched-off chat has no sequence."""
         if not chat.messages:
             return [], []
-        trained = _trained_turns(chat, options.train_on)
-        if not any(trained) and any(map(is_off, chat.messages[chat.prompt_turns :])):
-            return [], [SWITCHED_OFF]
+        switches = options.switches
+        trained = trained_turns(chat, options)
+        if not any(trained):
+            rest = chat.messages[chat.prompt_turns :]
+            if any(is_off(turn, switches) for turn in rest):
+                return [], [SWITCHED_OFF]
         special = self._tokenizer.special_pattern
         inputs = [chat.messages, chat.tools, chat.columns]
         data = "\n".join(strings_in(inputs))
@@ -113,13 +126,19 @@ class ChatRenderer:
         require_known_arguments(arguments, self._variables)
         finder = self._finder_for(bool(chat.tools), arguments)
         render = finder.template.text(chat) if render is None else render
-        chat, ignored_keys = without_metadata(finder.template, chat, trained, render)
+        spans = _spans_off(finder.template, chat, trained, switches)
+        chat, ignored_keys = without_metadata(finder.template, chat, trained, render, switches)
         _require_answers(chat, trained)
 
         texts = []
         stripped = set[int]()
         for own, split in self._sequences(finder, chat, trained, render, options):
-            texts.append(self._ended(finder, split.parts, own[-1], has_special))
+            parts = split.parts
+            if spans:
+                parts = without_spans(finder.template, chat, own, spans, parts)
+            last = chat.messages[len(own) - 1]
+            parts, needs_end = ended(finder.boundaries, parts, last, own[-1], self._eos(options))
+            texts.append(Rendered(parts, needs_end, own[-1], True, has_special))
             stripped |= {turn for turn in split.stripped if own[turn] or not trained[turn]}
         notes = [note(TURN_KEY, key) for key in ignored_keys]
         if len(own) < len(trained):
@@ -128,6 +147,12 @@ class ChatRenderer:
         if len(texts) > 1:
             notes.append(SPLIT_CHATS)
         return texts, notes
+
+    def _eos(self, options: TextOptions) -> str:
+        """`eos_token` ends a chat only if the tokenizer has no EOS."""
+        if options.eos_token and not self._tokenizer.frame[1]:
+            return options.eos_token
+        return self._tokenizer.end_token
 
     def _sequences(
         self,
@@ -141,23 +166,23 @@ class ChatRenderer:
         if options.reasoning != "split":
             whole = _split(finder, chat, trained, render, options.train_on)
             is_lost = any(trained[turn] for turn in whole.stripped)
-            can_split = chat.side is None and options.train_on != "all"
-            if options.reasoning == "drop" or not (is_lost and can_split):
+            is_never_rendered = trained[-1] and len(trained) - 1 in whole.stripped
+            splitting_helps = is_lost and _can_split(chat, options) and not is_never_rendered
+            if options.reasoning == "drop" or not splitting_helps:
                 _require_reasoning(chat, trained, whole, options)
                 yield trained, whole
                 return
-        for part, own, text in self._spans(finder, chat, trained, render):
+        for part, own, text in self._starts(finder, chat, trained, render, self._eos(options)):
             split = _split(finder, part, own, text, options.train_on)
             _require_reasoning(part, own, split, options, is_last=not any(trained[len(own) :]))
             yield own, split
 
-    def _spans(
-        self, finder: TurnFinder, chat: Chat, trained: list[bool], render: str
+    def _starts(
+        self, finder: TurnFinder, chat: Chat, trained: list[bool], render: str, eos: str
     ) -> Iterator[tuple[Chat, list[bool], str]]:
         """Starts of the chat, each as long as its render only grows, and their trained turns."""
         ends = [number + 1 for number, is_trained in enumerate(trained) if is_trained]
         last = ends[-1]
-        eos = self._tokenizer.end_token
 
         def start(end: int) -> tuple[Chat, str]:
             part = chat._replace(messages=chat.messages[:end])
@@ -184,16 +209,6 @@ class ChatRenderer:
             part, text = longer, longer_text
         yield part, [False] * first + trained[first : len(part.messages)], text
 
-    def _ended(
-        self, finder: TurnFinder, parts: Parts, trains_end: bool, has_special: bool
-    ) -> Rendered:
-        eos = self._tokenizer.end_token
-        needs_end = not finder.boundaries.closes_turns
-        parts = _without_extra_end(parts, eos, needs_end)
-        if trains_end:
-            parts = _with_final_eos_trained(parts, eos)
-        return Rendered(parts, needs_end, trains_end, True, has_special)
-
 
 def _split(finder: TurnFinder, chat: Chat, trained: list[bool], render: str, on: str) -> Split:
     """The parts are alternately untrained and trained."""
@@ -201,6 +216,10 @@ def _split(finder: TurnFinder, chat: Chat, trained: list[bool], render: str, on:
         parts, stripped, _ = finder.split(chat, [not is_trained for is_trained in trained], render)
         return Split(["", *parts], stripped)
     return finder.split(chat, trained, render)
+
+
+def _can_split(chat: Chat, options: TextOptions) -> bool:
+    return chat.side is None and options.train_on != "all"
 
 
 def _require_reasoning(
@@ -213,11 +232,13 @@ def _require_reasoning(
     last = max((number for number in answers if trained[number]), default=None)
     if last in split.outside or (is_last and last in split.stripped):
         is_earlier = last != len(trained) - 1
+        may_help = is_earlier and options.reasoning != "split" and _can_split(chat, options)
         raise BadRowError(
             f"The chat template leaves out the reasoning of turn {last}, the last one that is "
             "trained, or doesn't train it. ",
-            *(("Pass ", Arg("reasoning", "split"), ". ") if is_earlier else ()),
-            "Remove the reasoning, set the template's arguments, or ",
+            *(("Pass ", Arg("reasoning", "split"), ". ") if may_help else ()),
+            "Remove the reasoning. Or, if the template has an argument that keeps it, set that in ",
+            *(Arg("chat_template_kwargs"), ". Or "),
             *ANOTHER_TEMPLATE,
         )
     lost = [turn for turn in split.stripped if trained[turn]]
@@ -230,15 +251,36 @@ def _require_reasoning(
         )
 
 
-def _trained_turns(chat: Chat, train_on: str) -> list[bool]:
-    if train_on == "all":
-        return [not is_off(turn) for turn in chat.messages]
-    answers = [n for n, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
-    chosen = set(answers[-1:] if train_on == "last" else answers)
-    return [
-        number in chosen and number >= chat.prompt_turns and not is_off(turn)
-        for number, turn in enumerate(chat.messages)
-    ]
+def trained_turns(chat: Chat, options: TextOptions) -> list[bool]:
+    turns = chat.messages
+    if options.train_on == "all":
+        trained = [True] * len(turns)
+    else:
+        answers = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]
+        trained = [False] * len(turns)
+        for number in answers[-1:] if options.train_on == "last" else answers:
+            trained[number] = number >= chat.prompt_turns
+    if options.untrained_if or any(map(may_have_switch, turns)):
+        switches = options.switches
+        return [not is_off(turn, switches) and trained[n] for n, turn in enumerate(turns)]
+    return trained
+
+
+def _spans_off(
+    template: Template, chat: Chat, trained: list[bool], switches: Switches
+) -> dict[int, list[Span]]:
+    """The spans that are switched off in each trained turn. Any other switch is an error."""
+    if not any(map(may_have_switch, chat.messages)):
+        return {}
+    require_decisions(template, chat, switches)
+    spans = {}
+    for number, turn in enumerate(chat.messages):
+        if not may_have_switch(turn):
+            continue
+        require_no_stray_switch(turn, number, trained[number], switches)
+        if trained[number] and (own := spans_off(turn, switches)):
+            spans[number] = own
+    return spans
 
 
 def _require_answers(chat: Chat, trained: list[bool]) -> None:
@@ -252,42 +294,3 @@ def _require_answers(chat: Chat, trained: list[bool]) -> None:
                 f"Its turn {number} is an empty answer, which would teach the model to stop at "
                 "once. Fill or remove the row."
             )
-
-
-def _with_final_eos_trained(parts: Parts, eos: str) -> Parts:
-    """The chat ends with an EOS of its own, after the stop of its last turn. Phi-3:
-
-    earlier answer:  ...<|end|>
-    last answer:     ...<|end|> <|endoftext|>
-    """
-    ends_untrained = len(parts) % 2 == 1 and len(parts) > 1
-    if ends_untrained and parts[-1].strip() == eos:
-        return [*parts[:-2], parts[-2] + parts[-1]]
-    return parts
-
-
-def _without_extra_end(parts: Parts, eos: str, needs_end: bool) -> Parts:
-    """Remove the whitespace and the repeated EOS that follow the end of the last turn."""
-    text = "".join(parts)
-    length = length_without_end(text, eos)
-    if not needs_end:
-        length = length + len(eos) if length < len(text) else len(text.rstrip())
-    return _shortened(parts, length)
-
-
-def length_without_end(text: str, eos: str) -> int:
-    """Where a final run of EOS tokens starts. Whitespace may follow each of them."""
-    length = len(text)
-    while (at := text.rfind(eos, max(length - len(eos) - 64, 0), length)) >= 0:
-        if text[at + len(eos) : length].strip():
-            break
-        length = at
-    return length
-
-
-def _shortened(parts: Parts, length: int) -> Parts:
-    kept = []
-    for part in parts:
-        kept.append(part[:length])
-        length -= len(kept[-1])
-    return kept

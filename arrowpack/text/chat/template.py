@@ -14,7 +14,7 @@ from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
-from arrowpack.errors import BadRowError
+from arrowpack.errors import Arg, BadRowError
 from arrowpack.text.chat.messages import REASONING_KEYS, Chat, Message, reasoning_keys, texts_of
 from arrowpack.text.sentinels import MARK_END, MARK_START, wrapped
 
@@ -34,6 +34,7 @@ PROBE_TOOLS: list[dict[str, Any]] = [
         },
     }
 ]
+ANOTHER_TEMPLATE = "pass another template with ", Arg("chat_template", ...), "."
 ROLES = "system", "user", "assistant", "tool"
 _RESERVED = {"messages", "tools", "add_generation_prompt", "raise_exception"}
 _GENERATION = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
@@ -107,8 +108,8 @@ class Template:
             )
         except Exception as error:  # a template may raise anything
             raise BadRowError(
-                f"The chat template fails: {str(error).rstrip('.')}. Fix the row, or use another "
-                "template."
+                f"The chat template fails: {str(error).rstrip('.')}. Fix the row, or ",
+                *ANOTHER_TEMPLATE,
             ) from None
         return texts
 
@@ -147,6 +148,11 @@ class Template:
                 made_up.replace("zzrole", role.lower()) != own for made_up, own in renders
             )
         return self._knows_role[role]
+
+    def reads(self, key: str) -> bool:
+        """Whether its source takes this key from some object."""
+        name = re.escape(key)
+        return bool(re.search(rf"""[\w\])]\.{name}\b|(\[|get\()["']{name}["']""", self._source))
 
     @cached_property
     def has_marks(self) -> bool:

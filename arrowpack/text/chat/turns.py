@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from arrowpack.errors import BadRowError
 from arrowpack.text import sentinels
-from arrowpack.text.chat.boundaries import TAG, Boundaries
-from arrowpack.text.chat.calls import ANOTHER_TEMPLATE, left_out, require_calls
+from arrowpack.text.chat.boundaries import TAG, Boundaries, outer_tags
+from arrowpack.text.chat.calls import left_out, require_calls
 from arrowpack.text.chat.marked import Kind, MarkedRender, stop_of, text_number
 from arrowpack.text.chat.messages import (
     Chat,
@@ -25,11 +25,9 @@ from arrowpack.text.chat.messages import (
     with_strings,
     with_texts,
 )
-from arrowpack.text.chat.template import Template
+from arrowpack.text.chat.template import ANOTHER_TEMPLATE, Template
 from arrowpack.text.sentinels import SLOT, wrapped
 
-_LEADING_TAGS = re.compile(rf"(?:\s|{TAG})*")
-_REVERSED_TAGS = re.compile(r"(?:\s|>[^<>\s]+<|\][A-Z_]+/?\[)*")
 _TAGS = re.compile(f"({TAG})")
 _MAX_PATTERN_TURNS = 200  # filling a pattern takes quadratic time
 
@@ -120,8 +118,8 @@ class TurnFinder:
         def mark(text: str, kind: Kind = Kind.TEXT) -> str:
             start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
             if inside_tags and not is_answer:
-                start = _length_of(_LEADING_TAGS, text)
-                stop = len(text) - _length_of(_REVERSED_TAGS, text[::-1])
+                start, trailing = outer_tags(text)
+                stop = len(text) - trailing
             if start >= stop:
                 if is_answer or not precedes_answer:
                     return text
@@ -141,11 +139,6 @@ class TurnFinder:
             for key in reasoning_keys(message)
         }
         return with_texts(message | reasoning, mark_segments)
-
-
-def _length_of(pattern: re.Pattern[str], text: str) -> int:
-    found = pattern.match(text)
-    return found.end() if found else 0
 
 
 def _with_quotes_broken(message: Message, stop: str | None) -> Message:

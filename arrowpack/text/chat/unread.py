@@ -7,9 +7,17 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from arrowpack.errors import Arg, BadRowError
-from arrowpack.text.chat.calls import ANOTHER_TEMPLATE
-from arrowpack.text.chat.messages import REASONING_KEYS, Chat, other_keys, strings_in, switches_on
-from arrowpack.text.chat.template import Template
+from arrowpack.text.chat.messages import (
+    OWN_KEYS,
+    REASONING_KEYS,
+    Chat,
+    Message,
+    reasoning_keys,
+    strings_in,
+)
+from arrowpack.text.chat.switched import DETAILS
+from arrowpack.text.chat.template import ANOTHER_TEMPLATE, Template
+from arrowpack.text.switches import Switches
 
 _CONTENT_KEY = re.compile(
     "(text|value|content|context|document|thought|analysis|rationale|refusal|image|video|audio"
@@ -30,7 +38,7 @@ def require_known_arguments(arguments: Iterable[str], variables: Collection[str]
 
 
 def without_metadata(
-    template: Template, chat: Chat, trained: list[bool], render: str
+    template: Template, chat: Chat, trained: list[bool], render: str, switches: Switches
 ) -> tuple[Chat, list[str]]:
     """The chat without the keys that the template ignores, and those keys, once for each turn."""
     keys: list[str] = []
@@ -42,20 +50,25 @@ def without_metadata(
                 *ANOTHER_TEMPLATE,
             )
         if len(turn) > 2:
-            keys += other_keys(turn)
+            keys += _other_keys(turn, switches)
     _require_columns_read(template, chat, render)
     if not keys:
         return chat, []
 
     unread = set(keys)
-    plain = _without_keys(chat, unread)
+    plain = _without_keys(chat, unread, switches)
     if template.try_text(plain) != render:
         plain = chat
-        unread = {key for key in unread if template.try_text(_without_keys(chat, {key})) == render}
+        unread = {
+            key
+            for key in unread
+            if template.try_text(_without_keys(chat, {key}, switches)) == render
+        }
     ignored = []
     for number, turn in enumerate(chat.messages):
-        for key in sorted(unread.intersection(other_keys(turn))):
-            _require_metadata(key, turn[key], number, trained[number])
+        for key in sorted(unread.intersection(_other_keys(turn, switches))):
+            if key not in switches.ignored:
+                _require_metadata(key, turn[key], number, switches)
             ignored.append(key)
     return chat if template.has_marks else plain, ignored  # a key might move the marks
 
@@ -76,27 +89,32 @@ def _require_columns_read(template: Template, chat: Chat, render: str) -> None:
             )
 
 
-def _without_keys(chat: Chat, names: set[str]) -> Chat:
+def _other_keys(turn: Message, switches: Switches) -> list[str]:
+    """The keys that hold something, and mean nothing to arrowpack."""
+    if OWN_KEYS.issuperset(turn):
+        return []
+    known = {*OWN_KEYS, *reasoning_keys(turn), *switches.off, *DETAILS} - switches.ignored
+    if turn["role"] == "tool":
+        known.add("name")
+    return [key for key in turn if key not in known and turn[key] not in ("", [], {})]
+
+
+def _without_keys(chat: Chat, names: set[str], switches: Switches) -> Chat:
     messages = []
     for turn in chat.messages:
-        dropped = names.intersection(other_keys(turn))
+        dropped = names.intersection(_other_keys(turn, switches))
         messages.append({key: value for key, value in turn.items() if key not in dropped})
     return chat._replace(messages=messages)
 
 
-def _require_metadata(key: str, value: Any, number: int, is_trained: bool) -> None:
-    if switches_on(key, value) and not is_trained:
-        raise BadRowError(
-            f"The key {key!r} asks to train turn {number}, which is not the assistant's. Remove "
-            "the key, or pass ",
-            Arg("train_on", "all"),
-            ".",
-        )
+def _require_metadata(key: str, value: Any, number: int, switches: Switches) -> None:
     if _may_be_content(key, value):
         raise BadRowError(
             f"The key {key!r} of turn {number} may hold a part of the sample, and the chat "
-            "template doesn't read it. Move it into the content or into 'metadata', or ",
+            "template doesn't read it. Move it into the content, or ",
             *ANOTHER_TEMPLATE,
+            " ",
+            *switches.if_metadata(key),
         )
 
 

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
@@ -16,8 +17,11 @@ from arrowpack.text.options import TextOptions
 from arrowpack.util.long_text import LongText
 
 _TOOLS, _SYSTEM = ("tools", "functions"), ("system", "system_prompt")
+_NOTHING: tuple[object, ...] = (None, "", [], {})
 _STARTS_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
-_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
+_ROLE = re.compile(
+    r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""", re.IGNORECASE
+)
 
 
 class Completion(NamedTuple):
@@ -43,7 +47,7 @@ class Row:
 
     def __init__(self, values: Record) -> None:
         self.values = values
-        self.unread = {name for name, value in values.items() if value not in (None, "", [], {})}
+        self.unread = {name for name, value in values.items() if value not in _NOTHING}
 
     def take(self, *names: str) -> Any:
         """The value of the first of these columns that has one."""
@@ -55,10 +59,13 @@ class Row:
         return str(value) if isinstance(value, LongText) else value
 
     def take_all(self, names: Sequence[str]) -> list[Any]:
+        values = []
         for name in names:
-            if self.values.get(name) is None:
+            if (value := self.values.get(name)) is None:
                 raise BadRowError(f"Column {name!r} is null. Fill or remove the row.")
-        return [self.take(name) for name in names]
+            values.append(str(value) if isinstance(value, LongText) else value)
+        self.unread.difference_update(names)
+        return values
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,11 @@ class RowFormat(ABC):
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.required + self.optional))
+
+    @cached_property
+    def prompt_column(self) -> str | None:
+        """The column that holds only the prompt, if this format has one."""
+        return None
 
     def fits(self, present: Collection[str]) -> bool:
         """Whether a row with these columns can have this format."""

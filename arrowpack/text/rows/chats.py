@@ -1,6 +1,7 @@
 """A list of messages. If it ends without an answer, a `completion` column may hold that."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
 from arrowpack.text.chat.messages import Message, messages_of
 from arrowpack.text.rows.base import Row, RowFormat, Sample, chat_of, turns_of
@@ -12,7 +13,7 @@ class Chats(RowFormat):
     name, column_options, mask = "chat", ("messages_column",), "assistant_masks"
     needs_template = True
 
-    @property
+    @cached_property
     def required(self) -> tuple[str, ...]:
         return (self.options.messages_column,) if self.options.messages_column else CHAT_COLUMNS
 

@@ -1,6 +1,7 @@
 """A prompt and its completion, as text or as messages."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from arrowpack.columns.schema import require_column
 from arrowpack.text.rows.base import (
@@ -17,10 +18,14 @@ from arrowpack.text.rows.base import (
 class Completions(RowFormat):
     name, column_options = "completion", ("prompt_column", "completion_column")
 
-    @property
+    @cached_property
     def required(self) -> tuple[str, ...]:
         options = self.options
         return options.prompt_column or "prompt", options.completion_column or "completion"
+
+    @cached_property
+    def prompt_column(self) -> str:
+        return self.required[0]
 
     def check_columns(self, present: Sequence[str]) -> None:
         for name, option in zip(self.required, self.column_options, strict=True):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -37,10 +38,10 @@ class Pairs(RowFormat):
     def optional(self) -> tuple[str, ...]:
         sides = (name for names in _SIDES for name in names)
         alpaca = "instruction", *Alpaca(self.options).optional
-        return *sides, self._prompt_column, *CHAT_COLUMNS, *alpaca
+        return *sides, self.prompt_column, *CHAT_COLUMNS, *alpaca
 
-    @property
-    def _prompt_column(self) -> str:
+    @cached_property
+    def prompt_column(self) -> str:
         return self.options.prompt_column or "prompt"
 
     def fits(self, present: Collection[str]) -> bool:
@@ -48,14 +49,16 @@ class Pairs(RowFormat):
 
     def check_columns(self, present: Sequence[str]) -> None:
         """Both sides may start with the prompt. But one in another column must not be lost."""
-        if {self._prompt_column, "instruction", *CHAT_COLUMNS, *_OPENAI} & set(present):
+        if {self.prompt_column, "instruction", *CHAT_COLUMNS, *_OPENAI} & set(present):
             return
         for name in _LIKELY_PROMPTS:
             if name in present:
                 raise InvalidValueError(
                     f"The pairs have no column 'prompt'. If {name!r} holds the prompt, pass ",
                     Arg("prompt_column", name),
-                    ". Otherwise leave that column out.",
+                    ". Otherwise leave that column out, with ",
+                    Arg("columns", [column for column in present if column in self.columns]),
+                    ".",
                 )
 
     def added_columns(self, first_row: int, rows: int) -> dict[str, pa.Array]:
@@ -71,7 +74,7 @@ class Pairs(RowFormat):
         if names == _LAST_ANSWER:
             chat = messages_of(sides[0])
             sides = [chat, _up_to_last_question(chat) + turns_of(sides[1], "assistant")]
-        prompt = _unwrapped(row, row.take("input" if names == _OPENAI else self._prompt_column))
+        prompt = _unwrapped(row, row.take("input" if names == _OPENAI else self.prompt_column))
         if prompt is None and row.values.get("instruction") is not None:
             prompt = alpaca_prompt(row)
         if prompt is None and names == self.required:

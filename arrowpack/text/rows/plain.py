@@ -1,5 +1,7 @@
 """Plain text. Every token is trained."""
 
+from functools import cached_property
+
 from arrowpack.text.rows.base import Completion, Document, Row, RowFormat, Sample, text_of
 from arrowpack.util.long_text import LONG, LongText
 
@@ -8,7 +10,7 @@ class PlainText(RowFormat):
     name, column_options = "text", ("text_column",)
     mask, optional = None, ()
 
-    @property
+    @cached_property
     def required(self) -> tuple[str, ...]:
         return (self.options.text_column or "text",)
 

@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 from arrowpack.columns.schema import require_column
 from arrowpack.errors import Arg, BadRowError, InvalidValueError, NewerFormatError
+from arrowpack.notes import EMPTY_PROMPTS, SWITCHED_OFF, note
 from arrowpack.text.chat.messages import Chat, arguments_of
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows import FORMATS
 from arrowpack.text.rows.base import Record, Row, RowFormat, Sample
-from arrowpack.text.rows.unread import (
-    SAMPLE_COLUMNS,
-    WEIGHT,
-    first_unread,
-    is_switched_off,
-    require_answer,
-)
+from arrowpack.text.rows.empty_prompts import lacks_prompt
+from arrowpack.text.rows.switch_columns import WEIGHT, has_weight_zero, is_switched_off
+from arrowpack.text.rows.unread import PROMPTS, SAMPLE_COLUMNS, first_unread, require_answer
+from arrowpack.text.switches import as_flag, is_about_training
+from arrowpack.util.long_text import LongText
 
 ARGUMENTS = "chat_template_kwargs"
 _OTHER_SAMPLES = {name for kind in FORMATS for name in kind(TextOptions()).required}
@@ -30,7 +29,8 @@ class ReadRow(NamedTuple):
     samples: Sequence[Sample] = ()
     """An empty or switched-off row has none."""
     row_format: str | None = None
-    is_switched_off: bool = False
+    notes: Sequence[str] = ()
+    """Keys of `Report.notes`."""
 
 
 def detect_formats(
@@ -46,7 +46,9 @@ def detect_formats(
     allowed = [kind(options) for kind in FORMATS if named.keys() <= set(kind.column_options)]
     if not allowed:
         raise InvalidValueError(
-            "Name the columns of one row format: messages, prompt and completion, or text."
+            "The named columns belong to different row formats. Pass only ",
+            *(Arg("text_column"), ", only ", Arg("messages_column"), ", or only "),
+            *(Arg("prompt_column"), " and ", Arg("completion_column"), "."),
         )
     found = [own for own in allowed if own.fits(present)] or allowed[-1:] * bool(named)
     if not found:
@@ -89,7 +91,7 @@ class RowReader:
     variables: frozenset[str] = frozenset()
     """The names that the chat template reads."""
 
-    @property
+    @cached_property
     def options(self) -> TextOptions:
         return self.formats[0].options
 
@@ -127,17 +129,30 @@ class RowReader:
     @cached_property
     def _read(self) -> set[str]:
         for_chats = [ARGUMENTS, *self._template_columns] if self.formats[0].mask else []
-        return {*self._own_columns, *for_chats, WEIGHT}
+        switches = self.options.switches
+        return {*self._own_columns, *for_chats, *switches.declared, *{WEIGHT} - switches.ignored}
+
+    @cached_property
+    def _checked(self) -> list[str]:
+        """The columns that aren't read, and that the user has neither kept nor ignored."""
+        left = {*self._read, *self.options.keep, *self.options.ignore_keys}
+        return [name for name in self.present if name not in left]
+
+    @cached_property
+    def _switch_columns(self) -> list[str]:
+        """Those that the user named as switches, and others whose names are about training."""
+        declared = [name for name in self.present if name in self.options.switches.declared]
+        if not self._watched:
+            return declared
+        others = (name for name in self._checked if name.strip().lower() not in self._watched)
+        return [*declared, *filter(is_about_training, others)]
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
         """Those that are read, and those that are checked."""
-        return tuple(
-            name
-            for name in self.present
-            if name in self._read
-            or (name.strip().lower() in self._watched and name not in self.options.keep)
-        )
+        watched = (name for name in self._checked if name.strip().lower() in self._watched)
+        needed = {*self._read, *watched, *self._switch_columns}
+        return tuple(name for name in self.present if name in needed)
 
     @property
     def unread(self) -> list[str]:
@@ -149,14 +164,17 @@ class RowReader:
 
     def read(self, record: Record) -> ReadRow:
         row = Row(record)
-        if WEIGHT in row.unread and is_switched_off(row):
-            return ReadRow(is_switched_off=True)
+        if (WEIGHT in row.unread or self._switch_columns) and self._is_switched_off(row):
+            return ReadRow(notes=[SWITCHED_OFF])
         samples: list[Sample] = []
         name = None
+        notes: Sequence[str] = ()
         for row_format in self._chosen_first:
             if row_format.holds(row):
                 samples = row_format.read(row)
                 name = row_format.name
+                if row_format.mask and lacks_prompt(samples[0], row_format.prompt_column in record):
+                    notes = [note(EMPTY_PROMPTS, name)]
                 if row.unread and row_format is self._named_format:
                     row.unread -= _OTHER_SAMPLES
                 break
@@ -168,7 +186,13 @@ class RowReader:
             samples = self._with_template_inputs(row, samples)
         if row.unread:
             self._require_all_read(row, samples)
-        return ReadRow(samples, name)
+        return ReadRow(samples, name, notes)
+
+    def _is_switched_off(self, row: Row) -> bool:
+        names = self._switch_columns
+        if WEIGHT in row.unread and WEIGHT not in names and has_weight_zero(row):
+            return True
+        return is_switched_off(row, names, self.options.switches)
 
     def _require_empty(self, row: Row) -> None:
         """For a row that has no sample in any format."""
@@ -200,10 +224,22 @@ class RowReader:
             read = [column for column in self.present if column in self._read - row.unread]
             raise BadRowError(
                 f"Column {name!r} may hold a part of the sample, a second sample or a weight, and "
-                "it isn't read. Move its content into the sample. Or name the columns to read, as "
-                "in ",
-                Arg("columns", read),
-                ". To carry it along, pass ",
-                Arg("keep", [name]),
-                ".",
+                "it isn't read. ",
+                *self._other_readings(row, name),
+                "If it is a part of the sample, move its content there. ",
+                *("To leave it out, name the columns to read, as in ", Arg("columns", read), ". "),
+                *("To carry it along, pass ", Arg("keep", [*self.options.keep, name]), "."),
             )
+
+    def _other_readings(self, row: Row, name: str) -> list[str | Arg]:
+        """Advice for the usual ways to mean a row in which this column is left unread."""
+        if isinstance(row.values[name], bool | int) and as_flag(row.values[name]) is not None:
+            return [*self.options.switches.if_switch(name, "a row")]
+        if not isinstance(row.values.get("text"), str | LongText) or self.options.named_columns():
+            return []
+        advice: list[str | Arg] = ["To train on 'text' alone, pass "]
+        advice += Arg("text_column", "text"), ". "
+        if name.strip().lower().removesuffix("s") in PROMPTS:
+            advice += f"To train on it as the answer to {name!r}, pass ", Arg("prompt_column", name)
+            advice += " and ", Arg("completion_column", "text"), ". "
+        return advice

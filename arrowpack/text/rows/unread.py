@@ -8,12 +8,12 @@ from typing import Any
 from arrowpack.errors import BadRowError
 from arrowpack.text.chat.messages import REASONING_KEYS, Chat
 from arrowpack.text.rows.base import Completion, Row, Sample
+from arrowpack.text.rows.switch_columns import WEIGHT
 
-WEIGHT = "weight"
 _WEIGHTS = {WEIGHT, "sample_weight", "loss_weight", "loss_scale", "loss_mask", "trainable"}
 _VERDICTS = {"label", "kto_tag"}
 """They say whether the answer is a good one."""
-_PROMPTS = (
+PROMPTS = (
     *("prompt", "instruction", "input", "query", "question", "problem", "context", "passage"),
     *("document", "choice", "option", "system_message", "conversation", "chat", "dialogue"),
 )
@@ -25,14 +25,9 @@ _MEDIA = "image", "video", "audio"
 SAMPLE_COLUMNS = {
     *_WEIGHTS,
     *_VERDICTS,
-    *(name + ending for name in (*_PROMPTS, *_ANSWERS, *_MEDIA) for ending in ("", "s")),
+    *(name + ending for name in (*PROMPTS, *_ANSWERS, *_MEDIA) for ending in ("", "s")),
 }
 """Other trainers and public data sets use these names, in any case."""
-
-
-def is_switched_off(row: Row) -> bool:
-    """Whether the row has the weight 0. In a CSV file, that is text."""
-    return row.values.get(WEIGHT) in (0, "0", "0.0")
 
 
 def first_unread(row: Row, samples: Sequence[Sample]) -> str | None:
@@ -41,10 +36,12 @@ def first_unread(row: Row, samples: Sequence[Sample]) -> str | None:
     names = [name for name in names if not _confirms(name.strip().lower(), row.values[name])]
     if not names:
         return None
-    text = "".join(part for sample in samples for part in _texts(_content_of(sample)) if part)
+    texts = [part for sample in samples for part in _texts(_content_of(sample)) if part]
+    joined = "".join(texts)
+    whole = {text.strip() for text in texts}  # a search for each turn would take quadratic time
     for name in names:
-        parts = _texts(row.values[name])
-        if not all(part is not None and part.strip() in text for part in parts):
+        parts = (part and part.strip() for part in _texts(row.values[name]))
+        if not all(part is not None and (part in whole or part in joined) for part in parts):
             return name
     return None
 
