@@ -18,6 +18,9 @@ KNOWN = {
 }
 """The keys that trainers use, and the value that switches training off."""
 
+ALL_UNKNOWN = "*"
+"""In `ignore_keys`, it says that no unknown key or column is a switch."""
+
 _CONDITIONS = {"true": True, "false": False, "missing": None}
 _FLAGS = {
     **dict.fromkeys(["true", "yes", "1", "1.0"], True),
@@ -93,6 +96,10 @@ class Switches:
     ignored: frozenset[str]
     required: tuple[str, ...]
     """The keys without which an answer is switched off."""
+
+    @property
+    def needs_decisions(self) -> bool:
+        return ALL_UNKNOWN not in self.ignored
 
     def says_off(self, key: str, value: Any) -> bool:
         flag = as_flag(value)

@@ -77,6 +77,16 @@ def test_verifying_and_resuming_use_the_stored_row_format(cli, monkeypatch, tmp_
     assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")
 
 
+def test_a_key_that_now_needs_a_decision_does_not_stop_verify(tmp_path, cli):
+    folder, source = copy_of("chats", tmp_path)
+    lines = source.read_text(encoding="utf-8")
+    flagged = lines.replace('"assistant"', '"assistant", "edited": false')
+    assert flagged != lines
+    source = tmp_path / source.name
+    source.write_text(flagged, encoding="utf-8")
+    assert cli("verify", source, folder, "--tokenizer", TOKENIZER).code == 0
+
+
 def test_parts_that_are_now_read_differently_are_never_mixed_with_new_ones(
     cli, monkeypatch, tmp_path
 ):

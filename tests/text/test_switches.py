@@ -158,6 +158,13 @@ def test_a_key_that_may_be_a_switch_needs_a_decision(row, key):
         tokenised(row)
     [(_, found)] = tokenised(row, ignore_keys=[key])
     assert "".join(found).replace(END, "") in ("A1A2", "ab", "C")
+    assert tokenised(row, ignore_keys=["*"]) == tokenised(row, ignore_keys=[key])
+
+
+def test_a_side_of_a_pair_that_is_switched_off_is_refused():
+    row = {"chosen": {"messages": CHAT, "weight": 0}, "rejected": {"messages": CHAT[:2]}}
+    with pytest.raises(ValueError, match=r"row 0.*'weight': 0"):
+        tokenised(row)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from arrowpack.errors import Arg, InvalidValueError, NewerFormatError
 from arrowpack.storage.settings import CURRENT_RULES, RULES, Settings
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.options import TEXT_OPTIONS, TextOptions
+from arrowpack.text.switches import ALL_UNKNOWN
 from arrowpack.text.tokens.tokenizer import Tokenizer
 
 CUTS_ONLY_TEXT = "cuts_only_text"
@@ -22,6 +23,8 @@ _NOT_OPTIONS = {"tokenizer", "tokenizer_sha256", "row_format", "date", RULES, CU
 
 def with_defaults_of(settings: Settings, text: TextOptions) -> TextOptions:
     """Fill in the defaults of the release that began the job."""
+    if settings.rules < CURRENT_RULES:  # it ignored every key that it didn't know
+        text = replace(text, ignore_keys=text.ignore_keys or (ALL_UNKNOWN,))
     if not settings.old_release:
         return text
     return replace(text, **{name: vars(text)[name] or old for name, old in _OLD_DEFAULTS.items()})

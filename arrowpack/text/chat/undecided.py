@@ -39,7 +39,7 @@ class _Holder(NamedTuple):
 
 
 def require_decisions(template: Template, chat: Chat, switches: Switches) -> None:
-    if not any(map(_has_other_keys, chat.messages)):
+    if not switches.needs_decisions or not any(map(_has_other_keys, chat.messages)):
         return
     turns = [
         _Holder(turn, number, turn["role"] == "assistant" and number >= chat.prompt_turns)

@@ -22,6 +22,7 @@ from arrowpack.text.rows.base import (
     turns_of,
 )
 from arrowpack.text.rows.chats import CHAT_COLUMNS, first_chat
+from arrowpack.text.switches import KNOWN, as_flag, is_about_training
 
 _LIKELY_PROMPTS = ("question", "query", "input", "problem", "context")
 _OPENAI = "preferred_output", "non_preferred_output"
@@ -96,6 +97,12 @@ def _unwrapped(row: Row, value: Any) -> Any:
     """A prompt or a side may be an object with `messages`, and then with `tools` too."""
     if not (isinstance(value, dict) and "messages" in value):
         return text_or_messages(value)
+    for key in filter(is_about_training, value):
+        if as_flag(value[key]) is KNOWN.get(key, False):
+            raise BadRowError(
+                f"One side of the pair has {key!r}: {value[key]!r}, but a pair is trained whole. "
+                "Remove the key or the row."
+            )
     if value.get("tools") and not row.values.get("tools"):
         row.values = {**row.values, "tools": value["tools"]}
     return value["messages"]

@@ -142,7 +142,7 @@ class RowReader:
     def _switch_columns(self) -> list[str]:
         """Those that the user named as switches, and others whose names are about training."""
         declared = [name for name in self.present if name in self.options.switches.declared]
-        if not self._watched:
+        if not (self._watched and self.options.switches.needs_decisions):
             return declared
         others = (name for name in self._checked if name.strip().lower() not in self._watched)
         return [*declared, *filter(is_about_training, others)]
