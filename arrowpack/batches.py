@@ -49,6 +49,17 @@ def through_arrow(
     )
 
 
+def refuse_transform(dataset: Any) -> None:
+    """A `Dataset` stores its rows without its transform, whose result may differ at each read."""
+    if dataset.format["type"] == "custom":
+        raise InvalidValueError(
+            "The dataset has a transform, from with_transform or set_transform, so its stored rows "
+            "are not those that you see. Apply it first: dataset.with_format(None).map(transform, "
+            "batched=True, remove_columns=dataset.column_names). If it is meant for the result, "
+            "pass dataset.with_format(None), and set the transform afterwards."
+        )
+
+
 def is_list_of_rows(batch: Any) -> bool:
     return isinstance(batch, list | tuple) and all(isinstance(row, Mapping) for row in batch)
 

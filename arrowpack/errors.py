@@ -79,6 +79,10 @@ class InvalidTypeError(ArrowpackError, TypeError):
     """An option or an input has the wrong type."""
 
 
+class NotTokenisedError(InvalidTypeError):
+    """The input has no column of token ids."""
+
+
 class RowError(InvalidValueError):
     """An error in one input row.
 

@@ -111,7 +111,7 @@ class Options:
         partial(one_of, choices=OVERFLOWS),
         f"What to do with a sequence that is too long: {', '.join(OVERFLOWS)}.",
         PLANNING,
-        shown_default="pack truncates; prepare splits plain text and refuses other rows",
+        shown_default="an error, but prepare splits plain text",
     )
     keep_last: int = option(
         0, partial(integer, low=0), "How many final tokens truncation keeps.", PLANNING
@@ -158,6 +158,8 @@ class Options:
 
     needs_targets: bool = False
     """Whether packs with nothing to train are left out. `prepare` sets it; it is no option."""
+    cuts_by_default: bool = True
+    """Whether to truncate if `overflow` isn't given. A file job doesn't; it is no option."""
 
     @classmethod
     def parse(cls, seq_length: SupportsIndex, strategy: str, given: Mapping[str, Any]) -> Options:
@@ -190,13 +192,18 @@ class Options:
     def to_json(self) -> dict[str, Any]:
         """What `parse` takes to give these options again."""
         values = {**vars(self), "pad_values": dict(self.pad_values), "budgets": dict(self.budgets)}
-        del values["needs_targets"]
+        del values["needs_targets"], values["cuts_by_default"]
         return values
 
     @property
     def truncates(self) -> bool:
         """Whether a long sequence loses its end."""
         return self.overflow in (None, "truncate")
+
+    @property
+    def refuses_overflow(self) -> bool:
+        """Whether a long sequence is an error."""
+        return self.overflow == "error" or (self.overflow is None and not self.cuts_by_default)
 
     @property
     def keeps_order(self) -> bool:

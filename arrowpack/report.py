@@ -75,6 +75,8 @@ class Report:
     """No packing of these pieces has fewer packs. Only input planned as a whole has one."""
     budgets: dict[str, BudgetUse] = field(default_factory=dict, hash=False)
     """By column. The counts of tokens above are those of the first stream."""
+    column: str | None = field(default=None, compare=False)
+    """The column whose values were counted as tokens."""
     row_formats: dict[str, int] = field(default_factory=dict, compare=False)
     """For text: the rows that were read in each format."""
     columns_unread: list[str] = field(default_factory=list, compare=False)
@@ -112,6 +114,7 @@ class Report:
             )
         sums["bad_rows"] = self.bad_rows + other.bad_rows
         sums["columns_unread"] = list(dict.fromkeys(self.columns_unread + other.columns_unread))
+        sums["column"] = self.column or other.column
         sums["eos_token"] = self.eos_token or other.eos_token
         # Two parts might share packs, so their bounds don't add up.
         bounds = [report.lower_bound for report in (self, other) if report.sequences]
@@ -163,6 +166,7 @@ def report_from_json(stored: Mapping[str, Any]) -> Report:
         }
     counts["bad_rows"] = [BadRow(**bad_row) for bad_row in stored.get("bad_rows", ())]
     counts["columns_unread"] = list(stored.get("columns_unread", ()))
+    counts["column"] = stored.get("column")
     counts["eos_token"] = stored.get("eos_token")
     report = Report(seq_length=integer("seq_length", stored["seq_length"], 1), **counts)
     # These follow from the others. They are taken as stored, so that `verify` can check them.

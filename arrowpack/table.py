@@ -12,15 +12,18 @@ import pyarrow as pa
 from arrowpack.batches import through_arrow
 from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.pairs import count_equal_pairs
+from arrowpack.columns.schema import has_pairs
 from arrowpack.columns.sequences import Sequences
+from arrowpack.columns.tokens import refuse_batch_dimension
 from arrowpack.columns.trained import count_trained, has_target, untrained_pieces
-from arrowpack.errors import counting_rows_from
+from arrowpack.errors import Arg, InvalidValueError, counting_rows_from
 from arrowpack.notes import EQUAL_PAIRS, LEFT_OUT_PACKS, PADDING, UNTRAINED_PACKS
 from arrowpack.options import Keywords, Options, Strategy
 from arrowpack.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.planning.pieces import Pieces, count_cuts
 from arrowpack.report import OnReport, Report, deliver_report
 from arrowpack.util.fingerprint import versioned
+from arrowpack.util.in_map import is_in_map
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -60,7 +63,25 @@ def pack(
         A dict for a plain dict, and a pyarrow `Table` for anything else.
     """
     parsed = Options.parse(seq_length, strategy, options)
-    return through_arrow(table, lambda rows: pack_table(rows, parsed, on_report), parsed.carry)
+
+    def pack_rows(rows: pa.Table) -> pa.Table:
+        if parsed.group_by is not None:
+            _refuse_groups_in_map(rows.schema, parsed.group_by)
+        return pack_table(rows, parsed, on_report)
+
+    return through_arrow(table, pack_rows, parsed.carry)
+
+
+def _refuse_groups_in_map(schema: pa.Schema, group_by: str) -> None:
+    """A batch doesn't show whether its last group goes on. Only a cut pair is found later."""
+    are_pairs = group_by == "pair" and has_pairs(schema)
+    if is_in_map() and not are_pairs:
+        raise InvalidValueError(
+            "map cuts a dataset into batches by rows, so it would cut groups apart. Call "
+            "arrowpack.pack_dataset(dataset, seq_length, ",
+            Arg("group_by", group_by),
+            ") instead of map.",
+        )
 
 
 def pack_table(
@@ -68,6 +89,7 @@ def pack_table(
 ) -> pa.Table:
     with counting_rows_from(first_row):
         sequences = Sequences(table, options)
+        refuse_batch_dimension(table, sequences.roles.column)
         plan = plan_packs(sequences.lengths, options, sequences.groups, sequences.budgets)
     assembly = Assembly(sequences, plan, first_row)
     report_if_needed(assembly, on_report)
@@ -106,6 +128,7 @@ def cutting_report(
         notes[UNTRAINED_PACKS] = int(fills_pack.sum())
     return replace(
         count_cuts(sequences.lengths[from_row:], own, options, budgets),
+        column=sequences.roles.column,
         sequences_untrained=len(untrained),
         tokens_trained=count_trained(sequences, pieces) if exact else None,
         notes=dict(+notes),

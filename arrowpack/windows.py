@@ -12,6 +12,7 @@ from arrowpack.columns.index import lengths_of
 from arrowpack.columns.keys import keys_of, starts_group
 from arrowpack.columns.schema import roles_of
 from arrowpack.columns.sizes import extra_bytes, is_wide
+from arrowpack.columns.tokens import refuse_batch_dimension
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.options import NO_LIMIT, Options
@@ -40,6 +41,18 @@ def windows(
     Yields each window, and whether it is the last. At that moment, the last table read is the one
     that holds the first row of the next window.
     """
+    is_first = True
+    for window, is_last in _windows(tables, options, tokens, rows):
+        if is_first:
+            refuse_batch_dimension(window, roles_of(window.schema, options).column)
+        is_first = False
+        yield window, is_last
+        del window  # before the next is read
+
+
+def _windows(
+    tables: Iterable[pa.Table], options: Options, tokens: int, rows: int | None
+) -> Iterator[tuple[pa.Table, bool]]:
     held: list[pa.Table] = []
     rows = rows or row_limit(tokens)
     tokens_left, rows_left, bytes_left = tokens, rows, byte_limit(tokens)

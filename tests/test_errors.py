@@ -13,7 +13,7 @@ def test_a_path_that_looks_like_an_option_is_shown_as_typed(cli, tmp_path):
     pq.write_table(table_of([9]), folder / "in.parquet")
     result = cli("pack", folder, tmp_path / "out", "--seq-length", 4, "--overflow", "error")
     assert f"{folder / 'in.parquet'}: The sequence in row 0" in result.err
-    assert "Raise --seq-length, or pass --overflow split" in result.err
+    assert "To keep every token, pass --overflow split." in result.err
 
 
 def test_errors_from_other_processes_keep_their_options(corpus, tmp_path):

@@ -31,7 +31,7 @@ def test_a_stream_keeps_what_a_table_keeps_however_it_is_cut(table, chosen, wind
     assert rows.to_pylist() == expected.to_pylist()
     assert all(len(pack) <= chosen["seq_length"] for pack in packed["input_ids"].to_pylist())
     assert report.packs == len(packed)
-    for name in set(vars(report)) - {"packs", "efficiency", "lower_bound"}:
+    for name in set(vars(report)) - {"packs", "efficiency", "lower_bound", "column"}:
         assert getattr(report, name) == getattr(reports[0], name)
     in_order = chosen["strategy"] in ("sequential", "wrapped") and chosen.get("seed") is None
     assert_groups_are_whole(packed, table, chosen)

@@ -73,6 +73,8 @@ def show_report(report: Report) -> None:
         notes = f"of {use.capacity:,} used; {use.total_out:,} kept, {use.total_dropped:,} dropped"
         table.add_row(f"Budget {printable(name)}", _percent(use.efficiency), notes + cut)
     say(table)
+    if report.column is not None and not report.row_formats:
+        say(f"The tokens are the column {report.column!r}")
     if report.columns_unread:
         say(f"Columns not read: {', '.join(map(repr, report.columns_unread))}")
     if report.eos_token is not None:

@@ -15,6 +15,7 @@ import pyarrow as pa
 from arrowpack.columns.budgets import streams_of
 from arrowpack.columns.index import is_list, plain_list
 from arrowpack.columns.padding import pad_values
+from arrowpack.columns.tokens import find_tokens
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, NewerFormatError, suggest
 from arrowpack.options import MAX_BUDGETS, Options
 
@@ -143,20 +144,7 @@ def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) 
     if name is None and "input_ids" in schema.names and "input_ids" not in options.carry:
         name = "input_ids"
     if name is None:
-        if tokens and not _holds_messages(schema.field(tokens[0]).type):
-            return tokens[0]
-        if tokens:
-            raise InvalidTypeError(
-                f"There is no column 'input_ids', and {tokens[0]!r} holds chat messages. Tokenise "
-                "them first, or name the tokens with ",
-                Arg("column", ...),
-                ".",
-            )
-        found = ", ".join(f"{field.name!r} ({field.type})" for field in schema) or "none"
-        raise InvalidTypeError(
-            f"There is no list column to pack; the columns are: {found}. Tokenise the text first, "
-            "or use prepare."
-        )
+        return find_tokens(schema, tokens)
     require_column(schema.names, name, "column")
     if name in options.carry:
         raise InvalidValueError(
@@ -170,11 +158,6 @@ def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) 
             ".",
         )
     return name
-
-
-def _holds_messages(lists: pa.DataType) -> bool:
-    dtype = lists.value_type
-    return pa.types.is_struct(dtype) and "role" in dtype.names
 
 
 def require_column(names: Sequence[str], name: str, option: str | None) -> None:
@@ -227,12 +210,6 @@ def recorded_tokens(schema: pa.Schema, key: str = "tokens") -> list[str] | None:
         return list({"streams": (), **recorded}[key])
     except (KeyError, TypeError, json.JSONDecodeError, UnicodeError):
         return None
-
-
-def packed_column(schema: pa.Schema, options: Options) -> str:
-    """The column of a job's output whose lengths were planned."""
-    tokens = recorded_tokens(schema) or []
-    return options.column or ("input_ids" if "input_ids" in tokens else tokens[0])
 
 
 def require_unique(names: Sequence[str]) -> None:

@@ -13,10 +13,12 @@ from arrowpack.columns.copying.gather import Runs
 from arrowpack.columns.copying.kernels import INDEX_BITS
 from arrowpack.columns.index import Column, index_lists, index_values, is_number
 from arrowpack.columns.keys import keys_of, starts_group
+from arrowpack.columns.names import INPUT_IDS
 from arrowpack.columns.padding import interleaved, pad_chunk
 from arrowpack.columns.rows import build_rows
 from arrowpack.columns.schema import has_pairs, roles_of
 from arrowpack.columns.sizes import extra_bytes, is_wide, within_bytes
+from arrowpack.columns.tokens import must_be_complete, refuse_missing_values
 from arrowpack.columns.unpadding import ATTENTION_MASK, is_all_ones, real_ranges
 from arrowpack.columns.validity import check_buffers
 from arrowpack.errors import Arg, Placeholder, RowError
@@ -24,6 +26,7 @@ from arrowpack.options import Options
 from arrowpack.planning.groups import Groups
 from arrowpack.planning.pieces import Pieces, cut
 from arrowpack.util.arrays import Ints
+from arrowpack.util.in_map import is_in_map
 from arrowpack.util.threads import map_in_order
 
 _THREADED_ROWS = 1 << 17
@@ -50,6 +53,10 @@ class Sequences:
             self.columns[name] = column
         self.padding = self._remove_padding()
         """How many of the table's tokens are not in `lengths`."""
+        for name, column in self.columns.items():
+            is_found = options.column is None and name == roles.column
+            if must_be_complete(name, column.gatherer.dtype, is_found):
+                refuse_missing_values(name, column, self.lengths)
         for name in roles.carried:
             self.columns[name] = self._selected(index_values(table.column(name)))
         self.groups = None if options.group_by is None else self._groups(table, options.group_by)
@@ -119,11 +126,8 @@ class Sequences:
                 f"Column {name!r} has {lengths[row]} values in",
                 row,
                 f", but {self.roles.column!r} has {self.lengths[row]}. Token columns must be "
-                f"equally long. If {name!r} describes the whole sequence, pass ",
-                Arg("carry", [name]),
-                ". If it is a second stream of tokens, pass ",
-                Arg("budgets", {name: Placeholder("SIZE")}),
-                ".",
+                "equally long.",
+                *_unaligned_advice(name, self.table.schema, self.roles.column, self.options),
             )
 
     def fragments(self, pieces: Pieces) -> Pieces:
@@ -187,3 +191,30 @@ class Sequences:
         return pa.Table.from_batches(
             build_rows(roles.pieces, columns, lengths, *joins), roles.pieces
         )
+
+
+def _unaligned_advice(
+    name: str, schema: pa.Schema, planned: str, options: Options
+) -> list[str | Arg]:
+    """What to do with a list column whose lengths are not those of the `planned` column."""
+    parts: list[str | Arg] = [f" If you don't need {name!r}, remove it"]
+    if is_in_map():
+        parts += [f" before map, with dataset.remove_columns({name!r}): map removes it too late."]
+    else:
+        parts += [" before packing."]
+
+    def carrying(tokens: str, carried: str) -> list[str | Arg]:
+        carry = Arg("carry", [*options.carry, carried])
+        describes = f"{carried!r} describes the whole sequence, pass "
+        if options.column is not None or planned == INPUT_IDS:
+            return [f" If {describes}", carry, "."]
+        column = Arg("column", tokens)
+        return [f" If {tokens!r} holds the tokens and {describes}", column, " and ", carry, "."]
+
+    parts += carrying(planned, name)
+    if not is_number(schema.field(name).type.value_type):
+        return parts
+    if options.column is None and planned != INPUT_IDS:
+        parts += carrying(name, planned)
+    budgets = Arg("budgets", {**dict(options.budgets), name: Placeholder("SIZE")})
+    return [*parts, f" If {name!r} is a second stream of tokens, pass ", budgets, "."]

@@ -8,28 +8,20 @@ from numpy.typing import NDArray
 
 from arrowpack.columns.copying.blocks import block_ranges
 from arrowpack.columns.index import as_numpy, is_number
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.sequences import Sequences
-from arrowpack.options import IGNORE_INDEX
 from arrowpack.planning.pieces import Pieces
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.threads import map_in_order
 
-_TRAINED_PARTS = (
-    *("completion", "assistant", "assistant_tokens", "loss", "label", "labels", "target"),
-    *("train", "response", "answer", "output", "action"),
-)
-IGNORED = {"labels": IGNORE_INDEX} | {
-    f"{part}_{mask}": 0 for part in _TRAINED_PARTS for mask in ("mask", "masks")
-}
-"""The columns that take tokens out of the loss, and the value by which each does."""
 _BYTES_PER_TOKEN = 128.0  # overstated, which keeps a block small enough for the CPU cache
 
 
 def is_trained(masks: Mapping[str, NDArray[Any]], count: int) -> NDArray[np.bool_]:
-    """For each of `count` tokens, whether none of these `IGNORED` columns excludes it."""
+    """For each of `count` tokens, whether none of these loss masks excludes it."""
     trained = np.ones(count, np.bool_)
     for name, values in masks.items():
-        trained &= values != IGNORED[name]
+        trained &= values != LOSS_MASKS[name]
     return trained
 
 
@@ -56,7 +48,7 @@ def _masks(sequences: Sequences) -> list[str]:
     return [
         name
         for name in sequences.roles.tokens
-        if name in IGNORED and is_number(sequences.columns[name].gatherer.dtype)
+        if name in LOSS_MASKS and is_number(sequences.columns[name].gatherer.dtype)
     ]
 
 

@@ -41,6 +41,11 @@ class File:
         return self.filesystem.open_input_file(self.path)
 
     @property
+    def fsspec(self) -> Any:
+        """The file system of fsspec that reads it, or None if pyarrow does."""
+        return getattr(getattr(self.filesystem, "handler", None), "fs", None)
+
+    @property
     def codec(self) -> str | None:
         return CODECS.get(PurePosixPath(self.path).suffix.lower())
 

@@ -14,8 +14,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.columns.index import as_numpy, is_number
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.packs import Packs
-from arrowpack.columns.trained import IGNORED, is_trained
+from arrowpack.columns.trained import is_trained
 from arrowpack.errors import Arg, RowError
 from arrowpack.options import INT32_MAX
 from arrowpack.util.arrays import offsets_of
@@ -103,10 +104,10 @@ class Export(ABC):
                 continue
             values = packs.unpadded(name)
             extra = np.ones(1, np.bool_)
-            if is_number(values.type) and name in (*IGNORED, "attention_mask"):
+            if is_number(values.type) and name in (*LOSS_MASKS, "attention_mask"):
                 numbers = as_numpy(values)
                 extra = numbers != (ids if name == "labels" else 1)
-                if name in IGNORED:
+                if name in LOSS_MASKS:
                     excluded = ~is_trained({name: numbers}, len(ids))
                     extra &= ~excluded
                     excluded[offsets_of(packs.lengths)[:-1]] = False  # never a target anyway

@@ -14,8 +14,10 @@ from datasets.fingerprint import Hasher, validate_fingerprint
 from datasets.table import InMemoryTable, MemoryMappedTable, Table
 from datasets.utils import tqdm
 
+from arrowpack.batches import refuse_transform
 from arrowpack.columns.assemble import Assembly
 from arrowpack.columns.sequences import Sequences
+from arrowpack.columns.tokens import refuse_batch_dimension
 from arrowpack.errors import counting_rows_from
 from arrowpack.hf.internals import cache_file, fingerprint_of, selected_rows, set_fingerprint
 from arrowpack.hf.map_options import MapOptions
@@ -33,6 +35,7 @@ _PROGRESS_DELAY_SECONDS = 0.5
 def pack_map_style(
     dataset: Dataset, options: Options, how: MapOptions, on_report: OnReport | None
 ) -> Dataset:
+    refuse_transform(dataset)
     recipe = Hasher.hash([version(), repr(options), how.batch_size, how.remove_columns])
     fingerprint = how.new_fingerprint or Hasher.hash([fingerprint_of(dataset), recipe])
     validate_fingerprint(fingerprint)
@@ -70,6 +73,7 @@ def _plan(dataset: Dataset, options: Options, how: MapOptions) -> Assembly:
     table = dataset.data.table.select(how.kept(dataset.column_names))
     table = table.replace_schema_metadata(dataset.features.arrow_schema.metadata)
     sequences = Sequences(table, options, selected_rows(dataset))
+    refuse_batch_dimension(table, sequences.roles.column)
 
     count, groups = len(sequences.lengths), sequences.groups
     if how.batch_size is None or how.batch_size >= count:

@@ -15,7 +15,6 @@ from arrowpack.columns.packs import Packs
 from arrowpack.columns.schema import (
     SEGMENT_IDS,
     SEQ_LENGTHS,
-    packed_column,
     recorded_tokens,
     require_column,
     streams_in,
@@ -76,7 +75,7 @@ def export_packs(
     tokens = recorded_tokens(schema) or []
     export = format_type(
         options.seq_length,
-        packed_column(schema, options),
+        packed.token_column(schema),
         _eod(eod, packed) if eod is not None or format_name in _NEED_EOD else None,
         BOUNDARIES not in drop,
         None if tokens_as is None else column_name("tokens_as", tokens_as),

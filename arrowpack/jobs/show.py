@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.packs import Packs
-from arrowpack.columns.trained import IGNORED, is_trained
+from arrowpack.columns.trained import is_trained
 from arrowpack.errors import Arg, InvalidValueError, naming
 from arrowpack.jobs.pack.transform import stored_tokenizer
 from arrowpack.jobs.reading.foreign import ForeignPacks
@@ -110,7 +111,7 @@ def _decoded(
             Arg("tokenizer"),
             ".",
         )
-    masks = {name: np.array(piece[name]) for name in token_columns if name in IGNORED}
+    masks = {name: np.array(piece[name]) for name in token_columns if name in LOSS_MASKS}
     trained = is_trained(masks, len(ids))
     edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
 

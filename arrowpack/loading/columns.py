@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import SEGMENT_IDS, SEQ_LENGTHS, added_name, require_column
-from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.loading.groups import Pack
 from arrowpack.options import IGNORE_INDEX
@@ -42,16 +42,16 @@ def common_columns(
     """From the columns of each folder. Only a loss mask may be missing from some."""
     names = list(dict.fromkeys(name for _, own in found for name in own))
     if wanted is not None:
-        for name in (name for name in wanted if name not in IGNORED):
+        for name in (name for name in wanted if name not in LOSS_MASKS):
             require_column(names, name, "columns")
-        masks = [name for name in names if name in IGNORED]  # without these, prompts are trained
+        masks = [name for name in names if name in LOSS_MASKS]  # without these, prompts are trained
         wanted = [*wanted, *masks]
         marks = SEQ_LENGTHS, SEGMENT_IDS  # without these, sequences would see each other
         kept = {*wanted, *marks, *(added_name(name, mark) for name in wanted for mark in marks)}
         names = [name for name in dict.fromkeys([*names, *wanted]) if name in kept]
     for packed, own in found:
         for name in (name for name in names if name not in own):
-            if name not in IGNORED or "input_ids" not in {*own} & {*names}:
+            if name not in LOSS_MASKS or "input_ids" not in {*own} & {*names}:
                 raise InvalidValueError(
                     f"Can't mix the folders: they differ in the columns, since {packed.source} has "
                     f"no {name!r}. In a Mix, name those to keep with ",

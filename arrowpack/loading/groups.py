@@ -14,7 +14,6 @@ from arrowpack.columns.schema import (
     SEGMENT_IDS,
     SEQ_LENGTHS,
     added_name,
-    packed_column,
     recorded_tokens,
     streams_in,
 )
@@ -113,7 +112,7 @@ class RowGroups:
         tokens = [0] * len(groups)
         if parts and parts[part].footer_crc32 is not None:
             columns = [path[0] for path in parquet.reader.column_paths]
-            leaf = columns.index(packed_column(schema, self.packed.settings.options))
+            leaf = columns.index(self.packed.token_column(schema))
             tokens = [group.column(leaf).num_values for group in groups]
         size = sum(group.total_byte_size for group in groups)
         return schema, [group.num_rows for group in groups], tokens, size

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
 from arrowpack.planning.groups import Groups, run_offsets, shorten_longest
+from arrowpack.planning.overflow import overflow_advice
 from arrowpack.util.arrays import Ints
 
 
@@ -68,10 +69,13 @@ def fit_budgets(
 
     has_count = totals[:, np.array([False, *budgets.are_counts])].sum(axis=1) > 0
     too_many |= (np.add.reduceat(np.minimum(units, 1), runs[:-1]) > capacities).any(axis=1)
-    if (refused := unfit & (has_count | too_many | (options.overflow == "error"))).any():
+    cannot_cut = unfit & (has_count | too_many)
+    refused = unfit if options.refuses_overflow else cannot_cut
+    if refused.any():
         item = int(refused.argmax())
         own = kept[runs[item] : runs[item + 1]]
-        raise _too_large(int(rows[runs[item]]), own, over[item], has_count[item], options)
+        advice = overflow_advice(unfit, options, can_truncate=not cannot_cut.any())
+        raise _too_large(int(rows[runs[item]]), own, over[item], has_count[item], options, advice)
     for budget in np.flatnonzero(over.any(axis=0)):
         limits = capacities[budget]
         if groups is not None:
@@ -81,7 +85,12 @@ def fit_budgets(
 
 
 def _too_large(
-    row: int, sizes: Ints, over: NDArray[np.bool_], has_count: bool, options: Options
+    row: int,
+    sizes: Ints,
+    over: NDArray[np.bool_],
+    has_count: bool,
+    options: Options,
+    advice: list[str | Arg],
 ) -> RowError:
     limits = [Arg("seq_length", options.seq_length)]
     limits += [Arg("budgets", {name: capacity}) for name, capacity in options.budgets]
@@ -92,6 +101,7 @@ def _too_large(
     return RowError(
         "The sequence in" if options.group_by is None else "The group that starts in",
         row,
-        *(f" has a size of {size:,}, which doesn't fit ", limit, f".{reason} Raise that limit. "),
-        *("Or pass ", Arg("overflow", "drop"), "."),
+        *(f" has a size of {size:,}, which doesn't fit ", limit, f".{reason}"),
+        *advice,
+        " Or raise that limit.",
     )

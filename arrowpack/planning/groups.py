@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
+from arrowpack.planning.overflow import overflow_advice
 from arrowpack.util.arrays import Ints, offsets_of
 
 
@@ -67,7 +68,7 @@ def fit_groups(rows: Ints, lengths: Ints, groups: Groups, options: Options) -> I
     if options.overflow == "drop":
         return np.where(np.repeat(unfit, members), 0, lengths)
 
-    if (refused := unfit if options.overflow == "error" else too_many).any():
+    if (refused := unfit if options.refuses_overflow else too_many).any():
         group = int(refused.argmax())
         first = int(rows[offsets[group]])
         needs = f"{members[group]:,} sequences and {totals[group] * options.align:,} tokens"
@@ -75,9 +76,9 @@ def fit_groups(rows: Ints, lengths: Ints, groups: Groups, options: Options) -> I
         raise RowError(
             f"The group with {options.group_by!r} = {groups.label(first)!r:.80} that starts in",
             first,
-            f" has {needs}, but a pack holds at most {most}. Raise that limit. Or pass ",
-            Arg("overflow", "drop"),
-            ".",
+            f" has {needs}, but a pack holds at most {most}.",
+            *overflow_advice(unfit, options, can_truncate=not too_many.any()),
+            " Or raise that limit.",
         )
     return np.minimum(
         lengths, shorten_longest(sizes, offsets, options.capacity_units) * options.align

@@ -11,6 +11,7 @@ from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
 from arrowpack.planning.budgets import Budgets, fit_budgets
 from arrowpack.planning.groups import Groups, fit_groups, in_whole_groups
+from arrowpack.planning.overflow import overflow_advice
 from arrowpack.report import BudgetUse, Report
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 
@@ -83,20 +84,20 @@ def cut(
         return _split(whole, limit, offsets % limit)
     if lengths.max(initial=0) <= limit:
         return whole
+    if options.refuses_overflow:
+        first = np.argmax(lengths > limit)
+        raise RowError(
+            "The sequence in",
+            rows[first],
+            f" has {lengths[first]:,} tokens, but a pack holds {limit:,}.",
+            *overflow_advice(lengths > limit, options),
+            *(" Or raise ", Arg("seq_length"), "."),
+        )
     match options.overflow:
         case "split":
             return _split(whole, limit, whole.starts)
         case "drop":
             return whole.take(np.flatnonzero(lengths <= limit))
-        case "error":
-            first = np.argmax(lengths > limit)
-            raise RowError(
-                "The sequence in",
-                rows[first],
-                f" has {lengths[first]:,} tokens, but a pack holds {limit:,}. Raise ",
-                *(Arg("seq_length"), ", or pass ", Arg("overflow", "split"), ", "),
-                *(Arg("overflow", "truncate"), " or ", Arg("overflow", "drop"), "."),
-            )
     return Pieces.shortened(rows, lengths, np.minimum(lengths, limit), options)
 
 

@@ -179,9 +179,8 @@ def inputs_of(files: Sequence[File]) -> list[Input]:
 
 def _listed_sha256(file: File) -> str | None:
     """The Hugging Face Hub lists it for large files."""
-    fsspec = getattr(getattr(file.filesystem, "handler", None), "fs", None)
     with reading(file):
-        lfs = fsspec.info(file.path).get("lfs") if fsspec else None
+        lfs = file.fsspec.info(file.path).get("lfs") if file.fsspec else None
     return lfs and lfs["sha256"]
 
 

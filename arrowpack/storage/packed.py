@@ -6,8 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import pyarrow as pa
 import pyarrow.fs as pafs
 
+from arrowpack.columns.names import INPUT_IDS
+from arrowpack.columns.schema import recorded_tokens
 from arrowpack.errors import ArrowpackError, InvalidValueError, MissingFileError
 from arrowpack.formats.base import File
 from arrowpack.formats.parquet import Parquet
@@ -84,6 +87,14 @@ class PackedOutput:
         if self.parts:
             return digest("".join([part.sha256 for part in self.parts]))
         return digest(self.settings.identity(), self.part_file(0).size, self.report.tokens_out)
+
+    def token_column(self, schema: pa.Schema) -> str:
+        """The column whose lengths were planned. `schema` is that of the parts."""
+        if named := self.report.column or self.settings.options.column:
+            return named
+        # Up to release 0.4, a job took the first list column of any type, and didn't record it.
+        tokens = recorded_tokens(schema) or [INPUT_IDS]
+        return INPUT_IDS if INPUT_IDS in tokens else tokens[0]
 
     def part_source(self, number: int) -> Source:
         return self.source.child(self.parts[number].name) if self.parts else self.source

@@ -8,7 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from arrowpack.batches import columns_of, is_list_of_rows, require_columns, through_arrow
+from arrowpack.batches import (
+    columns_of,
+    is_list_of_rows,
+    refuse_transform,
+    require_columns,
+    through_arrow,
+)
 from arrowpack.columns.schema import require_column, require_unique, with_features_only
 from arrowpack.columns.values import python_values, records_of, root_of, with_nested
 from arrowpack.errors import InvalidValueError, counting_rows_from
@@ -128,7 +134,9 @@ class _Call:
     def _dataset(self, dataset: Any) -> Any:
         from datasets.fingerprint import Hasher
 
-        encoder, rows = self._encoder(dataset.column_names), dataset.with_format("arrow")
+        refuse_transform(dataset)
+        encoder = self._encoder(self._visible_columns(dataset))
+        rows = dataset.with_format("arrow")
         if not len(dataset):
             return type(dataset)(self._table(encoder, rows[:]))
         options = repr(self.options), self.columns
@@ -141,7 +149,16 @@ class _Call:
             load_from_cache_file=False,
             new_fingerprint=Hasher.hash(key),
             desc="Tokenising",
-        ).with_format(dataset.format["type"] if dataset.format["type"] != "custom" else None)
+        ).with_format(dataset.format["type"])
+
+    def _visible_columns(self, dataset: Any) -> list[str]:
+        """A format can hide columns. Those are read only if an option names them."""
+        form, names = dataset.format, dataset.column_names
+        if form["output_all_columns"]:
+            return list(names)
+        named = [*(self.columns or ()), *self.options.named_columns().values()]
+        named += [root_of(name, names) for name in self.options.keep]
+        return [name for name in names if name in form["columns"] or name in named]
 
 
 def _nested_values(batch: Mapping[str, Any], name: str) -> list[Any]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import get_worker_info
 
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS, added_name
-from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
 from arrowpack.torch import internals, setups
 from arrowpack.torch.batching.batch import make_batch
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _FORM_SETTINGS = {"packed", "flatten", "causal", "mask", "flash_attention", "seq_idx"}
 _MARKS = SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS
-_COLUMNS = *_MARKS, *(added_name("labels", mark) for mark in _MARKS), *IGNORED, *WEIGHTS
+_COLUMNS = *_MARKS, *(added_name("labels", mark) for mark in _MARKS), *LOSS_MASKS, *WEIGHTS
 """Those that the collator reads or refuses, which a trainer must not remove."""
 
 
@@ -100,7 +100,7 @@ class Collator(_NeedsForm):
         setups.refuse_removed_masks()
         worker = get_worker_info()
         is_unseen = worker and self._inputs is None and internals.running_trainer() is None
-        if is_unseen and given.names.isdisjoint({SEQ_LENGTHS, *IGNORED}):
+        if is_unseen and given.names.isdisjoint({SEQ_LENGTHS, *LOSS_MASKS}):
             raise InvalidValueError(
                 f"The packed rows have lost {SEQ_LENGTHS!r}, and perhaps a loss mask too. Set "
                 "remove_unused_columns=False, or use Collator.for_model(model)."

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS
-from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.batching.forms import BOUNDARIES
@@ -66,7 +66,7 @@ def refuse_removed_masks() -> None:
     if kept is None:
         return
     for names in map(_column_names, _datasets_of(trainer)):
-        removed = names & IGNORED.keys() - {"labels", *kept}
+        removed = names & LOSS_MASKS.keys() - {"labels", *kept}
         if removed and names & {SEQ_LENGTHS, POSITION_IDS}:
             raise InvalidValueError(
                 f"The trainer removes {min(removed)!r} from the data, so the tokens that it "

@@ -36,7 +36,8 @@ def test_gsm8k_end_to_end(tmp_path):
 def test_flags_are_the_options_and_json_is_alone_on_stdout(cli, source, tmp_path):
     out, reports = tmp_path / "out.parquet", []
     flags = "--strategy ffd --keep-last 1 --position-start 2 --carry [b]tags --row-index row --json"
-    result = cli("pack", source, out, "--seq-length", 16, "--no-shuffle", *flags.split())
+    flags += " --overflow truncate --no-shuffle"
+    result = cli("pack", source, out, "--seq-length", 16, *flags.split())
     options = {"keep_last": 1, "position_start": 2, "carry": ["[b]tags"], "row_index": "row"}
     expected = ap.pack(
         pq.read_table(source), 16, "ffd", overflow="truncate", on_report=reports.append, **options

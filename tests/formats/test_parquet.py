@@ -26,7 +26,7 @@ def test_lists_as_other_writers_store_them(pack_source, cli, tmp_path, name):
     path = shared(f"parquet/{name}.parquet")
     table = pq.read_table(path)
     column, *carry = [field.name for field in table.schema if type(field.type) is pa.ListType]
-    options = {"carry": carry, "overflow": "split", "row_index": "row"}
+    options = {"column": column, "carry": carry, "overflow": "split", "row_index": "row"}
     rows = ap.unpack(pack_source(path, 2, **options), row_index="row")
     assert rows.to_pylist() == [row for row in table.to_pylist() if row[column]]
     assert cli("verify", path, tmp_path / "out.parquet").code == 0
@@ -45,7 +45,7 @@ def test_a_footer_that_miscounts_its_rows():
 
 def test_lists_of_int64_get_a_dictionary_only_if_they_repeat(tmp_path):
     numbers = [list(range(start, start + 10)) for start in range(0, 1000, 10)]
-    rows = pa.table({"input_ids": [[7, None] * 5] * 100, "offsets": numbers})
+    rows = pa.table({"kinds": [[7, None] * 5] * 100, "input_ids": numbers})
     pq.write_table(rows, tmp_path / "in.parquet")
     ap.pack_files(tmp_path / "in.parquet", tmp_path / "out.parquet", 20)
     group = pq.read_metadata(tmp_path / "out.parquet").row_group(0)

@@ -146,7 +146,15 @@ def test_split_pieces_in_another_order_are_found(cli, corpus, tmp_path, strategy
     assert "is stored out of order" in cli("verify", corpus, tmp_path / "out").err
 
 
-NOT_NUMBERS = {"budgets", "bad_rows", "columns_unread", "eos_token", "notes", "row_formats"}
+NOT_NUMBERS = {
+    "column",
+    "budgets",
+    "bad_rows",
+    "columns_unread",
+    "eos_token",
+    "notes",
+    "row_formats",
+}
 
 
 @pytest.mark.parametrize("name", sorted(vars(ap.Report(seq_length=1)).keys() - NOT_NUMBERS))

@@ -15,6 +15,7 @@ import arrowpack as ap
 from arrowpack.storage.reader import PackReader
 from arrowpack.storage.target import Target
 from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, contents, random_table
+from tests.jobs.test_changed_source import assert_refused_and_resumes
 from tests.storage.s3 import KEY, LIMITED, SECRET, WEED, Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not WEED, reason="needs SeaweedFS's weed")]
@@ -242,3 +243,10 @@ def test_other_programs_fail_on_an_unfinished_folder(s3, tmp_path, name):
     report = ap.pack_files(source, s3.uri(name), 64, max_bad_rows=1, **SMALL)
     assert parts(s3, name).items() > finished.items()
     assert len(pq.read_table(f"bucket/{name}", filesystem=s3.client)) == report.packs
+
+
+@pytest.mark.filterwarnings("ignore:Planning a window at a time")
+@pytest.mark.parametrize("file", ["in.parquet", "in.jsonl"])
+def test_a_source_that_is_replaced_on_the_store_is_an_error(s3, tmp_path, name, file):
+    with ThreadPoolExecutor(1) as pool:  # the store counts time in seconds
+        assert_refused_and_resumes(s3.uri(f"{name}/{file}"), tmp_path / "out", pool, wait=1.1)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from arrowpack.columns.digest import digest_rows
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import SEQ_LENGTHS
-from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidTypeError, InvalidValueError, UnusableOutputError
 from arrowpack.formats.base import Tick, reading
 from arrowpack.formats.parquet import stored_schema
@@ -37,7 +37,7 @@ from arrowpack.storage.manifest import PART, Manifest, PartRecord, part_name
 from arrowpack.storage.reader import PackReader
 from arrowpack.storage.target import Target
 
-_TOKENS = {"input_ids", SEQ_LENGTHS, *IGNORED}
+_TOKENS = {"input_ids", SEQ_LENGTHS, *LOSS_MASKS}
 
 
 class _Finished(NamedTuple):

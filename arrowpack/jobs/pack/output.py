@@ -27,6 +27,8 @@ from arrowpack.storage.target import Target
 
 
 def pack_tokens(job: Job) -> Report:
+    options = replace(job.settings.options, cuts_by_default=False)
+    job = replace(job, settings=replace(job.settings, options=options))
     return write_output(job, job.inputs.tokens(job.settings, job.runner))
 
 
@@ -41,10 +43,23 @@ def write_output(job: Job, corpus: Corpus) -> Report:
     else:
         report = write_folder(job, corpus)
     writing.require_few_bad_rows(job, report)  # a finished job may have had a higher limit
+    _refuse_earlier_cuts(job, report)
     shards = len(corpus.shards(settings.shard_size))
     warn_of_windows(PackedOutput.open(path), shards)
     deliver_report(report, settings.options, None)
     return report
+
+
+def _refuse_earlier_cuts(job: Job, report: Report) -> None:
+    """Parts that cut nothing are the same with `truncate` and without, so one job has both."""
+    dropped = report.tokens_dropped + sum(use.total_dropped for use in report.budgets.values())
+    options = job.settings.options
+    if dropped and options.overflow is None and not options.cuts_by_default:
+        raise ExistsError(
+            f"An earlier run truncated rows in {job.destination}, and dropped {dropped:,} tokens.",
+            *(" To accept that, pass ", Arg("overflow", "truncate"), "."),
+            *(" Or pass ", Arg("overwrite", True), " with another ", Arg("overflow"), "."),
+        )
 
 
 def _write_splits(job: Job, corpus: Corpus) -> Report:

@@ -14,6 +14,7 @@ from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack.global_plan import GlobalPlan
 from arrowpack.jobs.pack.parts import Part, Partitioning
 from arrowpack.jobs.pack.windowed import Windowed
+from arrowpack.jobs.reading.changes import require_same_content
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import over_limit
 from arrowpack.jobs.reading.shards import rows_of_files
@@ -45,6 +46,7 @@ def input_rows(job: Job, corpus: Corpus) -> list[tuple[str, int]]:
 
 def checked_total(job: Job, partitioning: Partitioning, reports: Sequence[Report]) -> Report:
     """The job's report, from those of all parts. It raises if the output must not be kept."""
+    require_same_content(job.inputs.files, job.inputs.recorded)
     report = partitioning.total(reports)
     require_few_bad_rows(job, report)
     must_train = job.settings.text is not None and job.settings.split != SPLITS[1]

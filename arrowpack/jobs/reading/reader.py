@@ -11,16 +11,18 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.index import lengths_of
-from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_from
+from arrowpack.errors import Arg, ArrowpackError, InvalidValueError, RowError, counting_rows_from
 from arrowpack.formats.base import Batch, Batches, File, Tick, Unit, reading
+from arrowpack.jobs.reading.changes import require_unchanged
 from arrowpack.jobs.reading.corpus import ReadOptions, Shard
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.schemas import cast
 
 
 class Reader:
-    """A shard's tables, after its stages. As a context, it adds the file to a `RowError`.
+    """A shard's tables, after its stages.
 
+    As a context, it adds the file to a `RowError`, and raises at the end if a file has changed.
     Sequences are numbered from `first_row`. `tick` gets the token counts of `column`.
     """
 
@@ -76,6 +78,8 @@ class Reader:
     def __exit__(
         self, _: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if error is None or isinstance(error, ArrowpackError):  # a change can cause any error
+            require_unchanged([*dict.fromkeys(unit.file for unit in self._shard.units)])
         if isinstance(error, RowError):
             [row] = self.ledger.rows_of(np.array([error.row]))
             raise self.ledger.located(error.at(row)) from None

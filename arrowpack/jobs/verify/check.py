@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.columns.trained import IGNORED
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.errors import InvalidValueError
 from arrowpack.formats.base import File
 from arrowpack.jobs.inputs import Inputs
@@ -71,12 +71,21 @@ def verify(
             if difference := output.settings.difference(replace(outputs[0].settings, split=name)):
                 total.problems.append(f"{output.source} is from another job: {difference}.")
     skipped = outputs[0].report.rows_skipped
-    for output in outputs:
+    for output in map(_naming_its_column, outputs):
         files = find_files(parse_sources(source), output.settings.text is not None)
         corpus = _source_of(output, Inputs(files, skipped), runner, tokenizer, given)
         for name, value in vars(_verify(corpus, output, runner)).items():
             setattr(total, name, getattr(total, name) + value)
     return total
+
+
+def _naming_its_column(packed: PackedOutput) -> PackedOutput:
+    """So that the source is read by the job's column, which this release might not choose."""
+    if not (parts := packed.files()):
+        return packed
+    column = packed.token_column(PackReader(parts).schema)
+    options = replace(packed.settings.options, column=column)
+    return replace(packed, settings=replace(packed.settings, options=options))
 
 
 def _source_of(
@@ -131,7 +140,7 @@ def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verificatio
     report = replace(expected.report, packs=sum(found.packs.values()), tokens_out=found.tokens)
     if settings.options.needs_targets:
         report = replace(report, tokens_trained=found.tokens_trained)
-    if settings.old_release and IGNORED.keys() & {*output.schema.names} - _FIRST_MASKS:
+    if settings.old_release and LOSS_MASKS.keys() & {*output.schema.names} - _FIRST_MASKS:
         stored = packed.report
         report = replace(report, tokens_trained=stored.tokens_trained)
         report = replace(report, sequences_untrained=stored.sequences_untrained)

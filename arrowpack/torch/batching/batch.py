@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import POSITION_IDS
 from arrowpack.columns.segments import Segments
-from arrowpack.columns.trained import IGNORED, is_trained
+from arrowpack.columns.trained import is_trained
 from arrowpack.errors import InvalidValueError
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch.batching import guards
@@ -103,7 +104,7 @@ def _lay_out(
 
 
 def _labels(given: PackedRows, media: Media | None) -> Ints:
-    masks = {name: given.mask(name) for name in given.names & IGNORED.keys() - {"labels"}}
+    masks = {name: given.mask(name) for name in given.names & LOSS_MASKS.keys() - {"labels"}}
     if "labels" in given.names:
         masks["labels"] = given.integers("labels")
     is_target = is_trained(masks, len(given.input_ids)) & given.is_token

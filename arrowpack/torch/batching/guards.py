@@ -8,8 +8,8 @@ from importlib import metadata
 
 from packaging.version import Version
 
+from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import POSITION_IDS
-from arrowpack.columns.trained import IGNORED
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch.batching.rows import PackedRows
 
@@ -27,7 +27,7 @@ _NOT_FOR_THE_LOSS = re.compile(r".*(attention|special_tokens|image|pixel|video|a
 
 def refuse_unread_masks(given: PackedRows, passed: Set[str]) -> None:
     """Raise for a column that may weight or mask the loss."""
-    for name in sorted(given.names - passed - IGNORED.keys()):
+    for name in sorted(given.names - passed - LOSS_MASKS.keys()):
         if _LOSS_WEIGHTS.fullmatch(name) and not _NOT_FOR_THE_LOSS.fullmatch(name):
             raise InvalidValueError(
                 f"The rows have the column {name!r}, which may weight or mask the loss, but the "
@@ -66,7 +66,7 @@ def check_two_streams(given: PackedRows) -> None:
             "budgets={'labels': N}, and don't carry 'labels'. If a trainer removed a column, set "
             "remove_unused_columns=False."
         )
-    if masks := sorted(given.names & IGNORED.keys() - {"labels"}):
+    if masks := sorted(given.names & LOSS_MASKS.keys() - {"labels"}):
         raise InvalidValueError(
             f"An encoder-decoder model has no use for {masks[0]!r}. Remove the column, and put "
             "-100 in 'labels' where there should be no loss."
