@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -22,7 +22,7 @@ from arrowpack.text.cache import load_cached
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.options import SpecialTokens, TextOptions, TrainOn
 from arrowpack.text.rows.reader import detect_formats
-from arrowpack.text.tokenised import Tokenised
+from arrowpack.text.tokenised import RowCounts, Tokenised
 from arrowpack.util.checks import column_names
 from arrowpack.util.fingerprint import version, versioned
 
@@ -54,8 +54,8 @@ def tokenize(
         columns: The columns to read. By default, one that may hold a part of the sample and that
             no format reads is an error.
         **options: `chat_template_kwargs`, `reasoning`, `eos_token`, `engine`, `revision`,
-            `trust_remote_code`, and the names of the columns: `text_column`, `prompt_column`,
-            `completion_column` and `messages_column`.
+            `trust_remote_code`, `untrained_if`, `ignore_keys`, and the names of the columns:
+            `text_column`, `prompt_column`, `completion_column` and `messages_column`.
 
     Returns:
         The same kind for a dict or a dataset, and a pyarrow `Table` for anything else.
@@ -63,7 +63,10 @@ def tokenize(
     given = {"train_on": train_on, "chat_template": chat_template, "keep": keep, **options}
     parsed = TextOptions.parse({**given, "special_tokens": special_tokens})
     chosen = None if columns is None else column_names("columns", columns)
-    return _Call(tokenizer, parsed, chosen).any(table)
+    call = _Call(tokenizer, parsed, chosen)
+    tokens = call.any(table)
+    call.counts.check()
+    return tokens
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class _Call:
     tokenizer: Any
     options: TextOptions
     columns: Sequence[str] | None
+    counts: RowCounts = field(default_factory=RowCounts)
 
     def any(self, rows: Any) -> Any:
         kinds = {
@@ -104,6 +108,7 @@ class _Call:
         found = encoder.encode(records_of(columns, 0), kept, first_row)
         if found.errors:
             raise found.errors[0]
+        self.counts.add(found.facts)
         return found
 
     def _table(self, encoder: Encoder, rows: pa.Table, first_row: int = 0) -> pa.Table:

@@ -22,6 +22,7 @@ from arrowpack.report import Report
 from arrowpack.storage.footer import report_entry, with_job
 from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.target import Target
+from arrowpack.text.rows.empty_prompts import require_prompts
 from arrowpack.util.threads import in_background
 
 _BLOCKS_AHEAD = 6  # most of a window's, so that the next is read while this one is encoded
@@ -57,6 +58,8 @@ def checked_total(job: Job, partitioning: Partitioning, reports: Sequence[Report
             Arg("seq_length"),
             " leaves room for it.",
         )
+    if must_train:
+        require_prompts(report.row_formats, report.notes, job.inputs.files[0].name)
     return report
 
 
