@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, get_args
 
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
-from arrowpack.util.checks import boolean, column_name, column_names, integer, one_of
+from arrowpack.util.checks import boolean, column_name, column_names, integer, one_of, token_count
 from arrowpack.util.declare import checked, declarations, option
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ class Keywords(TypedDict, total=False):
 
 def parse_window(name: str, window: Any) -> int | None:
     """A number of tokens, or None for `"all"`."""
-    if not isinstance(window, str):
-        return integer(name, window, 1, 1 << 60)
+    if not isinstance(window, str) or not window.isalpha():
+        return token_count(name, window, 1 << 60)
     if window != "all":
         raise InvalidValueError(Arg(name), f" must be a number of tokens or 'all', not {window!r}.")
     return None

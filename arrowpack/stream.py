@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, SupportsIndex
+from typing import TYPE_CHECKING, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +32,7 @@ def pack_stream(
     seq_length: SupportsIndex,
     strategy: Strategy = "bfd",
     *,
-    window: SupportsIndex | Literal["all"] = DEFAULT_WINDOW,
+    window: SupportsIndex | str = DEFAULT_WINDOW,
     on_report: OnReport | None = None,
     **options: Unpack[Keywords],
 ) -> Iterator[pa.RecordBatch]:
@@ -50,7 +50,8 @@ def pack_stream(
             stream protocol, such as a DuckDB relation.
         seq_length: The capacity of a pack, from 1 to 2^24.
         strategy: How sequences are assigned to packs.
-        window: How many tokens are read and planned at a time. `"all"` holds the whole stream.
+        window: How many tokens are read and planned at a time: a number, or text such as `"8M"`.
+            `"all"` holds the whole stream.
         on_report: Called with the `Report` when the stream ends.
         **options: See docs/reference.md.
     """

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from arrowpack.jobs.options import ExportFormat
 from arrowpack.options import DEFAULT_SEED, DEFAULT_WINDOW, Keywords, Strategy
@@ -25,7 +25,7 @@ def pack_files(
     seq_length: SupportsIndex,
     strategy: Strategy = "bfd",
     *,
-    window: SupportsIndex | Literal["all"] = DEFAULT_WINDOW,
+    window: SupportsIndex | str = DEFAULT_WINDOW,
     shard_size: SupportsIndex | str | None = None,
     columns: Sequence[str] | None = None,
     workers: int | None = None,

@@ -26,7 +26,7 @@ class JobOptions:
     window: int | None = option(
         DEFAULT_WINDOW,
         parse_window,
-        "How many tokens are planned at a time, or 'all'.",
+        "How many tokens are planned at a time: 8M, or 'all'.",
         PLANNING,
         metavar="TOKENS",
     )

@@ -50,7 +50,7 @@ COUNTS = {
 }
 
 
-@pytest.mark.parametrize("name", ["shard_size"])
+@pytest.mark.parametrize("name", ["shard_size", "window"])
 @pytest.mark.parametrize("text", COUNTS)
 def test_a_number_of_tokens_may_have_a_unit(cli, name, text):
     succeeds(cli, *PACK, "--" + name.replace("_", "-"), text)
