@@ -56,8 +56,16 @@ class Export(ABC):
     column: str
     """The one with the token ids."""
     eod: int | None
-    keeps_boundaries: bool
+    dropped: tuple[str, ...]
     tokens_as: str | None
+
+    @property
+    def keeps_boundaries(self) -> bool:
+        return BOUNDARIES not in self.dropped
+
+    def dropping(self, *names: str) -> Arg:
+        """For advice: the option that leaves out these too."""
+        return Arg("drop", [*self.dropped, *names])
 
     def files(self, destination: str) -> dict[str, str]:
         """The real name for each name that `write` creates. Empty if they go into a folder."""
@@ -92,7 +100,7 @@ class Export(ABC):
                 f"{self.column!r} has the id {ids[where][0]}",
                 f", but {self.name} holds ids from 0 to {INT32_MAX:,}. To leave out such packs, "
                 "pass ",
-                Arg("drop", [LARGE_IDS]),
+                self.dropping(LARGE_IDS),
                 ".",
             )
         return ids
@@ -119,7 +127,7 @@ class Export(ABC):
 
     def cant_hold(self, packs: Packs, where: NDArray[np.bool_], name: str, what: str) -> RowError:
         after = f", which {self.name} can't hold. To train without that column, pass "
-        return _error(packs, where, f"{name!r} {what}", after, Arg("drop", [name]), ".")
+        return _error(packs, where, f"{name!r} {what}", after, self.dropping(name), ".")
 
 
 def is_large(ids: NDArray[Any]) -> NDArray[np.bool_]:

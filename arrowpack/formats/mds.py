@@ -44,11 +44,17 @@ class Mds(Export):
         names = {name: name for name in packs.columns}
         if self.tokens_as is not None:
             if self.tokens_as in names.keys() - {self.column}:
-                raise InvalidValueError(Arg("tokens_as", self.tokens_as), " names another column.")
+                raise InvalidValueError(
+                    Arg("tokens_as", self.tokens_as),
+                    " names another column. To replace that column, pass ",
+                    self.dropping(self.tokens_as),
+                    ".",
+                )
             names[self.tokens_as] = names.pop(self.column)
         encodings, sizes, runs = {}, [], []
         for name, stored in sorted(names.items()):
-            encodings[name], own = _column(stored, packs.values(stored), packs.sizes[stored])
+            values, counts = packs.values(stored), packs.sizes[stored]
+            encodings[name], own = _column(stored, values, counts, self.dropping(stored))
             sizes.append(sum(cells.sizes for cells in own))
             runs += own
         header = np.stack(sizes, axis=1).astype("<u4").view(np.uint8)
@@ -85,9 +91,9 @@ class Mds(Export):
         return f"StreamingDataset({where}={destination!r}, shuffle=True, batch_size=...)"
 
 
-def _column(name: str, values: pa.Array, counts: Ints) -> tuple[str, list[_Bytes]]:
+def _column(name: str, values: pa.Array, counts: Ints, drop: Arg) -> tuple[str, list[_Bytes]]:
     """The column's encoding, and the runs that make up its value in each sample."""
-    remedy = " To leave that column out, pass ", Arg("drop", [name]), "."
+    remedy = " To leave that column out, pass ", drop, "."
     if not is_number(values.type):
         items = values.to_pylist()
         try:

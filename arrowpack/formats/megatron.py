@@ -133,7 +133,7 @@ class MegatronPacks(Megatron):
                 np.searchsorted(np.cumsum(packs.fills), is_inside.argmax(), "right"),
                 ". Megatron cuts there, so the rest couldn't see the start. Pass ",
                 *(Arg("format", "megatron"), ". To accept such cuts, pass "),
-                *(Arg("drop", [BOUNDARIES]), "."),
+                *(self.dropping(BOUNDARIES), "."),
             )
 
     def _require_eod_between_pieces(self, packs: Packs, ids: NDArray[Any]) -> None:
@@ -148,6 +148,6 @@ class MegatronPacks(Megatron):
                 f". Megatron ends a sequence only at the EOD id, {self.eod}. Check ",
                 Arg("eod"),
                 ", or add that token before packing. To let sequences see each other, pass ",
-                Arg("drop", [BOUNDARIES]),
+                self.dropping(BOUNDARIES),
                 ".",
             )

@@ -19,7 +19,7 @@ from arrowpack.columns.schema import (
     require_column,
     streams_in,
 )
-from arrowpack.errors import Arg, InvalidValueError, first_few, warn
+from arrowpack.errors import Arg, InvalidValueError, MissingExtraError, first_few, warn
 from arrowpack.formats.base import Tick, Unit
 from arrowpack.formats.bridge import Bridge
 from arrowpack.formats.export import BOUNDARIES, LARGE_IDS, Export, Read, changes_training, is_large
@@ -77,7 +77,7 @@ def export_packs(
         options.seq_length,
         packed.token_column(schema),
         _eod(eod, packed) if eod is not None or format_name in _NEED_EOD else None,
-        BOUNDARIES not in drop,
+        drop,
         None if tokens_as is None else column_name("tokens_as", tokens_as),
     )
     columns, drops_ids = _columns(export, schema, tokens, drop), LARGE_IDS in drop
@@ -102,13 +102,20 @@ def export_packs(
 
 
 def _eod(given: int | None, packed: PackedOutput) -> int:
+    problem = "Megatron needs the id of the token that ends a document"
     if given is None and packed.settings.text is not None:
-        tokenizer, token = stored_tokenizer(packed.settings), packed.settings.text.get("eos_token")
+        try:
+            tokenizer = stored_tokenizer(packed.settings)
+        except (InvalidValueError, MissingExtraError) as error:
+            # That error advises the option `tokenizer`, which an export doesn't have.
+            raise InvalidValueError(
+                f"{problem}, and the job's tokenizer can't be loaded or has changed. Pass ",
+                *(Arg("eod", ...), "."),
+            ) from error
+        token = packed.settings.text.get("eos_token")
         given = tokenizer.id_of(token) if token else tokenizer.auto.eos_token_id
     if given is None:
-        raise InvalidValueError(
-            "Megatron needs the id of the token that ends a document. Pass ", Arg("eod", ...), "."
-        )
+        raise InvalidValueError(f"{problem}. Pass ", Arg("eod", ...), ".")
     return integer("eod", given, 0, INT32_MAX)
 
 
@@ -125,14 +132,17 @@ def _columns(
         return kept
     if streams := streams_in(schema):
         raise InvalidValueError(
-            f"{export.name} holds one stream of tokens, but the packs have {streams[0]!r} too."
+            f"{export.name} holds one stream of tokens, but the packs have {streams[0]!r} too. "
+            "To keep both, pass ",
+            Arg("format", "mds"),
+            ".",
         )
     carried = [name for name in kept if name not in (*tokens, *needed)]
     if lost := [name for name in carried if changes_training(name)]:
         raise InvalidValueError(
             f"{export.name} holds no values per sequence, so training would ignore "
             f"{first_few(lost)}. To train on every sequence as plain tokens, pass ",
-            Arg("drop", lost),
+            export.dropping(*lost),
             ".",
         )
     return [name for name in kept if name in (*tokens, *needed)]

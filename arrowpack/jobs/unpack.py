@@ -119,7 +119,10 @@ def _index_to_join_by(jobs: list[PackedOutput]) -> str | None:
     )
     if not all(job.settings.old_release for job in unjoinable):
         raise InvalidValueError(
-            *(f"{problem} Pack again with ", Arg("row_index", Placeholder("NAME"))),
+            *(
+                f"{problem} Pack again into a new folder, with ",
+                Arg("row_index", Placeholder("NAME")),
+            ),
             *(". To get one row for each piece, pass ", Arg("pieces"), "."),
         )
     warn(f"{problem} Each piece becomes a row.")

@@ -59,6 +59,10 @@ def with_notes(*notes):
 NOTES = {
     "in one file only": {"a.parquet": {"input_ids": A, "note": [1, 2]}, "b.parquet": B},
     "of two types": {"a.parquet": with_notes(1, 2)[0], "b.parquet": with_notes("x", "y")[1]},
+    "too large for the other file's type": {
+        "a.parquet": with_notes(-1, 2)[0],
+        "b.parquet": {"input_ids": B, "note": pa.array([2**63, 1], pa.uint64())},
+    },
     "of two types in JSON": {"a.jsonl": with_notes(1, 2)[0], "b.jsonl": with_notes("x", "y")[1]},
     "of two types inside": {
         "a.jsonl": with_notes({"x": 1}, None)[0],

@@ -68,11 +68,20 @@ def stored_tokenizer(
 ) -> Tokenizer:
     """The tokenizer of a job: `given`, or else the one that it names. Its content must match."""
     stored = settings.text or {}
-    if given is None:
+    is_given = given is not None
+    if not is_given:
         given, revision = stored.get("tokenizer"), revision or stored.get("revision")
     if not given:
         raise InvalidValueError("The job doesn't name its tokenizer. Pass ", Arg("tokenizer"), ".")
-    tokenizer = Tokenizer.load(given, revision, trust_remote_code)
+    try:
+        tokenizer = Tokenizer.load(given, revision, trust_remote_code)
+    except InvalidValueError as error:
+        if is_given:
+            raise
+        raise InvalidValueError(
+            *(*error.parts, "\nThat is the tokenizer that the job used. If it has moved, pass "),
+            *(Arg("tokenizer"), "."),
+        ) from None
     if stored.get("tokenizer_sha256", tokenizer.sha256) != tokenizer.sha256:
         raise InvalidValueError(
             f"{tokenizer.name} isn't the tokenizer that the job used: its content differs. Name "

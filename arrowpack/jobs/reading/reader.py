@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.columns.index import lengths_of
-from arrowpack.errors import Arg, ArrowpackError, InvalidValueError, RowError, counting_rows_from
+from arrowpack.errors import ArrowpackError, InvalidValueError, RowError, counting_rows_from
+from arrowpack.formats.advice import LEAVE_OUT
 from arrowpack.formats.base import Batch, Batches, File, Tick, Unit, reading
 from arrowpack.jobs.reading.changes import require_unchanged
 from arrowpack.jobs.reading.corpus import ReadOptions, Shard
@@ -107,8 +108,7 @@ def _cast(table: pa.Table, schema: pa.Schema, file: File) -> pa.Table:
         except pa.ArrowException as error:
             raise InvalidValueError(
                 f"{file.name}: Column {field.name!r} doesn't fit {field.type}, its type in this "
-                f"job: {error}. Cast it. Or leave it out with ",
-                Arg("columns", ...),
-                ".",
+                f"job: {error}. Cast it.",
+                *LEAVE_OUT,
             ) from None
     return pa.Table.from_arrays(columns, schema=schema)

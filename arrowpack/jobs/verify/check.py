@@ -27,7 +27,7 @@ from arrowpack.jobs.verify.matcher import SOURCE, Matcher
 from arrowpack.jobs.verify.sides import Fact, OutputSide, SourceSide
 from arrowpack.notes import LEFT_OUT_PACKS
 from arrowpack.report import Report
-from arrowpack.storage.packed import PackedOutput, UnfinishedError, has_splits
+from arrowpack.storage.packed import PackedOutput, UnfinishedError, has_splits, unfinished
 from arrowpack.storage.reader import PackReader
 from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.sources import Location, Source, find_files, parse_sources
@@ -60,7 +60,7 @@ def verify(
     folder = Source.parse(destination)
     folders = [folder.child(name) for name in SPLITS] if has_splits(folder) else [folder]
     if len(folders) > 1 and not all(folder.child(MANIFEST).exists() for folder in folders):
-        return Verification([f"The job in {folder} isn't finished. Run the same command again."])
+        return Verification([str(unfinished(folder))])
     try:
         outputs = list(map(PackedOutput.open, folders))
     except UnfinishedError as error:
