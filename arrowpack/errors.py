@@ -37,6 +37,8 @@ class Placeholder(str):
         return str(self)
 
 
+Advice = tuple[str | Arg, ...]
+"""Parts of a message that say what to do."""
 NO_SHUFFLE = Arg("seed", Placeholder("None"))
 
 

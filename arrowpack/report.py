@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from arrowpack.errors import Arg, InvalidValueError, warn
+from arrowpack.errors import Advice, Arg, InvalidValueError, warn
 from arrowpack.notes import EQUAL_PAIRS, UNTRAINED_PACKS
 from arrowpack.options import NO_LIMIT, Options
 from arrowpack.util.checks import integer
@@ -180,27 +180,35 @@ def report_from_json(stored: Mapping[str, Any]) -> Report:
     return report
 
 
-def _warn_of_spoiled_rows(notes: Mapping[str, int]) -> None:
-    remedy = Arg("seq_length"), ", or pass ", Arg("overflow", "drop"), "."
+def _warn_of_spoiled_rows(notes: Mapping[str, int], options: Options, again: Advice) -> None:
+    drop = Arg("overflow", "drop")
     if pairs := notes.get(EQUAL_PAIRS):
         warn(
             "Truncation left the two sides of a pair equal, so it teaches nothing. Pairs: "
             f"{pairs:,}. Raise ",
-            *remedy,
+            *(Arg("seq_length"), ", or pass ", drop, ".", *again),
         )
     if packs := notes.get(UNTRAINED_PACKS):
+        # bfd_split and wrapped split by themselves, and wrapped splits at any seq_length.
+        is_wrapped = options.strategy == "wrapped"
+        whole = Arg("strategy", "sequential" if is_wrapped else options.strategy)
         warn(
             f"Splitting left packs with no trained token: {packs:,}. A batch of only those has no "
-            "loss, or NaN. To keep each answer with its prompt, raise ",
-            *remedy,
+            "loss, or NaN. To keep each answer with its prompt, pass ",
+            *(whole, " with ", drop, " or with a higher ", Arg("seq_length"), ".", *again),
         )
 
 
-def deliver_report(report: Report, options: Options, on_report: OnReport | None) -> None:
-    """Give the report to the caller, and warn of losses that the caller didn't choose."""
+def deliver_report(
+    report: Report, options: Options, on_report: OnReport | None, again: Advice = ()
+) -> None:
+    """Give the report to the caller, and warn of losses that the caller didn't choose.
+
+    `again` says what else the caller must do to pack with other options.
+    """
     if on_report is not None:
         on_report(report)
-    _warn_of_spoiled_rows(report.notes)
+    _warn_of_spoiled_rows(report.notes, options, again)
     if options.overflow is not None:
         return
     losses = [
@@ -228,5 +236,5 @@ def deliver_report(report: Report, options: Options, on_report: OnReport | None)
             warn(
                 *(f"Truncating {truncated:,} of {report.sequences:,} sequences to fit ", limit),
                 f" dropped {dropped:,} of {tokens:,} tokens.{untrained} Pass ",
-                *(*other, ", or ", Arg("overflow", "truncate"), " to accept the loss."),
+                *(*other, ", or ", Arg("overflow", "truncate"), " to accept the loss.", *again),
             )

@@ -46,6 +46,12 @@ def advised(message, start, chosen=None):
     return {name: _or_chosen(value, chosen)}
 
 
+def all_advised(message):
+    """As keywords, the options that have a value. Of two values, the later one is the advice."""
+    args = [part for part in message.parts if isinstance(part, Arg)]
+    return {name: value for name, value in args if value not in (None, ...)}
+
+
 def _or_chosen(value, chosen):
     if isinstance(value, Placeholder) and chosen is None:
         return json.loads(value.replace("None", "null"))

@@ -19,6 +19,8 @@ from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.reader import PackReader
 from arrowpack.util.arrays import offsets_of
 
+TO_PACK_AGAIN = " To replace this output, also pass ", Arg("overwrite", True), "."
+"""A finished job is refused with other options, so each of its warnings ends with this."""
 _ALLOWED = 0.005
 _MAX_ITEMS = 1 << 21  # a larger histogram is scaled down
 _BASE = MAX_SEQ_LENGTH + 1
@@ -39,6 +41,7 @@ def warn_of_windows(packed: PackedOutput, shards: int) -> None:
             f"the {fewest:,} of one plan for all rows. To get those, pass ",
             Arg("window", "all"),
             ".",
+            *TO_PACK_AGAIN,
         )
 
 

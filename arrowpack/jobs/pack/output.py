@@ -10,7 +10,7 @@ from arrowpack.errors import Arg, ArrowpackError, ExistsError, warn
 from arrowpack.formats.parquet import require_writable
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack import writing
-from arrowpack.jobs.pack.advice import warn_of_windows
+from arrowpack.jobs.pack.advice import TO_PACK_AGAIN, warn_of_windows
 from arrowpack.jobs.pack.folder import write_folder
 from arrowpack.jobs.pack.holdout import choose_split
 from arrowpack.jobs.reading.corpus import Corpus
@@ -46,7 +46,7 @@ def write_output(job: Job, corpus: Corpus) -> Report:
     _refuse_earlier_cuts(job, report)
     shards = len(corpus.shards(settings.shard_size))
     warn_of_windows(PackedOutput.open(path), shards)
-    deliver_report(report, settings.options, None)
+    deliver_report(report, settings.options, None, TO_PACK_AGAIN)
     return report
 
 
@@ -91,6 +91,7 @@ def _write_splits(job: Job, corpus: Corpus) -> Report:
                 f"{folder.child(name)} has no packs: ",
                 Arg("holdout", job.settings.holdout),
                 f" gave it none of the {total.sequences:,} sequences. Choose another share.",
+                *TO_PACK_AGAIN,
             )
     return total
 
