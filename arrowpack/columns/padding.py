@@ -34,7 +34,7 @@ def pad_values(
         if column not in given and (column != "labels" or column == planned[0]):
             raise InvalidValueError(
                 "Padding needs the id of the pad token. Pass ",
-                Arg("pad_values", {column: Placeholder("ID")}),
+                Arg("pad_values", {**given, column: Placeholder("ID")}),
                 ".",
             )
     values = {}
@@ -50,7 +50,7 @@ def pad_values(
             raise InvalidValueError(
                 f"Column {name!r}, of {field.type}, can't be padded with {value!r}: {error}. "
                 "Pass a value that fits, as ",
-                Arg("pad_values", {name: Placeholder("VALUE")}),
+                Arg("pad_values", {**given, name: Placeholder("VALUE")}),
                 ".",
             ) from None
     return values

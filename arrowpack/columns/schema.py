@@ -15,8 +15,8 @@ import pyarrow as pa
 from arrowpack.columns.budgets import streams_of
 from arrowpack.columns.index import is_list, plain_list
 from arrowpack.columns.padding import pad_values
-from arrowpack.columns.tokens import find_tokens
-from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, NewerFormatError, suggest
+from arrowpack.columns.tokens import find_tokens, not_a_list
+from arrowpack.errors import Arg, InvalidValueError, NewerFormatError, suggest
 from arrowpack.options import MAX_BUDGETS, Options
 
 SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS = "seq_lengths", "position_ids", "segment_ids"
@@ -91,7 +91,7 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
                 Arg("group_by"),
                 f" needs one value for each sequence, but {options.group_by!r} is a token "
                 "column. If it describes the whole sequence, pass ",
-                Arg("carry", [options.group_by]),
+                Arg("carry", [*options.carry, options.group_by]),
                 ".",
             )
 
@@ -151,12 +151,7 @@ def _planned_column(schema: pa.Schema, tokens: Sequence[str], options: Options) 
             f"Column {name!r} holds the tokens, so ", Arg("carry"), " can't name it."
         )
     if name not in tokens:
-        raise InvalidTypeError(
-            f"Column {name!r} must hold a list of tokens in each row, but its type is "
-            f"{schema.field(name).type}. Tokenise it first, or name another with ",
-            Arg("column", ...),
-            ".",
-        )
+        raise not_a_list(schema.field(name))
     return name
 
 

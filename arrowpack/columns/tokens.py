@@ -12,9 +12,12 @@ from arrowpack.columns.copying.blocks import block_ranges
 from arrowpack.columns.copying.gather import Runs
 from arrowpack.columns.index import Column, is_list, is_number, lengths_of
 from arrowpack.columns.names import INPUT_IDS, LOSS_MASKS, describes_tokens
-from arrowpack.errors import Arg, InvalidValueError, NotTokenisedError, RowError
+from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError, NotTokenisedError, RowError
 from arrowpack.util.arrays import Ints
+from arrowpack.util.in_map import is_in_map
 
+TOKENISE_FIRST = " Tokenise the text first, or use prepare."
+"""The advice of a `NotTokenisedError`. A caller that can tokenise replaces it."""
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 
 
@@ -54,14 +57,36 @@ def _holds_numbers(dtype: pa.DataType) -> bool:
     return is_number(dtype) or pa.types.is_null(dtype)
 
 
-def _not_tokenised(schema: pa.Schema, lists: Sequence[str]) -> NotTokenisedError:
+def not_a_list(field: pa.Field) -> InvalidTypeError:
+    """The error for a column that should hold the tokens."""
+    problem = (
+        f"Column {field.name!r} must hold a list of tokens in each row, but its type is "
+        f"{field.type}."
+    )
+    another = " If another column holds the tokens, name it with ", Arg("column", ...), "."
+    if is_number(field.type):
+        return InvalidTypeError(problem, _one_row_advice(), *another)
+    return NotTokenisedError(problem, TOKENISE_FIRST, *another)
+
+
+def _one_row_advice() -> str:
+    """The ids of one row look like a column with a number in each row."""
+    if is_in_map():
+        return " Pass batched=True to map."
+    return " If the input is a single sequence, put each column in a list, as in [[1, 2, 3]]."
+
+
+def _not_tokenised(schema: pa.Schema, lists: Sequence[str]) -> InvalidTypeError:
     found = ", ".join(f"{field.name!r} ({field.type!s:.60})" for field in schema) or "none"
     problem = f"No column is a list of token ids; the columns are: {found}."
-    remedy = " Tokenise the text first, or use prepare."
+    if len(schema) and all(is_number(field.type) for field in schema):
+        return InvalidTypeError(problem, _one_row_advice())
     if not lists:
-        return NotTokenisedError(problem, remedy)
+        return NotTokenisedError(problem, TOKENISE_FIRST)
     column = Arg("column", lists[0] if len(lists) == 1 else ...)
-    return NotTokenisedError(problem, remedy, " To pack a list of other values, pass ", column, ".")
+    return NotTokenisedError(
+        problem, TOKENISE_FIRST, " To pack a list of other values, pass ", column, "."
+    )
 
 
 def refuse_batch_dimension(table: pa.Table, name: str) -> None:
