@@ -11,6 +11,7 @@ import numpy as np
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.jobs.inputs import Inputs
+from arrowpack.jobs.inspect_tokens import token_corpus
 from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.pack.tokenise import tokenised
 from arrowpack.jobs.prepare import for_text
@@ -100,12 +101,13 @@ def inspect_files(
     named = [name for name in (options.column, options.group_by) if name is not None]
     named = list(dict.fromkeys([*named, *dict(options.budgets), *options.carry]))
     columns = tuple(named) if options.column and tokenizer is None else None
-    inputs = Inputs(find_files(parse_sources(source), tokenizer is not None), max_bad_rows)
+    sources = parse_sources(source)
     settings = Settings(options, None, DEFAULT_SHARD_SIZE, columns)
     encoder = None
     if tokenizer is None:
-        corpus = inputs.tokens(settings, runner)
+        corpus = token_corpus(sources, max_bad_rows, settings, runner)
     else:
+        inputs = Inputs(find_files(sources, as_text=True), max_bad_rows)
         text = text or TextOptions()
         loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
         rows, encoder = inputs.text(settings, runner, loaded, text, {})
