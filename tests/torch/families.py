@@ -3,12 +3,16 @@
 `python -m tests.torch.families` runs the whole sweep, and writes docs/families.md.
 """
 
+import atexit
 import copy
+import hashlib
 import re
 import sys
+import tempfile
 import warnings
 from contextlib import suppress
 from inspect import signature
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -42,6 +46,8 @@ GROUPS = {
 SEQUENCES = [np.random.default_rng(n).integers(5, 90, n).tolist() for n in (7, 2, 26, 1, 13, 19, 6)]
 LAYERS = 4
 PAGE = ROOT / "docs" / "families.md"
+_saved = tempfile.TemporaryDirectory()
+atexit.register(_saved.cleanup)
 
 _SIZES = {
     128: "vocab_size decoder_vocab_size vocab_size_per_layer_input max_position_embeddings "
@@ -154,7 +160,16 @@ def tiny_settings(config):
     return settings | SPECIAL.get(config.model_type, {})
 
 
-def tiny_model(family, group="Causal", attention=None, **changes):
+def tiny_model(family, group="Causal", attention=None, dtype=torch.float32, **changes):
+    """It is loaded as users load theirs: only `from_pretrained` installs transformers' kernels."""
+    folder = Path(_saved.name) / hashlib.sha256(repr((family, group, changes)).encode()).hexdigest()
+    if not folder.exists():
+        _random_model(family, group, changes).save_pretrained(folder)
+    torch.manual_seed(0)
+    return GROUPS[group][0].from_pretrained(folder, attn_implementation=attention, dtype=dtype)
+
+
+def _random_model(family, group, changes):
     default, auto = transformers.AutoConfig.for_model(family), GROUPS[group][0]
     settings = tiny_settings(default) | changes
     if group == SEQ2SEQ and settings.get("decoder_start_token_id") is None:
@@ -167,7 +182,7 @@ def tiny_model(family, group="Causal", attention=None, **changes):
     if size > 30e6:
         raise ValueError(f"it still has {size:,} weights")
     torch.manual_seed(0)
-    model = auto.from_config(config, attn_implementation=attention, dtype=torch.float32).eval()
+    model = auto.from_config(config, dtype=torch.float32)
     for name, weight in model.named_parameters():
         if name.endswith("mm_input_projection_weight"):  # Gemma 3's is 0, which hides its images
             torch.nn.init.normal_(weight, std=0.1)

@@ -48,6 +48,16 @@ def test_prefixes_are_shared_and_packs_stay_packed(family):
     assert largest_gap(model, collator) < 1e-4
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "olmo_hybrid"])
+def test_sequences_stay_apart_after_each_change_of_mode(family):
+    plain, model = tiny_model(family), enable_packing(tiny_model(family))
+    batch = with_labels(padded(plain))
+    for training in (True, False, True):
+        found = results(model.train(training), batch, use_cache=False)
+        assert_same(found, results(plain.train(training), batch, use_cache=False))
+    assert packing_report(model).computed == 3 * distinct(ROWS)
+
+
 @pytest.mark.parametrize("family", ["qwen3_next", "lfm2", "mamba2", "falcon_h1"])
 def test_the_same_layers_are_found_in_bfloat16_and_without_weights(family):
     found = []

@@ -12,6 +12,7 @@ import torch
 
 from arrowpack.torch.adapters.attention import AttentionAdapter
 from arrowpack.torch.adapters.recurrent import RecurrentAdapter
+from arrowpack.torch.model.forward import is_installed
 from arrowpack.torch.model.rules import Rules
 
 
@@ -36,6 +37,13 @@ def attach(backbone: torch.nn.Module, rules: Rules) -> None:
             if adapter.matches(module, rules):
                 adapter.attach(module)
                 break
+
+
+def attach_lost(backbone: torch.nn.Module, rules: Rules) -> None:
+    """transformers installs its kernels again at each change of mode, which removes a `forward`."""
+    mixers = (module for module in backbone.modules() if isinstance(module, rules.mixers))
+    if rules.mixers and not all(map(is_installed, mixers)):
+        attach(backbone, rules)
 
 
 def detach(model: torch.nn.Module) -> None:

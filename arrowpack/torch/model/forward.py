@@ -128,6 +128,13 @@ def own_forward(module: torch.nn.Module) -> Any:
     return forward.previous if isinstance(forward, Forward) else forward
 
 
+def is_installed(module: torch.nn.Module) -> bool:
+    attributes = vars(module)
+    return isinstance(
+        attributes.get(internals.UNHOOKED_FORWARD, attributes.get("forward")), Forward
+    )
+
+
 def install(module: torch.nn.Module, handler: Handler) -> None:
     attributes = vars(module)
     name = internals.UNHOOKED_FORWARD if internals.UNHOOKED_FORWARD in attributes else "forward"

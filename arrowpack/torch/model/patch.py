@@ -182,6 +182,7 @@ class Patch:
             rules = self._rules_for(call, self.rules)
             if is_whole and not (rules.packs_head and head.is_plain_call(call, backbone)):
                 return _run_outer, call.given, _Outer(self, reader)
+            adapters.attach_lost(backbone, rules)
             hooks = self._hooks.found_in(backbone)
             return self._run_packed, reader, plan_call(call, backbone, rules, reader), hooks
         except CantPackError as error:
