@@ -12,9 +12,9 @@ import transformers
 
 import arrowpack as ap
 from arrowpack.torch import Collator, enable_packing
-from arrowpack.torch.model.layout import Layout
-from arrowpack.torch.model.prefixes import shared_places
-from arrowpack.torch.model.sequences import default_positions, padded_sequences
+from arrowpack.torch.engine.layout import Layout
+from arrowpack.torch.engine.prefixes import shared_places
+from arrowpack.torch.engine.sequences import default_positions, padded_sequences
 from benchmarks.measure import (
     best,
     heading,

@@ -75,9 +75,11 @@ def test_a_worker_can_import_a_module_before_the_public_names(module):
 
 
 def test_batching_knows_no_model_and_no_trainer():
-    for path in (ROOT / "arrowpack" / "torch" / "batching").glob("*.py"):
-        used = {names[2] for names in imports(path) if names[:2] == ["arrowpack", "torch"]}
-        assert used <= {"batching", "results"}, path
+    for path in (ROOT / "arrowpack" / "torch" / "collate" / "batching").glob("*.py"):
+        used = {
+            ".".join(names[2:4]) for names in imports(path) if names[:2] == ["arrowpack", "torch"]
+        }
+        assert used <= {"collate.batching", "collate.results"}, path
 
 
 @pytest.mark.parametrize("part", ["jobs", "loading", "storage", "text", "torch"])

@@ -4,13 +4,15 @@ from arrowpack.errors import import_extra
 
 import_extra("torch", "torch")
 
-from arrowpack.torch.collator import Collator, check_isolation  # noqa: E402
-from arrowpack.torch.enable import disable_packing, enable_packing  # noqa: E402
+from arrowpack.torch.collate.collator import Collator, check_isolation  # noqa: E402
+from arrowpack.torch.collate.results import sequence_logprobs, split_sequences  # noqa: E402
+from arrowpack.torch.enable import disable_packing, enable_packing, packing_report  # noqa: E402
 from arrowpack.torch.loader import PackedLoader  # noqa: E402
 from arrowpack.torch.packed_sequence import from_packed_sequence, to_packed_sequence  # noqa: E402
-from arrowpack.torch.report import packing_report  # noqa: E402
-from arrowpack.torch.results import sequence_logprobs, split_sequences  # noqa: E402
+from arrowpack.torch.pickles import add_modules_of_release_3  # noqa: E402
 from arrowpack.torch.sampler import BalancedSampler  # noqa: E402
+
+add_modules_of_release_3()
 
 __all__ = [
     "BalancedSampler",

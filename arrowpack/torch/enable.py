@@ -1,14 +1,15 @@
-"""`enable_packing` and `disable_packing`."""
+"""`enable_packing`, `disable_packing` and `packing_report`."""
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from arrowpack.errors import InvalidTypeError
+from arrowpack.errors import InvalidTypeError, InvalidValueError
+from arrowpack.torch.engine.patch import patch_of, patched
+from arrowpack.torch.engine.report import PackingReport, report_of
 from arrowpack.torch.internals import is_trainer, pretrained_in
-from arrowpack.torch.model.patch import patch_of, patched
 from arrowpack.util.checks import boolean
 
 Model = TypeVar("Model")
@@ -55,3 +56,21 @@ def disable_packing(model: Model) -> Model:
     elif patch := patch_of(model):
         patch.disable(model)
     return model
+
+
+def packing_report(model: Any) -> PackingReport:
+    """What `enable_packing` has saved on a model or on a trainer's, and why it didn't save more."""
+    if is_trainer(model):
+        from arrowpack.torch.trainers.trainer import callback_of, models_of
+
+        if callback := callback_of(model):
+            return callback.report()
+        models = models_of(model)
+    elif isinstance(model, torch.nn.Module):
+        models = [model]
+    else:
+        raise InvalidTypeError(f"Expected a model or a trainer, not {type(model).__name__}.")
+    totals = [patch.totals for patch in map(patch_of, models) if patch and patch.is_enabled]
+    if not totals:
+        raise InvalidValueError("This model has no report. Call enable_packing(model) first.")
+    return report_of(totals)

@@ -16,12 +16,12 @@ import torch
 from arrowpack.torch.internals import REPLICATE
 
 _KINDS = {
-    "patch": "arrowpack.torch.model.patch:Patch",
-    "forward": "arrowpack.torch.model.forward:Forward",
-    "replicator": "arrowpack.torch.model.forward:Replicator",
-    "config view": "arrowpack.torch.adapters.attention:ConfigView",
-    "recurrent": "arrowpack.torch.adapters.recurrent:RecurrentAdapter",
-    "call note": "arrowpack.torch.adapters.attention:CallNote",
+    "patch": "arrowpack.torch.engine.patch:Patch",
+    "forward": "arrowpack.torch.engine.wrapper:Forward",
+    "replicator": "arrowpack.torch.engine.wrapper:Replicator",
+    "config view": "arrowpack.torch.engine.adapters.attention:ConfigView",
+    "recurrent": "arrowpack.torch.engine.adapters.recurrent:RecurrentAdapter",
+    "call note": "arrowpack.torch.engine.adapters.attention:CallNote",
 }
 PACKING_3 = "arrowpack_packing"
 """The attribute that release 0.3 gave a backbone."""
@@ -47,14 +47,14 @@ class Packing3:
 
     def __call__(self, backbone: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_on:
-            pkgutil.resolve_name("arrowpack.torch.model.patch:patch_of")(backbone)
+            pkgutil.resolve_name("arrowpack.torch.engine.patch:patch_of")(backbone)
             return backbone.forward(*args, **kwargs)
         if self._previous:  # a later wrapper holds this object
             return self._previous(*args, **kwargs)
         return type(backbone).forward(backbone, *args, **kwargs)
 
     def _replicate(self, backbone: Any) -> Any:
-        pkgutil.resolve_name("arrowpack.torch.model.patch:patch_of")(backbone)
+        pkgutil.resolve_name("arrowpack.torch.engine.patch:patch_of")(backbone)
         return getattr(backbone, REPLICATE)()
 
     def remove(self, backbone: torch.nn.Module) -> None:
@@ -74,6 +74,7 @@ def _ignore_call(*_: Any) -> None:
 
 def add_modules_of_release_3() -> None:
     modules: Any = sys.modules
+    modules["arrowpack.torch.model"] = SimpleNamespace(__path__=[])
     modules["arrowpack.torch.model.packing"] = SimpleNamespace(Packing=Packing3)
     modules["arrowpack.torch.model.calls"] = SimpleNamespace(Rules=SimpleNamespace)
     modules["arrowpack.torch.model.dispatch"] = SimpleNamespace(

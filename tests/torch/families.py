@@ -21,7 +21,7 @@ from transformers.models.auto import modeling_auto
 
 import arrowpack as ap
 from arrowpack.torch import Collator, enable_packing, split_sequences
-from arrowpack.torch.model.patch import patch_of
+from arrowpack.torch.engine.patch import patch_of
 from tests.helpers import ROOT
 from tests.torch.padded import REAL, counting, is_packing, padded, results, with_labels
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from arrowpack.torch.engine.patch import patch_of
 from arrowpack.torch.internals import backbone_of
-from arrowpack.torch.model.patch import patch_of
 
 _random = np.random.default_rng(0)
 _SYSTEM, _FIRST, _SECOND, _OTHER = (_random.integers(5, 90, n).tolist() for n in (9, 8, 3, 21))

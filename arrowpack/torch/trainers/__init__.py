@@ -1,1 +1,1 @@
-"""`enable_packing` on a whole trainer. Importing a module of this folder imports transformers."""
+"""What is done to a trainer, and the checks of its settings."""

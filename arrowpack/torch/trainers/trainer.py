@@ -12,8 +12,8 @@ from transformers import TrainerCallback
 
 from arrowpack.errors import warn
 from arrowpack.torch import internals
-from arrowpack.torch.model.patch import patch_of, patched
-from arrowpack.torch.model.totals import PackingReport, report_of
+from arrowpack.torch.engine.patch import patch_of, patched
+from arrowpack.torch.engine.report import PackingReport, report_of
 from arrowpack.torch.trainers.rollouts import Regrouper
 
 

@@ -1,0 +1,114 @@
+"""The batch of a model that reads one stream of tokens, with the images that they stand for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from arrowpack.columns.names import LOSS_MASKS
+from arrowpack.columns.schema import POSITION_IDS
+from arrowpack.columns.segments import Segments
+from arrowpack.columns.trained import is_trained
+from arrowpack.errors import InvalidValueError
+from arrowpack.options import IGNORE_INDEX
+from arrowpack.torch.collate.batching import guards
+from arrowpack.torch.collate.batching.forms import Form, Padded, segments_by_row
+from arrowpack.torch.collate.batching.grid import Grid, Place, add_kept
+from arrowpack.torch.collate.batching.masks import Attention
+from arrowpack.torch.collate.batching.recipe import Recipe
+from arrowpack.torch.collate.batching.rows import PackedRows
+from arrowpack.torch.collate.batching.seq2seq import seq2seq_batch
+from arrowpack.torch.collate.batching.vision import TOKEN_TYPES, Media
+from arrowpack.torch.collate.results import SEQUENCE_IDS
+from arrowpack.util.arrays import Ints, offsets_of
+
+PADDING_COST = (
+    "The loss is right, but a batch takes the time and memory of its number of sequences times the "
+    "longest one."
+)
+
+
+def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
+    """The batch, and the texts of any warnings about it. It depends on nothing else."""
+    settings, form, inputs, vision = recipe.settings, recipe.form, recipe.inputs, recipe.vision
+    if inputs and inputs.decoder:
+        return seq2seq_batch(given, recipe, inputs), []
+    warnings = []
+    handled = vision.columns | {TOKEN_TYPES} if vision else set()
+    keep = [name for name in settings.keep if name not in handled]
+    guards.check_single_stream(given)
+    names = inputs.names if inputs else None
+    guards.refuse_dropped_inputs(given, {"token_type_ids", *handled, *keep}, names)
+    guards.refuse_unread_masks(given, {*handled, *keep})
+    media = Media(vision, given) if vision else None
+    keeps_pixels = inputs and any("pixel_" in name for name in keep)
+    if form != Padded() and (keeps_pixels or (media and not media.can_be_packed)):
+        form = Padded()
+        warnings.append(
+            "No packed form is proved right for these images or videos, so each sequence of a "
+            f"batch that has some gets a padded row of its own. {PADDING_COST}"
+        )
+
+    is_packed = form != Padded()
+    has_router = bool(inputs and inputs.has_router)
+    grid, place = _lay_out(given, form, settings.seq_length, is_packed and not has_router)
+    if is_packed and has_router and (grid.numbers < 0).any():
+        warnings.append(
+            "If it is on, the router's loss counts the padding of this batch. To avoid that, make "
+            "the collator without seq_length and flatten=False."
+        )
+    labels = _labels(given, media)
+    if inputs and recipe.takes("labels") and labels.max() == IGNORE_INDEX:
+        warnings.append(
+            "A batch has no token to train on, so its mean loss is NaN. Remove the sequences that "
+            "have none, or use larger batches."
+        )
+    start = given.first_position() if settings.position_start is None else settings.position_start
+    attention = Attention(settings.causal, inputs.layers if inputs else (), settings.mask_dtype)
+    batch: dict[str, Any] = {"input_ids": place(given.input_ids, settings.pad_token_id)}
+    if recipe.takes("labels"):
+        batch["labels"] = place(labels, IGNORE_INDEX)
+    batch |= form.inputs(grid, attention, start)
+    if "token_type_ids" in given.names:
+        batch["token_type_ids"] = place(given.integers("token_type_ids"), 0)
+    if settings.causal and recipe.takes("use_cache"):
+        batch["use_cache"] = False
+    if media is not None:
+        batch |= media.tensors()
+        if recipe.takes(TOKEN_TYPES):
+            batch[TOKEN_TYPES] = place(media.token_types, 0)
+        if is_packed and media.vision.positions:
+            offsets = place(media.position_offsets(), 0).permute(2, 0, 1).contiguous()
+            batch[POSITION_IDS] = batch[POSITION_IDS] + offsets
+    if settings.sequence_ids or keep:
+        given.require_known_sequences()
+    if settings.sequence_ids:
+        batch[SEQUENCE_IDS] = grid.sequence_ids()
+    for name in keep:
+        add_kept(batch, name, *given.kept(name), place)
+    return batch, warnings
+
+
+def _lay_out(
+    given: PackedRows, form: Form, width: int | None, keeps_padding: bool
+) -> tuple[Grid, Place]:
+    if keeps_padding:
+        segments = Segments(*map(np.concatenate, zip(*given.segments, strict=True)))
+        counts = np.array([len(row.lengths) for row in given.segments])
+        return (grid := Grid(segments, segments_by_row(form, counts), width)), grid.place
+    if not len(given.lengths):
+        raise InvalidValueError("The batch has only padding.")
+    grid = Grid(Segments.of(given.lengths), segments_by_row(form, np.array(given.counts)), width)
+    return grid, lambda values, fill: grid.place(values[given.is_token], fill)
+
+
+def _labels(given: PackedRows, media: Media | None) -> Ints:
+    masks = {name: given.mask(name) for name in given.names & LOSS_MASKS.keys() - {"labels"}}
+    if "labels" in given.names:
+        masks["labels"] = given.integers("labels")
+    is_target = is_trained(masks, len(given.input_ids)) & given.is_token
+    is_target[offsets_of(np.concatenate([row.lengths for row in given.segments]))[:-1]] = False
+    if media and "labels" not in masks:
+        is_target &= ~media.is_placeholder
+    return np.where(is_target, masks.get("labels", given.input_ids), IGNORE_INDEX)

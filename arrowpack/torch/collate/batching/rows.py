@@ -1,0 +1,204 @@
+"""The rows that a collator gets, as columns that lie end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from arrowpack.batches import require_columns, rows_as_arrays, to_numpy
+from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS, added_name
+from arrowpack.columns.values import records_of
+from arrowpack.errors import InvalidTypeError, InvalidValueError
+from arrowpack.torch.collate.batching.segments import Row, integers_of, segments_of
+from arrowpack.util.arrays import Ints
+
+
+class PackedRows:
+    def __init__(self, given: Any) -> None:
+        self.rows = rows = _as_rows(given)
+        self.names = {name for row in rows for name in row}
+        ids = [integers_of(row, "input_ids") for row in rows]
+        self.widths = np.array([len(tokens) for tokens in ids])
+        if not self.widths.any():
+            raise InvalidValueError("Every row of the batch is empty.")
+        self.input_ids: Ints = np.concatenate(ids)
+        self.segments = [
+            segments_of(row, len(tokens)) for row, tokens in zip(rows, ids, strict=True)
+        ]
+
+    def first_position(self) -> int:
+        row = self.rows[int(np.flatnonzero(self.widths)[0])]
+        if POSITION_IDS not in row:
+            return 0
+        return int(integers_of({POSITION_IDS: row[POSITION_IDS][:1]}, POSITION_IDS)[0])
+
+    def integers(self, name: str) -> Ints:
+        self._require(name)
+        pairs = zip(self.rows, self.widths.tolist(), strict=True)
+        return np.concatenate([integers_of(row, name, width) for row, width in pairs])
+
+    def mask(self, name: str) -> Ints:
+        """A loss mask. It may be stored as floats, but a weight is an error."""
+        self._require(name)
+        first = next(row[name][0] for row in self.rows if len(row[name]))
+        if isinstance(first.item() if hasattr(first, "item") else first, float):
+            values = np.concatenate([_numbers(row[name]) for row in self.rows])
+        else:
+            values = self.integers(name)
+        if len(values) != len(self.input_ids) or ((values != 0) & (values != 1)).any():
+            raise InvalidValueError(
+                f"Column {name!r} is a loss mask, so it must have 0 or 1 for each token. If it "
+                "holds weights, give it another name, and pass it on with the collator's keep."
+            )
+        return np.asarray(values, np.int64)
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """The number of sequences in each row."""
+        return [int((~segments.is_padding).sum()) for segments in self.segments]
+
+    @cached_property
+    def lengths(self) -> Ints:
+        """Of each sequence."""
+        return np.concatenate(
+            [segments.lengths[~segments.is_padding] for segments in self.segments]
+        )
+
+    @cached_property
+    def is_token(self) -> NDArray[np.bool_]:
+        """False on padding."""
+        return np.concatenate(
+            [np.repeat(~segments.is_padding, segments.lengths) for segments in self.segments]
+        )
+
+    def require_known_sequences(self) -> None:
+        """Raise unless segment `i` of a row, not counting padding, is piece `i` of its pack."""
+        for row, segments in zip(self.rows, self.segments, strict=True):
+            # From positions alone, a pad token looks like a sequence of one token.
+            if segments.is_padding.any() and not row.keys() >= {SEQ_LENGTHS, SEGMENT_IDS}:
+                raise InvalidValueError(
+                    f"To number the sequences, the rows need {SEQ_LENGTHS!r}, and {SEGMENT_IDS!r} "
+                    "if they are padded. Set remove_unused_columns=False."
+                )
+            if SEQ_LENGTHS in row and not integers_of(row, SEQ_LENGTHS).all():
+                raise InvalidValueError(
+                    "A sequence has no 'input_ids', so the model has nothing to read for it. "
+                    "Remove such rows before packing."
+                )
+
+    def is_stream(self, name: str) -> bool:
+        """Whether the column was packed with a budget and lengths of its own."""
+        return name in self.names and added_name(name, SEQ_LENGTHS) in self.names
+
+    def stream(self, name: str) -> tuple[NDArray[Any], Ints]:
+        """A second stream's values without padding, and the length of each sequence in it."""
+        lengths_name, ids_name = added_name(name, SEQ_LENGTHS), added_name(name, SEGMENT_IDS)
+        self._require(name)
+        self._require(lengths_name)
+        parts, lengths = [], [integers_of(row, lengths_name) for row in self.rows]
+        for row, pieces, count in zip(self.rows, lengths, self.counts, strict=True):
+            values = integers_of(row, name) if name == "labels" else _numbers(row[name])
+            if ids_name in row:
+                values = values[integers_of(row, ids_name, len(values)) != 0]
+            if len(pieces) != count or pieces.sum() != len(values):
+                raise InvalidValueError(
+                    f"{lengths_name!r} counts {pieces.sum()} tokens in {len(pieces)} sequences, "
+                    f"but the row has {len(values)} in {count}. Keep all columns of the packs, "
+                    f"such as {ids_name!r}, and don't truncate them."
+                )
+            parts.append(values)
+        return np.concatenate([part for part in parts if len(part)] or parts), np.concatenate(
+            lengths
+        )
+
+    def entries(self, number: int, name: str) -> Sequence[Any]:
+        """A carried column of one row. Where the row lacks it, each sequence has None."""
+        count, values = self.counts[number], self.rows[number].get(name)
+        if values is None:
+            return [None] * count
+        if not hasattr(values, "__len__") or len(values) != count:
+            raise InvalidValueError(
+                f"Column {name!r} must have one entry for each of a pack's {count} sequences. Add "
+                f"it before packing, and pass carry=[{name!r}]."
+            )
+        return list(values)
+
+    def kept(self, name: str) -> tuple[NDArray[Any] | list[Any], bool]:
+        """A column's values, and whether there is one per token instead of one per sequence."""
+        self._require(name)
+        if self.is_stream(name):
+            raise InvalidValueError(
+                f"Column {name!r} has lengths of its own, so it doesn't fit the batch. To get one "
+                f"entry per sequence, pack with carry=[{name!r}]."
+            )
+        parts = [_from_arrow(row[name]) for row in self.rows]
+        sizes = [len(part) if hasattr(part, "__len__") else -1 for part in parts]
+        per_sequence = sizes == self.counts
+        if not per_sequence and sizes != self.widths.tolist():
+            raise InvalidValueError(
+                f"Column {name!r} has neither one value per token nor one per sequence. Add it "
+                "before packing."
+            )
+        try:
+            values = np.concatenate([_numbers(part) for part in parts if len(part)])
+        except ValueError:
+            values = np.empty(0, object)
+        if values.dtype.kind in "biuf":
+            return values, not per_sequence
+        if not per_sequence:
+            raise InvalidTypeError(
+                f"Column {name!r} must hold numbers of one shape, without nulls."
+            )
+        return [value for part in parts for value in part], False
+
+    def _require(self, name: str) -> None:
+        if name not in self.names:
+            raise InvalidValueError(
+                f"The rows have no column {name!r}. If a trainer removed it, set "
+                "remove_unused_columns=False."
+            )
+        if any(name not in row for row in self.rows):
+            raise InvalidValueError(f"Some rows have the column {name!r}, and some don't.")
+
+
+def _numbers(part: Any) -> NDArray[Any]:
+    values = to_numpy(part)
+    from_python = values.dtype == np.float64 and isinstance(part, list)
+    return values.astype(np.float32) if from_python else values
+
+
+def _from_arrow(part: Any) -> Any:
+    return part.as_py() if isinstance(part, pa.Scalar) else part
+
+
+def _split(name: str, column: pa.ChunkedArray) -> Any:
+    """Pixels stay in Arrow, as there are too many to make a Python object of each."""
+    return list(column) if name.startswith("pixel_") else rows_as_arrays(column)
+
+
+def _as_rows(given: Any) -> Sequence[Row]:
+    if isinstance(given, pa.RecordBatch):
+        given = pa.table(given)
+    if isinstance(given, pa.Table):
+        given = {name: given[name] for name in given.column_names}
+    if isinstance(given, Mapping):
+        require_columns(given)
+        arrow = {
+            name: column for name, column in given.items() if isinstance(column, pa.ChunkedArray)
+        }
+        given = records_of({**given, **{name: _split(name, arrow[name]) for name in arrow}}, 0)
+    if (
+        not isinstance(given, Sequence)
+        or not given
+        or not all(isinstance(row, Mapping) and "input_ids" in row for row in given)
+    ):
+        raise InvalidTypeError(
+            "Expected a list of one or more rows, each with 'input_ids', or the result of "
+            "arrowpack.pack."
+        )
+    return given

@@ -1,0 +1,188 @@
+"""`Collator` and `check_isolation`: batches of packed rows, proved on the user's model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from arrowpack.columns.names import LOSS_MASKS
+from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS, added_name
+from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
+from arrowpack.torch import internals
+from arrowpack.torch.collate.batching.batch import make_batch
+from arrowpack.torch.collate.batching.forms import BOUNDARIES, Flat, Form, Padded
+from arrowpack.torch.collate.batching.guards import WEIGHTS, require_isolating_versions
+from arrowpack.torch.collate.batching.recipe import CollatorSettings, ModelInputs, Recipe
+from arrowpack.torch.collate.batching.rows import PackedRows
+from arrowpack.torch.engine.costs import is_worth_sharing
+from arrowpack.torch.engine.host import Hint
+from arrowpack.torch.engine.patch import patch_of, patched
+from arrowpack.torch.engine.prefixes import shared_places
+from arrowpack.torch.engine.sequences import packed_sequences
+from arrowpack.torch.proof.choice import choose_recipe, usual_recipe
+from arrowpack.torch.proof.packing_proof import problem_with
+from arrowpack.torch.proof.runnable import NotRunnableError
+from arrowpack.torch.proof.trials import Collate, IsolationError
+from arrowpack.torch.trainers.settings import refuse_cut_rows, refuse_removed_masks, refuse_slicing
+from arrowpack.util.declare import require_known
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_FORM_SETTINGS = {"packed", "flatten", "causal", "mask", "flash_attention", "seq_idx"}
+_MARKS = SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS
+_COLUMNS = *_MARKS, *(added_name("labels", mark) for mark in _MARKS), *LOSS_MASKS, *WEIGHTS
+"""Those that the collator reads or refuses, which a trainer must not remove."""
+
+
+class _NeedsForm(CollatorSettings):
+    """Only `__new__` sees which settings were given. In a base class, it stays out of `help`."""
+
+    def __new__(cls, **given: Any) -> Self:
+        if given.keys().isdisjoint(_FORM_SETTINGS):
+            raise InvalidValueError(
+                "A Collator needs a form, because in the wrong one packed sequences see each "
+                "other. Use Collator.for_model(model), which finds and proves it. Or give it "
+                "yourself, as in Collator(flatten=True)."
+            )
+        return super().__new__(cls)
+
+    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, bool]]:
+        return (), {"packed": self.packed}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collator(_NeedsForm):
+    """Make a batch for which `model(**batch).loss` is the loss of the unpacked sequences.
+
+    Use `Collator.for_model(model)`, which chooses the settings and proves them on the model.
+    Otherwise you must give the form, and nothing checks it. Called with a list of packed rows, or
+    with the result of `arrowpack.pack`, it returns the batch.
+
+    Labels are -100 on each sequence's first token, on padding, and where a loss mask is 0. A
+    packed batch has `use_cache=False` and no 2-D `attention_mask`, since either would
+    make transformers ignore the boundaries in `position_ids`.
+
+    Only a collator from `for_model` takes images, videos, or the targets of an encoder-decoder.
+
+    Args:
+        keep: Columns to pass on. One value per token gives the shape of `input_ids`; one value per
+            sequence gives one entry per sequence.
+        sequence_ids: Add `sequence_ids`, which numbers the batch's sequences, with -1 on padding.
+        seq_length: The width of an unflattened batch; the longest row's by default.
+        pad_token_id: Fills shorter rows of an unflattened batch. Nothing attends to it.
+        packed: False gives each sequence a padded row of its own, with a 2-D `attention_mask`.
+        flatten: Join the rows into one. Otherwise the batch is `(batch, seq_length)`.
+        causal: False lets a token see its whole sequence, for encoders.
+        mask: Add a block-diagonal `attention_mask`. By default, unless it is flat and causal.
+        flash_attention: Add `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
+        seq_idx: Add `seq_idx`, for state-space models.
+        position_start: The position of each first token. By default, the first that is stored.
+        mask_dtype: Of the additive mask. It should be the model's.
+    """
+
+    _inputs: ModelInputs | None = field(default=None, repr=False)
+    _proved: Form | None = field(default=None, repr=False)
+    _told: set[str] = field(default_factory=set, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        form = _recipe_of(self).form
+        if self._inputs is None and isinstance(form, Flat) and not form.boundaries:
+            require_isolating_versions()
+
+    def __call__(self, rows: Any) -> dict[str, Any]:
+        given, recipe = PackedRows(rows), _recipe_of(self)
+        if not isinstance(recipe.form, Padded):
+            refuse_cut_rows(self._inputs is None and recipe.form == Flat())
+        refuse_removed_masks()
+        worker = get_worker_info()
+        is_unseen = worker and self._inputs is None and internals.running_trainer() is None
+        if is_unseen and given.names.isdisjoint({SEQ_LENGTHS, *LOSS_MASKS}):
+            raise InvalidValueError(
+                f"The packed rows have lost {SEQ_LENGTHS!r}, and perhaps a loss mask too. Set "
+                "remove_unused_columns=False, or use Collator.for_model(model)."
+            )
+        batch, warnings = make_batch(given, recipe)
+        refuse_slicing(batch)
+        if self._inputs is not None:
+            _add_hint(batch, self.causal)
+        for text in warnings:
+            if text not in self._told and not (worker and worker.id):
+                self._told.add(text)
+                warn(text)
+        return batch
+
+    @classmethod
+    def for_model(cls, model: torch.nn.Module, **options: Any) -> Collator:
+        """The cheapest collator that `check_isolation` proves right on this model.
+
+        If no packed form is right, each sequence gets a padded row, with a warning. A model that
+        has no weights yet, or is sharded, is proved on a small model of the same architecture. One
+        that needs another device is proved at its first call. `options` are those of `Collator`,
+        such as `keep` and `sequence_ids`.
+
+        The model gets a guard: its `forward` raises on a packed batch that it can't keep apart. It
+        also names the packs' columns, so that `Trainer` keeps them.
+        """
+        require_known(options, [setting.name for setting in fields(CollatorSettings)])
+        patch = patched(_required_module(model))
+        try:
+            profile = patch.prove(model)
+            if patch.is_enabled:
+                patch.enable(model, warns=False)
+            recipe = choose_recipe(model, profile, patch.rules, options)
+        except NotRunnableError:  # such as Liger's layers on a CPU
+            recipe = usual_recipe(model, options)
+            patch.profile = None
+            patch.unproved.append(recipe)
+        patch.columns = (*dict.fromkeys([*patch.columns, *_COLUMNS, *recipe.settings.keep]),)
+        return cls(**vars(recipe.settings), _inputs=recipe.inputs, _proved=recipe.form)
+
+
+def _add_hint(batch: dict[str, Any], causal: bool) -> None:
+    """Unless the model should look for shared prefixes, it then needs no value from its device."""
+    name = BOUNDARIES[2]
+    if name not in batch or batch[POSITION_IDS].ndim != 2:
+        return
+    ids, positions = batch["input_ids"].numpy(), batch[POSITION_IDS].numpy()
+    own = shared_places(ids, packed_sequences(positions)).own.sum() if causal else ids.size
+    if not is_worth_sharing(int(ids.size - own), ids.size):
+        batch[name] = Hint(batch[name])
+        batch[name].positions = positions.copy()
+
+
+def _recipe_of(collator: Collator) -> Recipe:
+    settings = CollatorSettings(
+        **{own.name: getattr(collator, own.name) for own in fields(CollatorSettings)}
+    )
+    return Recipe.of(settings, collator._inputs, collator._proved)
+
+
+def _required_module(model: Any) -> torch.nn.Module:
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidTypeError(f"Expected a torch model, not {type(model).__name__}.")
+    return model
+
+
+def check_isolation(model: torch.nn.Module, collator: Collate) -> None:
+    """Raise an `ArrowpackError` if a packed sequence sees another, or differs from itself alone.
+
+    It runs a few batches of some dozens of tokens, on the model's device and in its precision.
+    They have targets in `labels` for an encoder-decoder model, and made-up images and videos for a
+    vision-language model. The model and the random state stay as they were. A model without weights
+    is refused.
+    """
+    patch = patch_of(_required_module(model))
+    if patch and patch.is_enabled:
+        patch.enable(model, warns=False)
+    checked = _recipe_of(collator) if isinstance(collator, Collator) else collator
+    problem = problem_with(model, checked, patch.rules if patch else None)
+    if problem:
+        raise IsolationError(
+            f"With this collator, {problem}. Use Collator.for_model(model), which finds settings "
+            "that are right."
+        )

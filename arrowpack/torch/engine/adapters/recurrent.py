@@ -1,0 +1,207 @@
+"""Giving whole sequences to a layer that mixes tokens in its own way, such as a scan.
+
+Its own `forward` runs on each bucket. It is causal, so padding on the right reaches no real token.
+The proof finds these layers: they get the right input on a packed row, and give a wrong output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arrowpack.torch import internals
+from arrowpack.torch.collate.batching.forms import BOUNDARIES
+from arrowpack.torch.collate.batching.masks import Attention, LayerType, attention_mask
+from arrowpack.torch.engine import costs, wrapper
+from arrowpack.torch.engine.adapters.attention import type_of_layer
+from arrowpack.torch.engine.buckets import Buckets, buckets_of, spans
+from arrowpack.torch.engine.layout import Layout
+from arrowpack.torch.engine.packed import PACKED, Packed, is_our_mask, packed_in
+from arrowpack.torch.engine.prefixes import separate_places
+from arrowpack.torch.engine.rules import Rules
+from arrowpack.torch.engine.sequences import packed_sequences
+from arrowpack.torch.engine.wrapper import Call
+from arrowpack.torch.pickles import restore
+from arrowpack.torch.proof.state import in_training
+
+_KERNEL_CALLS = 30
+"""About how many one call of such a layer makes."""
+_CHECKED = 70, 5, 130
+"""The lengths in the check of boundaries. Kernels scan in chunks of 64."""
+_verdicts: dict[Any, bool] = {}
+
+
+class RecurrentAdapter:
+    columns = ()
+    is_active = True
+
+    def matches(self, module: torch.nn.Module, rules: Rules) -> bool:
+        return isinstance(module, rules.mixers)
+
+    def attach(self, module: torch.nn.Module) -> None:
+        wrapper.install(module, self)
+
+    def detach(self, module: torch.nn.Module) -> None:
+        if isinstance(wrapper.handler_of(module), RecurrentAdapter):
+            wrapper.uninstall(module)
+
+    def handle(self, call: Call) -> Any:
+        packed = packed_in((), call.given)
+        if packed is None:
+            return _run(call, call.given)
+        return _run_packed(call, packed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, ("recurrent",)
+
+
+class _OneRow:
+    """All paths end to end, for a kernel that takes their boundaries."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        arrays = layout.on(device)
+        offsets, edges = arrays["own_offsets"], arrays["path_offsets"]
+        _, keys, _, longest = layout.boundaries(device)
+        numbers = torch.repeat_interleave(edges.diff(), output_size=int(layout.lengths.sum()))
+        self.arguments = dict(zip(BOUNDARIES, (keys, keys, longest, longest), strict=True))
+        self.arguments["seq_idx"] = numbers.int()[None]
+        self._paths = arrays.get("paths")
+        self._own = spans(edges[1:] - offsets.diff(), offsets, layout.size)
+
+    def paths(self, row: Tensor) -> list[Tensor]:
+        return [(row if self._paths is None else row.index_select(0, self._paths))[None]]
+
+    def join(self, results: list[Tensor]) -> Tensor:
+        row = results[0].squeeze(0)
+        return row if self._paths is None else row.index_select(0, self._own)
+
+
+@internals.uncompiled
+def _run_packed(call: Call, packed: Packed) -> Any:
+    module, layout = call.module, packed.layout
+    given = {name: value for name, value in call.given.items() if name != PACKED}
+    attends = internals.has_attention(module)
+    device = next(value.device for value in given.values() if isinstance(value, Tensor))
+
+    is_shared = internals.has_sharded_parts(module)  # each rank must then call it equally often
+    rows: Buckets | _OneRow
+    if not (attends or is_shared) and _takes_boundaries(call, given, layout.size, device):
+        rows = layout.once(("one row", device), lambda: _OneRow(layout, device))
+    else:
+        per_token = 6 * sum(weight.numel() for weight in module.parameters()) + 1
+        rows = buckets_of(layout, device, 0 if is_shared else per_token / _KERNEL_CALLS, False)
+    way = "with boundaries" if isinstance(rows, _OneRow) else "in buckets"
+    layout.kernels.add(f"{type(module).__name__} {way}")
+    return _run_on(rows, call, given, layout.size)
+
+
+def _run_on(rows: Buckets | _OneRow, call: Call, given: dict[str, Any], size: int) -> Any:
+    spread: dict[int, list[Tensor]] = {}
+
+    def part(number: int) -> Any:
+        def of(tensor: Tensor, axis: int) -> Tensor:
+            if id(tensor) not in spread:
+                spread[id(tensor)] = rows.paths(tensor.squeeze(axis).movedim(axis, 0))
+            return spread[id(tensor)][number].movedim((0, 1), (axis, axis + 1))
+
+        found = _per_token(given, size, of)
+        hidden = next(iter(spread.values()))[number]
+        return _mapped(found, lambda own: _mask(call.module, hidden) if is_our_mask(own) else own)
+
+    if isinstance(rows, _OneRow):
+        return _joined(rows, [_run(call, part(0) | rows.arguments)])
+    return _joined(rows, [_run(call, part(number)) for number in range(len(rows.buckets))])
+
+
+def _mask(module: torch.nn.Module, hidden: Tensor) -> Tensor | None:
+    """What the model gives this layer for such rows without padding."""
+    if not internals.has_attention(module):
+        return None
+    inner = next(filter(internals.uses_attention_interface, module.modules()), None)
+    layer = LayerType("full_attention") if inner is None else type_of_layer(inner, causal=True)
+    backend = internals.backend_of(module if inner is None else inner)
+    rows, width = hidden.shape[:2]
+    is_plain = min(layer.reach or width, layer.chunk or width) >= width
+    if internals.is_flash(backend) or (is_plain and backend == "sdpa" and inner is not None):
+        return None
+    cells = torch.arange(width, device=hidden.device)[None]
+    attention = Attention(True, (layer,), hidden.dtype)
+    mask = attention_mask(0 * cells, 0 * cells, cells, attention, "additive")
+    return cast(Tensor, mask).expand(rows, -1, -1, -1)
+
+
+def _run(call: Call, given: dict[str, Any]) -> Any:
+    """A reentrant checkpoint gives gradients only to arguments that are passed by position."""
+    [(_, first), *others] = given.items()
+    return call.ordinary(first, **dict(others)) if call.is_positional else call.ordinary(**given)
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {name: _mapped(part, change) for name, part in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(part, change) for part in value)
+    return change(value)
+
+
+def _per_token(given: dict[str, Any], size: int, change: Callable[[Tensor, int], Tensor]) -> Any:
+    """Change each tensor that has the axes `(1, size)`. `change` gets the first of the two."""
+
+    def changed(value: Any) -> Any:
+        for axis in (0, 1) if isinstance(value, Tensor) else ():
+            if value.shape[axis : axis + 2] == (1, size):
+                return change(value, axis)
+        return value
+
+    return _mapped(given, changed)
+
+
+def _joined(rows: Buckets | _OneRow, results: list[Any]) -> Any:
+    """What isn't a hidden state, such as attention's weights, becomes None."""
+    if isinstance(results[0], tuple):
+        return tuple(_joined(rows, list(parts)) for parts in zip(*results, strict=True))
+    is_hidden = isinstance(results[0], Tensor) and results[0].ndim == 3
+    return rows.join(results)[None] if is_hidden else None
+
+
+def _takes_boundaries(call: Call, given: dict[str, Any], size: int, device: torch.device) -> bool:
+    """Only GPU kernels do, and not every layer passes the boundaries on to all of its kernels."""
+    if costs.costs_on(device) is not costs.GPU:
+        return False
+    dtypes = tuple(value.dtype for value in given.values() if isinstance(value, Tensor))
+    case = type(call.module), call.module.training, device, dtypes
+    if case not in _verdicts:
+        _verdicts[case] = False
+        with suppress(Exception), torch.no_grad(), in_training(call.module, call.module.training):
+            _verdicts[case] = _boundaries_are_right(call, given, size, device)
+    return _verdicts[case]
+
+
+def _boundaries_are_right(
+    call: Call, given: dict[str, Any], size: int, device: torch.device
+) -> bool:
+    """As in buckets, and exactly the same after a change to the first sequence."""
+    positions = np.concatenate([np.arange(length) for length in _CHECKED])[None]
+    sequences = packed_sequences(positions)
+    layout = Layout(positions.shape, sequences, separate_places(positions.size, sequences))
+    tokens = torch.arange(layout.size, device=device)
+
+    def output(rows: Buckets | _OneRow, places: Tensor) -> Tensor:
+        def sample(tensor: Tensor, axis: int) -> Tensor:
+            return tensor.index_select(axis + 1, places % size)
+
+        result = _run_on(rows, call, _per_token(given, size, sample), layout.size)
+        hidden: Tensor = result[0] if isinstance(result, tuple) else result
+        return hidden[0].float()
+
+    row, first = _OneRow(layout, device), _CHECKED[0]
+    found, expected = output(row, tokens), output(Buckets(layout, device, 0, False), tokens)
+    changed = output(row, tokens + (tokens < first))
+    is_near = (found - expected).norm() < 0.03 * expected.norm()
+    is_sensitive = not torch.equal(changed[:first], found[:first])
+    return bool(is_near) and is_sensitive and torch.equal(changed[first:], found[first:])

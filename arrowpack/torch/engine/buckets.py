@@ -1,0 +1,136 @@
+"""Sequences of similar lengths, in a few batches that are padded on the right.
+
+One gather makes all buckets, and one gather brings the results back to the row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arrowpack.torch.engine.costs import costs_on
+from arrowpack.torch.engine.layout import Layout
+from arrowpack.util.arrays import Ints
+
+_GATHER = 64
+"""Gathering a token costs as much as this many scores of attention."""
+_LEAST_GAIN = 1 / 256
+"""The part of a layer's work that one more bucket must save. It bounds their number."""
+_REST_OF_LAYER = 0.4
+"""A token's other work in its layer, in scores, over the cost of a score. Both follow the width."""
+
+
+class Bucket(NamedTuple):
+    """Its tensors are `(sequences, cells)`. A cell of padding repeats the last token."""
+
+    queries: Tensor
+    """The index in its path of each token that gets a result."""
+    keys: Tensor
+    """The same, of the whole path. Only for tails is it another tensor than `queries`."""
+    is_padded: bool
+
+
+class Buckets:
+    def __init__(self, layout: Layout, device: torch.device, cost: float, attends: bool) -> None:
+        """`cost` is that of a cell, or of a score if the layer `attends`. 0 gives one bucket."""
+        order_name = "tails_last" if attends else "by_length"
+        order = layout.arrays[order_name]
+        lengths = layout.lengths[order]
+        queries = np.where(layout.is_tail & attends, layout.own, layout.lengths)[order]
+        first_tail = int((queries == lengths).sum())
+        depths = queries + _GATHER if attends else np.ones_like(queries)
+        call = costs_on(device).call / cost if cost else np.inf
+        rest = layout.size * (_REST_OF_LAYER * cost if attends else 1)
+        call = max(call, _LEAST_GAIN * (float((lengths * depths).sum()) + rest))
+        cuts = [0]
+        for kind in (slice(0, first_tail), slice(first_tail, len(order))):
+            cuts += (kind.start + stop for stop in best_cuts(lengths[kind], depths[kind], call))
+
+        arrays = layout.on(device)
+        numbers = arrays[order_name]
+        own = arrays["own_offsets"].diff()
+        lasts = arrays["path_offsets"].diff() - 1
+        shared = lasts + 1 - own
+        steps = torch.arange(int(lengths.max()), device=device)
+        self.buckets: list[Bucket] = []
+        key_places, query_places, results = [], [], []
+        cells = 0
+        for start, stop in pairwise(cuts):
+            chosen = numbers[start:stop, None]
+            last, skipped, first = lasts[chosen], shared[chosen], arrays["path_offsets"][chosen]
+            width = int(queries[start:stop].max())
+            keys = asked = steps[: lengths[stop - 1]].minimum(last)
+            if start >= first_tail:
+                asked = (steps[:width] + skipped).minimum(last)
+                skipped = torch.zeros_like(skipped)
+            self.buckets.append(Bucket(asked, keys, bool(lengths[start] < lengths[stop - 1])))
+            key_places.append((first + keys).flatten())
+            query_places.append((first + asked).flatten())
+            row_starts = torch.arange(cells, cells + asked.numel(), width, device=device)
+            results.append(row_starts + skipped[:, 0])
+            cells += asked.numel()
+
+        self._keys = torch.cat(key_places)
+        self._queries = torch.cat(query_places)
+        if "paths" in arrays:
+            self._keys = arrays["paths"][self._keys]
+            self._queries = arrays["paths"][self._queries]
+        firsts = torch.empty_like(own).scatter_(0, numbers, torch.cat(results))
+        self._results = spans(firsts, arrays["own_offsets"], layout.size)
+
+    def paths(self, row: Tensor) -> list[Tensor]:
+        """From `(size, ...)` to `(sequences, cells, ...)` for each bucket."""
+        return _spread(row, self._keys, [bucket.keys for bucket in self.buckets])
+
+    def queries(self, row: Tensor) -> list[Tensor]:
+        return _spread(row, self._queries, [bucket.queries for bucket in self.buckets])
+
+    def join(self, results: Sequence[Tensor]) -> Tensor:
+        """The inverse of `queries`."""
+        flat = [result.flatten(0, 1) for result in results]
+        joined = torch.cat(flat) if len(flat) > 1 else flat[0]
+        return joined.index_select(0, self._results.to(joined.device))
+
+
+def buckets_of(layout: Layout, device: torch.device, cost: float, attends: bool) -> Buckets:
+    return layout.once((device, cost, attends), lambda: Buckets(layout, device, cost, attends))
+
+
+def spans(firsts: Tensor, offsets: Tensor, total: int) -> Tensor:
+    """Runs that count up from `firsts`, end to end. With `total`, the host doesn't wait."""
+    shifts = (firsts - offsets[:-1]).repeat_interleave(offsets.diff(), output_size=total)
+    return shifts + torch.arange(total, device=firsts.device)
+
+
+def _spread(row: Tensor, places: Tensor, shapes: Sequence[Tensor]) -> list[Tensor]:
+    # The backward pass of `split` is one `cat`. That of each slice would fill a whole row.
+    cells = row.index_select(0, places.to(row.device))
+    parts = torch.split(cells, [like.numel() for like in shapes]) if len(shapes) > 1 else [cells]
+    return [torch.unflatten(part, 0, like.shape) for part, like in zip(parts, shapes, strict=True)]
+
+
+def best_cuts(lengths: Ints, depths: Ints, call: float) -> list[int]:
+    """The ends of the cheapest buckets, for rising lengths.
+
+    A bucket costs `call`, and for each sequence its greatest length times its greatest depth. Cuts
+    are tried only between lengths that differ by about a tenth.
+    """
+    if not len(lengths) or call == np.inf:
+        return [len(lengths)] if len(lengths) else []
+    starts = np.flatnonzero(np.diff(np.floor(10 * np.log(lengths)), prepend=-1))
+    stops = [*starts[1:].tolist(), len(lengths)]
+    deepest = np.maximum.reduceat(depths, starts)
+    least = np.zeros(len(stops) + 1)
+    cuts: list[list[int]] = [[]]
+    for last, stop in enumerate(stops):
+        depth = np.maximum.accumulate(deepest[last::-1])[::-1]
+        totals = least[: last + 1] + (stop - starts[: last + 1]) * depth * float(lengths[stop - 1])
+        first = totals.argmin()
+        least[last + 1] = totals[first] + call
+        cuts.append([*cuts[first], stop])
+    return cuts[-1]

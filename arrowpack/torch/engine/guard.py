@@ -1,0 +1,118 @@
+"""The guard of the ordinary path. It sees each batch as it arrives, after any wrapper or slicing.
+
+A packed batch goes on only in a form that a trial has shown to be right for the model as it is now.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from arrowpack.errors import InvalidValueError, warn
+from arrowpack.torch import internals
+from arrowpack.torch.collate.batching.forms import BOUNDARIES, Flat, Form, Masked, boundaries
+from arrowpack.torch.collate.batching.masks import encoding_of, with_dtype
+from arrowpack.torch.engine.host import Host
+from arrowpack.torch.engine.sequences import pack_lengths
+from arrowpack.torch.engine.wrapper import Call, argument_names
+from arrowpack.torch.proof.profile import ModelProfile
+from arrowpack.torch.trainers.settings import LEAK, refuse_cut_rows, refuse_removed_masks
+from arrowpack.util.arrays import Ints
+
+_WASTE, _WIDTH = 4, 256
+"""Attention is worth a warning from this factor on, in rows of at least this many cells."""
+_NEW_COLLATOR = "Use a new Collator.for_model(model), or call enable_packing(model)."
+
+
+def refuse_callers(given: Mapping[str, Any], has_collator: bool) -> None:
+    """For wrappers that spoil a batch before it gets here."""
+    if has_collator or given.get("position_ids") is not None:
+        refuse_removed_masks()
+    is_packed = not _is_padded(given) and (has_collator or "cu_seq_lens_q" in given)
+    if is_packed and (adapter := internals.row_adapter()):
+        raise InvalidValueError(
+            f"PEFT's {adapter} takes each row for one sequence, {LEAK}. Pass packed=False to the "
+            "collator, or use plain LoRA as the peft_config."
+        )
+
+
+class Guard:
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def checked(
+        self, call: Call, host: Host, profile: ModelProfile, has_collator: bool, reason: str | None
+    ) -> dict[str, Any]:
+        """The arguments with which the ordinary path keeps the call's sequences apart.
+
+        `reason` is why `enable_packing` left the call to that path, if it is on.
+        """
+        given = dict(call.given)
+        lengths = pack_lengths(given, host)
+        has_blocks = given.get("attention_mask") is not None and not _is_padded(given)
+        if lengths is None and not (has_collator and has_blocks):
+            return given
+        backend = internals.backend_of(call.module)
+        if internals.sequence_parallelism():
+            refuse_cut_rows(not has_blocks and "cu_seq_lens_q" not in given)
+            return given
+
+        form: Form
+        if lengths is None or has_blocks:
+            form = Masked(flatten=False, encoding=encoding_of(given["attention_mask"]))
+            for name in given.keys() & {"attention_mask", "decoder_attention_mask"}:
+                given[name] = with_dtype(given[name], getattr(call.module, "dtype", None))
+        else:
+            _refuse_mask_and_cache(call, given, internals.is_flash(backend))
+            form = _with_right_boundaries(given, lengths, internals.is_flash(backend))
+        if problem := profile.problem_of(call.original, form):
+            why = f" {reason}" if reason else ""
+            raise InvalidValueError(
+                f"This packed batch can't be kept apart with attn_implementation={backend!r}: "
+                f"{problem}.{why} {_NEW_COLLATOR}"
+            )
+        if lengths is not None and not reason and backend in ("sdpa", "eager"):
+            self._warn_of_cost(lengths, given["position_ids"].shape[-1])
+        return given
+
+    def _warn_of_cost(self, lengths: Ints, width: int) -> None:
+        factor = lengths.sum() * width / np.square(lengths).sum()
+        if factor >= _WASTE and width >= _WIDTH and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"Attention on this batch costs {factor:.0f} times what its sequences need, "
+                "because the model computes it over whole rows. To avoid that, call "
+                "arrowpack.torch.enable_packing(model)."
+            )
+
+
+def _is_padded(given: Mapping[str, Any]) -> bool:
+    mask = given.get("attention_mask")
+    return isinstance(mask, torch.Tensor) and mask.ndim == 2
+
+
+def _refuse_mask_and_cache(call: Call, given: dict[str, Any], uses_flash: bool) -> None:
+    """With either, transformers ignores the boundaries. Flash attention does so with padding."""
+    if _is_padded(given) and not (uses_flash and given["attention_mask"].all()):
+        raise InvalidValueError(
+            f"This batch has packs in its position_ids, and also an attention_mask, {LEAK}. Make "
+            "the batches with Collator.for_model(model), or remove the mask."
+        )
+    has_cache = any(given.get(name) is not None for name in internals.CACHES)
+    if has_cache or (given.get("use_cache") and not uses_flash):
+        raise InvalidValueError(f"This call has packs and a cache, {LEAK}. Pass use_cache=False.")
+    if "use_cache" in argument_names(call.module) and given.get("use_cache") is None:
+        given["use_cache"] = False
+
+
+def _with_right_boundaries(given: dict[str, Any], lengths: Ints, uses_flash: bool) -> Form:
+    """Slicing a batch spoils its boundaries, and flash attention needs them for several rows."""
+    positions = given["position_ids"]
+    is_one_row = positions.shape[-2] == 1
+    has_boundaries = given.get(BOUNDARIES[0]) is not None or (uses_flash and not is_one_row)
+    if has_boundaries:
+        given |= boundaries(lengths, positions.device)
+    return Flat(is_one_row, boundaries=has_boundaries, seq_idx=given.get("seq_idx") is not None)

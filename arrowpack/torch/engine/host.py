@@ -1,0 +1,79 @@
+"""The copies between a device and the host. A call makes at most one each way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from arrowpack.torch.collate.batching.forms import BOUNDARIES
+from arrowpack.util.arrays import Ints, offsets_of
+
+_READ = ("_ids", "attention_mask", "labels", "_thw", *BOUNDARIES[:2])
+"""The ends of the names of the inputs whose values decide a layout."""
+
+
+class Hint(int):
+    """A batch's `max_length_q`, from a collator that found no prefix to share.
+
+    It brings the positions to the model on the host, because nothing moves a number to a device.
+    """
+
+    positions: Ints
+
+
+def hinted_positions(given: Mapping[str, Any]) -> Ints | None:
+    """None also if the batch was sliced, or was given a mask."""
+    hint, positions = given.get(BOUNDARIES[2]), given.get("position_ids")
+    if not isinstance(hint, Hint) or positions is None or given.get("attention_mask") is not None:
+        return None
+    return hint.positions if hint.positions.shape == positions.shape else None
+
+
+class Host:
+    """The values of one call's inputs. The first that is asked for brings all others."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._waiting = [
+            value
+            for name, value in given.items()
+            if name.endswith(_READ) and isinstance(value, torch.Tensor) and value.ndim <= 3
+        ]
+        self._known: dict[int, tuple[torch.Tensor, Ints]] = {}
+
+    def __getitem__(self, tensor: torch.Tensor) -> Ints:
+        """A fraction becomes -1."""
+        if id(tensor) not in self._known:
+            tensors = {id(own): own for own in (tensor, *self._waiting)}.values()
+            self._waiting = []
+            flat = [_as_integers(own).to(tensor.device).flatten() for own in tensors]
+            parts = np.split(torch.cat(flat).cpu().numpy(), offsets_of(_sizes(flat))[1:-1])
+            for own, part in zip(tensors, parts, strict=True):
+                self._known[id(own)] = own, part.reshape(own.shape)
+        return self._known[id(tensor)][1]
+
+
+def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    integers = tensor.detach().long()
+    return integers.where(integers == tensor, -1) if tensor.is_floating_point() else integers
+
+
+def to_device(arrays: Mapping[str, Ints], device: torch.device) -> dict[str, torch.Tensor]:
+    if device.type == "cpu":
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return in_one_copy(arrays, device)
+
+
+def in_one_copy(arrays: Mapping[str, Ints], device: torch.device) -> dict[str, torch.Tensor]:
+    """From pinned memory, the host doesn't wait for it."""
+    sizes, is_pinned = _sizes(list(arrays.values())), device.type == "cuda"
+    joined = torch.empty(sizes.sum(), dtype=torch.int64, device="cpu", pin_memory=is_pinned)
+    np.concatenate(list(arrays.values()), out=joined.numpy())
+    parts = torch.split(joined.to(device, non_blocking=is_pinned), sizes.tolist())
+    return dict(zip(arrays, parts, strict=True))
+
+
+def _sizes(vectors: list[Any]) -> Ints:
+    return np.array([len(vector) for vector in vectors])

@@ -1,0 +1,52 @@
+"""Giving the outputs of a packed call, and its cache, the shape of the caller's batch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from arrowpack.torch import internals
+from arrowpack.torch.engine.layout import Layout
+from arrowpack.torch.engine.reads import watch_padding
+from arrowpack.torch.engine.sequences import CantPackError
+
+
+@internals.uncompiled
+def unpack_output(output: Any, layout: Layout, backbone: Any) -> None:
+    """Change the fields of a `ModelOutput` in place."""
+    done: dict[int, torch.Tensor] = {}  # the last hidden state stands twice
+    for name, value in list(output.items()):
+        if name not in ("pooler_output", "loss"):
+            output[name] = _unpack_field(name, value, layout, done)
+    if "pooler_output" in output:
+        output["pooler_output"] = internals.pooler_output(backbone, output["last_hidden_state"])
+
+
+def _unpack_field(name: str, value: Any, layout: Layout, done: dict[int, torch.Tensor]) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value)(_unpack_field(name, part, layout, done) for part in value)
+    if not isinstance(value, torch.Tensor):
+        return getattr(value, "unpacked", value)  # a cache
+    if id(value) not in done:
+        done[id(value)] = _unpack(name, value, layout)
+    return done[id(value)]
+
+
+def _unpack(name: str, value: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if name == "logits" and "head_rows" in layout.arrays:  # its first rows are the row's tokens
+        return _unpack_row(value, layout)
+    if value.ndim == 2 and len(value) == layout.size:  # routers see the batch flattened
+        return layout.unpack(value).flatten(0, 1)
+    if value.shape[:2] == (1, layout.size):
+        return _unpack_row(value, layout)
+    if value.shape[1:3] == (1, layout.size):  # Gemma 3n has several streams
+        return torch.stack([_unpack(name, item, layout) for item in value])
+    raise CantPackError(f"an output {name!r} that has no value per token")
+
+
+def _unpack_row(row: torch.Tensor, layout: Layout) -> torch.Tensor:
+    cells = layout.select("cells", row.squeeze(0))
+    if cells.requires_grad and "padding" in layout.arrays:
+        watch_padding(cells, layout.on(cells.device)["padding"])
+    return torch.unflatten(cells, 0, layout.shape)

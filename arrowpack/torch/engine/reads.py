@@ -1,0 +1,88 @@
+"""Finding out whether something reads a batch's padding, which a packed call doesn't compute.
+
+A read that the call's arguments show sends it to the ordinary path. Any other, such as that of a
+loss outside the model, shows only in the backward pass, and is an error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from arrowpack.options import IGNORE_INDEX
+from arrowpack.torch import internals
+from arrowpack.torch.engine.host import Host
+from arrowpack.torch.engine.sequences import CantPackError
+from arrowpack.torch.engine.wrapper import argument_names
+from arrowpack.util.arrays import Ints
+
+LABELS = "labels", "shift_labels"
+
+
+class OuterCall(NamedTuple):
+    """The outermost module of a call, and its arguments."""
+
+    model: Any
+    given: Mapping[str, Any]
+    host: Host
+
+
+def is_predicting(given: Mapping[str, Any], host: Host, causal: bool) -> NDArray[np.bool_]:
+    """For each cell, whether the loss reads it."""
+    shifted = given.get("shift_labels")
+    labels = given["labels"] if shifted is None else shifted
+    is_target: NDArray[np.bool_] = host[labels] != IGNORE_INDEX
+    return np.pad(is_target[:, 1:], ((0, 0), (0, 1))) if causal and shifted is None else is_target
+
+
+def require_unread_padding(
+    reader: OuterCall, backbone: Any, causal: bool, ids: Ints, is_masked: NDArray[np.bool_]
+) -> None:
+    pad = getattr(internals.text_config(backbone), "pad_token_id", None)
+    pools = internals.has_pooling_head(reader.model)
+    if "start_positions" in argument_names(reader.model):
+        raise CantPackError("padding, which its head reads in a softmax over the row")
+    shapes = {getattr(reader.given.get(name), "shape", None) for name in LABELS}
+    has_labels = shapes - {None} == {ids.shape}
+    if has_labels and (is_predicting(reader.given, reader.host, causal) & is_masked).any():
+        raise CantPackError(
+            "labels that are predicted from padding", "Set those to -100, or pad on the right."
+        )
+    if causal and pools:
+        last = ids.shape[1] - 1 - (ids != pad)[:, ::-1].argmax(axis=1)
+        if is_masked[np.arange(len(ids)), last].any():
+            raise CantPackError(
+                "padding in the cell that its head reads", "Pad with config.pad_token_id."
+            )
+    if causal:
+        return
+    if is_masked[:, 0].any() and (pools or getattr(backbone, "pooler", None) is not None):
+        raise CantPackError("padding in the cell that its head reads", "Pad on the right.")
+    if (ids[is_masked] != (pad or 0)).any():
+        raise CantPackError(
+            "masked cells with other ids than config.pad_token_id, which may be read"
+        )
+
+
+def watch_padding(cells: torch.Tensor, padding: torch.Tensor) -> None:
+    """Refuse a gradient in these rows of an output."""
+
+    def check(gradient: torch.Tensor | None) -> None:
+        if gradient is None:
+            return
+        by_cell = gradient.detach().reshape(len(gradient), -1)
+        largest = torch.maximum(by_cell.amax(1), -by_cell.amin(1))[padding]
+        # NaN passes: under loss scaling, it is what a mask makes of an overflow.
+        is_read = (largest > torch.finfo(torch.float32).tiny).any()
+        internals.assert_on_device(
+            ~is_read,
+            "The loss reads outputs on padding, which enable_packing doesn't compute. Mask them. "
+            "With padding on the left, set the label of each first token to -100 too, or pad on "
+            "the right. Or call disable_packing(model).",
+        )
+
+    cells.register_hook(check)  # type: ignore[no-untyped-call, unused-ignore]

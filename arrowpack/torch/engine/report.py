@@ -1,0 +1,105 @@
+"""Counting what `enable_packing` did with each call."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from arrowpack.errors import warn
+from arrowpack.torch import internals
+from arrowpack.torch.engine.host import Host
+from arrowpack.torch.engine.layout import Layout
+
+_CALLS_BEFORE_WARNING = 8
+
+
+@dataclass(frozen=True)
+class PackingReport:
+    """Totals since `enable_packing`, in this process. `str` gives a short summary."""
+
+    calls: int = 0
+    """Forward calls, without the proof's, a checkpoint's second pass, or steps of `generate`."""
+    cells: int = 0
+    """Cells of their batches, padding included."""
+    tokens: int = 0
+    """Real tokens among those."""
+    computed: int = 0
+    """Tokens that went through the layers. A call on the ordinary path adds all its cells."""
+    kernels: dict[str, int] = field(default_factory=dict)
+    """For each kernel's name, the calls that used it."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    """For each reason, the calls that took the ordinary path."""
+    notes: tuple[str, ...] = ()
+    """Why else a trainer saved less than it could."""
+
+    def __str__(self) -> str:
+        share = self.computed / self.cells if self.cells else 1
+        lines = [
+            f"Calls: {self.calls:,}. Computed {self.computed:,} of {self.cells:,} cells "
+            f"({share:.0%}), which held {self.tokens:,} real tokens."
+        ]
+        lines += (f"Calls with {name}: {calls:,}." for name, calls in self.kernels.items())
+        lines += (f"Ordinary calls: {calls:,}. {why}" for why, calls in self.skipped.items())
+        return "\n".join([*lines, *self.notes])
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        """The fields of `PackingReport` that are numbers."""
+        self.kernels: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter()
+        self._losses: Counter[str] = Counter()
+        """The part of `skipped` that might have been faster."""
+        self._has_warned = False
+
+    @internals.uncompiled
+    def add_packed(self, layout: Layout) -> None:
+        if internals.is_in_backward_pass():
+            return
+        cells = layout.shape[0] * layout.shape[1]
+        self.counts.update(calls=1, cells=cells, tokens=layout.tokens, computed=layout.size)
+        self.kernels.update(layout.kernels)
+
+    def add_ordinary(
+        self, given: Mapping[str, Any], host: Host, reason: str, is_loss: bool
+    ) -> None:
+        if internals.is_in_backward_pass():
+            return
+        cells, tokens = _cells_and_tokens(given, host)
+        self.counts.update(calls=1, cells=cells, tokens=tokens, computed=cells)
+        self.skipped[reason] += 1
+        self._losses[reason] += is_loss
+        calls, losses = self.counts["calls"], self._losses.total()
+        if calls >= _CALLS_BEFORE_WARNING and 2 * losses > calls and not self._has_warned:
+            self._has_warned = True
+            [(commonest, _)] = self._losses.most_common(1)
+            warn(
+                f"enable_packing saved nothing in {losses} of {calls} calls. {commonest} "
+                "packing_report(model) has all reasons."
+            )
+
+
+def report_of(totals: Sequence[Totals], notes: Sequence[str] = ()) -> PackingReport:
+    counts, kernels, skipped = (
+        sum((getattr(own, name) for own in totals), Counter[str]())
+        for name in ("counts", "kernels", "skipped")
+    )
+    reasons = dict(skipped.most_common())
+    return PackingReport(**counts, kernels=dict(kernels), skipped=reasons, notes=tuple(notes))
+
+
+def _cells_and_tokens(given: Mapping[str, Any], host: Host) -> tuple[int, int]:
+    ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
+    if ids is None and embeddings is None:
+        return 0, 0
+    shape = embeddings.shape[:-1] if ids is None else ids.shape  # type: ignore[union-attr]
+    mask = given.get("attention_mask")
+    if isinstance(mask, torch.Tensor) and mask.ndim == len(shape) and not mask.is_meta:
+        return shape.numel(), int(np.count_nonzero(host[mask][..., -shape[-1] :]))
+    return shape.numel(), shape.numel()

@@ -1,0 +1,35 @@
+"""`Rules`: what the proof allows for one model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from arrowpack.torch.collate.batching.recipe import ModelInputs
+from arrowpack.torch.engine.sequences import Counting
+
+ImageAttention = Literal["causal", "blocks", "sliding blocks"]
+"""The tokens of an image may see each other in all layers, or in those that have a window."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a model's calls can be packed."""
+
+    inputs: ModelInputs
+    shares: bool
+    counting: Counting = "cells"
+    relative_up_to: int = 0
+    """In rows up to this width, only the distances between positions matter."""
+    scales_with_width: bool = False
+    """In wider rows, the highest position of the batch changes all rotary frequencies."""
+    caches: bool = True
+    """A packed call can fill its cache."""
+    packs_head: bool = False
+    """The head and its loss are right on the packed row."""
+    packs_left: bool = True
+    """Padding on the left doesn't change a sequence's output, other than by its positions."""
+    mixers: tuple[type, ...] = ()
+    """The kinds of layer whose own `forward` needs whole sequences."""
+    images: ImageAttention | None = None
+    """None unless these are the rules for calls with images."""

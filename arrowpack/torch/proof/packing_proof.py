@@ -1,0 +1,138 @@
+"""Proving on a model that packed calls give what ordinary calls give."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, get_args
+
+import torch
+
+from arrowpack.torch import internals
+from arrowpack.torch.collate.batching.forms import Flat
+from arrowpack.torch.collate.batching.recipe import Recipe
+from arrowpack.torch.engine import adapters
+from arrowpack.torch.engine.plan import plan_call
+from arrowpack.torch.engine.rules import Rules
+from arrowpack.torch.engine.run import run_packed
+from arrowpack.torch.engine.sequences import CantPackError, Counting
+from arrowpack.torch.engine.wrapper import Call, argument_names
+from arrowpack.torch.proof.image_proof import prove_images
+from arrowpack.torch.proof.images import find_examples
+from arrowpack.torch.proof.inputs import measure_inputs
+from arrowpack.torch.proof.padded_trial import PaddedTrial, tree_of_prefixes
+from arrowpack.torch.proof.probe import Probe
+from arrowpack.torch.proof.problems import Crash, Problem
+from arrowpack.torch.proof.runnable import open_trial
+from arrowpack.torch.proof.state import restoring
+from arrowpack.torch.proof.trials import Collate, MediaTrial, Trial
+
+
+def prove_packing(model: torch.nn.Module) -> Rules | Problem:
+    """The rules under which packing is right for this model. The model stays as it is."""
+    if Probe(model).is_seq2seq:
+        return Crash("it has an encoder and a decoder")
+    if internals.backbone_of(model) is None:
+        return Crash("it has no part that turns input_ids into hidden states")
+    # A flash kernel is checked at its first use, so it need not run yet.
+    with open_trial(model, part=internals.backbone_of, avoids_flash=True) as text:
+        probe, inputs = text.probe, measure_inputs(text)
+        rows = tree_of_prefixes(probe)
+        left, right = (PaddedTrial(probe, inputs.pad, rows, is_left) for is_left in (True, False))
+        rules = _with_positions(Rules(inputs, shares=inputs.causal), probe, left)
+        found = _with_mixers(rules, right, text)
+        if isinstance(found, Problem):
+            return found
+        has_cache = inputs.causal and not found.mixers
+        return replace(
+            found,
+            packs_left=not probe.in_both_modes(partial(left.problem, found)),
+            caches=has_cache and not left.problem(found, use_cache=True),
+            packs_head=not probe.in_both_modes(partial(right.head_problem, found)),
+        )
+
+
+def _with_positions(rules: Rules, probe: Probe, trial: PaddedTrial) -> Rules:
+    """Find the positions that the model makes when it gets none."""
+    gaps = {counting: trial.gap_of_positions(counting) for counting in get_args(Counting)}
+    rules = replace(rules, counting=min(gaps, key=gaps.__getitem__))
+    if gaps["mask"] > probe.tolerance:
+        return rules
+    limit, scales = internals.rotary_limits(probe.model)
+    return replace(rules, relative_up_to=limit, scales_with_width=scales)
+
+
+def _with_mixers(rules: Rules, padded: PaddedTrial, text: Trial) -> Rules | Problem:
+    """Give whole sequences to each kind of layer that is wrong without them, until none is.
+
+    If that doesn't mend a layer, the module around it gets them.
+    """
+    backbone, tried = text.probe.model, set()
+    first: Problem | None = None
+    while True:
+        adapters.attach(backbone, rules)
+        problem = text.probe.in_both_modes(partial(padded.problem, rules))
+        if problem is None:
+            with packing_on(backbone, rules):
+                problem = text.problem(rules.inputs.recipe(Flat()))
+        if problem is None:
+            return rules
+        first = first or problem
+        name, mixers = padded.wrong_layer(rules) if rules.inputs.causal else "", {*rules.mixers}
+        while name and (kind := type(backbone.get_submodule(name))) in tried:
+            mixers.discard(kind)
+            name = name.rpartition(".")[0]
+        if not name or not internals.is_layer(backbone.get_submodule(name)):
+            return first
+        tried.add(kind)
+        rules = replace(rules, mixers=(*mixers, kind))
+
+
+def problem_with(
+    model: torch.nn.Module, collator: Recipe | Collate, rules: Rules | None
+) -> Problem | None:
+    """What is wrong with a collator's batches, if the model packs them under these rules."""
+    recipe = collator if isinstance(collator, Recipe) else None
+    longest = recipe.settings.seq_length if recipe else None
+    with open_trial(model, longest, needs_weights=True) as text, ExitStack() as stack:
+        trials = [text]
+        for example in find_examples(text.probe):
+            if recipe is None or recipe.passed & example.inputs.keys():  # it refuses other pixels
+                trials.append(MediaTrial(text.probe, example))
+        if rules:
+            stack.enter_context(packing_on(text.probe.model, rules, len(trials) > 1))
+        return next(filter(None, (trial.problem(collator) for trial in trials)), None)
+
+
+@contextmanager
+def packing_on(model: Any, rules: Rules, has_images: bool = False) -> Iterator[None]:
+    """For a trial, in which the model's own patch is inactive."""
+    backbone = internals.backbone_of(model)
+    ordinary = backbone.forward
+    if has_images and isinstance(found := prove_images(backbone, rules), Rules):
+        rules = found
+
+    positions: dict[str, Any] = {}
+
+    def note_positions(_model: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+        positions.clear()
+        positions.update({name: kwargs[name] for name in kwargs.keys() & {"position_ids"}})
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(argument_names(backbone), args, strict=False)) | kwargs
+        if given.get("position_ids") is None:  # as a patch does for a head that drops them
+            given |= positions
+        call = Call(backbone, given, ordinary, backbone)
+        try:
+            plan = plan_call(call, backbone, rules, None)
+        except CantPackError:
+            return ordinary(**given)
+        return run_packed(call, plan)
+
+    with restoring(model):
+        model.register_forward_pre_hook(note_positions, with_kwargs=True)
+        adapters.attach(backbone, rules)
+        backbone.forward = forward
+        yield

@@ -1,0 +1,162 @@
+"""A padded batch, on whose real tokens a packed call must give every output of the ordinary one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from arrowpack.options import IGNORE_INDEX
+from arrowpack.torch import internals
+from arrowpack.torch.collate.batching.media import Array
+from arrowpack.torch.engine.plan import OUTPUTS, plan_call
+from arrowpack.torch.engine.rules import Rules
+from arrowpack.torch.engine.run import run_packed
+from arrowpack.torch.engine.sequences import CantPackError, Counting, default_positions
+from arrowpack.torch.engine.wrapper import Call, argument_names
+from arrowpack.torch.proof import blame
+from arrowpack.torch.proof.probe import Probe, errors
+from arrowpack.torch.proof.problems import Crash, Problem, crash
+
+_TREE = ((0, 17), (12, 5), (2, 11), (0, 4), (9, 0), (14, 2))
+"""For each row: how many tokens it repeats from the start of the first, and how many follow."""
+Row = Mapping[str, Sequence[int]]
+"""The columns of one sequence that have a value for each token."""
+
+
+def tree_of_prefixes(probe: Probe) -> list[Row]:
+    first = probe.tokens(_TREE[0][1])
+    others = [first[:shared] + probe.tokens(own) for shared, own in _TREE[1:]]
+    return [{"input_ids": ids} for ids in (first, *others)]
+
+
+class PaddedTrial:
+    """The probe is on the backbone."""
+
+    def __init__(
+        self, probe: Probe, pad: int, rows: Sequence[Row], is_left: bool, **pixels: Array
+    ) -> None:
+        self.probe = probe
+        self.pad = pad
+        self.is_left = is_left
+        lengths = np.array([len(row["input_ids"]) for row in rows])
+        is_real = np.arange(lengths.max() + 1) < lengths[:, None]
+        self.is_real = is_real[:, ::-1] if is_left else is_real
+        self._batch = {"attention_mask": self.is_real.astype(np.int64), **pixels}
+        for name in rows[0]:
+            self._batch[name] = np.full(is_real.shape, pad if name == "input_ids" else 0)
+            self._batch[name][self.is_real] = np.concatenate([row[name] for row in rows])
+
+    def gap_of_positions(self, counting: Counting) -> float:
+        """How much the model's own output changes when it is given these positions."""
+        ids, mask = self._batch["input_ids"], self._batch["attention_mask"]
+        positions = default_positions(counting, ids, mask, self.pad).copy()
+        with suppress(Exception):  # the model takes no positions, or not these
+            found = self.probe.run(self._batch | {"position_ids": positions})
+            return self._gap(found, self.probe.run(self._batch))
+        return np.inf
+
+    def gap_under(self, rules: Rules) -> float:
+        """How far the backbone's packed output is from its ordinary one."""
+        with suppress(Exception):
+            found, expected = self._outputs(self._backbone_call(rules), rules)
+            return self._gap(found["last_hidden_state"], expected["last_hidden_state"])
+        return np.inf
+
+    def problem(self, rules: Rules, use_cache: bool = False) -> Problem | None:
+        return self._problem(self._backbone_call(rules, use_cache), rules)
+
+    def head_problem(self, rules: Rules) -> Problem | None:
+        """Targets differ by row, so that a shared token has several."""
+        model = internals.pretrained_in(self.probe.whole)
+        has_head = "labels" in argument_names(model) and model is not self.probe.model
+        if not has_head or internals.has_pooling_head(model):
+            return Problem("it has no head for each token")
+        is_target = self.is_real & np.roll(self.is_real, 1, axis=1)
+        labels = np.where(is_target, np.arange(len(is_target))[:, None] % 2, IGNORE_INDEX)
+        given = self.probe.moved(self._batch | {"labels": labels}) | {"return_dict": True}
+        given |= {"use_cache": False} if rules.inputs.causal else {}
+        given |= {"output_router_logits": False} if rules.inputs.has_router else {}
+        return self._problem(Call(model, given, model.forward, model), rules)
+
+    def wrong_layer(self, rules: Rules) -> str:
+        """The name of the first layer at which a packed call goes wrong. The backbone's is ""."""
+        call, backbone = self._backbone_call(rules), self.probe.model
+
+        def differ(packed: Any, ordinary: Any) -> bool:
+            if packed is None or ordinary is None or not packed.is_floating_point():
+                return False
+            layout, width = plan.layout, packed.shape[-1:]
+            if (packed.shape, ordinary.shape) != ((1, layout.size, *width), layout.shape + width):
+                return False
+            gaps = errors(layout.unpack(packed[0]).float().cpu(), ordinary.float().cpu())
+            return bool(gaps.numpy()[self.is_real].max() > self.probe.tolerance)
+
+        try:
+            with torch.no_grad():
+                plan = plan_call(call, backbone, rules, None)
+                packed = blame.recorded(backbone, partial(run_packed, call, plan))
+                ordinary = blame.recorded(backbone, partial(call.ordinary, **call.given))
+        except Exception as error:
+            return blame.failing_layer(backbone, error)
+        return blame.differing_layer(packed, ordinary, differ)
+
+    def _backbone_call(self, rules: Rules, use_cache: bool = False) -> Call:
+        backbone = self.probe.model
+        options = {name: True for name in OUTPUTS if hasattr(self.probe.config, name)}
+        if rules.inputs.causal or "use_cache" in self.probe.inputs:
+            options["use_cache"] = use_cache
+        given = self.probe.moved(self._batch) | options | {"return_dict": True}
+        return Call(backbone, given, backbone.forward, backbone)
+
+    def _problem(self, call: Call, rules: Rules) -> Problem | None:
+        backbone = self.probe.model
+        try:
+            found, expected = self._outputs(call, rules)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            layer = blame.described(backbone, blame.failing_layer(backbone, error))
+            is_refusal = isinstance(error, CantPackError)
+            return (
+                Crash(f"{layer} has {vars(error)['what']}") if is_refusal else crash(layer, error)
+            )
+        for output, right in expected.items():
+            ours = found.get(output)
+            is_alike = ours is not None and ours.shape == right.shape
+            if not (is_alike and self._gap(found[output], right) <= self.probe.tolerance):
+                layer = blame.described(backbone, self.wrong_layer(rules))
+                return Problem(f"{layer} gives a token another {output} than in a padded batch")
+        return None
+
+    def _outputs(self, call: Call, rules: Rules) -> tuple[dict[str, torch.Tensor], ...]:
+        """Those of the packed call, and of the ordinary one."""
+        with torch.no_grad():
+            plan = plan_call(call, self.probe.model, rules, None)
+            return self._values(run_packed(call, plan)), self._values(call.ordinary(**call.given))
+
+    def _values(self, output: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Each tensor by name. A cache is judged by the output of the next step."""
+        found = {}
+        for name, value in output.items():
+            if name in internals.CACHES:
+                mask = np.pad(self._batch["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
+                step = {"input_ids": self._batch["input_ids"][:, -1:], "attention_mask": mask}
+                [argument, *_] = (own for own in internals.CACHES if own in self.probe.inputs)
+                value = self.probe.run(step | {argument: value, "use_cache": True})
+            for number, part in enumerate(value if isinstance(value, tuple) else [value]):
+                if isinstance(part, torch.Tensor):
+                    found[f"{name}[{number}]" if number else name] = part.detach().float().cpu()
+        if self.is_left:
+            found.pop("pooler_output", None)  # a real call would take the ordinary path for it
+        return found
+
+    def _gap(self, found: torch.Tensor, expected: torch.Tensor) -> float:
+        gaps = errors(found, expected).numpy()
+        if gaps.size % self.is_real.size == 0:
+            gaps = gaps.reshape(-1, self.is_real.size)[:, self.is_real.ravel()]
+        return float(gaps.mean())

@@ -1,0 +1,229 @@
+"""Running small batches through a user's model, and leaving the model as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from arrowpack.errors import InvalidTypeError
+from arrowpack.torch.collate.batching.masks import LayerType, layer_types
+from arrowpack.torch.collate.results import DECODER_SEQUENCE_IDS, SEQUENCE_IDS
+from arrowpack.torch.engine.wrapper import argument_names
+from arrowpack.torch.internals import pretrained_in, text_config
+from arrowpack.torch.proof.problems import Problem
+from arrowpack.torch.proof.state import changed, in_training
+
+# A short probe can't reach a real window or chunk, so these are lowered while it runs.
+SHORT = 6
+_LIMITS = (
+    *("sliding_window", "sliding_window_size", "attention_chunk_size", "local_attention"),
+    "floor_scale",  # Llama 4 scales attention by the index in the row, in steps of this size
+    "expert_capacity",  # Switch Transformers drops the tokens of a row that pass it
+)
+_FLOAT32_TOLERANCE = 3e-5
+IDS = 4096
+"""Random tokens are below this."""
+
+
+class Probe:
+    def __init__(self, model: Any, whole: Any = None) -> None:
+        self.model = model
+        self.whole = model if whole is None else whole
+        """The model of which that is a part."""
+        # PEFT wraps the transformers model.
+        inner: Any = pretrained_in(model) or model
+        self.inner = inner
+        self.name = type(self.inner).__name__
+        self.root_config: Any = getattr(self.inner, "config", None)
+        self.inputs = frozenset(argument_names(self.inner))
+        self.is_seq2seq = "decoder_input_ids" in self.inputs and getattr(
+            self.root_config, "is_encoder_decoder", False
+        )
+        self.output_column = "labels" if self.is_seq2seq else "input_ids"
+        """The column whose shape the model's output has."""
+        self.config = self._encoder_config = text_config(self.root_config)
+        self.embedding = self._decoder_embedding = _input_embedding(self.inner)
+        self.vocabulary_size: int = (
+            getattr(self.config, "vocab_size", 0) or self.embedding.num_embeddings
+        )
+        if self.is_seq2seq:
+            self._encoder_config = text_config(getattr(self.root_config, "encoder", self.config))
+            self.embedding = _input_embedding(inner.get_encoder())
+            self._decoder_embedding = _input_embedding(inner.get_decoder())
+            self.vocabulary_size = min(
+                getattr(embedding, "num_embeddings", self.vocabulary_size)
+                for embedding in (self.embedding, self._decoder_embedding)
+            )
+        self.real_layers = {causal: self._layers(causal) for causal in (True, False)}
+        weight = next(self.embedding.parameters())
+        self.device = torch.device("cpu") if weight.is_meta else weight.device  # meta: offloaded
+        self.dtype = getattr(self.inner, "dtype", weight.dtype)
+        self.tolerance = self._tolerance()
+        self._random = np.random.default_rng(0)
+
+    def _tolerance(self) -> float:
+        """The relative error of a token's output that rounding can explain."""
+        dtypes = {weight.dtype for weight in self.model.parameters() if weight.is_floating_point()}
+        dtypes = {dtype for dtype in dtypes if dtype.itemsize > 1}
+        if torch.is_autocast_enabled(self.device.type):
+            dtypes.add(torch.get_autocast_dtype(self.device.type))
+        if hasattr(self.model, "_original_forward"):  # accelerate's mixed precision
+            dtypes.add(torch.bfloat16)
+        if self.device.type != "cpu":  # matrix products may use TF32
+            dtypes.add(torch.float16)
+        return max([_FLOAT32_TOLERANCE, *(8 * torch.finfo(dtype).eps for dtype in dtypes)])
+
+    def tokens(self, count: int) -> list[int]:
+        """Random ids that the model's config gives no meaning to."""
+        size = self.vocabulary_size
+        settings = {
+            **getattr(self.root_config, "__dict__", {}),
+            **getattr(self.config, "__dict__", {}),
+        }
+        special = [value for name, value in settings.items() if name.endswith(("_id", "_index"))]
+        ids = np.arange(min(size // 8, 1000), min(size, IDS))
+        ids = ids[~np.isin(ids, [token for token in special if isinstance(token, int)])]
+        return list(self._random.choice(ids, count, replace=len(ids) < count).tolist())
+
+    def noise(self, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        return self._random.standard_normal(shape, np.float32)
+
+    def shortened(self, layers: tuple[LayerType, ...], causal: bool) -> tuple[LayerType, ...]:
+        """If these are the model's real layers, what they are while its windows are short."""
+        return self._layers(causal) if layers == self.real_layers[causal] else layers
+
+    def _layers(self, causal: bool) -> tuple[LayerType, ...]:
+        return layer_types(self.config if causal else self._encoder_config, causal)
+
+    def moved(self, values: Any) -> Any:
+        """On the model's device. Arrays become tensors, with floats in the model's precision."""
+        if isinstance(values, Mapping):
+            return {name: self.moved(value) for name, value in values.items()}
+        if isinstance(values, np.ndarray):
+            values = torch.tensor(values, dtype=self.dtype if values.dtype.kind == "f" else None)
+        return values.to(self.device) if isinstance(values, torch.Tensor) else values
+
+    def run(self, batch: Mapping[str, Any]) -> torch.Tensor:
+        """The model's output for each token, with the batch's first two axes."""
+        with torch.no_grad():
+            return self._forward(batch).float().cpu()
+
+    def _forward(self, batch: Mapping[str, Any]) -> torch.Tensor:
+        unused = {SEQUENCE_IDS, DECODER_SEQUENCE_IDS, "labels"} - {self.output_column}
+        output = self.model(**self.moved({name: batch[name] for name in batch.keys() - unused}))
+        shape = batch[self.output_column].shape
+        values = output.values() if isinstance(output, Mapping) else output
+        for value in [output] if isinstance(output, torch.Tensor) else values:
+            if isinstance(value, torch.Tensor) and value.shape[:2] == shape:
+                return value.reshape(*value.shape[:2], -1)
+        raise InvalidTypeError(
+            f"{self.name} gives no output per token, so it can't tell packed sequences apart. Use "
+            "its base model, and pool each sequence with split_sequences."
+        )
+
+    def depends(
+        self, batch: Mapping[str, Any], outputs: torch.Tensor, tokens: torch.Tensor, column: str
+    ) -> bool:
+        """Whether the `outputs` depend on the `tokens` of a column. Both are masks."""
+        others = batch[column].clone()
+        others[tokens] = torch.tensor(self.tokens(int(tokens.sum())))
+        before, gradient = self._gradient(batch, outputs, column)
+        if gradient is not None and gradient[tokens].max() > 1e-7 * gradient[~tokens].max():
+            return True
+        # Gradients miss what the model reads from the ids directly. Experts round differently when
+        # other tokens change, so beside a gradient a small change is no proof.
+        change = errors(self.run({**batch, column: others})[outputs], before[outputs])
+        if gradient is None:
+            return bool(self.tolerance < np.inf and change.max() > min(self.tolerance, 1e-3))
+        return bool(change.mean() > self.tolerance)
+
+    def _gradient(
+        self, batch: Mapping[str, Any], outputs: torch.Tensor, column: str
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The output, and how much each token's embedding affects `outputs`.
+
+        That is exactly 0 for a token that they can't see, in any precision.
+        """
+        embedded: list[torch.Tensor] = []
+
+        def track(_module: Any, _inputs: Any, result: torch.Tensor) -> torch.Tensor:
+            embedded.append(result.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        # If both sides share one module, the encoder calls it first.
+        embedding, call = (
+            (self.embedding, 0) if column == "input_ids" else (self._decoder_embedding, -1)
+        )
+        with embedding.register_forward_hook(track), torch.enable_grad():
+            try:
+                output = self._forward(batch).float()
+                chosen = output[outputs.to(output.device)]
+                weights = torch.from_numpy(self.noise(chosen.shape))
+                [gradient] = torch.autograd.grad(chosen, embedded[call], weights.to(chosen.device))
+            except Exception:  # some models have no backward pass in evaluation mode
+                return self.run(batch), None
+        sizes = gradient.float().norm(dim=-1).cpu()
+        is_usable = sizes.shape == batch[column].shape and sizes.isfinite().all() and sizes.any()
+        return output.detach().cpu(), sizes if is_usable else None
+
+    def in_both_modes(self, check: Callable[[], Problem | None]) -> Problem | None:
+        """The first problem that a check finds in evaluation mode, and then in training mode."""
+        if (found := check()) is not None:
+            return found
+        with self.training() as can_run:
+            found = check() if can_run else None
+        return found and replace(found, text=f"in training mode, {found}")
+
+    @contextmanager
+    def training(self) -> Iterator[bool]:
+        """Yields whether the model runs. If noise is left, only a gradient can show a fault."""
+        ids = np.array([self.tokens(9)])
+        tolerance = self.tolerance
+        with in_training(self.model):
+            outputs = []
+            with suppress(Exception):
+                outputs = [self.run({"input_ids": ids, self.output_column: ids}) for _ in range(2)]
+            if outputs and errors(*outputs).mean() > tolerance / 8:
+                self.tolerance = np.inf
+            try:
+                yield bool(outputs)
+            finally:
+                self.tolerance = tolerance
+
+    @contextmanager
+    def with_short_windows(self, longest: int | None = None) -> Iterator[None]:
+        """Lower each window or chunk that a sequence of up to `longest` tokens could pass."""
+        with ExitStack() as stack:
+            for config in (self.config, self._encoder_config):
+                sizes = {name: getattr(config, "__dict__", {}).get(name) for name in _LIMITS}
+                short = {
+                    name: SHORT
+                    for name, size in sizes.items()
+                    if type(size) is int and SHORT < size < (longest or size + 1)
+                }
+                stack.enter_context(changed(self.model, config, short))
+            yield
+
+
+def errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The relative error of each token's output. Models set some logits to minus infinity."""
+    is_fixed = (found == expected) & (expected.abs() > 1e30)
+    found, expected = found.masked_fill(is_fixed, 0), expected.masked_fill(is_fixed, 0)
+    ratios: torch.Tensor = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    return ratios.nan_to_num(torch.inf)
+
+
+def _input_embedding(model: Any) -> Any:
+    with suppress(AttributeError, NotImplementedError):
+        if isinstance(found := model.get_input_embeddings(), torch.nn.Module):
+            return found
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            return module
+    raise InvalidTypeError(f"{type(model).__name__} has no embedding, so it takes no input_ids.")

@@ -1,0 +1,78 @@
+"""A small random model of the same architecture, for one whose weights a trial can't use."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from arrowpack.torch.internals import BACKEND, plain_backend, text_config
+from arrowpack.torch.proof.probe import IDS
+
+_FEED_FORWARD = 64
+
+
+def twin_of(model: Any) -> Any:
+    """It keeps all that relates tokens to each other, and is the same on every rank."""
+    config = copy.deepcopy(model.config)
+    _narrow(config)
+    setattr(config, BACKEND, plain_backend(model))
+    # FSDP2 gives a module a new class.
+    own_class = next(base for base in type(model).__mro__ if "fsdp" not in base.__module__)
+    with torch.random.fork_rng([]):
+        with torch.device("meta"):
+            twin = own_class(config)
+        _drop_repeated_layers(twin, text_config(config))
+        _cut_vocabulary(twin, getattr(text_config(config), "vocab_size", 0))
+        torch.default_generator.manual_seed(0)
+        for weight in twin.float().to_empty(device="cpu").parameters():
+            torch.nn.init.uniform_(weight, -0.03, 0.03)
+        twin.initialize_weights()
+    if model.device.type not in ("cpu", "meta"):  # for the kernels of recurrent layers
+        twin.to(model.device, model.dtype)
+    return twin
+
+
+def _narrow(config: Any) -> None:
+    for name, value in list(vars(config).items()):
+        if hasattr(value, "sub_configs"):
+            _narrow(value)
+        elif type(value) is int and ("intermediate_size" in name or name in ("ffn_dim", "d_ff")):
+            setattr(config, name, min(value, _FEED_FORWARD))
+
+
+def _drop_repeated_layers(twin: torch.nn.Module, config: Any) -> None:
+    """Keep the first layers, until each kind has come. Two show what passes between layers."""
+    count = getattr(config, "num_hidden_layers", 0)
+    settings = [
+        value for value in vars(config).values() if isinstance(value, list) and len(value) == count
+    ]
+    for name, layers in list(twin.named_modules()):
+        is_stack = name.rpartition(".")[2] in ("layers", "layer", "h")
+        if is_stack and isinstance(layers, torch.nn.ModuleList) and len(layers) == count:
+            kinds = [
+                (repr(layer), _switches(layer), [setting[number] for setting in settings])
+                for number, layer in enumerate(layers)
+            ]
+            del layers[max(1, *map(kinds.index, kinds)) + 1 :]
+
+
+def _switches(layer: torch.nn.Module) -> list[Any]:
+    values = (value for module in layer.modules() for value in vars(module).values())
+    return [value for value in values if isinstance(value, bool | str | None)]
+
+
+def _cut_vocabulary(twin: torch.nn.Module, size: int) -> None:
+    """Trials draw ids below `IDS`. Others, such as the pad id, wrap around."""
+    for module in twin.modules() if size > IDS else ():
+        for name, tensor in [*module.named_parameters("", False), *module.named_buffers("", False)]:
+            if size in tensor.shape:
+                cut = tensor.new_empty(
+                    [IDS if length == size else length for length in tensor.shape]
+                )
+                is_weight = isinstance(tensor, torch.nn.Parameter)
+                setattr(module, name, torch.nn.Parameter(cut) if is_weight else cut)
+        if isinstance(module, torch.nn.Embedding) and module.num_embeddings == size:
+            module.padding_idx = None
+            module.register_forward_pre_hook(lambda _, given: (given[0] % IDS, *given[1:]))
