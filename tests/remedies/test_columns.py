@@ -33,6 +33,7 @@ OPTIONS = [
     ({"tags": TAGS, "tokens": A}, {}, {"carry": None}),
     ({"text": ["a", "b"], "words": [["a", "b"], ["c"]]}, {}, {"column": None}),
     ({"text": ["a", "b"], "tokens": A}, {"column": "text"}, {"column": "tokens"}),
+    ({"values": [[1, None], [2]]}, {}, {"column": None}),
     (with_ids(), {"pad": True}, {"pad_values": 0}),
     (with_ids(more=LABELS), PAD | {"budgets": {"more": 8}}, {"pad_values": 0}),
     (with_ids(labels=pa.array(A, pa.list_(pa.uint8()))), PAD, {"pad_values": 0}),

@@ -95,3 +95,23 @@ def test_a_state_names_its_seed(seed):
     state = saved.state_dict()
     message = message_of("another seed", resumed, seed=1)
     assert [first, *resumed(**advised(message, "seed"))] == list(packs(seed=seed))
+
+
+def test_groups_are_packed_by_pack_dataset():
+    rows = dataset(chat=[0, 0, 1, 1])
+    pack = partial(ap.pack, seq_length=5, group_by="chat")
+    message = message_of("instead of map", rows.map, pack, batched=True)
+    packs = table(ap.pack_dataset(rows, 5, **advised(message, "group_by")))
+    assert sorted(packs["chat"].to_pylist()) == [[0, 0], [1, 1]]
+
+
+def with_end(batch):
+    return {"input_ids": [[*ids, 9] for ids in batch["input_ids"]]}
+
+
+def test_a_transform_is_applied_first_or_set_afterwards():
+    rows = dataset().with_transform(with_end)
+    message_of("dataset.with_format(None).map(transform", ap.pack_dataset, rows, 4)
+    applied = rows.with_format(None).map(with_end, batched=True, remove_columns=rows.column_names)
+    assert pieces(table(ap.pack_dataset(applied, 4))) == [row["input_ids"] for row in rows]
+    assert pieces(table(ap.pack_dataset(rows.with_format(None), 4))) == A + B

@@ -199,3 +199,20 @@ def test_a_job_with_one_file_as_its_destination_gets_a_folder():
         message_of("a folder as its destination", ap.pack_files, *job, executor=executor)
         ap.pack_files("in.parquet", "parts", 64, executor=executor)
     assert len(pieces("parts")) == len(CORPUS)
+
+
+@pytest.mark.parametrize(
+    ("remedy", "packed"),
+    [
+        (lambda message: advised(message, "overflow='truncate'"), [[1, 2, 3, 4], [7]]),
+        (
+            lambda message: advised(message, "overwrite") | advised(message, "overflow", "split"),
+            SPLIT,
+        ),
+    ],
+)
+def test_what_an_earlier_run_truncated_is_accepted_or_replaced(remedy, packed):
+    job = write("in.parquet", LONG), "out", 4
+    ap.pack_files(*job, overflow="truncate")
+    ap.pack_files(*job, **remedy(message_of("An earlier run truncated", ap.pack_files, *job)))
+    assert pieces("out") == packed
