@@ -6,6 +6,7 @@ import difflib
 import importlib
 import inspect
 import re
+import sys
 import warnings
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -129,6 +130,20 @@ class NewerFormatError(InvalidValueError):
 
 class MissingExtraError(ArrowpackError, ImportError):
     """An optional dependency isn't installed, or is too old."""
+
+
+class UnknownLibraryError(ArrowpackError, RuntimeError):
+    """A release of another library lacks a name that one of arrowpack's checks needs."""
+
+    @classmethod
+    def lacking(cls, name: str) -> UnknownLibraryError:
+        """`name` starts with that of the library, which is imported."""
+        library = name.partition(".")[0]
+        version = getattr(sys.modules[library], "__version__", "of an unknown version")
+        return cls(
+            f"{library} {version} has no {name}, which arrowpack needs to check that training is "
+            f"right. Upgrade arrowpack, or install an earlier release of {library}."
+        )
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -6,26 +6,34 @@ imports none of them. Seen in torch 2.13, torchdata 0.11, accelerate 1.16 and tr
 
 from __future__ import annotations
 
+import importlib.util
 import inspect
 import sys
 import weakref
-from collections.abc import Container
+from collections.abc import Collection
+from functools import cache
 from typing import Any
 
-_LOADER_METHODS = (
-    "_next_index",
-    "state_dict",
-    "load_state_dict",
-    "_get_main_state",
-    "_restore_main_state",
-)
+from arrowpack.errors import UnknownLibraryError
+
+_STATEFUL_LOADER = "torchdata.stateful_dataloader"
+_METHODS_OF_STATEFUL_ITERATORS = {
+    "_StatefulSingleProcessDataLoaderIter": ["state_dict", "load_state_dict"],
+    "_StatefulMultiProcessingDataLoaderIter": ["_get_main_state", "_restore_main_state"],
+}
 
 
-def caller(module: str, class_name: str, methods: Container[str]) -> Any:
-    """The nearest object of that class that is running one of these methods, or None."""
-    wanted = getattr(sys.modules.get(module), class_name, None)
-    frame = inspect.currentframe() if wanted else None
-    while wanted and frame:
+def caller(module: str, class_name: str, methods: Collection[str]) -> Any:
+    """The nearest object of that class that is running one of these methods, or None.
+
+    If the library is imported but lacks one of the names, this raises. Otherwise a new release
+    could switch a check off by renaming something.
+    """
+    wanted = _class_with(module, class_name, methods)
+    if wanted is None:
+        return None
+    frame = inspect.currentframe()
+    while frame:
         if frame.f_code.co_name in methods:
             owner = frame.f_locals.get("self")
             if issubclass(type(owner), wanted):  # accelerate's loaders have a false __class__
@@ -34,12 +42,41 @@ def caller(module: str, class_name: str, methods: Container[str]) -> Any:
     return None
 
 
+def _class_with(module: str, class_name: str, methods: Collection[str]) -> Any:
+    """The class, or None if the program hasn't imported it."""
+    library = module.partition(".")[0]
+    if sys.modules.get(library) is None:
+        return None
+    if sys.modules.get(module) is None:
+        if not _is_installed(module):
+            raise UnknownLibraryError.lacking(module)
+        return None
+    found = getattr(sys.modules[module], class_name, None)
+    if found is None:
+        raise UnknownLibraryError.lacking(f"{module}.{class_name}")
+    for method in methods:
+        if not hasattr(found, method):
+            raise UnknownLibraryError.lacking(f"{module}.{class_name}.{method}")
+    return found
+
+
+@cache
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
 def training_trainer() -> Any:
     """The `Trainer` whose `train` led to this call, or None."""
+    # Trainer has no hook for a dataset. A callback that users had to add could be forgotten, and
+    # a resumed run would then lose packs without an error.
     return caller("transformers.trainer", "Trainer", ["train"])
 
 
 def is_trainer_evaluating() -> bool:
+    # No callback runs before an evaluation, and its loader looks like that of training.
     return caller("transformers.trainer", "Trainer", ["evaluate", "predict"]) is not None
 
 
@@ -48,12 +85,31 @@ def prepared_loader() -> Any:
 
     Such a loader counts epochs from 0, and calls `set_epoch` with that count when a pass starts.
     """
-    return caller("accelerate.data_loader", "DataLoaderAdapter", ["__iter__"])
+    # accelerate's `GradientState().active_dataloader` can't tell that call from the user's own:
+    # it stays set in the body of the loop, and after a `break`.
+    for class_name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
+        loader = caller("accelerate.data_loader", class_name, ["__iter__"])
+        if loader is not None:
+            return loader
+    return None
 
 
 def loader_iterator() -> Any:
-    """The iterator of a `DataLoader` that is asking for indices, or saving or loading a state."""
-    return caller("torch.utils.data.dataloader", "_BaseDataLoaderIter", _LOADER_METHODS)
+    """The iterator of a `DataLoader` that is asking for indices, or None."""
+    # A DataLoader gives its sampler no argument, and doesn't say how far it has read ahead.
+    return caller("torch.utils.data.dataloader", "_BaseDataLoaderIter", ["_next_index"])
+
+
+def is_loader_using_state() -> bool:
+    """Whether torchdata's `StatefulDataLoader` is saving or loading its state."""
+    # It calls a sampler's `state_dict` and `load_state_dict` exactly as a user does.
+    if _STATEFUL_LOADER not in sys.modules:
+        return False
+    module = f"{_STATEFUL_LOADER}.stateful_dataloader"
+    return any(
+        caller(module, class_name, methods) is not None
+        for class_name, methods in _METHODS_OF_STATEFUL_ITERATORS.items()
+    )
 
 
 def is_in_worker() -> bool:

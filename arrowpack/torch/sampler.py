@@ -11,7 +11,7 @@ from torch.utils.data import Sampler
 from arrowpack.errors import InvalidValueError
 from arrowpack.layouts.ragged import Ragged
 from arrowpack.loading.epoch import Epoch, unfinished_epoch
-from arrowpack.loading.internals import LoaderCounts, loader_iterator
+from arrowpack.loading.internals import LoaderCounts, is_loader_using_state, loader_iterator
 from arrowpack.torch.internals import is_sharded_again
 from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import integer
@@ -134,7 +134,7 @@ class BalancedSampler(Sampler[list[int]]):
     def state_dict(self) -> dict[str, int]:
         """The epoch, and the batches that the loop has received in it. All ranks agree."""
         # StatefulDataLoader asks when it takes a batch, and keeps the answer until that arrives.
-        step = self._progress.received if loader_iterator() is None else self._progress.taken
+        step = self._progress.taken if is_loader_using_state() else self._progress.received
         return {"epoch": self._epoch.get(), "step": step, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -146,10 +146,10 @@ class BalancedSampler(Sampler[list[int]]):
                     "so packs would be lost and repeated. Start a new epoch instead."
                 )
         step = integer("step", state["step"], 0)
-        if loader_iterator() is None:
-            self._epoch.load(state["epoch"])
-        else:
+        if is_loader_using_state():
             self._epoch.load_late(state["epoch"])
+        else:
+            self._epoch.load(state["epoch"])
         if self._epoch.get() == state["epoch"]:
             self._move_to(step, resumes=True)
         elif step < len(self):
