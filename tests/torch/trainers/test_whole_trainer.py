@@ -32,20 +32,26 @@ def model_for(tokenizer, family="llama"):
     return model
 
 
+def losses(trainer):
+    """Each step's loss and gradient norm."""
+    steps = [step for step in trainer.state.log_history if "grad_norm" in step]
+    return [step[name] for step in steps for name in ("loss", "grad_norm")]
+
+
 def history(trainer):
     trainer.train()
-    steps = [step for step in trainer.state.log_history if "grad_norm" in step]
-    assert min(step["grad_norm"] for step in steps) > 0
-    return [step[name] for step in steps for name in ("loss", "grad_norm")]
+    assert min(losses(trainer)[1::2]) > 0
+    return losses(trainer)
 
 
 def online_trainer(folder, kind="GRPO", family="llama", base=None, **settings):
     words = tokenizer()
     settings = {"gradient_accumulation_steps": 4, "num_generations": 4} | settings
+    settings = {"max_completion_length": 6} | settings
     trainer = (base or getattr(trl, f"{kind}Trainer"))(
         model := model_for(words, family),
         lambda completion_ids, **_: [sum(ids) % 7 / 7 for ids in completion_ids],
-        getattr(trl, f"{kind}Config")(folder, max_completion_length=6, **SETTINGS | settings),
+        getattr(trl, f"{kind}Config")(folder, **SETTINGS | settings),
         datasets.Dataset.from_dict({"prompt": PROMPTS}),
         processing_class=words,
     )
@@ -80,6 +86,11 @@ class OwnLoss(trl.GRPOTrainer):
         return super()._compute_loss(model, inputs) / inputs["completion_mask"].sum()
 
 
+class CountsAdvantages(trl.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        return super()._compute_loss(model, inputs) / (inputs["advantages"] > 0).sum().clamp(min=1)
+
+
 class OwnInputs(trl.GRPOTrainer):
     def _prepare_inputs(self, batch):
         return dict(super()._prepare_inputs(batch))
@@ -91,14 +102,54 @@ class OwnInputs(trl.GRPOTrainer):
         ({"loss_type": "bnpo"}, "the loss would change"),
         ({"top_entropy_quantile": 0.5}, "the loss would change"),
         ({"base": OwnLoss}, "the loss would change"),
+        ({"base": CountsAdvantages}, "the loss would change"),
         ({"base": OwnInputs}, "an unknown way"),
         ({"gradient_accumulation_steps": 1, "steps_per_generation": 4}, "another optimiser step"),
     ],
     ids=str,
 )
 def test_elsewhere_the_order_stays_and_the_report_says_why(tmp_path, settings, why):
-    [note] = report_of_same(lambda: online_trainer(tmp_path, **settings)).notes
+    report = report_of_same(lambda: online_trainer(tmp_path, **settings))
+    [note] = report.notes
     assert why in note
+    assert report.computed < report.cells
+
+
+@pytest.mark.parametrize("quantile", [0.2, 0.99])
+def test_a_quantile_of_entropies_never_passes_by_chance(tmp_path, quantile):
+    """With two tokens in a micro-batch, both orders often select the same ones."""
+    settings = {"top_entropy_quantile": quantile, "max_completion_length": 1, "max_steps": 12}
+    settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    settings |= {"num_generations": 2}
+    expected = online_trainer(tmp_path, **settings)
+    expected.train()
+    trainer = enable_packing(online_trainer(tmp_path, **settings))
+    trainer.train()
+    assert losses(trainer) == pytest.approx(losses(expected), rel=1e-3, abs=1e-5)
+    [note] = packing_report(trainer).notes
+    assert "compares the rollouts" in note
+
+
+class LaterBonus(transformers.TrainerCallback):
+    """The bonus is a mean within each micro-batch."""
+
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def on_step_end(self, *_, **__):
+        self.trainer.entropy_coef = 1.0
+
+
+def test_a_loss_that_changes_between_two_steps_of_one_generation(tmp_path):
+    def make():
+        settings = {"gradient_accumulation_steps": 2, "steps_per_generation": 4}
+        trainer = online_trainer(tmp_path, entropy_coef=1.0, **settings)
+        trainer.entropy_coef = 0.0
+        trainer.add_callback(LaterBonus(trainer))
+        return trainer
+
+    [note] = report_of_same(make).notes
+    assert "the loss would change" in note
 
 
 def dpo_trainer(folder):
