@@ -106,7 +106,7 @@ def test_an_unflattened_batch_has_a_block_diagonal_mask():
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"input_ids": [1, 2]}], "remove_unused_columns=False"),
+        ([{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}], "a row of its own"),
         ([{"input_ids": [1, 2, 0], "seq_lengths": [2]}], "remove_unused_columns=False"),
         ([{"input_ids": [1], "seq_lengths": [2], "position_ids": [0]}], "max_length=None"),
         ([{"input_ids": [1, 2], "seq_lengths": [2], "labels": [1]}], "'labels' of a row"),

@@ -141,14 +141,6 @@ def test_the_recipe_for_sft_on_a_packed_dataset(model, collator, folder, tmp_pat
     assert scope["trainer"].state.log_history[-1]["train_loss"] == pytest.approx(expected, abs=1e-5)
 
 
-def test_unpacked_rows_for_evaluation_are_told_to_be_packed(model, collator, tmp_path):
-    unpacked = datasets.Dataset(rows("completion_mask", 20))
-    trainer = trainer_of("Trainer", model, collator, None, tmp_path, remove_unused_columns=False)
-    with pytest.raises(ap.ArrowpackError, match=r"pack them with arrowpack\.pack_dataset"):
-        trainer.evaluate(unpacked)
-    trainer.accelerator.gradient_state.active_dataloader.end()
-
-
 def test_prefix_tuning_that_the_trainer_adds_is_refused(tmp_path):
     model, peft = tiny_model("llama"), need("peft")
     trainer = trl.SFTTrainer(

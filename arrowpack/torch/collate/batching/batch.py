@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import POSITION_IDS
 from arrowpack.columns.segments import Segments
-from arrowpack.columns.trained import is_trained
 from arrowpack.errors import InvalidValueError
 from arrowpack.options import IGNORE_INDEX
-from arrowpack.torch.collate.batching import guards
+from arrowpack.torch.collate.batching import guards, pairs, targets
 from arrowpack.torch.collate.batching.forms import Form, Padded, segments_by_row
 from arrowpack.torch.collate.batching.grid import Grid, Place, add_kept
 from arrowpack.torch.collate.batching.masks import Attention
@@ -21,7 +19,7 @@ from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.seq2seq import seq2seq_batch
 from arrowpack.torch.collate.batching.vision import TOKEN_TYPES, Media
 from arrowpack.torch.collate.results import SEQUENCE_IDS
-from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.arrays import Ints
 
 PADDING_COST = (
     "The loss is right, but a batch takes the time and memory of its number of sequences times the "
@@ -31,9 +29,19 @@ PADDING_COST = (
 
 def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
     """The batch, and the texts of any warnings about it. It depends on nothing else."""
-    settings, form, inputs, vision = recipe.settings, recipe.form, recipe.inputs, recipe.vision
+    inputs = recipe.inputs
     if inputs and inputs.decoder:
-        return seq2seq_batch(given, recipe, inputs), []
+        batch, warnings = seq2seq_batch(given, recipe, inputs), list[str]()
+    else:
+        batch, warnings = _single_stream_batch(given, recipe)
+    if "labels" in batch and pairs.has_rejected(given):
+        pairs.require_told_apart(recipe.settings)
+        batch["labels"] = batch["labels"].as_subclass(pairs.PairLabels)
+    return batch, warnings
+
+
+def _single_stream_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
+    settings, form, inputs, vision = recipe.settings, recipe.form, recipe.inputs, recipe.vision
     warnings = []
     handled = vision.columns | {TOKEN_TYPES} if vision else set()
     keep = [name for name in settings.keep if name not in handled]
@@ -41,6 +49,7 @@ def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[
     names = inputs.names if inputs else None
     guards.refuse_dropped_inputs(given, {"token_type_ids", *handled, *keep}, names)
     guards.refuse_unread_masks(given, {*handled, *keep})
+    guards.refuse_unread_targets(given, {*keep})
     media = Media(vision, given) if vision else None
     keeps_pixels = inputs and any("pixel_" in name for name in keep)
     if form != Padded() and (keeps_pixels or (media and not media.can_be_packed)):
@@ -58,8 +67,8 @@ def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[
             "If it is on, the router's loss counts the padding of this batch. To avoid that, make "
             "the collator without seq_length and flatten=False."
         )
-    labels = _labels(given, media)
-    if inputs and recipe.takes("labels") and labels.max() == IGNORE_INDEX:
+    labels = _labels(given, recipe, media)
+    if inputs and labels is not None and labels.max() == IGNORE_INDEX:
         warnings.append(
             "A batch has no token to train on, so its mean loss is NaN. Remove the sequences that "
             "have none, or use larger batches."
@@ -67,7 +76,7 @@ def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[
     start = given.first_position() if settings.position_start is None else settings.position_start
     attention = Attention(settings.causal, inputs.layers if inputs else (), settings.mask_dtype)
     batch: dict[str, Any] = {"input_ids": place(given.input_ids, settings.pad_token_id)}
-    if recipe.takes("labels"):
+    if labels is not None:
         batch["labels"] = place(labels, IGNORE_INDEX)
     batch |= form.inputs(grid, attention, start)
     if "token_type_ids" in given.names:
@@ -86,7 +95,10 @@ def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[
     if settings.sequence_ids:
         batch[SEQUENCE_IDS] = grid.sequence_ids()
     for name in keep:
-        add_kept(batch, name, *given.kept(name), place)
+        if name == targets.SHIFT_LABELS and name in given.names:
+            batch[name] = place(targets.shifted(targets.labels_of(given, True)), IGNORE_INDEX)
+        else:
+            add_kept(batch, name, *given.kept(name), place)
     return batch, warnings
 
 
@@ -103,12 +115,13 @@ def _lay_out(
     return grid, lambda values, fill: grid.place(values[given.is_token], fill)
 
 
-def _labels(given: PackedRows, media: Media | None) -> Ints:
-    masks = {name: given.mask(name) for name in given.names & LOSS_MASKS.keys() - {"labels"}}
-    if "labels" in given.names:
-        masks["labels"] = given.integers("labels")
-    is_target = is_trained(masks, len(given.input_ids)) & given.is_token
-    is_target[offsets_of(np.concatenate([row.lengths for row in given.segments]))[:-1]] = False
-    if media and "labels" not in masks:
-        is_target &= ~media.is_placeholder
-    return np.where(is_target, masks.get("labels", given.input_ids), IGNORE_INDEX)
+def _labels(given: PackedRows, recipe: Recipe, media: Media | None) -> Ints | None:
+    """None if the model takes no labels, or takes classes that the rows don't have."""
+    labels = targets.labels_of(given, recipe.shifts_labels)
+    if not recipe.takes("labels"):
+        return None
+    if targets.has_labels(given):
+        return labels
+    if recipe.inputs and not recipe.inputs.predicts_tokens:
+        return None
+    return np.where(media.is_placeholder, IGNORE_INDEX, labels) if media else labels

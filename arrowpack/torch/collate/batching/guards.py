@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Set
+from collections.abc import Set, Sized
 from importlib import metadata
 
 from packaging.version import Version
@@ -12,9 +12,10 @@ from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import POSITION_IDS
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch.collate.batching.rows import PackedRows
+from arrowpack.torch.collate.batching.targets import SHIFT_LABELS, has_labels
 
 _ISOLATES_FROM = {"transformers": "4.56", "torch": "2.6"}
-_READ = {"input_ids", "labels", POSITION_IDS, "attention_mask"}
+_READ = {"input_ids", "labels", SHIFT_LABELS, POSITION_IDS, "attention_mask"}
 _MODEL_INPUT = re.compile(
     r"pixel_.*|.*_grid_thw|image_(sizes|patches|embeds)|input_(features|values).*|inputs_embeds"
     r"|decoder_input_ids|cross_attention_mask|mm_token_type_ids"
@@ -22,6 +23,8 @@ _MODEL_INPUT = re.compile(
 _LOSS_WEIGHTS = re.compile(r"(.*_)?masks?|(loss|token|label)s?_(weights?|scales?)|weights?")
 WEIGHTS = "mask", "prompt_mask", "weight", "weights", "loss_weight", "loss_weights", "loss_scale"
 """The usual names among those."""
+TARGETS = "label_ids", "labels_ids", "shifted_labels", "target_ids", "targets"
+"""Names that other programs give to labels."""
 _NOT_FOR_THE_LOSS = re.compile(r".*(attention|special_tokens|image|pixel|video|audio).*")
 
 
@@ -33,6 +36,20 @@ def refuse_unread_masks(given: PackedRows, passed: Set[str]) -> None:
                 f"The rows have the column {name!r}, which may weight or mask the loss, but the "
                 "collator doesn't read it. If it is 1 on trained tokens and 0 on others, rename it "
                 f"to 'loss_mask'. Otherwise remove it, or pass it on with keep=[{name!r}]."
+            )
+
+
+def refuse_unread_targets(given: PackedRows, passed: Set[str]) -> None:
+    """Raise for a column that may hold the targets, if the tokens would be trained in its place."""
+    if has_labels(given):
+        return
+    for name in sorted(given.names.intersection(TARGETS) - passed):
+        sizes = [len(row[name]) for row in given.rows if isinstance(row.get(name), Sized)]
+        if sizes == given.widths.tolist():
+            raise InvalidValueError(
+                f"The rows have the column {name!r}, which may hold the targets, but the collator "
+                f"doesn't read it. Rename it to 'labels', or to {SHIFT_LABELS!r} if it holds the "
+                f"target after each token. Otherwise remove it, or pass it on with keep=[{name!r}]."
             )
 
 
@@ -60,13 +77,13 @@ def check_single_stream(given: PackedRows) -> None:
 
 def check_two_streams(given: PackedRows) -> None:
     """Check the rows for an encoder-decoder model."""
-    if not given.is_stream("labels"):
+    if given.has_packs and not given.is_stream("labels"):
         raise InvalidValueError(
             "An encoder-decoder model needs 'labels' and 'labels_lengths'. Pack with "
             "budgets={'labels': N}, and don't carry 'labels'. If a trainer removed a column, set "
             "remove_unused_columns=False."
         )
-    if masks := sorted(given.names & LOSS_MASKS.keys() - {"labels"}):
+    if masks := sorted(given.names & {*LOSS_MASKS, SHIFT_LABELS} - {"labels"}):
         raise InvalidValueError(
             f"An encoder-decoder model has no use for {masks[0]!r}. Remove the column, and put "
             "-100 in 'labels' where there should be no loss."

@@ -82,6 +82,10 @@ class ModelInputs:
     """Its loss would count padding, since a packed batch has no 2-D mask."""
     decoder: Decoder | None = None
     vision: Vision | None = None
+    shifts_labels: bool = True
+    """Whether its loss predicts each label from the token before it."""
+    predicts_tokens: bool = True
+    """False for a token classifier, whose labels are classes."""
 
     def recipe(self, form: Form, options: Mapping[str, Any] = {}) -> Recipe:
         """For batches of that form, as far as `options`, which are `CollatorSettings`, allow it."""
@@ -133,6 +137,10 @@ class Recipe:
     @property
     def vision(self) -> Vision | None:
         return self.inputs.vision if self.inputs else None
+
+    @property
+    def shifts_labels(self) -> bool:
+        return self.inputs.shifts_labels if self.inputs else self.settings.causal
 
     @property
     def passed(self) -> set[str]:

@@ -14,11 +14,13 @@ from arrowpack.batches import require_columns, rows_as_arrays, to_numpy
 from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS, added_name
 from arrowpack.columns.values import records_of
 from arrowpack.errors import InvalidTypeError, InvalidValueError
-from arrowpack.torch.collate.batching.segments import Row, integers_of, segments_of
-from arrowpack.util.arrays import Ints
+from arrowpack.torch.collate.batching.segments import Row, integers_of, is_packed, segments_of
+from arrowpack.util.arrays import Ints, offsets_of
 
 
 class PackedRows:
+    """A row that isn't packed counts as a pack of one sequence."""
+
     def __init__(self, given: Any) -> None:
         self.rows = rows = _as_rows(given)
         self.names = {name for row in rows for name in row}
@@ -76,16 +78,33 @@ class PackedRows:
             [np.repeat(~segments.is_padding, segments.lengths) for segments in self.segments]
         )
 
+    @cached_property
+    def is_first(self) -> NDArray[np.bool_]:
+        """True where a sequence or a run of padding starts."""
+        lengths = np.concatenate([segments.lengths for segments in self.segments])
+        is_first = np.zeros(len(self.input_ids), np.bool_)
+        is_first[offsets_of(lengths)[:-1]] = True
+        return is_first
+
+    @cached_property
+    def has_packs(self) -> bool:
+        return any(map(is_packed, self.rows))
+
     def require_known_sequences(self) -> None:
         """Raise unless segment `i` of a row, not counting padding, is piece `i` of its pack."""
         for row, segments in zip(self.rows, self.segments, strict=True):
             # From positions alone, a pad token looks like a sequence of one token.
-            if segments.is_padding.any() and not row.keys() >= {SEQ_LENGTHS, SEGMENT_IDS}:
+            is_padded_pack = is_packed(row) and segments.is_padding.any()
+            if is_padded_pack and not row.keys() >= {SEQ_LENGTHS, SEGMENT_IDS}:
                 raise InvalidValueError(
                     f"To number the sequences, the rows need {SEQ_LENGTHS!r}, and {SEGMENT_IDS!r} "
                     "if they are padded. Set remove_unused_columns=False."
                 )
-            if SEQ_LENGTHS in row and not integers_of(row, SEQ_LENGTHS).all():
+            if SEQ_LENGTHS in row:
+                has_empty_sequence = not integers_of(row, SEQ_LENGTHS).all()
+            else:
+                has_empty_sequence = bool(segments.is_padding.all())
+            if has_empty_sequence:
                 raise InvalidValueError(
                     "A sequence has no 'input_ids', so the model has nothing to read for it. "
                     "Remove such rows before packing."
@@ -99,10 +118,13 @@ class PackedRows:
         """A second stream's values without padding, and the length of each sequence in it."""
         lengths_name, ids_name = added_name(name, SEQ_LENGTHS), added_name(name, SEGMENT_IDS)
         self._require(name)
+        if not self.has_packs:
+            whole = [_stream_values(row, name) for row in self.rows]
+            return _joined(whole), np.array([len(values) for values in whole])
         self._require(lengths_name)
         parts, lengths = [], [integers_of(row, lengths_name) for row in self.rows]
         for row, pieces, count in zip(self.rows, lengths, self.counts, strict=True):
-            values = integers_of(row, name) if name == "labels" else _numbers(row[name])
+            values = _stream_values(row, name)
             if ids_name in row:
                 values = values[integers_of(row, ids_name, len(values)) != 0]
             if len(pieces) != count or pieces.sum() != len(values):
@@ -112,15 +134,15 @@ class PackedRows:
                     f"such as {ids_name!r}, and don't truncate them."
                 )
             parts.append(values)
-        return np.concatenate([part for part in parts if len(part)] or parts), np.concatenate(
-            lengths
-        )
+        return _joined(parts), np.concatenate(lengths)
 
     def entries(self, number: int, name: str) -> Sequence[Any]:
         """A carried column of one row. Where the row lacks it, each sequence has None."""
         count, values = self.counts[number], self.rows[number].get(name)
         if values is None:
             return [None] * count
+        if not is_packed(self.rows[number]):
+            return [values]
         if not hasattr(values, "__len__") or len(values) != count:
             raise InvalidValueError(
                 f"Column {name!r} must have one entry for each of a pack's {count} sequences. Add "
@@ -138,7 +160,11 @@ class PackedRows:
             )
         parts = [_from_arrow(row[name]) for row in self.rows]
         sizes = [len(part) if hasattr(part, "__len__") else -1 for part in parts]
-        per_sequence = sizes == self.counts
+        if self.has_packs:
+            per_sequence = sizes == self.counts
+        else:
+            per_sequence = sizes != self.widths.tolist() or isinstance(parts[0], str)
+            parts = [[part] for part in parts] if per_sequence else parts
         if not per_sequence and sizes != self.widths.tolist():
             raise InvalidValueError(
                 f"Column {name!r} has neither one value per token nor one per sequence. Add it "
@@ -170,6 +196,15 @@ def _numbers(part: Any) -> NDArray[Any]:
     values = to_numpy(part)
     from_python = values.dtype == np.float64 and isinstance(part, list)
     return values.astype(np.float32) if from_python else values
+
+
+def _stream_values(row: Row, name: str) -> NDArray[Any]:
+    return integers_of(row, name) if name == "labels" else _numbers(row[name])
+
+
+def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    """An empty part may have another type than the others."""
+    return np.concatenate([part for part in parts if len(part)] or parts)
 
 
 def _from_arrow(part: Any) -> Any:

@@ -14,6 +14,13 @@ from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.util.arrays import Ints
 
 Row = Mapping[str, Any]
+BOUNDARY_COLUMNS = SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS
+"""Each of these tells where the sequences of a pack start."""
+
+
+def is_packed(row: Row) -> bool:
+    """Any other row is one sequence."""
+    return any(name in row for name in BOUNDARY_COLUMNS)
 
 
 def integers_of(row: Row, name: str, count: int | None = None) -> Ints:
@@ -38,6 +45,8 @@ def integers_of(row: Row, name: str, count: int | None = None) -> Ints:
 
 def segments_of(row: Row, width: int) -> Segments:
     """Padding is found from lengths and segment ids, never from token values."""
+    if not is_packed(row):
+        return _single_sequence(row, width)
     for name in (POSITION_IDS, SEGMENT_IDS):
         if hasattr(row.get(name), "__len__") and len(row[name]) > width:
             raise InvalidValueError(
@@ -67,14 +76,25 @@ def segments_of(row: Row, width: int) -> Segments:
         if pieces is None or np.array_equal(pieces[pieces > 1], lengths[lengths > 1]):
             return Segments(lengths, lengths == 1)
 
-    if pieces is None:
-        raise InvalidValueError(
-            f"The rows have only the columns {list(row)}, so nothing tells where one sequence ends "
-            "and the next begins. If they aren't packed, pack them with arrowpack.pack_dataset: an "
-            "evaluation set needs that too. If they are, set remove_unused_columns=False."
-        )
+    if pieces is None:  # the row is empty
+        return Segments.of(np.empty(0, np.int64))
     raise InvalidValueError(
         f"{SEQ_LENGTHS!r} counts {pieces.sum()} tokens, but the row has {width}, and no column "
         "accounts for the rest. If the packs are padded, set remove_unused_columns=False so that "
         f"{SEGMENT_IDS!r} gets here. If the trainer truncates rows, set its max_length=None."
     )
+
+
+def _single_sequence(row: Row, width: int) -> Segments:
+    """A tokenizer may have padded it on either side."""
+    if "attention_mask" in row:
+        mask = integers_of(row, "attention_mask", width)
+    else:
+        mask = np.ones(width, np.int64)
+    found = decode_segments(mask, np.array([0, width]))
+    if np.count_nonzero(~found.is_padding) > 1:
+        raise InvalidValueError(
+            "A row that isn't packed must be one sequence, but its 'attention_mask' marks several "
+            "parts. Give each sequence a row of its own."
+        )
+    return found
