@@ -25,6 +25,7 @@ class _Finder:
             def exec_module(module: "Any") -> None:
                 run(module)
                 _wrap_train(module.Trainer)
+                _wrap_constructors(module.Trainer)
 
             spec.loader.exec_module = exec_module
         return spec
@@ -50,6 +51,32 @@ def _wrap_train(trainer_class: "Any") -> None:
         return train(self, *args, **kwargs)
 
     trainer_class.train = train_with_packing
+
+
+def _wrap_constructors(trainer_class: "Any") -> None:
+    """A subclass may prepare its datasets in its constructor, as TRL's trainers do."""
+
+    def wrap_subclass(subclass: "Any", /, **options: "Any") -> None:
+        super(trainer_class, subclass).__init_subclass__(**options)
+        if "__init__" in vars(subclass):
+            subclass.__init__ = _checked(subclass.__init__)
+
+    trainer_class.__init_subclass__ = classmethod(wrap_subclass)
+
+
+def _checked(constructor: "Any") -> "Any":
+    from functools import wraps
+
+    @wraps(constructor)
+    def construct(self: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+        try:
+            from arrowpack.torch.trainers.preparation import checked_preparation
+        except ImportError:  # `train` says so
+            return constructor(self, *args, **kwargs)
+        with checked_preparation(self, [*args, *kwargs.values()]):
+            return constructor(self, *args, **kwargs)
+
+    return construct
 
 
 def _run_the_users_own() -> None:

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves
 
+from arrowpack.errors import UnknownLibraryError
 from arrowpack.loading.internals import caller
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -141,6 +142,10 @@ def adds_router_loss(model: Any, given: Mapping[str, Any]) -> bool:
 def has_pooling_head(model: torch.nn.Module) -> bool:
     """Such a head reads one cell of a row, and chooses it without the mask."""
     return any(_POOLING_HEAD.search(base.__name__) for base in type(model).__mro__)
+
+
+def classifies_tokens(model: torch.nn.Module) -> bool:
+    return any("ForTokenClassification" in base.__name__ for base in type(model).__mro__)
 
 
 def pooler_output(backbone: Any, hidden: torch.Tensor) -> Any:
@@ -367,17 +372,43 @@ def is_trainer(value: Any) -> bool:
 
 
 def running_trainer() -> Any:
-    """The `Trainer` that led to this call. A forked loader worker has its parent's calls too."""
+    """The `Trainer` that led to this call. A forked loader worker has its parent's calls too.
+
+    A trainer has no hook by which it tells its model or its collator of itself.
+    """
     return caller("transformers.trainer", "Trainer", ["train", "evaluate", "predict"])
 
 
 def columns_kept_by(trainer: Any) -> list[str] | None:
-    """None if it keeps all."""
-    return trainer._signature_columns if trainer.args.remove_unused_columns else None
+    """None if it keeps all. The trainer never chooses them again, so it must have started."""
+    if not trainer.args.remove_unused_columns:
+        return None
+    if hasattr(trainer, "_set_signature_columns_if_needed"):
+        trainer._set_signature_columns_if_needed()
+    columns: list[str] | None = getattr(trainer, "_signature_columns", None)
+    if columns is None:
+        raise UnknownLibraryError.lacking("transformers.Trainer._signature_columns")
+    return columns
+
+
+def has_own_loss(trainer: Any) -> bool:
+    """False for the losses of transformers and TRL, which read no other mask than the labels."""
+    names = "compute_loss", "training_step"
+    methods = [getattr(owner, name) for owner in (trainer, type(trainer)) for name in names]
+    libraries = "transformers.", "trl.", "arrowpack."
+    return not all(_origin(method).startswith(libraries) for method in methods)
+
+
+def predicts_next_token(model: torch.nn.Module) -> bool:
+    inner = pretrained_in(model)
+    return inner is not None and inner.can_generate() and not inner.config.is_encoder_decoder
 
 
 def row_adapter() -> str | None:
-    """The config of the PEFT model that led to this call, if it takes a row for one sequence."""
+    """The config of the PEFT model that led to this call, if it takes a row for one sequence.
+
+    Prompt learning leaves no mark on the model that it wraps, and removes the batch's positions.
+    """
     wrapper = caller("peft", "PeftModel", ["forward"])
     config = wrapper and wrapper.active_peft_config
     if config and (config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)):
@@ -386,7 +417,10 @@ def row_adapter() -> str | None:
 
 
 def dispatched_to() -> int:
-    """The processes among which accelerate will slice the batch that is being made, if any."""
+    """The processes among which accelerate will slice the batch that is being made, if any.
+
+    accelerate's `active_dataloader` can't tell: it is also set while a loop's body runs.
+    """
     loader = caller("accelerate.data_loader", "DataLoaderDispatcher", ["__iter__"])
     return 0 if loader is None else int(loader.state.num_processes)
 
@@ -411,10 +445,11 @@ def _parallelism() -> Any:
 def is_sharded_again(sampler: object) -> bool:
     """Whether the loader from `accelerator.prepare` divides this sampler's batches among ranks."""
     state = sys.modules.get("accelerate.state")
-    loader = state and state.GradientState().active_dataloader
+    loader: Any = state and state.GradientState().active_dataloader
     outer = getattr(loader, "batch_sampler", None)
     if outer is sampler:
-        return dispatched_to() > 1
+        dispatcher = sys.modules["accelerate.data_loader"].DataLoaderDispatcher
+        return issubclass(type(loader), dispatcher) and loader.state.num_processes > 1
     return (
         getattr(outer, "batch_sampler", None) is sampler and getattr(outer, "num_processes", 1) > 1
     )

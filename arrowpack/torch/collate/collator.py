@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +10,17 @@ import torch
 from torch.utils.data import get_worker_info
 
 from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS, added_name
+from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
 from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.batch import make_batch
 from arrowpack.torch.collate.batching.forms import BOUNDARIES, Flat, Form, Padded
-from arrowpack.torch.collate.batching.guards import WEIGHTS, require_isolating_versions
+from arrowpack.torch.collate.batching.guards import TARGETS, WEIGHTS, require_isolating_versions
+from arrowpack.torch.collate.batching.pairs import CHOSEN
 from arrowpack.torch.collate.batching.recipe import CollatorSettings, ModelInputs, Recipe
 from arrowpack.torch.collate.batching.rows import PackedRows
+from arrowpack.torch.collate.batching.segments import BOUNDARY_COLUMNS
+from arrowpack.torch.collate.batching.targets import SHIFT_LABELS
 from arrowpack.torch.engine.costs import is_worth_sharing
 from arrowpack.torch.engine.host import Hint
 from arrowpack.torch.engine.patch import patch_of, patched
@@ -26,16 +30,24 @@ from arrowpack.torch.proof.choice import choose_recipe, usual_recipe
 from arrowpack.torch.proof.packing_proof import problem_with
 from arrowpack.torch.proof.runnable import NotRunnableError
 from arrowpack.torch.proof.trials import Collate, IsolationError
-from arrowpack.torch.trainers.settings import refuse_cut_rows, refuse_removed_masks, refuse_slicing
+from arrowpack.torch.trainers.packs import check_running_trainer
+from arrowpack.torch.trainers.settings import refuse_cut_rows, refuse_slicing
 from arrowpack.util.declare import require_known
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _FORM_SETTINGS = {"packed", "flatten", "causal", "mask", "flash_attention", "seq_idx"}
-_MARKS = SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS
-_COLUMNS = *_MARKS, *(added_name("labels", mark) for mark in _MARKS), *LOSS_MASKS, *WEIGHTS
-"""Those that the collator reads or refuses, which a trainer must not remove."""
+_COLUMNS = (
+    *BOUNDARY_COLUMNS,
+    *(added_name("labels", name) for name in BOUNDARY_COLUMNS),
+    *LOSS_MASKS,
+    *WEIGHTS,
+    *TARGETS,
+    SHIFT_LABELS,
+    CHOSEN,
+)
+"""The columns that the collator reads or refuses, which a trainer must not remove."""
 
 
 class _NeedsForm(CollatorSettings):
@@ -60,11 +72,12 @@ class Collator(_NeedsForm):
 
     Use `Collator.for_model(model)`, which chooses the settings and proves them on the model.
     Otherwise you must give the form, and nothing checks it. Called with a list of packed rows, or
-    with the result of `arrowpack.pack`, it returns the batch.
+    with the result of `arrowpack.pack`, it returns the batch. A row that isn't packed counts as a
+    pack of one sequence.
 
-    Labels are -100 on each sequence's first token, on padding, and where a loss mask is 0. A
-    packed batch has `use_cache=False` and no 2-D `attention_mask`, since either would
-    make transformers ignore the boundaries in `position_ids`.
+    Labels are -100 on padding, where a loss mask is 0, and on each sequence's first token if the
+    model predicts the next token. A packed batch has `use_cache=False` and no 2-D
+    `attention_mask`, since either would make transformers ignore the boundaries in `position_ids`.
 
     Only a collator from `for_model` takes images, videos, or the targets of an encoder-decoder.
 
@@ -98,13 +111,14 @@ class Collator(_NeedsForm):
         given, recipe = PackedRows(rows), _recipe_of(self)
         if not isinstance(recipe.form, Padded):
             refuse_cut_rows(self._inputs is None and recipe.form == Flat())
-        refuse_removed_masks()
+        check_running_trainer(self, has_packs=True)
         worker = get_worker_info()
         is_unseen = worker and self._inputs is None and internals.running_trainer() is None
         if is_unseen and given.names.isdisjoint({SEQ_LENGTHS, *LOSS_MASKS}):
             raise InvalidValueError(
-                f"The packed rows have lost {SEQ_LENGTHS!r}, and perhaps a loss mask too. Set "
-                "remove_unused_columns=False, or use Collator.for_model(model)."
+                f"The rows have no {SEQ_LENGTHS!r}. A trainer may have removed it, and a loss mask "
+                "too. Use Collator.for_model(model). If the rows are packs, "
+                "remove_unused_columns=False also keeps their columns."
             )
         batch, warnings = make_batch(given, recipe)
         refuse_slicing(batch)
@@ -165,6 +179,15 @@ def _recipe_of(collator: Collator) -> Recipe:
 def _required_module(model: Any) -> torch.nn.Module:
     if not isinstance(model, torch.nn.Module):
         raise InvalidTypeError(f"Expected a torch model, not {type(model).__name__}.")
+    inner = internals.unwrapped(model)
+    parameters = inspect.signature(inner.forward).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if "input_ids" not in parameters and not takes_any:
+        raise InvalidTypeError(
+            f"The forward of {type(inner).__name__} has no argument 'input_ids', so it can't take "
+            "the collator's batches. Wrap it in a module whose forward takes input_ids, "
+            "position_ids and attention_mask, and returns the logits of all tokens."
+        )
     return model
 
 

@@ -19,7 +19,13 @@ from arrowpack.torch.engine.host import Host
 from arrowpack.torch.engine.sequences import pack_lengths
 from arrowpack.torch.engine.wrapper import Call, argument_names
 from arrowpack.torch.proof.profile import ModelProfile
-from arrowpack.torch.trainers.settings import LEAK, refuse_cut_rows, refuse_removed_masks
+from arrowpack.torch.trainers.packs import check_running_trainer
+from arrowpack.torch.trainers.settings import (
+    LEAK,
+    refuse_cut_rows,
+    refuse_row_adapter,
+    refuse_wrong_labels,
+)
 from arrowpack.util.arrays import Ints
 
 _WASTE, _WIDTH = 4, 256
@@ -29,14 +35,10 @@ _NEW_COLLATOR = "Use a new Collator.for_model(model), or call enable_packing(mod
 
 def refuse_callers(given: Mapping[str, Any], has_collator: bool) -> None:
     """For wrappers that spoil a batch before it gets here."""
-    if has_collator or given.get("position_ids") is not None:
-        refuse_removed_masks()
-    is_packed = not _is_padded(given) and (has_collator or "cu_seq_lens_q" in given)
-    if is_packed and (adapter := internals.row_adapter()):
-        raise InvalidValueError(
-            f"PEFT's {adapter} takes each row for one sequence, {LEAK}. Pass packed=False to the "
-            "collator, or use plain LoRA as the peft_config."
-        )
+    check_running_trainer(None, has_collator or given.get("position_ids") is not None)
+    refuse_wrong_labels(given)
+    if not _is_padded(given) and (has_collator or "cu_seq_lens_q" in given):
+        refuse_row_adapter()
 
 
 class Guard:

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
 
 from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS
+from arrowpack.columns.schema import POSITION_IDS
 from arrowpack.errors import InvalidValueError
+from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
+from arrowpack.torch.collate.batching.pairs import CHOSEN_ONLY, PairLabels
 
 LEAK = "so packed sequences would see each other"
 _WHEN_ROWS_ARE_CUT = {
     "cp_size": "pass packed=False to the collator",
     "sp_size": "use flash attention with Collator(flatten=True)",
 }
-_checked_trainers: WeakSet[Any] = WeakSet()
 
 
 def refuse_cut_rows(has_only_positions: bool) -> None:
@@ -53,38 +52,46 @@ def refuse_slicing(batch: Mapping[str, Any]) -> None:
         )
 
 
-def refuse_removed_masks() -> None:
-    """Raise if a trainer led to this call, and it removes a loss mask from its packs.
+def rejected_answers_error() -> InvalidValueError:
+    return InvalidValueError(
+        "The rows are preference pairs, and this loss would train their rejected answers as "
+        "ordinary targets. For DPO on packs, call the model without 'labels', and compute the loss "
+        f"from sequence_logprobs. TRL's DPOTrainer takes the pairs as text. {CHOSEN_ONLY}"
+    )
 
-    `labels` are no excuse, as only all rows could show that they apply the mask. When TRL applies
-    a mask to `labels`, it drops the mask.
-    """
-    trainer = internals.running_trainer()
-    if trainer is None or trainer in _checked_trainers:
+
+def refuse_wrong_labels(given: Mapping[str, Any]) -> None:
+    """For the arguments of a model's `forward`, whose own loss reads nothing but the labels."""
+    labels = given.get("labels")
+    if isinstance(labels, PairLabels):
+        raise rejected_answers_error()
+    if labels is None or given.get(POSITION_IDS) is None:
         return
-    kept = internals.columns_kept_by(trainer)
-    if kept is None:
-        return
-    for names in map(_column_names, _datasets_of(trainer)):
-        removed = names & LOSS_MASKS.keys() - {"labels", *kept}
-        if removed and names & {SEQ_LENGTHS, POSITION_IDS}:
+    for name in sorted(given.keys() & LOSS_MASKS.keys() - {"labels"}):
+        if _excludes_a_target(given[name], labels, given[POSITION_IDS]):
             raise InvalidValueError(
-                f"The trainer removes {min(removed)!r} from the data, so the tokens that it "
-                "excludes would be trained. Set remove_unused_columns=False."
+                f"The model got {name!r} beside 'labels'. Its loss would ignore that mask, and "
+                "train tokens that it excludes. Make the batches with Collator.for_model(model). "
+                f"If a loss of your own applies the mask, call the model without {name!r}."
             )
-    _checked_trainers.add(trainer)
 
 
-def _datasets_of(trainer: Any) -> Iterator[Any]:
-    for given in (trainer.train_dataset, trainer.eval_dataset):
-        if isinstance(given, Mapping):
-            yield from given.values()
-        elif given is not None:
-            yield given
+def _excludes_a_target(mask: Any, labels: Any, positions: Any) -> bool:
+    """Only in packs. It waits for the device, but only if a mask has reached the model."""
+    if not all(isinstance(values, torch.Tensor) for values in (mask, labels, positions)):
+        return False
+    if not mask.shape == labels.shape == positions.shape:
+        return False
+    steps = positions.diff()
+    has_packs = ((steps[..., :-1] < 0) & (steps[..., 1:] == 1)).any()
+    is_excluded = (mask == 0) & (labels != IGNORE_INDEX)
+    return bool(has_packs & is_excluded[..., 1:].any())
 
 
-def _column_names(dataset: Any) -> set[str]:
-    """A stream is read only if it doesn't name its columns."""
-    if isinstance(dataset, IterableDataset):
-        return set(getattr(dataset, "column_names", None) or next(iter(dataset), ()))
-    return set(dataset[0]) if len(dataset) else set()
+def refuse_row_adapter() -> None:
+    """For a packed batch. PEFT changes its arguments before the model gets them."""
+    if adapter := internals.row_adapter():
+        raise InvalidValueError(
+            f"PEFT's {adapter} takes each row for one sequence, {LEAK}. Pass packed=False to the "
+            "collator, or use plain LoRA as the peft_config."
+        )

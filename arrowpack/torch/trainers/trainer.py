@@ -14,6 +14,7 @@ from arrowpack.errors import warn
 from arrowpack.torch import internals
 from arrowpack.torch.engine.patch import patch_of, patched
 from arrowpack.torch.engine.report import PackingReport, report_of
+from arrowpack.torch.trainers.packs import check_trainer
 from arrowpack.torch.trainers.rollouts import Regrouper
 
 
@@ -46,6 +47,7 @@ class PackingCallback(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.enable_models()  # `model_init` makes a new one
+        check_trainer(self._trainer())
 
     def on_train_end(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:  # type: ignore[override, unused-ignore]
         if state.is_world_process_zero:

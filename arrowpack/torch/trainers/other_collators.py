@@ -1,0 +1,180 @@
+"""Checking that another library's collator trains a pack as the pack's columns say.
+
+The pack goes through the trainer's own steps: the removal of columns, and then the collator. To
+find out whether the batch depends on a column, it goes through them again with that column changed.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from arrowpack.columns.names import LOSS_MASKS
+from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
+from arrowpack.errors import ArrowpackError, InvalidValueError
+from arrowpack.options import IGNORE_INDEX
+from arrowpack.torch import internals
+from arrowpack.torch.collate.batching.pairs import CHOSEN, has_rejected
+from arrowpack.torch.collate.batching.rows import PackedRows
+from arrowpack.torch.collate.batching.segments import Row
+from arrowpack.torch.collate.batching.targets import SHIFT_LABELS, excluded_by, masks_of
+from arrowpack.torch.trainers.settings import LEAK, rejected_answers_error
+from arrowpack.util.arrays import Ints
+
+Batch = Mapping[str, Any]
+USE_OUR_COLLATOR = (
+    "Give the trainer data_collator=Collator.for_model(model). SFTConfig then also needs "
+    "remove_unused_columns=False and dataset_kwargs={'skip_prepare_dataset': True}."
+)
+
+
+class OtherCollator:
+    def __init__(self, trainer: Any) -> None:
+        self._collator = trainer.data_collator
+        self._kept = internals.columns_kept_by(trainer)
+        self._has_own_loss = internals.has_own_loss(trainer)
+        self._is_shifted = internals.predicts_next_token(trainer.model)
+
+    def check(self, row: Row) -> None:
+        given = PackedRows([row])
+        batch = self._batch_of(row)
+        self.check_sides(row)
+        if len(given.lengths) > 1 and not self._marks_boundaries(given, batch):
+            raise InvalidValueError(
+                f"The trainer's batches don't show where the sequences of a pack start, {LEAK}. "
+                f"{USE_OUR_COLLATOR} To let them see each other, remove {SEQ_LENGTHS!r}, "
+                f"{POSITION_IDS!r} and {SEGMENT_IDS!r} from the data."
+            )
+        if "labels" in batch and "input_ids" in batch and not given.is_stream("labels"):
+            self._check_labels(row, batch)
+
+    def check_sides(self, row: Row) -> None:
+        if not has_rejected(PackedRows([row])):
+            return
+        all_chosen = {CHOSEN: np.ones(np.shape(row[CHOSEN]), np.bool_).tolist()}
+        # A loss of the user's own may also tell the sides by their order.
+        if not self._has_own_loss and _same_labels(*self._both(row, all_chosen)):
+            raise rejected_answers_error()
+
+    def _batch_of(self, row: Row) -> Batch:
+        """A copy of the collator takes any change of its state."""
+        kept = {name: row[name] for name in row if self._kept is None or name in self._kept}
+        try:
+            batch: Batch = copy.copy(self._collator)([copy.deepcopy(kept)])
+        except ArrowpackError:
+            raise
+        except Exception as error:
+            raise InvalidValueError(
+                f"The trainer's collator fails on a pack ({error!r:.200}). {USE_OUR_COLLATOR}"
+            ) from error
+        return batch
+
+    def _both(self, row: Row, changes: Row) -> tuple[Batch, Batch]:
+        """The batch of a row, and its batch with these columns changed."""
+        return self._batch_of(row), self._batch_of({**row, **changes})
+
+    def _marks_boundaries(self, given: PackedRows, batch: Batch) -> bool:
+        """Whether the model gets something else than if the pack were one sequence."""
+        [row] = given.rows
+        is_token = given.is_token.astype(np.int64)
+        joined = {
+            SEQ_LENGTHS: [int(is_token.sum())],
+            POSITION_IDS: list(range(len(is_token))),
+            SEGMENT_IDS: is_token.tolist(),
+        }
+        other = self._batch_of({**row, **{name: joined[name] for name in joined.keys() & row}})
+        unread = {"labels"} if self._has_own_loss else {"labels", SEQ_LENGTHS, SEGMENT_IDS}
+        if np.shape(batch.get("input_ids", ())) != np.shape(other.get("input_ids", ())):
+            return True
+        names = batch.keys() - unread - {"input_ids"}
+        return not all(_same(batch[name], other.get(name)) for name in names)
+
+    def _check_labels(self, row: Row, batch: Batch) -> None:
+        skipped = {name for name in row if self._is_left_to_the_loss(row, name)}
+        if SHIFT_LABELS in batch:
+            skipped.add(SHIFT_LABELS)
+        given = PackedRows([{name: row[name] for name in row.keys() - skipped}])
+        if SHIFT_LABELS in batch:
+            wrong = _fault_of_shift_labels(given, _aligned(given, batch, SHIFT_LABELS))
+        else:
+            labels = _aligned(given, batch, "labels")
+            wrong = _fault_of_labels(given, labels, self._is_shifted)
+            if wrong and self._has_own_loss and not _fault_of_shift_labels(given, labels):
+                return  # the collator has shifted them for that loss
+        if wrong:
+            raise InvalidValueError(f"The trainer would train {wrong}. {USE_OUR_COLLATOR}")
+
+    def _is_left_to_the_loss(self, row: Row, name: str) -> bool:
+        """Whether a loss of the user's own gets this mask, under any name, beside the labels."""
+        if not self._has_own_loss or name not in LOSS_MASKS.keys() - {"labels"}:
+            return False
+        flipped = (np.asarray(row[name]) == 0).astype(np.int64).tolist()
+        batch, other = self._both(row, {name: flipped})
+        return not all(_same(batch[key], other.get(key)) for key in batch.keys() - {"labels"})
+
+
+def _fault_of_labels(given: PackedRows, labels: Ints, is_shifted: bool) -> str | None:
+    """What these labels train that the columns don't. A collator may train less."""
+    is_target = labels != IGNORE_INDEX
+    if is_shifted:
+        is_target[0] = False
+    for name, mask in sorted(masks_of(given).items()):
+        if (is_target & given.is_token & excluded_by(name, mask)).any():
+            return f"tokens that the packs' column {name!r} excludes"
+        has_targets = name == (SHIFT_LABELS if SHIFT_LABELS in given.names else "labels")
+        if has_targets and (is_target & given.is_token & (labels != mask)).any():
+            return f"other targets than the packs' column {name!r} has"
+    if (is_target & ~given.is_token).any():
+        return "the padding of the packs"
+    if is_shifted and (is_target & given.is_first).any():
+        return "the first token of a sequence as if it followed the sequence before it"
+    return None
+
+
+def _fault_of_shift_labels(given: PackedRows, targets: Ints) -> str | None:
+    """The last token of a sequence may have a target here."""
+    if ((targets != IGNORE_INDEX) & ~given.is_token).any():
+        return "the padding of the packs"
+    labels = np.where(given.is_first, IGNORE_INDEX, np.roll(targets, 1))
+    return _fault_of_labels(given, labels, is_shifted=True)
+
+
+def _aligned(given: PackedRows, batch: Batch, name: str) -> Ints:
+    """The batch's label for each stored token of one pack, and -100 where it has none."""
+    ids = np.asarray(batch["input_ids"])
+    labels = np.asarray(batch[name])
+    found = np.full(len(given.input_ids), IGNORE_INDEX)
+    if labels.shape != ids.shape:  # they aren't labels of tokens
+        return found
+    if ids.ndim == 2 and len(ids) > 1 and np.shape(batch.get("attention_mask", ())) == ids.shape:
+        is_real = np.asarray(batch["attention_mask"]) != 0
+        ids, labels = ids[is_real], labels[is_real]
+    ids, labels = ids.ravel(), labels.ravel()
+
+    # A collator may pad on either side, and may leave out the pack's own padding.
+    for places in (np.arange(len(found)), np.flatnonzero(given.is_token)):
+        for cells in (slice(len(places)), slice(-len(places), None)):
+            if np.array_equal(ids[cells], given.input_ids[places]):
+                found[places] = labels[cells]
+                return found
+    count = min(len(found), len(labels))  # it has cut the row, or masked some tokens
+    found[:count] = labels[:count]
+    return found
+
+
+def _same_labels(batch: Batch, other: Batch) -> bool:
+    return "labels" in batch and _same(batch["labels"], other.get("labels"))
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return all(_same(first[name], second.get(name)) for name in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first, second)
+    return bool(np.array_equal(first, second))

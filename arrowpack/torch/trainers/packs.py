@@ -1,0 +1,192 @@
+"""Checking, once for each trainer, that it will train its packs as their columns say."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from arrowpack.columns.names import LOSS_MASKS
+from arrowpack.columns.schema import SEQ_LENGTHS
+from arrowpack.errors import InvalidValueError
+from arrowpack.torch import internals
+from arrowpack.torch.collate.batching.pairs import CHOSEN, has_rejected
+from arrowpack.torch.collate.batching.recipe import CollatorSettings
+from arrowpack.torch.collate.batching.rows import PackedRows
+from arrowpack.torch.collate.batching.segments import BOUNDARY_COLUMNS, Row
+from arrowpack.torch.collate.batching.targets import SHIFT_LABELS
+from arrowpack.torch.engine.wrapper import handler_of
+from arrowpack.torch.trainers import samples
+from arrowpack.torch.trainers.other_collators import OtherCollator
+from arrowpack.torch.trainers.settings import LEAK, rejected_answers_error
+
+_MASKS = LOSS_MASKS.keys() - {"labels"}
+_passed: WeakKeyDictionary[Any, set[tuple[int, ...]]] = WeakKeyDictionary()
+"""For each trainer, the collators and datasets that it was checked with."""
+
+
+def check_running_trainer(collator: CollatorSettings | None, has_packs: bool) -> None:
+    """For a collator or a model, which no trainer tells of itself."""
+    trainer = internals.running_trainer()
+    if trainer is not None:
+        check_trainer(trainer, collator, has_packs)
+
+
+def check_trainer(
+    trainer: Any, collator: CollatorSettings | None = None, has_packs: bool = False
+) -> None:
+    """Raise if the trainer would train something else than the columns of its packs say.
+
+    Args:
+        trainer: It has started to train or to evaluate, so its settings are final.
+        collator: Our collator, if the trainer calls it through a function of the user's.
+        has_packs: Whether a batch may have been packed. Only then is a dataset of an unknown class
+            read, since that may change the rows that it gives next.
+    """
+    if isinstance(trainer.data_collator, CollatorSettings):
+        collator = trainer.data_collator
+    has_packs = has_packs or collator is not None
+    datasets = list(samples.datasets_of(trainer))
+    key = (collator is None, has_packs, *map(id, [trainer.data_collator, *datasets]))
+    passed = _passed.setdefault(trainer, set())
+    if key in passed:
+        return
+    if collator is not None:
+        _check_noise(trainer, collator)
+    with _same_random_state():
+        for dataset in datasets:
+            if not _may_read(trainer, dataset, has_packs):
+                continue
+            if collator is None:
+                _check_other_collator(trainer, dataset)
+            else:
+                _check_kept_columns(trainer, dataset)
+    passed.add(key)
+
+
+def _may_read(trainer: Any, dataset: Any, has_packs: bool) -> bool:
+    if samples.is_safe_to_read(dataset):
+        return True
+    if samples.is_stream(dataset):  # it may lose the row that is read
+        return has_packs and trainer.args.remove_unused_columns
+    return has_packs
+
+
+@contextmanager
+def _same_random_state() -> Iterator[None]:
+    """A dataset or a collator may draw random numbers."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+def _check_noise(trainer: Any, collator: CollatorSettings) -> None:
+    """`for_model` gives a model the code that scales NEFTune's noise for each sequence."""
+    if not collator.packed or not trainer.neftune_noise_alpha:
+        return
+    handlers = filter(None, map(handler_of, trainer.model.modules()))
+    if not any(handler.columns for handler in handlers):
+        raise InvalidValueError(
+            "neftune_noise_alpha would give each sequence the little noise of its whole row. Make "
+            "the collator with Collator.for_model(model), on the model that the trainer gets."
+        )
+
+
+def _check_kept_columns(trainer: Any, dataset: Any) -> None:
+    """Our collator applies every column that it gets, so it must only get them.
+
+    `labels` are no excuse for a removed mask, as only all rows could show that they apply it.
+    """
+    rows = [row for row in samples.sample_of(dataset) if _has_tokens(row)]
+    if not rows:
+        return
+    given = PackedRows(rows)
+    if has_rejected(given) and not internals.has_own_loss(trainer):
+        raise rejected_answers_error()
+    kept = internals.columns_kept_by(trainer)
+    if kept is None:
+        return
+    for name, harm in _needed_columns(given, {*kept}).items():
+        if name not in kept:
+            raise InvalidValueError(
+                f"The trainer removes {name!r} from the data, {harm}. Set "
+                "remove_unused_columns=False."
+            )
+
+
+def _needed_columns(given: PackedRows, kept: Set[str]) -> dict[str, str]:
+    """The columns that the collator needs, and what would happen without each."""
+    needed = dict.fromkeys(
+        sorted(given.names & _MASKS), "so the tokens that it excludes would be trained"
+    )
+    if SHIFT_LABELS in given.names:
+        needed[SHIFT_LABELS] = "so other targets would be trained"
+    if has_rejected(given):
+        needed[CHOSEN] = "so rejected answers could be trained as ordinary targets"
+    boundaries = [name for name in BOUNDARY_COLUMNS if name in given.names]
+    if boundaries and kept.isdisjoint(boundaries):
+        needed[boundaries[0]] = LEAK
+    if not boundaries and not given.is_token.all():
+        needed["attention_mask"] = "so padding would count as tokens"
+    return needed
+
+
+def _check_other_collator(trainer: Any, dataset: Any) -> None:
+    names = samples.stated_columns(dataset)
+    if names is not None and not _may_be_checked(names):
+        return
+    sample = samples.sample_of(dataset)
+    first = next(sample, None)
+    if not isinstance(first, Mapping) or not _may_be_checked(first.keys()):
+        return
+    rows = [row for row in chain([first], sample) if _has_tokens(row)]
+    collator = OtherCollator(trainer)
+    if not _are_packs(rows):
+        for row in rows:
+            collator.check_sides(row)
+        return
+    for row in chain(rows, _rows_that_need_masks(dataset, rows)):
+        collator.check(row)
+
+
+def _may_be_checked(names: Set[str]) -> bool:
+    """Whether these columns may be those of packs, or of the sides of pairs."""
+    has_targets = not names.isdisjoint({*_MASKS, SHIFT_LABELS})
+    has_boundaries = not names.isdisjoint(BOUNDARY_COLUMNS)
+    is_marked = SEQ_LENGTHS in names or CHOSEN in names or (has_boundaries and has_targets)
+    return "input_ids" in names and is_marked
+
+
+def _has_tokens(row: Any) -> bool:
+    return isinstance(row, Mapping) and len(row.get("input_ids", ())) > 0
+
+
+def _are_packs(rows: list[Row]) -> bool:
+    """Other programs give `position_ids` to single sequences too."""
+    if not rows or SEQ_LENGTHS in rows[0]:
+        return bool(rows)
+    try:
+        return max(PackedRows(rows).counts) > 1
+    except InvalidValueError:  # its positions aren't those of packs
+        return False
+
+
+def _rows_that_need_masks(dataset: Any, sample: list[Row]) -> Iterator[Row]:
+    """In the sample, a mask may exclude nothing, or nothing that the labels don't."""
+    for name in sorted(sample[0].keys() & _MASKS):
+        if samples.is_table(dataset):
+            if row := samples.row_that_needs(dataset, name):
+                yield row
+        elif all(np.all(np.asarray(row[name])) for row in sample):
+            yield {**sample[0], name: [0] * len(sample[0][name])}
