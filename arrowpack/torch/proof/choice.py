@@ -14,6 +14,7 @@ from arrowpack.torch.collate.batching.batch import PADDING_COST
 from arrowpack.torch.collate.batching.forms import Flat, Masked, Padded
 from arrowpack.torch.collate.batching.recipe import ModelInputs, Recipe
 from arrowpack.torch.engine.rules import Rules
+from arrowpack.torch.proof.heads import head_by_name, head_of
 from arrowpack.torch.proof.images import find_examples, vision_of
 from arrowpack.torch.proof.inputs import measure_inputs
 from arrowpack.torch.proof.packing_proof import packing_on
@@ -31,6 +32,15 @@ def choose_recipe(
     model: torch.nn.Module, profile: ModelProfile, rules: Rules | None, options: Mapping[str, Any]
 ) -> Recipe:
     """With `rules`, `enable_packing` keeps flat batches of text apart. `options` win."""
+    head = head_of(model)
+    recipe = _cheapest_recipe(model, profile, rules, options)
+    assert recipe.inputs is not None
+    return replace(recipe, inputs=head.added_to(recipe.inputs))
+
+
+def _cheapest_recipe(
+    model: torch.nn.Module, profile: ModelProfile, rules: Rules | None, options: Mapping[str, Any]
+) -> Recipe:
     probe = Probe(model)
     free = None
     if rules:
@@ -78,6 +88,7 @@ def usual_recipe(model: torch.nn.Module, options: Mapping[str, Any]) -> Recipe:
     probe = Probe(model)
     has_router = hasattr(probe.config, "output_router_logits")
     inputs = ModelInputs(probe.inputs, True, 0, 0, probe.dtype, probe.real_layers[True], has_router)
+    inputs = head_by_name(model).added_to(inputs)
     return inputs.recipe(Flat(flatten=options.get("seq_length") is None), options)
 
 
