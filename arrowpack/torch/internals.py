@@ -19,6 +19,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from arrowpack.errors import UnknownLibraryError
@@ -33,6 +34,10 @@ UNHOOKED_FORWARD = "_old_forward"
 _POOLING_HEAD = re.compile("For(SequenceClassification|MultipleChoice|NextSentence|PreTraining)")
 _NOISE = re.compile("drop|jitter|noise")
 _OWN_HOOKS = ("torch.", "transformers.", "accelerate.", "deepspeed.", "trl.", "arrowpack.")
+_LIBRARIES = (*_OWN_HOOKS, "peft.", "bitsandbytes.", "torchao.", "liger_kernel.")
+HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+"""The attributes in which a module keeps its hooks."""
+DispatchMode: Any = TorchDispatchMode
 
 
 # Models
@@ -118,17 +123,47 @@ def hidden_size(backbone: Any) -> int:
     return int(getattr(text_config(backbone), "hidden_size", 1024))
 
 
-def has_stock_head(model: torch.nn.Module, forward: Any, backbone: torch.nn.Module) -> bool:
-    """False if a trainer has replaced its `forward` or loss, or hooks see the head's values."""
-    inside = {*backbone.modules()} - {backbone}
-    outside = (module for module in model.modules() if module not in inside and module is not model)
-    hooks = [hook for own in outside for kind in forward_hooks(own) for hook in kind.values()]
+def has_stock_head(model: torch.nn.Module, forward: Any) -> bool:
+    """False if a trainer has replaced its `forward` or its loss."""
     return (
         getattr(forward, "func", getattr(forward, "__func__", None)) is type(model).forward
         and _origin(type(model).forward).startswith("transformers")
         and "_loss_function" not in vars(model)
-        and all(map(is_library_hook, hooks))
     )
+
+
+def is_plumbing(module: torch.nn.Module) -> bool:
+    """Whether it only wraps a layer, to shard, checkpoint or compile it."""
+    home = _home(type(module).forward)
+    return (
+        home.startswith(("torch.distributed.", "torch._dynamo.")) or "_orig_mod" in module._modules
+    )
+
+
+def is_library_forward(module: torch.nn.Module, forward: Any) -> bool:
+    """Whether that `forward` of the module is from a library that keeps a layer's meaning."""
+    is_hub_kernel = "_kernel_repo" in vars(module)
+    is_quantised_layer = not module._modules and _has_quantised_weight(module)
+    return _home(forward).startswith(_LIBRARIES) or is_hub_kernel or is_quantised_layer
+
+
+def is_quantised(model: torch.nn.Module) -> bool:
+    return any(map(_has_quantised_weight, model.modules()))
+
+
+def _has_quantised_weight(module: torch.nn.Module) -> bool:
+    return "qweight" in module._buffers or any(  # GPTQ and AWQ
+        not weight.is_floating_point()
+        or weight.element_size() == 1
+        or hasattr(weight, "quant_state")  # bitsandbytes can store 4 bits in any type
+        or type(weight).__module__.startswith("torchao.")
+        for weight in module.parameters(recurse=False)
+    )
+
+
+def has_mixed_precision(model: torch.nn.Module) -> bool:
+    """Whether accelerate has wrapped its `forward` in autocast."""
+    return hasattr(model, "_original_forward")
 
 
 def adds_router_loss(model: Any, given: Mapping[str, Any]) -> bool:
@@ -233,6 +268,20 @@ def has_flash_kernel(query: Tensor) -> bool:
     return is_half and width % 8 == 0 and width <= 256 and _is_ampere(query.device)
 
 
+def has_flash_backward(query: Tensor, dropout: float) -> bool:
+    """Cards with little shared memory lack that kernel's backward pass for the widest heads."""
+    width = query.shape[-1]
+    is_too_wide = width > 192 and (width <= 224 or dropout > 0)
+    return not (query.requires_grad and is_too_wide and _has_little_shared_memory(query.device))
+
+
+def _has_little_shared_memory(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    capability = torch.cuda.get_device_capability(device)
+    return (8, 6) <= capability <= (8, 9) or capability[0] == 12
+
+
 def variable_length_attention(*args: Any, **kwargs: Any) -> Tensor:
     """The operator below `varlen_attn`. It takes dropout too, and is the same since torch 2.6."""
     return cast(Tensor, torch.ops.aten._flash_attention_forward(*args, **kwargs)[0])
@@ -288,13 +337,30 @@ def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, An
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def remove_pre_hooks(module: torch.nn.Module, kind: type) -> None:
-    for key in [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, kind)]:
-        del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+def backward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._backward_pre_hooks, module._backward_hooks
 
 
-def next_hook_key() -> int:
-    return torch.utils.hooks.RemovableHandle.next_id
+def hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return *forward_hooks(module), *backward_hooks(module)
+
+
+def global_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
+    """Those that run before every module, and after it."""
+    home = torch.nn.modules.module
+    return home._global_forward_pre_hooks, home._global_forward_hooks
+
+
+def has_hook(module: torch.nn.Module, kind: type) -> bool:
+    return any(isinstance(hook, kind) for hooks in forward_hooks(module) for hook in hooks.values())
+
+
+def remove_hooks(module: torch.nn.Module, kind: type) -> None:
+    """The forward hooks of that class, which were registered `with_kwargs`."""
+    flags = module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs
+    for hooks, with_kwargs in zip(forward_hooks(module), flags, strict=True):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
+            del hooks[key], with_kwargs[key]
 
 
 def is_library_hook(hook: Any) -> bool:
@@ -307,8 +373,35 @@ def is_peft_hook(hook: Any) -> bool:
     return _origin(hook).startswith("peft.")
 
 
+def remove_peft_hooks(module: torch.nn.Module) -> None:
+    """A proof may run inside the call whose rows they describe."""
+    hooks = module._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if is_peft_hook(hook)]:
+        del hooks[key]
+
+
 def _origin(function: Any) -> str:
     return str(getattr(getattr(function, "func", function), "__module__", ""))
+
+
+def _home(function: Any) -> str:
+    """The Python module that has its code. Unlike `__module__`, `functools.wraps` leaves that."""
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__globals__", {}).get("__name__", type(function).__module__))
+
+
+def is_accelerate_forward(forward: Any) -> bool:
+    """Whether it runs accelerate's hook around `UNHOOKED_FORWARD`."""
+    return _home(forward).startswith("accelerate.hooks")
+
+
+def is_in_place(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def is_in_function_transform() -> bool:
+    """Whether `vmap`, `grad` or another function of `torch.func` led to this call."""
+    return bool(torch._C._are_functorch_transforms_active())
 
 
 def leaves_and_versions(values: Any) -> list[tuple[Any, Any]]:
@@ -363,6 +456,7 @@ def is_in_backward_pass() -> bool:
 
 
 def is_generating() -> bool:
+    """`generate` passes no argument that marks its first call, and has no hook."""
     return caller("transformers.generation.utils", "GenerationMixin", ["generate"]) is not None
 
 

@@ -22,6 +22,8 @@ _KINDS = {
     "config view": "arrowpack.torch.engine.adapters.attention:ConfigView",
     "recurrent": "arrowpack.torch.engine.adapters.recurrent:RecurrentAdapter",
     "call note": "arrowpack.torch.engine.adapters.attention:CallNote",
+    "adapter check": "arrowpack.torch.engine.adapters.recurrent:AdapterCheck",
+    "head rows": "arrowpack.torch.engine.adapters.head:HeadRows",
 }
 PACKING_3 = "arrowpack_packing"
 """The attribute that release 0.3 gave a backbone."""

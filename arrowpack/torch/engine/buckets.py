@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from arrowpack.torch.engine.costs import costs_on
+from arrowpack.torch.engine.gather import repeat_rows
 from arrowpack.torch.engine.layout import Layout
 from arrowpack.util.arrays import Ints
 
@@ -77,7 +78,8 @@ class Buckets:
 
         self._keys = torch.cat(key_places)
         self._queries = torch.cat(query_places)
-        if "paths" in arrays:
+        self._is_shared = "paths" in arrays
+        if self._is_shared:
             self._keys = arrays["paths"][self._keys]
             self._queries = arrays["paths"][self._queries]
         firsts = torch.empty_like(own).scatter_(0, numbers, torch.cat(results))
@@ -85,16 +87,26 @@ class Buckets:
 
     def paths(self, row: Tensor) -> list[Tensor]:
         """From `(size, ...)` to `(sequences, cells, ...)` for each bucket."""
-        return _spread(row, self._keys, [bucket.keys for bucket in self.buckets])
+        return self._spread(row, self._keys, [bucket.keys for bucket in self.buckets])
 
     def queries(self, row: Tensor) -> list[Tensor]:
-        return _spread(row, self._queries, [bucket.queries for bucket in self.buckets])
+        return self._spread(row, self._queries, [bucket.queries for bucket in self.buckets])
 
     def join(self, results: Sequence[Tensor]) -> Tensor:
         """The inverse of `queries`."""
         flat = [result.flatten(0, 1) for result in results]
         joined = torch.cat(flat) if len(flat) > 1 else flat[0]
         return joined.index_select(0, self._results.to(joined.device))
+
+    def _spread(self, row: Tensor, places: Tensor, shapes: Sequence[Tensor]) -> list[Tensor]:
+        places = places.to(row.device)
+        cells = repeat_rows(row, places) if self._is_shared else row.index_select(0, places)
+        # The backward pass of `split` is one `cat`. That of each slice would fill a whole row.
+        parts = (
+            torch.split(cells, [like.numel() for like in shapes]) if len(shapes) > 1 else [cells]
+        )
+        pairs = zip(parts, shapes, strict=True)
+        return [torch.unflatten(part, 0, like.shape) for part, like in pairs]
 
 
 def buckets_of(layout: Layout, device: torch.device, cost: float, attends: bool) -> Buckets:
@@ -105,13 +117,6 @@ def spans(firsts: Tensor, offsets: Tensor, total: int) -> Tensor:
     """Runs that count up from `firsts`, end to end. With `total`, the host doesn't wait."""
     shifts = (firsts - offsets[:-1]).repeat_interleave(offsets.diff(), output_size=total)
     return shifts + torch.arange(total, device=firsts.device)
-
-
-def _spread(row: Tensor, places: Tensor, shapes: Sequence[Tensor]) -> list[Tensor]:
-    # The backward pass of `split` is one `cat`. That of each slice would fill a whole row.
-    cells = row.index_select(0, places.to(row.device))
-    parts = torch.split(cells, [like.numel() for like in shapes]) if len(shapes) > 1 else [cells]
-    return [torch.unflatten(part, 0, like.shape) for part, like in zip(parts, shapes, strict=True)]
 
 
 def best_cuts(lengths: Ints, depths: Ints, call: float) -> list[int]:

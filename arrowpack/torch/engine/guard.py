@@ -56,7 +56,8 @@ class Guard:
         lengths = pack_lengths(given, host)
         has_blocks = given.get("attention_mask") is not None and not _is_padded(given)
         if lengths is None and not (has_collator and has_blocks):
-            return given
+            _refuse_numbered_mask(call, host, profile)
+            return _without_needless_boundaries(given, host)
         backend = internals.backend_of(call.module)
         if internals.sequence_parallelism():
             refuse_cut_rows(not has_blocks and "cu_seq_lens_q" not in given)
@@ -68,6 +69,7 @@ class Guard:
             for name in given.keys() & {"attention_mask", "decoder_attention_mask"}:
                 given[name] = with_dtype(given[name], getattr(call.module, "dtype", None))
         else:
+            _refuse_other_direction(call, internals.is_flash(backend))
             _refuse_mask_and_cache(call, given, internals.is_flash(backend))
             form = _with_right_boundaries(given, lengths, internals.is_flash(backend))
         if problem := profile.problem_of(call.original, form):
@@ -94,6 +96,41 @@ class Guard:
 def _is_padded(given: Mapping[str, Any]) -> bool:
     mask = given.get("attention_mask")
     return isinstance(mask, torch.Tensor) and mask.ndim == 2
+
+
+def _refuse_numbered_mask(call: Call, host: Host, profile: ModelProfile) -> None:
+    if not _is_padded(call.given) or call.given["attention_mask"].is_meta:
+        return
+    mask = host[call.given["attention_mask"]]
+    has_packs = ((mask > 0) & (mask < mask.max(axis=1, keepdims=True, initial=0))).any()
+    if has_packs and not profile.reads_numbered_masks(call.original):
+        raise InvalidValueError(
+            "The attention_mask numbers the sequences of a row, but this model reads only whether "
+            f"it is 0, {LEAK}. Remove the mask, and restart the position_ids at each sequence. "
+            "Collator.for_model(model) does that."
+        )
+
+
+def _without_needless_boundaries(given: dict[str, Any], host: Host) -> dict[str, Any]:
+    """Rows of one sequence need none, and a layer that has no kernel for them would raise."""
+    edges, ids = given.get(BOUNDARIES[0]), given.get("input_ids")
+    if edges is None or ids is None or ids.is_meta or internals.sequence_parallelism():
+        return given
+    if not np.array_equal(host[edges], np.arange(len(ids) + 1) * ids.shape[-1]):
+        return given
+    return {name: value for name, value in given.items() if name not in BOUNDARIES}
+
+
+def _refuse_other_direction(call: Call, uses_flash: bool) -> None:
+    """transformers looks for packs only in a causal mask. Flash attention needs no mask."""
+    is_causal = call.given.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(internals.text_config(call.module), "is_causal", None)
+    if is_causal is False and not uses_flash:
+        raise InvalidValueError(
+            f"This call has packs and is_causal=False, {LEAK}. Set is_causal=False in the model's "
+            "config, and then make the batches with Collator.for_model(model)."
+        )
 
 
 def _refuse_mask_and_cache(call: Call, given: dict[str, Any], uses_flash: bool) -> None:

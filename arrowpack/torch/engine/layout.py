@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from arrowpack.torch.engine.gather import repeat_rows
 from arrowpack.torch.engine.host import to_device
 from arrowpack.torch.engine.prefixes import Places
 from arrowpack.torch.engine.sequences import CellRuns
@@ -97,4 +98,8 @@ class Layout:
         """An array that would select everything in order is left out."""
         if name not in self.arrays:
             return values
-        return values.index_select(axis, self.on(values.device)[name])
+        rows = self.on(values.device)[name]
+        may_repeat = self.size < self.tokens or name == "features"
+        if may_repeat and axis == 0:
+            return repeat_rows(values, rows)
+        return values.index_select(axis, rows)

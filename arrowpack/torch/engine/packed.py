@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,8 +12,10 @@ import numpy as np
 import torch
 
 from arrowpack.errors import InvalidValueError
+from arrowpack.torch import internals
 from arrowpack.torch.engine.layout import Layout
 from arrowpack.torch.engine.rules import ImageAttention
+from arrowpack.torch.engine.sequences import CantPackError
 
 PACKED = "arrowpack"
 """The name of our attention function, and of the keyword argument that holds a `Packed`."""
@@ -30,6 +34,8 @@ class Packed:
         self.layout = layout
         self.causal = causal
         self.images = images if "ahead" in layout.arrays else None
+        self.head_rows: torch.Tensor | None = None
+        """The token that each row of the head reads, if a token has several targets."""
         holder = np.array([id(layout)]).view(_Holder)
         holder.layout = _layouts[id(layout)] = layout
         self.handle = torch.from_numpy(holder)
@@ -66,4 +72,37 @@ def packed_in(args: Iterable[Any], kwargs: Mapping[str, Any]) -> Packed | None:
                     "use_reentrant=False to checkpointing, and keep the model on one device."
                 )
             packed = getattr(value, PACKED)
+    return packed
+
+
+class _RunningCall(threading.local):
+    is_on_row = False
+
+
+_thread = _RunningCall()
+
+
+@internals.uncompiled
+def set_on_row(is_on_row: bool) -> bool:
+    """Say whether this thread's layers now run on a packed row. It returns what was said before."""
+    before = _thread.is_on_row
+    _thread.is_on_row = is_on_row
+    return before
+
+
+@contextmanager
+def off_row() -> Iterator[None]:
+    """For a part of a packed call that gets whole sequences, or images."""
+    before = set_on_row(False)
+    try:
+        yield
+    finally:
+        set_on_row(before)
+
+
+def packed_for(layer: object, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Packed | None:
+    """`packed_in` for a layer that mixes tokens. On a packed row, it must have got the layout."""
+    packed = packed_in(args, kwargs)
+    if packed is None and _thread.is_on_row:
+        raise CantPackError(f"a layer, {type(layer).__name__}, that isn't told of the sequences")
     return packed

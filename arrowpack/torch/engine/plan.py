@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Set
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
-from arrowpack.torch.engine import costs
+from arrowpack.torch.engine import costs, noise
 from arrowpack.torch.engine.adapters import head
 from arrowpack.torch.engine.adapters.images import IMAGE_INPUTS, PIXELS, Images
 from arrowpack.torch.engine.host import Host, hinted_positions
@@ -48,9 +48,7 @@ def plan_call(call: Call, backbone: Any, rules: Rules, reader: OuterCall | None)
     per_token = _per_token_inputs(causal, named, given, host, images)
     uses_cache = causal and _uses_cache(backbone, given)
 
-    @cache
-    def has_noise() -> bool:
-        return backbone.training and next(internals.noise_settings(backbone), None) is not None
+    has_noise = cache(partial(noise.has_noise, backbone))
 
     device, shape = given["input_ids"].device, given["input_ids"].shape
     positions = None if images else hinted_positions(given)
@@ -70,7 +68,7 @@ def plan_call(call: Call, backbone: Any, rules: Rules, reader: OuterCall | None)
     is_needed = len(sequences.starts) > shape[0] or (images and images.has_copies)
     saved, width = shape.numel() - layout.size, internals.hidden_size(backbone)
     if reader and not is_needed and not costs.is_worth_packing(saved, shape.numel(), width, device):
-        raise CantPackError("too little padding and sharing to gain from", is_loss=False)
+        raise CantPackError("too little padding and sharing to gain from", could_save_time=False)
     if uses_cache and not rules.caches:
         raise CantPackError("a cache", "Pass use_cache=False.")
 
@@ -88,6 +86,7 @@ def plan_call(call: Call, backbone: Any, rules: Rules, reader: OuterCall | None)
     if is_hinted:
         _require_true_hint(layout, arguments["position_ids"])
     arguments[PACKED] = packed = Packed(layout, causal, rules.images)
+    packed.head_rows = layout.on(device).get("head_rows")
     arguments["attention_mask"] = packed.mask(device)
     if causal or "use_cache" in named:
         arguments["use_cache"] = uses_cache

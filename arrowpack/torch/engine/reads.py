@@ -31,11 +31,16 @@ class OuterCall(NamedTuple):
     host: Host
 
 
+def ignored_label(given: Mapping[str, Any]) -> int:
+    """transformers passes `ignore_index` on to its loss."""
+    return int(given.get("ignore_index", IGNORE_INDEX))
+
+
 def is_predicting(given: Mapping[str, Any], host: Host, causal: bool) -> NDArray[np.bool_]:
     """For each cell, whether the loss reads it."""
     shifted = given.get("shift_labels")
     labels = given["labels"] if shifted is None else shifted
-    is_target: NDArray[np.bool_] = host[labels] != IGNORE_INDEX
+    is_target: NDArray[np.bool_] = host[labels] != ignored_label(given)
     return np.pad(is_target[:, 1:], ((0, 0), (0, 1))) if causal and shifted is None else is_target
 
 

@@ -38,7 +38,9 @@ class PackingReport:
     """Why else a trainer saved less than it could."""
 
     def __str__(self) -> str:
-        share = self.computed / self.cells if self.cells else 1
+        if not self.calls:
+            return "\n".join(["Calls: 0. The model hasn't run since enable_packing.", *self.notes])
+        share = self.computed / max(self.cells, 1)
         lines = [
             f"Calls: {self.calls:,}. Computed {self.computed:,} of {self.cells:,} cells "
             f"({share:.0%}), which held {self.tokens:,} real tokens."
@@ -54,7 +56,7 @@ class Totals:
         """The fields of `PackingReport` that are numbers."""
         self.kernels: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
-        self._losses: Counter[str] = Counter()
+        self._missed: Counter[str] = Counter()
         """The part of `skipped` that might have been faster."""
         self._has_warned = False
 
@@ -67,20 +69,20 @@ class Totals:
         self.kernels.update(layout.kernels)
 
     def add_ordinary(
-        self, given: Mapping[str, Any], host: Host, reason: str, is_loss: bool
+        self, given: Mapping[str, Any], host: Host, reason: str, could_save_time: bool
     ) -> None:
         if internals.is_in_backward_pass():
             return
         cells, tokens = _cells_and_tokens(given, host)
         self.counts.update(calls=1, cells=cells, tokens=tokens, computed=cells)
         self.skipped[reason] += 1
-        self._losses[reason] += is_loss
-        calls, losses = self.counts["calls"], self._losses.total()
-        if calls >= _CALLS_BEFORE_WARNING and 2 * losses > calls and not self._has_warned:
+        self._missed[reason] += could_save_time
+        calls, missed = self.counts["calls"], self._missed.total()
+        if calls >= _CALLS_BEFORE_WARNING and 2 * missed > calls and not self._has_warned:
             self._has_warned = True
-            [(commonest, _)] = self._losses.most_common(1)
+            [(commonest, _)] = self._missed.most_common(1)
             warn(
-                f"enable_packing saved nothing in {losses} of {calls} calls. {commonest} "
+                f"enable_packing saved nothing in {missed} of {calls} calls. {commonest} "
                 "packing_report(model) has all reasons."
             )
 

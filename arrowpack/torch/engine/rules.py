@@ -31,5 +31,7 @@ class Rules:
     """Padding on the left doesn't change a sequence's output, other than by its positions."""
     mixers: tuple[type, ...] = ()
     """The kinds of layer whose own `forward` needs whole sequences."""
+    editing_hooks: frozenset[int] = frozenset()
+    """The keys of the user's hooks that changed values during the proof."""
     images: ImageAttention | None = None
     """None unless these are the rules for calls with images."""

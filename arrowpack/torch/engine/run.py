@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from arrowpack.torch import internals
+from arrowpack.torch.engine.adapters.images import FEATURES, Tower
 from arrowpack.torch.engine.hooks import Hook
-from arrowpack.torch.engine.layout import Layout
+from arrowpack.torch.engine.noise import same_neftune
 from arrowpack.torch.engine.outputs import unpack_output
+from arrowpack.torch.engine.packed import set_on_row
 from arrowpack.torch.engine.plan import PackedCall
 from arrowpack.torch.engine.wrapper import Call
 
 
 def run_packed(call: Call, plan: PackedCall, hooks: Sequence[Hook] = ()) -> Any:
-    """`hooks` are those that the proof hasn't seen."""
+    """`hooks` are those that may not edit the call."""
     layout = plan.layout
-    features, image_outputs = plan.images.run_tower(layout) if plan.images else ({}, None)
+    arguments = plan.arguments | {"return_dict": True}
+    if plan.images:
+        tower = Tower(plan.images, layout)
+        arguments[FEATURES] = {"image": tower}
     with ExitStack() as stack:
-        stack.enter_context(_same_noise(call.module, layout))
+        stack.enter_context(same_neftune(call.module, layout))
         for hook in hooks:
             stack.enter_context(hook.watched())
-        output = call.ordinary(**plan.arguments | features | {"return_dict": True})
+        stack.callback(set_on_row, set_on_row(True))
+        output = call.ordinary(**arguments)
     unpack_output(output, layout, call.module)
-    if "image_outputs" in output:
-        output["image_outputs"] = image_outputs
+    if plan.images and "image_outputs" in output:
+        output["image_outputs"] = tower.for_caller
     return _as_asked(output, call)
 
 
@@ -44,17 +50,3 @@ def _as_asked(output: Any, call: Call) -> Any:
     if as_dict is None:
         as_dict = getattr(call.module.config, "return_dict", True)
     return output if as_dict else output.to_tuple()
-
-
-@contextmanager
-def _same_noise(backbone: Any, layout: Layout) -> Iterator[None]:
-    """`Trainer`'s NEFTune divides its noise by the square root of the row's width."""
-    embedding = backbone.get_input_embeddings()
-    alpha = getattr(embedding, "neftune_noise_alpha", None)
-    if alpha is not None:
-        embedding.neftune_noise_alpha = alpha * (layout.size / layout.shape[1]) ** 0.5
-    try:
-        yield
-    finally:
-        if alpha is not None:
-            embedding.neftune_noise_alpha = alpha

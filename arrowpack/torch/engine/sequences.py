@@ -28,11 +28,11 @@ class CellRuns(NamedTuple):
 class CantPackError(Exception):
     """The call must take the ordinary path. Its text is the reason in the report."""
 
-    def __init__(self, what: str, remedy: str = "", is_loss: bool = True) -> None:
-        """Without `is_loss`, packing would have saved nothing."""
+    def __init__(self, what: str, remedy: str = "", could_save_time: bool = True) -> None:
+        """Without `could_save_time`, packing would have saved nothing."""
         super().__init__(f"The call has {what}. {remedy}".rstrip())
         self.what = what
-        self.is_loss = is_loss
+        self.could_save_time = could_save_time
 
 
 def pack_lengths(given: Mapping[str, Any], host: Host) -> Ints | None:

@@ -122,24 +122,32 @@ def handler_of(module: torch.nn.Module) -> Handler | None:
     return replicator.handler if isinstance(replicator, Replicator) else None
 
 
-def own_forward(module: torch.nn.Module) -> Any:
-    """What others have assigned to the module's `forward`, if anything."""
-    forward = vars(module).get("forward")
-    return forward.previous if isinstance(forward, Forward) else forward
+def assigned_forward(module: torch.nn.Module) -> Any:
+    """What others have assigned to the module's `forward`, if anything. A method is unbound."""
+    forward = vars(module).get(_slot(module))
+    if isinstance(forward, Forward):
+        forward = forward.previous
+    if getattr(forward, "__self__", None) is module:
+        forward = forward.__func__  # type: ignore[union-attr]
+    return None if forward is type(module).forward else forward
 
 
 def is_installed(module: torch.nn.Module) -> bool:
-    attributes = vars(module)
-    return isinstance(
-        attributes.get(internals.UNHOOKED_FORWARD, attributes.get("forward")), Forward
-    )
+    """Whether a call of the module goes to a `Forward` first."""
+    return isinstance(vars(module).get(_slot(module)), Forward)
 
 
 def install(module: torch.nn.Module, handler: Handler) -> None:
     attributes = vars(module)
-    name = internals.UNHOOKED_FORWARD if internals.UNHOOKED_FORWARD in attributes else "forward"
+    name = _slot(module)
     attributes[name] = Forward(module, handler, attributes.get(name))
     attributes[internals.REPLICATE] = Replicator(module, handler)
+
+
+def _slot(module: torch.nn.Module) -> str:
+    """The attribute that has the module's `forward`, inside accelerate's hook if it has one."""
+    is_hooked = internals.is_accelerate_forward(vars(module).get("forward"))
+    return internals.UNHOOKED_FORWARD if is_hooked else "forward"
 
 
 def uninstall(module: torch.nn.Module) -> None:

@@ -48,7 +48,7 @@ def _cheapest_recipe(
     if free and not any(name.startswith("pixel_") for name in probe.inputs):
         return free
 
-    with open_trial(model, options.get("seq_length")) as text:
+    with open_trial(model, options.get("seq_length"), asks_twin=True) as text:
         inputs, media = _with_vision(measure_inputs(text), text.probe)
         if free and rules:
             whole = replace(free, inputs=inputs)

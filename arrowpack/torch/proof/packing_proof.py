@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
@@ -14,20 +15,24 @@ from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import Flat
 from arrowpack.torch.collate.batching.recipe import Recipe
 from arrowpack.torch.engine import adapters
+from arrowpack.torch.engine.hooks import editing_hooks
 from arrowpack.torch.engine.plan import plan_call
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.run import run_packed
 from arrowpack.torch.engine.sequences import CantPackError, Counting
 from arrowpack.torch.engine.wrapper import Call, argument_names
+from arrowpack.torch.proof.blame import described
+from arrowpack.torch.proof.changes import users_parts
 from arrowpack.torch.proof.image_proof import prove_images
 from arrowpack.torch.proof.images import find_examples
 from arrowpack.torch.proof.inputs import measure_inputs
 from arrowpack.torch.proof.padded_trial import PaddedTrial, tree_of_prefixes
 from arrowpack.torch.proof.probe import Probe
 from arrowpack.torch.proof.problems import Crash, Problem
-from arrowpack.torch.proof.runnable import open_trial
+from arrowpack.torch.proof.runnable import UncheckedError, open_trial, open_twin_trial
 from arrowpack.torch.proof.state import restoring
 from arrowpack.torch.proof.trials import Collate, MediaTrial, Trial
+from arrowpack.torch.proof.twin import classes_of
 
 
 def prove_packing(model: torch.nn.Module) -> Rules | Problem:
@@ -36,22 +41,89 @@ def prove_packing(model: torch.nn.Module) -> Rules | Problem:
         return Crash("it has an encoder and a decoder")
     if internals.backbone_of(model) is None:
         return Crash("it has no part that turns input_ids into hidden states")
-    # A flash kernel is checked at its first use, so it need not run yet.
-    with open_trial(model, part=internals.backbone_of, avoids_flash=True) as text:
-        probe, inputs = text.probe, measure_inputs(text)
-        rows = tree_of_prefixes(probe)
-        left, right = (PaddedTrial(probe, inputs.pad, rows, is_left) for is_left in (True, False))
-        rules = _with_positions(Rules(inputs, shares=inputs.causal), probe, left)
-        found = _with_mixers(rules, right, text)
-        if isinstance(found, Problem):
-            return found
-        has_cache = inputs.causal and not found.mixers
-        return replace(
-            found,
-            packs_left=not probe.in_both_modes(partial(left.problem, found)),
-            caches=has_cache and not left.problem(found, use_cache=True),
-            packs_head=not probe.in_both_modes(partial(right.head_problem, found)),
-        )
+    with _open(model) as text:
+        probe = text.probe
+        found = _find_rules(text) if probe.is_exact else None
+    if found is None:
+        found = _prove_with_twin(model, probe)
+    if isinstance(found, Rules) and (probe.is_twin or not probe.is_float32):
+        found = _without_unseen_parts(model, probe, found)
+    if isinstance(found, Rules) and probe.is_widened:
+        return _leak_in_own_precision(model, found) or found
+    return found
+
+
+def _open(model: torch.nn.Module, in_float32: bool = True) -> AbstractContextManager[Trial]:
+    """A flash kernel is checked at its first use, so it need not run yet."""
+    return open_trial(model, part=internals.backbone_of, avoids_flash=True, in_float32=in_float32)
+
+
+def _prove_with_twin(model: torch.nn.Module, probe: Probe) -> Rules | Problem:
+    """The twin decides in float32 how the layers mix tokens, and then the model must agree."""
+    structure = None
+    try:
+        with open_twin_trial(internals.pretrained_in(model), part=internals.backbone_of) as text:
+            structure = _find_rules(text)
+    except UncheckedError as error:
+        if not probe.is_float32:
+            return Problem(f"its own precision could hide a fault. {str(error).rstrip('.')}")
+    if isinstance(structure, Problem):
+        return structure
+    with _open(model) as text:
+        return _find_rules(text, structure)
+
+
+def _find_rules(text: Trial, structure: Rules | None = None) -> Rules | Problem:
+    """With a `structure`, the rules allow nothing that it doesn't."""
+    probe, inputs = text.probe, measure_inputs(text)
+    rows = tree_of_prefixes(probe)
+    left, right = (PaddedTrial(probe, inputs.pad, rows, is_left) for is_left in (True, False))
+    if structure is None:
+        rules = _with_positions(Rules(inputs, inputs.causal, packs_head=True), probe, left)
+    else:
+        rules = replace(structure, inputs=inputs)
+    found = _with_mixers(rules, right, text)
+    if isinstance(found, Problem):
+        return found
+    may_cache = found.caches and inputs.causal and not found.mixers
+    in_both_modes = probe.in_both_modes
+    return replace(
+        found,
+        packs_left=found.packs_left and not in_both_modes(partial(left.problem, found)),
+        caches=may_cache and not left.problem(found, use_cache=True),
+        packs_head=found.packs_head and not in_both_modes(partial(right.head_problem, found)),
+        editing_hooks=_proved_hooks(text),
+    )
+
+
+def _proved_hooks(text: Trial) -> frozenset[int]:
+    """Those that edited values in a trial that would have shown a fault in them."""
+    probe = text.probe
+    if probe.is_twin or not probe.is_float32:
+        return frozenset()
+
+    def run() -> None:
+        probe.run(text.sequences[0])
+
+    return editing_hooks(probe.model, partial(probe.in_both_modes, run))
+
+
+def _without_unseen_parts(model: torch.nn.Module, probe: Probe, rules: Rules) -> Rules | Problem:
+    """A twin lacks the user's own layers, and low precision would hide a fault in them."""
+    outer, backbone = internals.pretrained_in(model), internals.backbone_of(model)
+    stock = classes_of(outer)
+    for name in users_parts(backbone, stock):
+        why = "is sharded or has no weights" if probe.is_twin else "can't run in float32"
+        return Problem(f"{described(backbone, name)} has code of its own, and the model {why}")
+    has_own_head = any(True for _ in users_parts(outer, stock))
+    return replace(rules, packs_head=rules.packs_head and not has_own_head)
+
+
+def _leak_in_own_precision(model: torch.nn.Module, rules: Rules) -> Problem | None:
+    """Other kernels may run then. Only the exact test counts: no gradient crosses a boundary."""
+    with _open(model, in_float32=False) as text, packing_on(text.probe.model, rules):
+        text.probe.tolerance = math.inf
+        return text.problem(rules.inputs.recipe(Flat()))
 
 
 def _with_positions(rules: Rules, probe: Probe, trial: PaddedTrial) -> Rules:
@@ -96,7 +168,8 @@ def problem_with(
     """What is wrong with a collator's batches, if the model packs them under these rules."""
     recipe = collator if isinstance(collator, Recipe) else None
     longest = recipe.settings.seq_length if recipe else None
-    with open_trial(model, longest, needs_weights=True) as text, ExitStack() as stack:
+    opened = open_trial(model, longest, needs_weights=True, asks_twin=rules is None)
+    with opened as text, ExitStack() as stack:
         trials = [text]
         for example in find_examples(text.probe):
             if recipe is None or recipe.passed & example.inputs.keys():  # it refuses other pixels

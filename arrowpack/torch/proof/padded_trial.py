@@ -159,4 +159,4 @@ class PaddedTrial:
         gaps = errors(found, expected).numpy()
         if gaps.size % self.is_real.size == 0:
             gaps = gaps.reshape(-1, self.is_real.size)[:, self.is_real.ravel()]
-        return float(gaps.mean())
+        return self.probe.typical(torch.from_numpy(gaps))

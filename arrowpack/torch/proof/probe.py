@@ -16,6 +16,7 @@ from arrowpack.torch.collate.batching.masks import LayerType, layer_types
 from arrowpack.torch.collate.results import DECODER_SEQUENCE_IDS, SEQUENCE_IDS
 from arrowpack.torch.engine.wrapper import argument_names
 from arrowpack.torch.internals import pretrained_in, text_config
+from arrowpack.torch.proof.precision import float32_tolerance, lowest_tolerance
 from arrowpack.torch.proof.problems import Problem
 from arrowpack.torch.proof.state import changed, in_training
 
@@ -26,7 +27,6 @@ _LIMITS = (
     "floor_scale",  # Llama 4 scales attention by the index in the row, in steps of this size
     "expert_capacity",  # Switch Transformers drops the tokens of a row that pass it
 )
-_FLOAT32_TOLERANCE = 3e-5
 IDS = 4096
 """Random tokens are below this."""
 
@@ -64,20 +64,28 @@ class Probe:
         weight = next(self.embedding.parameters())
         self.device = torch.device("cpu") if weight.is_meta else weight.device  # meta: offloaded
         self.dtype = getattr(self.inner, "dtype", weight.dtype)
-        self.tolerance = self._tolerance()
+        self.tolerance = lowest_tolerance(self.whole, self.device)
+        """The relative error of a token's output that rounding can explain."""
+        self.is_float32 = False
+        """Whether all that it runs is known to be computed in float32."""
+        self.is_widened = False
+        """Whether the model would compute in a lower precision by itself."""
+        self.is_twin = False
         self._random = np.random.default_rng(0)
 
-    def _tolerance(self) -> float:
-        """The relative error of a token's output that rounding can explain."""
-        dtypes = {weight.dtype for weight in self.model.parameters() if weight.is_floating_point()}
-        dtypes = {dtype for dtype in dtypes if dtype.itemsize > 1}
-        if torch.is_autocast_enabled(self.device.type):
-            dtypes.add(torch.get_autocast_dtype(self.device.type))
-        if hasattr(self.model, "_original_forward"):  # accelerate's mixed precision
-            dtypes.add(torch.bfloat16)
-        if self.device.type != "cpu":  # matrix products may use TF32
-            dtypes.add(torch.float16)
-        return max([_FLOAT32_TOLERANCE, *(8 * torch.finfo(dtype).eps for dtype in dtypes)])
+    def use_float32(self, is_widened: bool) -> None:
+        self.tolerance = float32_tolerance(self.device)
+        self.is_float32 = True
+        self.is_widened = is_widened
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether no fault can hide in its rounding."""
+        return self.is_float32 and self.device.type == "cpu"
+
+    def typical(self, gaps: torch.Tensor) -> float:
+        """Of the errors of tokens. Below float32, a near tie sends a few to other experts."""
+        return float(gaps.mean() if self.is_float32 else gaps.median())
 
     def tokens(self, count: int) -> list[int]:
         """Random ids that the model's config gives no meaning to."""
@@ -141,7 +149,7 @@ class Probe:
         change = errors(self.run({**batch, column: others})[outputs], before[outputs])
         if gradient is None:
             return bool(self.tolerance < np.inf and change.max() > min(self.tolerance, 1e-3))
-        return bool(change.mean() > self.tolerance)
+        return bool(self.typical(change) > self.tolerance)
 
     def _gradient(
         self, batch: Mapping[str, Any], outputs: torch.Tensor, column: str

@@ -3,39 +3,51 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import Flat, Form
+from arrowpack.torch.engine.hooks import hook_keys
 from arrowpack.torch.engine.rules import Rules
-from arrowpack.torch.engine.wrapper import own_forward
+from arrowpack.torch.proof.changes import Structure
 from arrowpack.torch.proof.image_proof import prove_images
 from arrowpack.torch.proof.inputs import measure_inputs
-from arrowpack.torch.proof.packing_proof import prove_packing
 from arrowpack.torch.proof.problems import Problem
 from arrowpack.torch.proof.runnable import open_trial
 
 
 @dataclass
 class ModelProfile:
-    fingerprint: list[Any]
+    structure: Structure
+    hooks: frozenset[int]
     backend: str
-    packing: Rules | Problem
+    """That of the model when the user last asked for a proof."""
+    packing: Rules | Problem | None = None
     """The rules under which the model can compute only its distinct tokens, or why it can't."""
     forms: dict[tuple[str, Form], Problem | None] = field(default_factory=dict)
     """For each back end and form that was tried on the ordinary path, what is wrong with it."""
     images: Rules | Problem | None = None
     """Like `packing`, for calls with images. None until the first."""
+    numbered_masks: dict[str, bool] = field(default_factory=dict)
+    """For each back end, whether a mask that numbers the sequences keeps them apart."""
 
     @classmethod
-    def of(cls, model: torch.nn.Module, known: Problem | None = None) -> ModelProfile:
-        backend = internals.backend_of(internals.pretrained_in(model))
-        return cls(_fingerprint(model), backend, known or prove_packing(model))
+    def of(cls, model: torch.nn.Module, earlier: ModelProfile | None = None) -> ModelProfile:
+        """With nothing proved yet. `earlier` is the model's profile before it changed."""
+        backend = earlier.backend if earlier else internals.backend_of(model)
+        return cls(Structure.of(model), hook_keys(model), backend)
 
-    def describes(self, model: torch.nn.Module) -> bool:
-        return self.fingerprint == _fingerprint(model)
+    def has_seen(self, model: torch.nn.Module) -> bool:
+        """Whether the model has the hooks and the back end that it had then."""
+        return (self.hooks, self.backend) == (hook_keys(model), internals.backend_of(model))
+
+    def foreign_backend(self, model: torch.nn.Module) -> Problem | None:
+        """No trial may run on an attention function that a library has put in since."""
+        backend = internals.backend_of(model)
+        if internals.is_foreign(backend) and backend != self.backend:
+            return Problem("that function was put in after the proof, and may need other ranks")
+        return None
 
     def for_images(self, model: torch.nn.Module, rules: Rules) -> Rules | Problem:
         if self.images is None:
@@ -48,23 +60,21 @@ class ModelProfile:
         if isinstance(form, Flat) and self._is_proved(backend, replace(form, flatten=False)):
             return None  # one row is a case of several
         if (backend, form) not in self.forms:
-            if internals.is_foreign(backend) and backend != self.backend:
-                return Problem("that function was put in after the proof, and may need other ranks")
-            with open_trial(model) as trial:
+            if problem := self.foreign_backend(model):
+                return problem
+            with open_trial(model, asks_twin=True) as trial:
                 self.forms[backend, form] = trial.problem(measure_inputs(trial).recipe(form))
         return self.forms[backend, form]
 
+    def reads_numbered_masks(self, model: torch.nn.Module) -> bool:
+        """LLaMA-Factory and axolotl patch transformers to read masks such as 1, 1, 2, 2, 3."""
+        backend = internals.backend_of(model)
+        if backend not in self.numbered_masks:
+            if self.foreign_backend(model):
+                return False
+            with open_trial(model) as trial:
+                self.numbered_masks[backend] = trial.reads_numbered_masks()
+        return self.numbered_masks[backend]
+
     def _is_proved(self, backend: str, form: Form) -> bool:
         return (backend, form) in self.forms and self.forms[backend, form] is None
-
-
-def _fingerprint(model: torch.nn.Module) -> list[Any]:
-    """It changes with the layers, their hooks and methods, the precision and the back end."""
-    outer = internals.pretrained_in(model) or model
-    found: list[Any] = [internals.backend_of(outer)]
-    found += {(weight.dtype, weight.device): None for weight in outer.parameters()}
-    for module in outer.modules():
-        hooks = (item for own in internals.forward_hooks(module) for item in own.items())
-        keys = [key for key, hook in hooks if not internals.is_library_hook(hook)]
-        found.append((id(module), id(type(module).forward), id(own_forward(module)), keys))
-    return found

@@ -46,11 +46,16 @@ def on_trial(model: torch.nn.Module, config: Any) -> Iterator[None]:
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(restoring(model))
+        stack.enter_context(_restoring_weights(model))
         stack.callback(setattr, _thread, "trials", _thread.trials)
         _thread.trials += 1
         # RWKV would rescale its weights in place.
         stack.enter_context(changed(model, config, {"rescale_every": 0}))
-        _vary_constants(model.eval())
+        # `eval` may install kernels, or merge an adapter into the weights.
+        for module in model.modules():
+            vars(module)["training"] = False
+            internals.remove_peft_hooks(module)
+        _vary_constants(model)
         yield
 
 
@@ -87,6 +92,28 @@ def restoring(model: torch.nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()  # a weight that was cast without a gradient would get none
         for now, before in saved:
             _restore(now, before)
+
+
+@contextmanager
+def _restoring_weights(model: torch.nn.Module) -> Iterator[None]:
+    """A call may give a weight other data: bitsandbytes repacks it, and changes its state."""
+    weights = [(weight, weight.data) for weight in model.parameters()]
+    owners = [*model.modules(), *model.parameters()]
+    states = [value for owner in owners for value in vars(owner).values() if _is_state(value)]
+    saved = [(vars(owner), dict(vars(owner))) for owner in [*model.parameters(), *states]]
+    try:
+        yield
+    finally:
+        for weight, data in weights:
+            if type(data) is torch.Tensor and not weight.is_meta and not weight.is_set_to(data):
+                weight.data = data
+        for now, before in saved:
+            _restore(now, before)
+
+
+def _is_state(value: Any) -> bool:
+    """Whether it is a plain object, such as the scales of a quantised weight."""
+    return type(getattr(value, "__dict__", None)) is dict and not callable(value)
 
 
 def _restore(now: dict[Any, Any], before: dict[Any, Any]) -> None:

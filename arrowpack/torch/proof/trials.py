@@ -47,6 +47,8 @@ class Trial:
         self.sequences = list(chain(*packs))
         self.columns = {name for inputs in self.sequences for name in inputs}
         self.alone = [probe.run(inputs)[0] for inputs in self.sequences]
+        self.twin: Trial | None = None
+        """The same trial in float32, which must pass too."""
 
     def _again(self) -> Trial:
         """The same trial, on the model as it is now."""
@@ -64,10 +66,21 @@ class Trial:
 
     def problem(self, collator: Recipe | Collate) -> Problem | None:
         """What is wrong with such batches, in evaluation or in training mode."""
+        if self.twin is not None and (problem := self.twin.problem(collator)):
+            return problem
         collate = self._for_probe(collator) if isinstance(collator, Recipe) else collator
         return self.probe.in_both_modes(
             lambda: (self._again() if self.probe.model.training else self)._problem(collate)
         )
+
+    def reads_numbered_masks(self) -> bool:
+        """Whether two sequences in one row stay apart under a mask of 1s and 2s."""
+        ids = torch.tensor(self.sequences[LONGEST]["input_ids"])
+        cells = torch.arange(ids.shape[1])[None]
+        is_second = cells >= 7
+        batch = {"input_ids": ids, "attention_mask": 1 + is_second.long()}
+        batch["position_ids"] = cells - 7 * is_second
+        return not self.probe.depends(batch, is_second, ~is_second, "input_ids")
 
     def _problem(self, collate: Collate) -> Problem | None:
         name = self.probe.name
@@ -80,7 +93,7 @@ class Trial:
         except Exception as error:
             return crash(name, error)
         gap = max(
-            float(errors(output[at], alone).mean())
+            self.probe.typical(errors(output[at], alone))
             for at, alone in zip(places, self.alone, strict=True)
         )
         if not fault and gap > self.probe.tolerance:

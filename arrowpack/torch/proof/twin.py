@@ -14,24 +14,35 @@ _FEED_FORWARD = 64
 
 
 def twin_of(model: Any) -> Any:
-    """It keeps all that relates tokens to each other, and is the same on every rank."""
-    config = copy.deepcopy(model.config)
-    _narrow(config)
-    setattr(config, BACKEND, plain_backend(model))
-    # FSDP2 gives a module a new class.
-    own_class = next(base for base in type(model).__mro__ if "fsdp" not in base.__module__)
+    """It keeps all that relates tokens to each other, and is the same on every rank.
+
+    It is on the CPU, in float32.
+    """
     with torch.random.fork_rng([]):
-        with torch.device("meta"):
-            twin = own_class(config)
+        twin = _without_weights(model)
+        config = twin.config
         _drop_repeated_layers(twin, text_config(config))
         _cut_vocabulary(twin, getattr(text_config(config), "vocab_size", 0))
         torch.default_generator.manual_seed(0)
         for weight in twin.float().to_empty(device="cpu").parameters():
             torch.nn.init.uniform_(weight, -0.03, 0.03)
         twin.initialize_weights()
-    if model.device.type not in ("cpu", "meta"):  # for the kernels of recurrent layers
-        twin.to(model.device, model.dtype)
     return twin
+
+
+def classes_of(model: Any) -> set[type]:
+    """Those of the layers that the model's class builds by itself."""
+    return {type(module) for module in _without_weights(model).modules()}
+
+
+def _without_weights(model: Any) -> Any:
+    config = copy.deepcopy(model.config)
+    _narrow(config)
+    setattr(config, BACKEND, plain_backend(model))
+    # FSDP2 gives a module a new class.
+    own_class = next(base for base in type(model).__mro__ if "fsdp" not in base.__module__)
+    with torch.random.fork_rng([]), torch.device("meta"):
+        return own_class(config)
 
 
 def _narrow(config: Any) -> None:

@@ -10,17 +10,18 @@ from typing import Protocol
 
 import torch
 
+from arrowpack.torch import internals
 from arrowpack.torch.engine.adapters.attention import AttentionAdapter
+from arrowpack.torch.engine.adapters.head import HeadRows
 from arrowpack.torch.engine.adapters.recurrent import RecurrentAdapter
 from arrowpack.torch.engine.rules import Rules
-from arrowpack.torch.engine.wrapper import is_installed
 
 
 class Adapter(Protocol):
     def matches(self, module: torch.nn.Module, rules: Rules) -> bool: ...
 
     def attach(self, module: torch.nn.Module) -> None:
-        """Make the layer get whole sequences in a packed call."""
+        """Make the layer get whole sequences in a packed call. It may be called again."""
 
     def detach(self, module: torch.nn.Module) -> None:
         """It does nothing to a module that doesn't have this adapter."""
@@ -31,22 +32,20 @@ ADAPTERS: tuple[Adapter, ...] = RecurrentAdapter(), AttentionAdapter()
 
 
 def attach(backbone: torch.nn.Module, rules: Rules) -> None:
-    detach(backbone)
+    """Give each layer its adapter, unless it still has it. Other threads may be calling it."""
     for module in backbone.modules():
+        chosen = next((adapter for adapter in ADAPTERS if adapter.matches(module, rules)), None)
         for adapter in ADAPTERS:
-            if adapter.matches(module, rules):
+            if adapter is chosen:
                 adapter.attach(module)
-                break
-
-
-def attach_lost(backbone: torch.nn.Module, rules: Rules) -> None:
-    """transformers installs its kernels again at each change of mode, which removes a `forward`."""
-    mixers = (module for module in backbone.modules() if isinstance(module, rules.mixers))
-    if rules.mixers and not all(map(is_installed, mixers)):
-        attach(backbone, rules)
+            else:
+                adapter.detach(module)
+    if not internals.has_hook(backbone, HeadRows):
+        backbone.register_forward_hook(HeadRows(), with_kwargs=True)
 
 
 def detach(model: torch.nn.Module) -> None:
     for module in model.modules():
+        internals.remove_hooks(module, HeadRows)
         for adapter in ADAPTERS:
             adapter.detach(module)

@@ -16,7 +16,7 @@ from arrowpack.torch.collate.batching.masks import LayerType, layer_types
 from arrowpack.torch.engine.kernels import attention
 from arrowpack.torch.engine.kernels.base import Layer
 from arrowpack.torch.engine.kernels.compiled import can_compile, compiled_attention
-from arrowpack.torch.engine.packed import PACKED, Packed, packed_in
+from arrowpack.torch.engine.packed import PACKED, Packed, packed_for, packed_in
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.sequences import CantPackError
 from arrowpack.torch.pickles import restore
@@ -29,13 +29,15 @@ class AttentionAdapter:
         return internals.uses_attention_interface(module)
 
     def attach(self, module: Any) -> None:
-        module.config = ConfigView(module.config, internals.home_of(module))
-        module.register_forward_pre_hook(CallNote(), with_kwargs=True)
+        if not isinstance(module.config, ConfigView):
+            module.config = ConfigView(module.config, internals.home_of(module))
+        if not internals.has_hook(module, CallNote):
+            module.register_forward_pre_hook(CallNote(), with_kwargs=True)
 
     def detach(self, module: Any) -> None:
         if isinstance(vars(module).get("config"), ConfigView):
             module.config = module.config.viewed
-        internals.remove_pre_hooks(module, CallNote)
+        internals.remove_hooks(module, CallNote)
 
 
 class _RunningAttention(threading.local):
@@ -69,8 +71,8 @@ class ConfigView:
 class CallNote:
     """A hook that tells the `ConfigView` whether this thread's call of the module is packed."""
 
-    def __call__(self, _module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        _thread.is_packed = packed_in(args, kwargs) is not None
+    def __call__(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        _thread.is_packed = packed_for(module, args, kwargs) is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, ("call note",)

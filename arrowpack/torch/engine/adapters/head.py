@@ -1,7 +1,7 @@
 """Running a model's head and its loss on the packed row too.
 
-The whole model then gets the packed call, through its own `shift_labels` and `logits_to_keep`. A
-shared token that has a target in several sequences passes the head once for each.
+The whole model then gets the packed call, through its own `shift_labels`. A shared token that has a
+target in several sequences passes the head once for each.
 """
 
 from __future__ import annotations
@@ -12,21 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch import internals
+from arrowpack.torch.engine.gather import repeat_rows
 from arrowpack.torch.engine.host import Host
 from arrowpack.torch.engine.layout import Layout
-from arrowpack.torch.engine.reads import LABELS, is_predicting
+from arrowpack.torch.engine.packed import packed_in
+from arrowpack.torch.engine.reads import LABELS, ignored_label, is_predicting
 from arrowpack.torch.engine.wrapper import Call
+from arrowpack.torch.pickles import restore
 
 
-def is_plain_call(call: Call, backbone: torch.nn.Module) -> bool:
+def is_plain_call(call: Call) -> bool:
     """Whether only the code that the proof ran will see the backbone's output."""
     given = call.given
     kept = given.get("logits_to_keep")
     shape = getattr(given.get("input_ids"), "shape", None)
     return (
-        internals.has_stock_head(call.module, call.ordinary, backbone)
+        internals.has_stock_head(call.module, call.ordinary)
         and not internals.adds_router_loss(call.module, given)
         and (kept is None or (isinstance(kept, int) and kept == 0))
         and all(given.get(name) is None or given[name].shape == shape for name in LABELS)
@@ -55,9 +57,22 @@ def packed_labels(layout: Layout, given: Mapping[str, Any], causal: bool) -> dic
     if not causal:
         return {"labels": layout.pack(labels)}
     if shifted is None:
-        shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+        shifted = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=ignored_label(given))
     cells = "targets" if "targets" in layout.arrays else "sources"
-    found = dict.fromkeys(LABELS, layout.select(cells, shifted.flatten())[None])
-    if "head_rows" in layout.arrays:
-        found["logits_to_keep"] = layout.on(labels.device)["head_rows"]
-    return found
+    return dict.fromkeys(LABELS, layout.select(cells, shifted.flatten())[None])
+
+
+class HeadRows:
+    """A hook on the backbone, which repeats each token that has several targets.
+
+    `logits_to_keep` could do that, but would sum the gradients in the model's precision.
+    """
+
+    def __call__(self, _backbone: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        packed = packed_in(args, kwargs)
+        if packed is not None and packed.head_rows is not None:
+            row = output["last_hidden_state"].squeeze(0)
+            output["last_hidden_state"] = repeat_rows(row, packed.head_rows.to(row.device))[None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, ("head rows",)

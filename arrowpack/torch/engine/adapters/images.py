@@ -16,8 +16,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from arrowpack.torch import internals
 from arrowpack.torch.engine.host import Host
 from arrowpack.torch.engine.layout import Layout
+from arrowpack.torch.engine.packed import off_row
 from arrowpack.torch.engine.sequences import CantPackError, CellRuns
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 
@@ -74,8 +76,8 @@ class Images:
         ahead = np.where(self._images >= 0, self._tokens[self._images] - 1 - self._steps, 0)
         layout.arrays["ahead"] = ahead[self._cells_in(layout)]
 
-    def run_tower(self, layout: Layout) -> tuple[dict[str, Any], Any]:
-        """The model's argument, and its `image_outputs` for the caller."""
+    def run_tower(self, layout: Layout) -> tuple[Any, Any]:
+        """The features of the row's placeholders, and the `image_outputs` for the caller."""
         inputs, is_whole = self._inputs, len(self._computed) == len(self._parts)
         if not is_whole:
             chosen = [self._parts[number] for number in self._computed]
@@ -96,8 +98,7 @@ class Images:
             parts = [by_first[first] for first in self._equals.tolist()]
             return [torch.cat([features[:0], *parts[a:b]]) for a, b in pairwise(self._groups)]
 
-        arguments = {FEATURES: {"image": _regrouped(output, for_row)}}
-        return arguments, output if is_whole else _regrouped(output, for_caller)
+        return _regrouped(output, for_row), output if is_whole else _regrouped(output, for_caller)
 
     def _per_cell(self, values: Ints) -> Ints:
         cells = np.full(self.is_placeholder.size, -1)
@@ -106,6 +107,37 @@ class Images:
 
     def _cells_in(self, layout: Layout) -> Ints:
         return layout.arrays.get("sources", np.arange(layout.size))
+
+
+class Tower:
+    """It stands for the tower's output, and runs the tower when the model first reads that.
+
+    So the modules run in the order of an ordinary call, which all ranks of a sharded model need.
+    """
+
+    def __init__(self, images: Images, layout: Layout) -> None:
+        self._images = images
+        self._layout = layout
+        self._outputs: tuple[Any, Any] | None = None
+
+    @property
+    def pooler_output(self) -> Any:
+        return self._run()[0].pooler_output
+
+    @property
+    def deepstack_features(self) -> Any:
+        return self._run()[0].deepstack_features
+
+    @property
+    def for_caller(self) -> Any:
+        return self._run()[1]
+
+    @internals.uncompiled
+    def _run(self) -> tuple[Any, Any]:
+        if self._outputs is None:
+            with off_row():
+                self._outputs = self._images.run_tower(self._layout)
+        return self._outputs
 
 
 def _split(inputs: Mapping[str, Tensor], host: Host) -> tuple[list[Image], Ints]:

@@ -14,14 +14,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
 from arrowpack.torch.collate.batching.masks import Attention, LayerType, attention_mask
 from arrowpack.torch.engine import costs, wrapper
 from arrowpack.torch.engine.adapters.attention import type_of_layer
 from arrowpack.torch.engine.buckets import Buckets, buckets_of, spans
+from arrowpack.torch.engine.gather import repeat_rows
 from arrowpack.torch.engine.layout import Layout
-from arrowpack.torch.engine.packed import PACKED, Packed, is_our_mask, packed_in
+from arrowpack.torch.engine.packed import (
+    PACKED,
+    Packed,
+    is_our_mask,
+    off_row,
+    packed_for,
+    packed_in,
+)
 from arrowpack.torch.engine.prefixes import separate_places
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.sequences import packed_sequences
@@ -44,20 +53,40 @@ class RecurrentAdapter:
         return isinstance(module, rules.mixers)
 
     def attach(self, module: torch.nn.Module) -> None:
-        wrapper.install(module, self)
+        # transformers removes the `forward` when it installs its kernels, at each change of mode.
+        if not wrapper.is_installed(module):
+            wrapper.install(module, self)
+        if not internals.has_hook(module, AdapterCheck):
+            module.register_forward_pre_hook(AdapterCheck(), with_kwargs=True)
 
     def detach(self, module: torch.nn.Module) -> None:
         if isinstance(wrapper.handler_of(module), RecurrentAdapter):
             wrapper.uninstall(module)
+        internals.remove_hooks(module, AdapterCheck)
 
     def handle(self, call: Call) -> Any:
-        packed = packed_in((), call.given)
+        packed = packed_for(call.module, (), call.given)
         if packed is None:
             return _run(call, call.given)
         return _run_packed(call, packed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, ("recurrent",)
+
+
+class AdapterCheck:
+    """A hook for the second pass of a checkpoint, before which nothing confirms the model."""
+
+    @internals.uncompiled
+    def __call__(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if packed_in(args, kwargs) is not None and not wrapper.is_installed(module):
+            raise InvalidValueError(
+                f"The forward of {type(module).__name__} was replaced during a packed step, so its "
+                "sequences would see each other. Call backward before you call train() or eval()."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, ("adapter check",)
 
 
 class _OneRow:
@@ -74,7 +103,7 @@ class _OneRow:
         self._own = spans(edges[1:] - offsets.diff(), offsets, layout.size)
 
     def paths(self, row: Tensor) -> list[Tensor]:
-        return [(row if self._paths is None else row.index_select(0, self._paths))[None]]
+        return [(row if self._paths is None else repeat_rows(row, self._paths))[None]]
 
     def join(self, results: list[Tensor]) -> Tensor:
         row = results[0].squeeze(0)
@@ -82,6 +111,7 @@ class _OneRow:
 
 
 @internals.uncompiled
+@off_row()
 def _run_packed(call: Call, packed: Packed) -> Any:
     module, layout = call.module, packed.layout
     given = {name: value for name, value in call.given.items() if name != PACKED}

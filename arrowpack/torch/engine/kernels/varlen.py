@@ -12,7 +12,9 @@ from arrowpack.torch.engine.layout import Layout
 
 def _supports(layer: Layer, query: Tensor, value: Tensor) -> bool:
     is_narrow = value.shape[-1] <= query.shape[-1]
-    return layer.uses_sdpa and is_narrow and internals.has_flash_kernel(query)
+    has_kernel = internals.has_flash_kernel(query)
+    has_backward = internals.has_flash_backward(query, layer.dropout)
+    return layer.uses_sdpa and is_narrow and has_kernel and has_backward
 
 
 def _call(layer: Layer, layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

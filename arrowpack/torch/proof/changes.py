@@ -1,0 +1,112 @@
+"""Whether a model is still the one that was proved.
+
+A `Snapshot` is quick enough for every call, and notices more than matters. If it has changed, the
+`Structure` says whether a proof still holds.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count
+from operator import itemgetter, methodcaller
+from typing import Any, NamedTuple
+
+import torch
+
+from arrowpack.torch import internals
+from arrowpack.torch.engine.wrapper import assigned_forward
+
+_serials: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
+_next_serial = count()
+
+
+class Snapshot:
+    """A flat list of a model's modules, with what decides the code that a call of each one runs."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        modules = list(model.modules())
+        self._modules = list(map(weakref.ref, modules))  # so that `del model` frees the weights
+        self._classes = list({type(module) for module in modules})
+        self._custom = [at for at, module in enumerate(modules) if _has_users_class(module)]
+        self._facts = self._read(modules)
+
+    def is_current(self) -> bool:
+        modules: list[Any] = [reference() for reference in self._modules]
+        return None not in modules and self._read(modules) == self._facts
+
+    def _read(self, modules: Sequence[torch.nn.Module]) -> list[Any]:
+        """`map` keeps these loops out of Python: a model with LoRA has thousands of modules."""
+        attributes = list(map(vars, modules))
+
+        def optional(name: str) -> Iterator[Any]:
+            return map(methodcaller("get", name), attributes)
+
+        children = chain.from_iterable(map(dict.values, map(itemgetter("_modules"), attributes)))
+        hooks = chain.from_iterable(map(itemgetter(*internals.HOOKS), attributes))
+        return [
+            list(map(type, modules)),
+            [kind.forward for kind in self._classes],
+            list(optional("forward")),
+            list(optional(internals.UNHOOKED_FORWARD)),
+            list(map(id, optional("config"))),
+            list(map(id, children)),
+            list(chain.from_iterable(filter(None, hooks))),
+            list(chain.from_iterable(internals.global_hooks())),
+            [_switches(modules[at]) for at in self._custom],
+            _precision(modules[0]),
+        ]
+
+
+class Structure(NamedTuple):
+    """What a proof depends on. Hooks are not part of it, because each packed call watches them."""
+
+    layers: list[Any]
+    precision: tuple[torch.dtype, torch.device] | None
+    """None for a sharded model, on which no other precision could be tried."""
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> Structure:
+        layers = [
+            (
+                _serials.setdefault(module, next(_next_serial)),
+                type(module).forward,
+                None if module is model else assigned_forward(module),
+                _switches(module) if _has_users_class(module) else None,
+            )
+            for module in model.modules()
+            if not internals.is_plumbing(module)
+        ]
+        return cls(layers, None if internals.is_sharded(model) else _precision(model))
+
+    def covers(self, now: Structure) -> bool:
+        return self.layers == now.layers and now.precision in (self.precision, None)
+
+
+def users_parts(model: torch.nn.Module, classes: Iterable[type] = ()) -> Iterator[str]:
+    """The names of the layers that run the user's code, except for those of these `classes`."""
+    known = {kind.forward for kind in classes}  # type: ignore[attr-defined]
+    for name, module in model.named_modules():
+        is_custom = _has_users_class(module) and type(module).forward not in known
+        forward = None if module is model else assigned_forward(module)
+        is_patched = forward is not None and not internals.is_library_forward(module, forward)
+        if is_custom or is_patched:
+            yield name
+
+
+def _has_users_class(module: torch.nn.Module) -> bool:
+    return not internals.is_library_forward(module, type(module).forward)
+
+
+def _switches(module: torch.nn.Module) -> list[bool]:
+    """Whether each plain setting is on. A counter then changes only once."""
+    return [
+        bool(value)
+        for name, value in vars(module).items()
+        if name != "training" and (value is None or isinstance(value, bool | int | float))
+    ]
+
+
+def _precision(model: torch.nn.Module) -> tuple[torch.dtype, torch.device] | None:
+    weight = next(model.parameters(), None)
+    return None if weight is None else (weight.dtype, weight.device)
