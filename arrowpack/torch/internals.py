@@ -127,7 +127,7 @@ def has_stock_head(model: torch.nn.Module, forward: Any) -> bool:
     """False if a trainer has replaced its `forward` or its loss."""
     return (
         getattr(forward, "func", getattr(forward, "__func__", None)) is type(model).forward
-        and _origin(type(model).forward).startswith("transformers")
+        and origin(type(model).forward).startswith("transformers")
         and "_loss_function" not in vars(model)
     )
 
@@ -313,8 +313,8 @@ def backend_of(model: Any) -> str:
     """The name of the attention back end, and its origin if that isn't transformers."""
     name = str(backend_name(text_config(model)))
     function = attention_function(name)
-    origin = _origin(function) if function else "transformers."
-    return name if origin.startswith(("transformers.", "arrowpack.")) else f"{name} from {origin}"
+    home = origin(function) if function else "transformers."
+    return name if home.startswith(("transformers.", "arrowpack.")) else f"{name} from {home}"
 
 
 def is_foreign(backend: str) -> bool:
@@ -365,12 +365,12 @@ def remove_hooks(module: torch.nn.Module, kind: type) -> None:
 
 def is_library_hook(hook: Any) -> bool:
     """These treat each token alone."""
-    return _origin(hook).startswith(_OWN_HOOKS)
+    return origin(hook).startswith(_OWN_HOOKS)
 
 
 def is_peft_hook(hook: Any) -> bool:
     """These give a layer `adapter_names` or aLoRA's offsets, for the caller's rows."""
-    return _origin(hook).startswith("peft.")
+    return origin(hook).startswith("peft.")
 
 
 def remove_peft_hooks(module: torch.nn.Module) -> None:
@@ -380,7 +380,7 @@ def remove_peft_hooks(module: torch.nn.Module) -> None:
         del hooks[key]
 
 
-def _origin(function: Any) -> str:
+def origin(function: Any) -> str:
     return str(getattr(getattr(function, "func", function), "__module__", ""))
 
 

@@ -55,6 +55,9 @@ class Hook(NamedTuple):
 
         return self._wrapped(compare)
 
+    def silenced(self) -> AbstractContextManager[None]:
+        return self._wrapped(lambda *_: None)
+
     @contextmanager
     def _wrapped(self, wrapper: Callable[..., Any]) -> Iterator[None]:
         hook = self.hooks[self.key]
@@ -63,6 +66,7 @@ class Hook(NamedTuple):
         def wrapped(*args: Any) -> Any:
             return wrapper(hook, *args) if threading.get_ident() == thread else hook(*args)
 
+        wrapped.__module__ = internals.origin(hook)  # it is still the user's hook
         self.hooks[self.key] = wrapped
         try:
             yield
@@ -119,6 +123,16 @@ def editing_hooks(backbone: torch.nn.Module, run: Callable[[], object]) -> froze
         if hooks:
             run()
     return frozenset(editing)
+
+
+@contextmanager
+def only_hooks(model: torch.nn.Module, keys: Set[int]) -> Iterator[None]:
+    """The user's other hooks don't run, so a trial that the user didn't ask for records nothing."""
+    with ExitStack() as stack:
+        for hook in _forward_hooks(model, set()):
+            if hook.key not in keys:
+                stack.enter_context(hook.silenced())
+        yield
 
 
 def _forward_hooks(model: torch.nn.Module, editing: set[int]) -> Iterator[Hook]:

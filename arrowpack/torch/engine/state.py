@@ -14,7 +14,7 @@ from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.recipe import Recipe
 from arrowpack.torch.engine import adapters
 from arrowpack.torch.engine.guard import Guard
-from arrowpack.torch.engine.hooks import Hook, HookWatch
+from arrowpack.torch.engine.hooks import Hook, HookWatch, only_hooks
 from arrowpack.torch.engine.report import Totals
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.wrapper import is_installed
@@ -71,7 +71,10 @@ class ModelState:
 
     def unproved_hooks(self) -> list[Hook]:
         """The hooks that may not edit a packed call. It raises if one is known to do so."""
-        return self._hooks.unproved(self.rules.editing_hooks if self.rules else frozenset())
+        return self._hooks.unproved(self._proved_hooks())
+
+    def _proved_hooks(self) -> frozenset[int]:
+        return self.rules.editing_hooks if self.rules else frozenset()
 
     def prove(self, model: torch.nn.Module) -> ModelProfile:
         """The model's profile, as the user asks for it. It is kept if nothing has changed."""
@@ -123,7 +126,9 @@ class ModelState:
             self._remember(profile)
         is_new = self.is_enabled and profile.packing is None
         if is_new:
-            profile.packing = _prove_in_call(model, profile)
+            profile.hooks = self._proved_hooks()
+            with only_hooks(model, profile.hooks):
+                profile.packing = _prove_in_call(model, profile)
         self.profile = profile
         self._adapt(model)
         self._prove_collators(model)

@@ -69,7 +69,7 @@ def head_rows(model, batch):
         rows.append(hidden.shape[:2].numel()) or type(head).forward(head, hidden)
     )
     assert_same(results(model, batch), expected)
-    return rows[0]
+    return rows[-1]  # the new forward is proved first
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])

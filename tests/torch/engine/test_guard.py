@@ -66,10 +66,10 @@ def test_a_cache_that_the_config_asks_for_does_not_join_packs():
 
 @pytest.mark.parametrize("is_first", [True, False])
 def test_the_line_and_the_collator_come_in_either_order_with_one_proof(monkeypatch, is_first):
-    from arrowpack.torch.proof import profile
+    from arrowpack.torch.engine import state
 
-    proofs, prove = [], profile.prove_packing
-    monkeypatch.setattr(profile, "prove_packing", lambda model: proofs.append(1) or prove(model))
+    proofs, prove = [], state.prove_packing
+    monkeypatch.setattr(state, "prove_packing", lambda model: proofs.append(1) or prove(model))
     model = tiny_model("modernbert", "Encoders")
     collator = Collator.for_model(enable_packing(model) if is_first else model, sequence_ids=True)
     assert largest_gap(enable_packing(model), collator) < 1e-4
