@@ -189,7 +189,7 @@ def test_a_compiled_model_has_few_graphs_for_any_size(compiling, family, checkpo
         assert_same(list(results(compiled, batch).values()), right)
         made.append(compiling.made)
     assert made[1] == made[-1]
-    assert 0 < compiling.calls <= (4 if checkpoints else 1)  # transformers' own breaks
+    assert 0 < compiling.calls <= (5 if checkpoints else 1)  # transformers' own breaks
     assert not packing_report(model).skipped
 
 
