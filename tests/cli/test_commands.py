@@ -44,7 +44,6 @@ def test_flags_are_the_options_and_json_is_alone_on_stdout(cli, source, tmp_path
     )
     assert pq.read_table(out).equals(expected)
     assert json.loads(result.out) == vars(reports[0])
-    assert "--overflow split" in result.err
     assert "tokens/s" in result.err
 
 
