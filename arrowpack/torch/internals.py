@@ -490,7 +490,7 @@ def has_own_loss(trainer: Any) -> bool:
     names = "compute_loss", "training_step"
     methods = [getattr(owner, name) for owner in (trainer, type(trainer)) for name in names]
     libraries = "transformers.", "trl.", "arrowpack."
-    return not all(_origin(method).startswith(libraries) for method in methods)
+    return not all(origin(method).startswith(libraries) for method in methods)
 
 
 def predicts_next_token(model: torch.nn.Module) -> bool:

@@ -45,7 +45,7 @@ class ModelState:
         self.totals = Totals()
         self.guard = Guard()
         self.skips_backbone = False
-        """Whether a call of the head has ended without a call of the backbone's `Forward`."""
+        """Whether the head is known not to call the backbone's `Forward`."""
         self.is_head_watched = False
         """Whether the user's code would see the packed row between the backbone and the loss."""
         self._profiles: list[ModelProfile] = []
@@ -135,8 +135,8 @@ class ModelState:
 
         backbone = internals.backbone_of(model)
         self._backbone = None if backbone is None else weakref.ref(backbone)
-        self.skips_backbone = False
         if backbone is not None:
+            self.skips_backbone = "forward" not in vars(backbone)
             self._hooks.find(model, backbone)
             self.is_head_watched = self._hooks.sees_head or not is_installed(backbone)
         self._snapshot = Snapshot(model)

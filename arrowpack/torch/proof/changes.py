@@ -62,6 +62,8 @@ class Structure(NamedTuple):
     """What a proof depends on. Hooks are not part of it, because each packed call watches them."""
 
     layers: list[Any]
+    is_causal: bool | None
+    """As the config sets it."""
     precision: tuple[torch.dtype, torch.device] | None
     """None for a sharded model, on which no other precision could be tried."""
 
@@ -77,10 +79,12 @@ class Structure(NamedTuple):
             for module in model.modules()
             if not internals.is_plumbing(module)
         ]
-        return cls(layers, None if internals.is_sharded(model) else _precision(model))
+        is_causal = getattr(internals.text_config(model), "is_causal", None)
+        return cls(layers, is_causal, None if internals.is_sharded(model) else _precision(model))
 
     def covers(self, now: Structure) -> bool:
-        return self.layers == now.layers and now.precision in (self.precision, None)
+        is_same = self.layers == now.layers and self.is_causal == now.is_causal
+        return is_same and now.precision in (self.precision, None)
 
 
 def users_parts(model: torch.nn.Module, classes: Iterable[type] = ()) -> Iterator[str]:

@@ -81,7 +81,12 @@ class PaddedTrial:
         given = self.probe.moved(self._batch | {"labels": labels}) | {"return_dict": True}
         given |= {"use_cache": False} if rules.inputs.causal else {}
         given |= {"output_router_logits": False} if rules.inputs.has_router else {}
-        return self._problem(Call(model, given, model.forward, model), rules)
+        # Without labels, the head gets other rows.
+        calls = (
+            Call(model, inputs, model.forward, model)
+            for inputs in (given, given | {"labels": None})
+        )
+        return next(filter(None, (self._problem(call, rules) for call in calls)), None)
 
     def wrong_layer(self, rules: Rules) -> str:
         """The name of the first layer at which a packed call goes wrong. The backbone's is ""."""
