@@ -11,8 +11,10 @@ import sys
 import tempfile
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ from transformers.models.auto import modeling_auto
 import arrowpack as ap
 from arrowpack.torch import Collator, enable_packing, split_sequences
 from arrowpack.torch.engine.patch import patch_of
-from tests.helpers import ROOT
+from tests.helpers import ROOT, need
 from tests.torch.padded import REAL, counting, is_packing, padded, results, with_labels
 
 CAUSAL = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -160,13 +162,50 @@ def tiny_settings(config):
     return settings | SPECIAL.get(config.model_type, {})
 
 
-def tiny_model(family, group="Causal", attention=None, dtype=torch.float32, **changes):
+def tiny_model(
+    family, group="Causal", attention=None, dtype=torch.float32, loading=None, **changes
+):
     """It is loaded as users load theirs: only `from_pretrained` installs transformers' kernels."""
     folder = Path(_saved.name) / hashlib.sha256(repr((family, group, changes)).encode()).hexdigest()
     if not folder.exists():
-        _random_model(family, group, changes).save_pretrained(folder)
+        _save(_random_model(family, group, changes), folder)
     torch.manual_seed(0)
-    return GROUPS[group][0].from_pretrained(folder, attn_implementation=attention, dtype=dtype)
+    return GROUPS[group][0].from_pretrained(
+        folder, attn_implementation=attention, dtype=dtype, **loading or {}
+    )
+
+
+def reloaded(model, **options):
+    """A model that was built from a config, saved and loaded again."""
+    _save(model, folder := tempfile.mkdtemp(dir=_saved.name))
+    return type(model).from_pretrained(folder, **options)
+
+
+def _save(model, folder):
+    with mock.patch("torch.distributed.is_initialized", bool):  # each rank saves its own copy
+        model.save_pretrained(folder)
+
+
+def quantised_model(family, **changes):
+    """In nf4, as QLoRA loads it."""
+    need("bitsandbytes")
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    loading = {"quantization_config": settings, "device_map": "cpu"}
+    return tiny_model(
+        family, dtype=torch.bfloat16, loading=loading, intermediate_size=64, **changes
+    )
+
+
+def with_lora(model, **settings):
+    peft = need("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **settings)
+    return peft.get_peft_model(model, config)
 
 
 def _random_model(family, group, changes):
@@ -273,6 +312,26 @@ def packing_outcome(model, name):
     return f"Yes, with `{'`, `'.join(mixers)}` in buckets" if mixers else "Yes"
 
 
+def decisions(model):
+    """What the proofs decide for a model: its form of batch, and the rules of its packed calls."""
+    form = form_of(Collator.for_model(model))
+    rules = patch_of(enable_packing(model)).rules
+    if rules is None:
+        return form, None
+    return form, replace(rules, inputs=None, mixers=frozenset(rules.mixers))
+
+
+def differs_in_bfloat16(family, group):
+    """None if the family itself doesn't run in bfloat16."""
+    model = tiny_model(family, group, dtype=torch.bfloat16)
+    try:
+        with torch.no_grad():
+            alone(model)
+    except Exception:
+        return None
+    return decisions(model) != decisions(tiny_model(family, group))
+
+
 def outcome(family, group):
     """The form of batch, its gap, and whether `enable_packing` works."""
     try:
@@ -302,6 +361,8 @@ def main():
             if gap is not None and not gap < 1e-4:
                 form = f"{form}, but not exact"
                 wrong.append(f"{family}: {gap:.1g}")
+            if gap is not None and differs_in_bfloat16(family, group):
+                wrong.append(f"{family}: the proof decides otherwise in bfloat16")
             rows.append(f"| {family} | {group} | {packs} | {form} |\n")
     causal = [row for row in rows if "| Causal |" in row and "Not tried" not in row]
     PAGE.write_text(

@@ -7,8 +7,8 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from arrowpack.torch import Collator, check_isolation, enable_packing
-from tests.torch.families import form_of, tiny_model
+from arrowpack.torch import Collator, check_isolation, enable_packing, packing_report
+from tests.torch.families import VISION, form_of, tiny_model
 from tests.torch.padded import ROWS, counting, distinct, padded, with_labels
 
 SHARES = [ROWS, [ROWS[1]]]
@@ -57,6 +57,25 @@ def forms():
     return found
 
 
+def vision_gap():
+    """The first rank packs its batch, and the second doesn't. Both have an image."""
+    plain, model = (tiny_model("llava", VISION).train() for _ in range(2))
+    image = [plain.config.image_token_id] * 4
+    shares = [[image + ROWS[0], *ROWS], [image + ROWS[1]]]
+    pixels = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    batches = [with_labels(padded(plain, rows=rows)) | {"pixel_values": pixels} for rows in shares]
+    sum(plain(**batch).loss / 2 for batch in batches).backward()
+    mesh, backbone = init_device_mesh("cpu", (2,)), enable_packing(model).model
+    parts = backbone.vision_tower, backbone.multi_modal_projector, backbone.get_input_embeddings()
+    for module in (*parts, *backbone.language_model.layers, model):
+        fully_shard(module, mesh=mesh)
+    model(**batches[distributed.get_rank()]).loss.backward()
+    assert len(packing_report(model).skipped) == distributed.get_rank()
+    pairs = zip(model.parameters(), plain.parameters(), strict=True)
+    gaps = [ours.grad.full_tensor() - right.grad for ours, right in pairs if right.grad is not None]
+    return max(gap.abs().max().item() for gap in gaps)
+
+
 CASES = {
     "proved under DDP": lambda model: prove(torch.nn.parallel.DistributedDataParallel(model)),
     "proved under FSDP2": lambda model: prove(shard(model)),
@@ -67,6 +86,7 @@ CASES = {
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     gaps = {name: gap(prepare) for name, prepare in CASES.items()}
+    gaps["images under FSDP2"] = vision_gap()
     assert forms() == ["Positions", "One padded row per sequence"]
     distributed.destroy_process_group()
     print(json.dumps(gaps))

@@ -12,6 +12,7 @@ from tests.helpers import ONLY_OURS, examples, need, shared
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator  # noqa: E402
+from tests.torch.families import reloaded  # noqa: E402
 
 pytestmark = [
     pytest.mark.slow,
@@ -47,7 +48,7 @@ def model_of(family, attention="sdpa", vocab_size=64, **more):
     kind = (
         transformers.AutoModelForMaskedLM if family == "bert" else transformers.AutoModelForCausalLM
     )
-    return kind.from_config(config, attn_implementation=attention).eval()
+    return reloaded(kind.from_config(config), attn_implementation=attention)
 
 
 def results(model, logits, loss):

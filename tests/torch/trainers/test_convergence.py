@@ -1,6 +1,5 @@
 """Each family trains alike with and without `enable_packing`: every loss, and the last weights."""
 
-import copy
 from contextlib import nullcontext
 
 import numpy as np
@@ -12,7 +11,7 @@ torch, _ = need("torch"), need("transformers")
 from arrowpack.torch import enable_packing, packing_report  # noqa: E402
 from arrowpack.torch.engine import costs  # noqa: E402
 from arrowpack.torch.internals import noise_settings  # noqa: E402
-from tests.torch.families import VISION, tiny_model  # noqa: E402
+from tests.torch.families import VISION, quantised_model, tiny_model, with_lora  # noqa: E402
 from tests.torch.padded import padded, with_labels  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -27,13 +26,14 @@ FAMILIES = {
     "qwen3_moe": "Causal",
     "deepseek_v3": "Causal",
     "qwen3_next": "Causal",
+    "qwen3_5_text": "Causal",
     "lfm2": "Causal",
     "mamba2": "Causal",
     "bert": "Encoders",
     "modernbert": "Encoders",
     "qwen2_vl": VISION,
 }
-MAX_NORMS = {"qwen3_next": 1.0}
+MAX_NORMS = {"qwen3_next": 1.0, "qwen3_5_text": 0.5}
 """Without clipping, a change of 1e-7 in its first weights changes its last losses by 0.5."""
 CHANGES = {"qwen3_next": {"num_experts": 4, "num_experts_per_tok": 4}}
 """With a choice of experts, rounding decides a near tie, and moves its last losses by 0.009."""
@@ -72,14 +72,18 @@ def train(model, max_norm):
     return torch.stack(losses)
 
 
+def load(family):
+    model = tiny_model(family, FAMILIES[family], **CHANGES.get(family, {})).to(DEVICE)
+    for settings, name in list(noise_settings(model)):
+        settings[name] = 0.0
+    return model
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_thirty_steps(family, monkeypatch):
     """On a GPU, both run in bfloat16, on weights in float32."""
     monkeypatch.setattr(costs, "is_worth_packing", lambda *_: True)
-    plain = tiny_model(family, FAMILIES[family], **CHANGES.get(family, {})).to(DEVICE)
-    for settings, name in list(noise_settings(plain)):
-        settings[name] = 0.0
-    model = enable_packing(copy.deepcopy(plain))
+    plain, model = load(family), enable_packing(load(family))
     first = torch.nn.utils.parameters_to_vector(plain.parameters())
     max_norm = MAX_NORMS.get(family, float("inf"))
     untrained = mean_loss(plain)
@@ -88,5 +92,23 @@ def test_thirty_steps(family, monkeypatch):
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=TOLERANCE, rtol=0)
     assert mean_loss(plain) < untrained
     assert (torch.nn.utils.parameters_to_vector(plain.parameters()) - first).abs().max() > 0.01
+    report = packing_report(model)
+    assert report.computed <= report.tokens < report.cells
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the model is loaded on the CPU")
+def test_thirty_steps_of_qlora(monkeypatch):
+    """The layers compute in bfloat16, so the two runs differ by its rounding."""
+    monkeypatch.setattr(costs, "is_worth_packing", lambda *_: True)
+    plain, model = (with_lora(quantised_model("llama")) for _ in range(2))
+
+    def adapters(one):
+        return torch.cat([weight.flatten() for weight in one.parameters() if weight.requires_grad])
+
+    first = adapters(plain)
+    expected = train(plain, 1.0)
+    torch.testing.assert_close(train(enable_packing(model), 1.0), expected, atol=0.05, rtol=0)
+    assert (adapters(model) - adapters(plain)).norm() < 0.1 * (adapters(plain) - first).norm()
+    assert expected[-10:].mean() < expected[:10].mean()
     report = packing_report(model)
     assert report.computed <= report.tokens < report.cells
