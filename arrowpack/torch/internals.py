@@ -219,6 +219,25 @@ def noise_settings(model: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str
                 yield settings, name
 
 
+NEFTUNE_ALPHA = "neftune_noise_alpha"
+
+
+def embedding_with_neftune(model: Any) -> Any:
+    """The input embedding, if a trainer has switched NEFTune on for it."""
+    try:
+        embedding = model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+    return embedding if getattr(embedding, NEFTUNE_ALPHA, None) is not None else None
+
+
+def neftune_hooks(embedding: torch.nn.Module) -> dict[int, Any]:
+    """The hooks that read the size of the noise, by their keys."""
+    codes = {key: getattr(hook, "__code__", None) for key, hook in embedding._forward_hooks.items()}
+    keys = [key for key, code in codes.items() if code and NEFTUNE_ALPHA in code.co_names]
+    return {key: embedding._forward_hooks[key] for key in keys}
+
+
 # Attention
 
 
@@ -493,6 +512,11 @@ def has_own_loss(trainer: Any) -> bool:
     return not all(origin(method).startswith(libraries) for method in methods)
 
 
+def packs_its_data(trainer: Any) -> bool:
+    """As TRL's `SFTTrainer` can. In its constructor, a trainer may have no arguments yet."""
+    return bool(getattr(getattr(trainer, "args", None), "packing", False))
+
+
 def predicts_next_token(model: torch.nn.Module) -> bool:
     inner = pretrained_in(model)
     return inner is not None and inner.can_generate() and not inner.config.is_encoder_decoder
@@ -534,6 +558,22 @@ def _parallelism() -> Any:
     if state is None or not state.is_initialized():
         return None
     return getattr(state.AcceleratorState(), "parallelism_config", None)
+
+
+def is_stream_split_twice() -> bool:
+    """Whether accelerate's running loader divides a stream that holds one rank's share already."""
+    state = sys.modules.get("accelerate.state")
+    datasets = sys.modules.get("datasets")
+    if state is None or datasets is None or not state.is_initialized():
+        return False
+    dataset = getattr(state.GradientState().active_dataloader, "dataset", None)
+    dataset = getattr(dataset, "dataset", dataset)  # accelerate may wrap it
+    if not isinstance(dataset, datasets.IterableDataset):
+        return False
+    if not hasattr(dataset, "_distributed"):
+        raise UnknownLibraryError.lacking("datasets.IterableDataset._distributed")
+    is_split = dataset._distributed is not None and dataset._distributed.world_size > 1
+    return is_split and state.PartialState().num_processes > 1
 
 
 def is_sharded_again(sampler: object) -> bool:

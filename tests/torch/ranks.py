@@ -7,6 +7,7 @@ import accelerate
 import datasets
 import torch
 import transformers
+from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader
 
 import arrowpack as ap
@@ -42,6 +43,21 @@ def sampled(prepare):
     return [int(one) for one in (accelerator.prepare(loader) if prepare else loader)]
 
 
+def streamed(is_split, shards):
+    """The ids that this rank gets from a prepared loader."""
+    configuration = accelerate.DataLoaderConfiguration(dispatch_batches=False)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=configuration)
+    packs = ap.pack({"input_ids": [[number, number] for number in range(8)]}, 2)
+    stream = datasets.Dataset.from_dict(packs).to_iterable_dataset(shards)
+    if is_split:
+        stream = split_dataset_by_node(stream, accelerator.process_index, 2)
+    loader = accelerator.prepare(DataLoader(stream, collate_fn=Collator(flatten=True)))
+    try:
+        return [int(batch["input_ids"][0, 0]) for batch in loader]
+    finally:
+        accelerate.state.GradientState._reset_state()
+
+
 def parallel(setting):
     accelerator = accelerate.Accelerator(cpu=True)
     # accelerate starts this only on GPUs, so its real config is put in place here.
@@ -69,6 +85,8 @@ if __name__ == "__main__":
         "losses": first_loss(folder, False),
         "sampled": outcome(sampled, False),
         "prepared": outcome(sampled, True),
+        "streamed": [outcome(streamed, False, shards) for shards in (1, 4)],
+        "split twice": [outcome(streamed, True, shards) for shards in (1, 4)],
         **{setting: outcome(parallel, setting) for setting in ("cp_size", "sp_size")},
     }
     torch.distributed.destroy_process_group()

@@ -31,7 +31,7 @@ from arrowpack.torch.proof.packing_proof import problem_with
 from arrowpack.torch.proof.runnable import NotRunnableError
 from arrowpack.torch.proof.trials import Collate, IsolationError
 from arrowpack.torch.trainers.packs import check_running_trainer
-from arrowpack.torch.trainers.settings import refuse_cut_rows, refuse_slicing
+from arrowpack.torch.trainers.settings import refuse_cut_rows, refuse_second_split, refuse_slicing
 from arrowpack.util.declare import require_known
 
 if TYPE_CHECKING:
@@ -122,6 +122,7 @@ class Collator(_NeedsForm):
             )
         batch, warnings = make_batch(given, recipe)
         refuse_slicing(batch)
+        refuse_second_split()
         if self._inputs is not None:
             _add_hint(batch, self.causal)
         for text in warnings:

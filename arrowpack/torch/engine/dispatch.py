@@ -22,9 +22,9 @@ from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.engine.adapters import head
 from arrowpack.torch.engine.adapters.images import PIXELS
-from arrowpack.torch.engine.guard import refuse_callers
 from arrowpack.torch.engine.hooks import Hook
 from arrowpack.torch.engine.host import Host
+from arrowpack.torch.engine.noise import has_neftune, neftune_for_each_sequence
 from arrowpack.torch.engine.packed import PACKED, is_our_mask
 from arrowpack.torch.engine.plan import PackedCall, plan_call
 from arrowpack.torch.engine.reads import OuterCall
@@ -34,6 +34,7 @@ from arrowpack.torch.engine.sequences import CantPackError, pack_lengths
 from arrowpack.torch.engine.state import ModelState
 from arrowpack.torch.engine.wrapper import Call
 from arrowpack.torch.proof.problems import Problem
+from arrowpack.torch.trainers.callers import refuse_callers
 
 
 @dataclass
@@ -86,7 +87,11 @@ def handle(state: ModelState, call: Call) -> Any:
     is_packed = PACKED in call.given or is_our_mask(call.given.get("attention_mask"))
     if is_packed or (has_cache and torch.compiler.is_compiling()):
         return call.ordinary(**call.given)
-    return _run(state, call, _decide(state, call))
+    decision = _decide(state, call)
+    if state.columns and has_neftune(call.module) and not isinstance(decision, UntouchedRun):
+        with neftune_for_each_sequence(call):
+            return _run(state, call, decision)
+    return _run(state, call, decision)
 
 
 @internals.uncompiled
@@ -152,6 +157,8 @@ def _rules_for(state: ModelState, call: Call) -> Rules:
         if isinstance(found, Problem):
             raise CantPackError(f"images, whose proof failed: {found}")
         rules = found
+    if state.columns and call.given.get("position_ids") is not None and has_neftune(call.module):
+        return replace(rules, shares=False)  # a token's noise depends on its sequence's length
     return replace(rules, shares=rules.shares and state.share_prefixes)
 
 

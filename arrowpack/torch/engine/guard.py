@@ -19,26 +19,12 @@ from arrowpack.torch.engine.host import Host
 from arrowpack.torch.engine.sequences import pack_lengths
 from arrowpack.torch.engine.wrapper import Call, argument_names
 from arrowpack.torch.proof.profile import ModelProfile
-from arrowpack.torch.trainers.packs import check_running_trainer
-from arrowpack.torch.trainers.settings import (
-    LEAK,
-    refuse_cut_rows,
-    refuse_row_adapter,
-    refuse_wrong_labels,
-)
+from arrowpack.torch.trainers.settings import LEAK, refuse_cut_rows
 from arrowpack.util.arrays import Ints
 
 _WASTE, _WIDTH = 4, 256
 """Attention is worth a warning from this factor on, in rows of at least this many cells."""
 _NEW_COLLATOR = "Use a new Collator.for_model(model), or call enable_packing(model)."
-
-
-def refuse_callers(given: Mapping[str, Any], has_collator: bool) -> None:
-    """For wrappers that spoil a batch before it gets here."""
-    check_running_trainer(None, has_collator or given.get("position_ids") is not None)
-    refuse_wrong_labels(given)
-    if not _is_padded(given) and (has_collator or "cu_seq_lens_q" in given):
-        refuse_row_adapter()
 
 
 class Guard:

@@ -14,7 +14,7 @@ import torch
 
 from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import SEQ_LENGTHS
-from arrowpack.errors import InvalidValueError
+from arrowpack.errors import InvalidValueError, UnknownLibraryError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.pairs import CHOSEN, has_rejected
 from arrowpack.torch.collate.batching.recipe import CollatorSettings
@@ -53,12 +53,13 @@ def check_trainer(
         collator = trainer.data_collator
     has_packs = has_packs or collator is not None
     datasets = list(samples.datasets_of(trainer))
-    key = (collator is None, has_packs, *map(id, [trainer.data_collator, *datasets]))
+    parts = map(id, [trainer.data_collator, *datasets])
+    key = (collator is None, has_packs, trainer.is_in_train, *parts)
     passed = _passed.setdefault(trainer, set())
     if key in passed:
         return
-    if collator is not None:
-        _check_noise(trainer, collator)
+    if collator is not None and collator.packed:
+        _check_noise(trainer)
     with _same_random_state():
         for dataset in datasets:
             if not _may_read(trainer, dataset, has_packs):
@@ -91,9 +92,9 @@ def _same_random_state() -> Iterator[None]:
         np.random.set_state(numpy_state)  # noqa: NPY002
 
 
-def _check_noise(trainer: Any, collator: CollatorSettings) -> None:
+def _check_noise(trainer: Any) -> None:
     """`for_model` gives a model the code that scales NEFTune's noise for each sequence."""
-    if not collator.packed or not trainer.neftune_noise_alpha:
+    if not trainer.is_in_train or not trainer.neftune_noise_alpha:
         return
     handlers = filter(None, map(handler_of, trainer.model.modules()))
     if not any(handler.columns for handler in handlers):
@@ -101,6 +102,9 @@ def _check_noise(trainer: Any, collator: CollatorSettings) -> None:
             "neftune_noise_alpha would give each sequence the little noise of its whole row. Make "
             "the collator with Collator.for_model(model), on the model that the trainer gets."
         )
+    embedding = internals.embedding_with_neftune(internals.unwrapped(trainer.model))
+    if embedding is None or not internals.neftune_hooks(embedding):
+        raise UnknownLibraryError.lacking("transformers.integrations.neftune_post_forward_hook")
 
 
 def _check_kept_columns(trainer: Any, dataset: Any) -> None:
@@ -158,6 +162,9 @@ def _check_other_collator(trainer: Any, dataset: Any) -> None:
         return
     for row in chain(rows, _rows_that_need_masks(dataset, rows)):
         collator.check(row)
+    # A trainer that makes the packs itself has chosen their noise too.
+    if dataset is trainer.train_dataset and not internals.packs_its_data(trainer):
+        _check_noise(trainer)
 
 
 def _may_be_checked(names: Set[str]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from arrowpack.columns.schema import SEQ_LENGTHS
 from arrowpack.errors import InvalidValueError
+from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.pairs import CHOSEN
 from arrowpack.torch.trainers import samples
 from arrowpack.torch.trainers.settings import LEAK
@@ -38,7 +39,7 @@ def checked_preparation(trainer: Any, arguments: Iterable[Any]) -> Iterator[None
 
 def _is_packed_again(trainer: Any, dataset: Any) -> bool:
     """TRL then drops the boundaries and the masks, so no later check could see it."""
-    if not getattr(getattr(trainer, "args", None), "packing", False):
+    if not internals.packs_its_data(trainer):
         return False
     if any(dataset is kept for kept in samples.datasets_of(trainer)):
         return False

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import POSITION_IDS
 from arrowpack.errors import InvalidValueError
-from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
-from arrowpack.torch.collate.batching.pairs import CHOSEN_ONLY, PairLabels
+from arrowpack.torch.collate.batching.pairs import CHOSEN_ONLY
 
 LEAK = "so packed sequences would see each other"
 _WHEN_ROWS_ARE_CUT = {
@@ -52,46 +50,17 @@ def refuse_slicing(batch: Mapping[str, Any]) -> None:
         )
 
 
+def refuse_second_split() -> None:
+    if internals.is_stream_split_twice():
+        raise InvalidValueError(
+            "split_dataset_by_node has given this rank its share of the stream, and accelerate "
+            "would divide that share again and lose packs. Remove split_dataset_by_node."
+        )
+
+
 def rejected_answers_error() -> InvalidValueError:
     return InvalidValueError(
         "The rows are preference pairs, and this loss would train their rejected answers as "
         "ordinary targets. For DPO on packs, call the model without 'labels', and compute the loss "
         f"from sequence_logprobs. TRL's DPOTrainer takes the pairs as text. {CHOSEN_ONLY}"
     )
-
-
-def refuse_wrong_labels(given: Mapping[str, Any]) -> None:
-    """For the arguments of a model's `forward`, whose own loss reads nothing but the labels."""
-    labels = given.get("labels")
-    if isinstance(labels, PairLabels):
-        raise rejected_answers_error()
-    if labels is None or given.get(POSITION_IDS) is None:
-        return
-    for name in sorted(given.keys() & LOSS_MASKS.keys() - {"labels"}):
-        if _excludes_a_target(given[name], labels, given[POSITION_IDS]):
-            raise InvalidValueError(
-                f"The model got {name!r} beside 'labels'. Its loss would ignore that mask, and "
-                "train tokens that it excludes. Make the batches with Collator.for_model(model). "
-                f"If a loss of your own applies the mask, call the model without {name!r}."
-            )
-
-
-def _excludes_a_target(mask: Any, labels: Any, positions: Any) -> bool:
-    """Only in packs. It waits for the device, but only if a mask has reached the model."""
-    if not all(isinstance(values, torch.Tensor) for values in (mask, labels, positions)):
-        return False
-    if not mask.shape == labels.shape == positions.shape:
-        return False
-    steps = positions.diff()
-    has_packs = ((steps[..., :-1] < 0) & (steps[..., 1:] == 1)).any()
-    is_excluded = (mask == 0) & (labels != IGNORE_INDEX)
-    return bool(has_packs & is_excluded[..., 1:].any())
-
-
-def refuse_row_adapter() -> None:
-    """For a packed batch. PEFT changes its arguments before the model gets them."""
-    if adapter := internals.row_adapter():
-        raise InvalidValueError(
-            f"PEFT's {adapter} takes each row for one sequence, {LEAK}. Pass packed=False to the "
-            "collator, or use plain LoRA as the peft_config."
-        )

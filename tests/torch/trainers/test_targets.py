@@ -25,13 +25,6 @@ SHIFTED = [[*labels[1:], -100] for labels in LABELS]
 PAD = {"pad": True, "pad_values": {"input_ids": 0}}
 
 
-@pytest.fixture(autouse=True)
-def no_active_loader():
-    """A loop that an error has ended leaves its loader in accelerate's global state."""
-    yield
-    need("accelerate").state.GradientState._reset_state()
-
-
 def tokenizer():
     folder = ROOT / "tests" / "storage" / "release-0.2" / "text" / "tokenizer"
     return transformers.AutoTokenizer.from_pretrained(folder, pad_token="<E>")

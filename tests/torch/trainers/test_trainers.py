@@ -38,6 +38,13 @@ def test_a_sharded_loader_gives_every_pack_or_refuses_to_be_prepared(results):
     assert all("accelerator.prepare would shard it again" in rank["prepared"] for rank in results)
 
 
+def test_a_stream_is_split_once_or_refused(results):
+    for first, second in zip(*(rank["streamed"] for rank in results), strict=True):
+        assert sorted(first + second) == list(range(8))
+    for rank in results:
+        assert all("Remove split_dataset_by_node" in told for told in rank["split twice"])
+
+
 @pytest.mark.parametrize("setting", ["cp_size", "sp_size"])
 def test_cutting_rows_among_ranks_is_refused(results, setting):
     assert all(f"Set {setting}=1" in rank[setting] for rank in results)
