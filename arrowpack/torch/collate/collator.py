@@ -57,8 +57,7 @@ class _NeedsForm(CollatorSettings):
         if given.keys().isdisjoint(_FORM_SETTINGS):
             raise InvalidValueError(
                 "A Collator needs a form, because in the wrong one packed sequences see each "
-                "other. Use Collator.for_model(model), which finds and proves it. Or give it "
-                "yourself, as in Collator(flatten=True)."
+                "other. Use Collator.for_model(model), which finds and proves it."
             )
         return super().__new__(cls)
 

@@ -158,6 +158,7 @@ def test_padded_packs_are_refused_until_they_keep_their_columns():
 
 def test_a_width_needs_a_batch_that_is_not_flat():
     refused("flatten=False", Collator, flatten=True, seq_length=6)
+    refused("Raise it", Collator(flatten=False, seq_length=4), packs())
     assert Collator(flatten=False, seq_length=6)(packs())["input_ids"].shape == (1, 6)
 
 

@@ -112,6 +112,27 @@ def test_packs_for_another_kind_of_model_are_refused():
             collator(rows)
 
 
+def test_rows_that_are_not_packed_have_the_loss_of_the_pairs_alone():
+    model = tiny_model("t5", SEQ2SEQ)
+    assert_same(model(**Collator.for_model(model)(PAIRS)).loss, mean_loss(alone(model)[1]))
+
+
+def test_as_advised_a_width_of_both_budgets_holds_each_pack():
+    model = tiny_model("t5", SEQ2SEQ)
+    batch = Collator.for_model(model, seq_length=32 + 28)(packs())
+    assert_same(model(**batch).loss, mean_loss(alone(model)[1]))
+
+
+@pytest.mark.parametrize("name", ["loss_mask", "shift_labels"])
+def test_a_mask_is_refused_until_the_labels_apply_it(name):
+    model = tiny_model("t5", SEQ2SEQ)
+    collator = Collator.for_model(model)
+    masks = [[1] * len(source) for source in PAIRS["input_ids"]]
+    with pytest.raises(ap.ArrowpackError, match=f"no use for {name!r}. Remove the column"):
+        collator(packs(PAIRS | {name: masks}))
+    assert_same(model(**collator(packs())).loss, mean_loss(alone(model)[1]))
+
+
 def test_the_recipe_starts_at_the_unpacked_loss(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = tiny_model("t5", SEQ2SEQ, dropout_rate=0.0)

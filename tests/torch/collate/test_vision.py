@@ -135,6 +135,27 @@ def test_pixels_that_do_not_match_their_sequence_are_refused(family):
         Collator(flatten=True)(packs(rows))
 
 
+@pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
+def test_rows_that_are_not_packed_have_the_loss_of_the_sequences_alone(family):
+    model = tiny_model(family, VISION)
+    rows = rows_for(model)
+    assert_same(model(**Collator.for_model(model)(rows)).loss, alone(model, rows)[1])
+
+
+def test_a_sequence_that_was_cut_is_refused_until_it_is_dropped():
+    model = tiny_model("qwen2_5_vl", VISION)
+    collator, rows = Collator.for_model(model), rows_for(model)
+
+    def short_packs(overflow):
+        carry = ["pixel_values", "image_grid_thw"]
+        return ap.pack(pa.Table.from_pylist(rows), 12, overflow=overflow, carry=carry)
+
+    with pytest.raises(ap.ArrowpackError, match="overflow='drop'"):
+        collator(short_packs("truncate"))
+    whole = [row for row in rows if len(row["input_ids"]) <= 12]
+    assert_same(model(**collator(short_packs("drop"))).loss, alone(model, whole)[1])
+
+
 def test_the_recipe_starts_at_the_unpacked_loss(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = tiny_model("qwen2_5_vl", VISION)

@@ -9,7 +9,7 @@ import arrowpack as ap
 from tests.helpers import ONLY_OURS, PADS_ROWS, need
 
 torch, transformers = need("torch"), need("transformers")
-from arrowpack.torch import Collator, check_isolation, enable_packing  # noqa: E402
+from arrowpack.torch import Collator, check_isolation, enable_packing, packing_report  # noqa: E402
 from arrowpack.torch.proof.twin import twin_of  # noqa: E402
 from tests.torch.families import (  # noqa: E402
     SEQ2SEQ,
@@ -32,6 +32,11 @@ def zeroed(model, part=""):
     for name, weight in model.named_parameters():
         weight.data *= part not in name
     return model
+
+
+def assert_packed_if_enabled(model, line):
+    if line is enable_packing:
+        assert packing_report(model).kernels
 
 
 def test_the_probe_compiles_nothing_and_leaves_no_hook():
@@ -106,6 +111,7 @@ def test_the_twin_of_a_large_model_is_small_and_has_each_kind_of_layer():
 def test_a_collator_from_sdpa_is_right_under_flash_attention(monkeypatch, family, line):
     collator = Collator.for_model(model := line(tiny_model(family)), sequence_ids=True)
     assert largest_gap(use_flash(model.half(), monkeypatch), collator) < 0.02
+    assert_packed_if_enabled(model, line)
 
 
 @pytest.mark.parametrize("options", [{}, {"seq_length": 48}])
@@ -117,6 +123,7 @@ def test_under_flash_attention_packs_stay_packed(monkeypatch, line, dtype, optio
     assert collator(PACKS)["input_ids"].shape == ((2, 48) if options else (1, 74))
     assert model.config._attn_implementation == "flash_attention_2"
     assert largest_gap(model.half(), collator) < 0.02
+    assert_packed_if_enabled(model, line)
     model.config._attn_implementation = "sdpa"
     assert largest_gap(model.float(), collator) < 1e-4
 
@@ -170,6 +177,8 @@ def test_a_slice_of_a_batch_is_right_although_its_boundaries_are_cut(monkeypatch
         use_flash(model.half(), monkeypatch)
     sliced = {name: one[1:2] if torch.is_tensor(one) else one for name, one in batch.items()}
     torch.testing.assert_close(model(**sliced).logits.float(), expected, atol=0.02, rtol=0)
+    if line is enable_packing:  # the whole batch is packed, and the slice passes the guard
+        assert (packing_report(model).calls, sum(packing_report(model).skipped.values())) == (2, 1)
 
 
 @pytest.mark.filterwarnings(*ONLY_OURS)
@@ -190,7 +199,7 @@ def test_the_routers_loss_is_that_of_the_real_tokens(padding):
     packs = ap.pack({"input_ids": SEQUENCES}, 44, "sequential", **padding)
     expected = model(**padded(model, rows=SEQUENCES)).aux_loss
     assert_same(model(**Collator.for_model(model)(packs)).aux_loss, expected)
-    with pytest.warns(ap.ArrowpackWarning, match="router's loss counts the padding"):
+    with pytest.warns(ap.ArrowpackWarning, match=r"counts the padding.*neither seq_length"):
         Collator.for_model(model, seq_length=48)(packs)
 
 

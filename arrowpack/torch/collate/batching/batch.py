@@ -65,7 +65,7 @@ def _single_stream_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, A
     if is_packed and has_router and (grid.numbers < 0).any():
         warnings.append(
             "If it is on, the router's loss counts the padding of this batch. To avoid that, make "
-            "the collator without seq_length and flatten=False."
+            "the collator with neither seq_length nor flatten=False."
         )
     labels = _labels(given, recipe, media)
     if inputs and labels is not None and labels.max() == IGNORE_INDEX:

@@ -28,7 +28,7 @@ class Grid:
         longest = int(np.diff(edges[ends]).max(initial=1))
         if width is not None and longest > width:
             raise InvalidValueError(
-                f"A row has {longest} tokens, above seq_length={width}."
+                f"A row has {longest} tokens, above seq_length={width}. Raise it, or leave it out."
                 if slots is None
                 else f"A row needs {longest} cells, above seq_length={width}. A packed sequence "
                 "takes the longer of its source and target, so allow the sum of the two budgets."
