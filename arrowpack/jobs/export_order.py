@@ -23,7 +23,7 @@ def needs_shuffle(packed: PackedOutput) -> bool:
     """False if the job shuffled all its packs together, or was told not to shuffle them."""
     options = packed.settings.options
     if options.seed is None:
-        return bool(packed.settings.old_release) and not options.keeps_order
+        return packed.settings.has_early_defaults and not options.keeps_order
     return packed.settings.window is not None and packed.report.lower_bound is None
 
 

@@ -47,7 +47,7 @@ def _prepare(job: Job, loaded: Tokenizer, text: TextOptions, stored: Mapping[str
     settings = job.settings
     rows, encoder = job.inputs.text(settings, job.runner, loaded, text, stored)
     options = _with_pad_id(for_text(settings.options, encoder), loaded)
-    if not settings.old_release:
+    if not settings.has_early_defaults:
         overflow = settings.options.overflow or ("split" if _can_split(options) else "error")
         options = replace(options, overflow=overflow, needs_targets=True)
     settings = replace(settings, options=options, transform=transform_of(encoder, settings))

@@ -117,7 +117,7 @@ def _index_to_join_by(jobs: list[PackedOutput]) -> str | None:
         f"{unjoinable[0].source} holds the pieces of {unjoinable[0].report.sequences_split:,} "
         "split sequences, and has no row index to join them by."
     )
-    if not all(job.settings.old_release for job in unjoinable):
+    if not all(job.settings.has_early_defaults for job in unjoinable):
         raise InvalidValueError(
             *(
                 f"{problem} Pack again into a new folder, with ",

@@ -125,7 +125,7 @@ def _is_replaced(earlier: Manifest, job: Manifest, folder: Target) -> bool:
     """Whether `job` starts again. An unfinished job resumes even if some inputs have changed."""
     shares_input = {item.path for item in job.inputs} & {item.path for item in earlier.inputs}
     is_other = job.settings.difference(earlier.settings) or not shares_input
-    if earlier.failed and is_other and not earlier.settings.old_release:
+    if earlier.failed and is_other:
         return True  # the remedy for bad input may be another option
     require_same_settings(folder, job.settings, earlier.settings)
     difference = job.input_difference(earlier)

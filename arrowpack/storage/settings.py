@@ -20,8 +20,9 @@ _FORMAT_1_OPTIONS = (
 SPLITS = ("train", "validation")
 RULES = "rules"
 """The key for the version of the rules by which rows are read. A text job has it in `transform`."""
-CURRENT_RULES = 3
-_RELEASES = {1: "0.2", 2: "0.3"}
+CURRENT_RULES = 4
+_RULES_OF_RELEASE_4 = 3
+_RELEASES = {1: "0.2", 2: "0.3", 3: "0.4"}
 """The last release with each earlier version of the rules."""
 
 
@@ -42,7 +43,7 @@ class Settings:
     split: str | None = None
     """With a holdout, which of `SPLITS` this output is."""
     rules: int = CURRENT_RULES
-    """A job keeps the version that it began with, and that version's defaults. It is no option."""
+    """The version by which a stored job is read. It is no option."""
 
     @property
     def text(self) -> dict[str, Any] | None:
@@ -52,6 +53,11 @@ class Settings:
     def old_release(self) -> str | None:
         """The release that began this job, if it read some rows in another way than this one."""
         return _RELEASES.get(self.rules)
+
+    @property
+    def has_early_defaults(self) -> bool:
+        """Up to release 0.3, a job truncated chats, didn't shuffle, and kept untrained packs."""
+        return self.rules < _RULES_OF_RELEASE_4
 
     @property
     def split_size(self) -> int | None:
@@ -103,7 +109,7 @@ class Settings:
         kept = None if columns is None else column_names("columns", columns)
         if isinstance(transform, dict):
             rules = integer(RULES, transform.get(RULES, 1), 1)
-            options = replace(options, needs_targets=rules >= CURRENT_RULES)
+            options = replace(options, needs_targets=rules >= _RULES_OF_RELEASE_4)
         rules = integer(RULES, rules or 2, 1)
         return cls(
             options, window, shard_size, kept, transform, splits_files, holdout, split, rules

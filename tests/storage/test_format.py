@@ -13,7 +13,7 @@ import pytest
 import arrowpack as ap
 from arrowpack.options import Options
 from arrowpack.storage.settings import Settings
-from tests.helpers import ROOT, SMALL, read_packs
+from tests.helpers import ROOT, SMALL, contents, read_packs
 
 STORED = Path(__file__).parent / "format-1"
 ROWS = [
@@ -52,16 +52,11 @@ def identities(folder):
     return {(path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("part-*")}
 
 
-@pytest.mark.parametrize("missing", [0, 1])
-def test_resuming_a_job_in_format_1_rewrites_no_finished_part(stopped, missing):
-    folder, manifest = stopped
-    if missing:
-        (folder / "part-00001.parquet").unlink()
-    finished = identities(folder)
-    assert vars(resume(folder, manifest)).items() >= manifest["report"].items()
-    assert identities(folder) >= finished
-    assert read_packs(folder).equals(read_packs(STORED / "folder"))
-    assert json.loads((folder / "_arrowpack.json").read_text())["options"] == manifest["options"]
+def test_an_unfinished_job_in_format_1_is_refused_untouched(stopped):
+    before = contents(stopped[0])
+    with pytest.raises(FileExistsError, match=r"only that release can finish.*overwrite"):
+        resume(*stopped)
+    assert contents(stopped[0]) == before
 
 
 def test_a_later_option_is_stored_only_where_it_is_used():
@@ -86,13 +81,6 @@ def test_an_option_of_a_later_release_asks_for_an_upgrade(stopped, cli, tmp_path
         assert "upgrade arrowpack" in cli("verify", STORED / "rows", packed).err
 
 
-def test_a_job_in_format_1_keeps_its_files_whole(stopped, tmp_path):
-    """With its shard size, a new job splits each file of JSON."""
-    resume(*stopped)
-    resume(tmp_path / "new", stopped[1])
-    assert len(identities(stopped[0])) == 2 < len(identities(tmp_path / "new"))
-
-
 @pytest.mark.parametrize("name", ["folder", "file.parquet"])
 def test_format_2_unpacks_loads_and_verifies(cli, tmp_path, name):
     stored = STORED.with_name("format-2")
@@ -103,20 +91,6 @@ def test_format_2_unpacks_loads_and_verifies(cli, tmp_path, name):
     assert read_packs(tmp_path / "rows").to_pylist() == rows
     assert sum(len(pack["labels_lengths"]) for pack in ap.PackedDataset(stored / name)) == len(rows)
     assert cli("verify", stored / "rows.jsonl", stored / name).code == 0
-
-
-def test_resuming_a_job_in_format_2_rewrites_no_finished_part(tmp_path):
-    stored = STORED.with_name("format-2")
-    folder, source = shutil.copytree(stored / "folder", tmp_path / "folder"), stored / "rows.jsonl"
-    manifest = json.loads((folder / "_arrowpack.json").read_text(encoding="utf-8"))
-    manifest["inputs"][0].update(path=source.as_posix(), modified_ns=source.stat().st_mtime_ns)
-    (folder / "_arrowpack.json").write_text(json.dumps({**manifest, "finished": False}))
-    (folder / "part-00001.parquet").unlink()
-    finished, options = identities(folder), manifest["options"]
-    del options["transform"]
-    ap.pack_files(source, folder, **options)
-    assert identities(folder) > finished > set()
-    assert read_packs(folder).equals(read_packs(stored / "folder"))
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ import pytest
 
 import arrowpack as ap
 from tests.helpers import contents, need, read_packs
-from tests.storage.test_format import identities
 
 STORED = Path(__file__).parent / "release-0.2"
 TOKENIZER = STORED / "text" / "tokenizer"
@@ -44,7 +43,8 @@ def stop(folder, source):
     stored = manifest["options"]
     options = {name: stored.get(name) for name in ("seq_length", "shard_size", "seed", "holdout")}
     if stored["transform"] is None:
-        return lambda: ap.pack_files(source, folder, row_index=stored["row_index"], **options)
+        options.update(row_index=stored["row_index"], overflow=stored["overflow"])
+        return lambda **more: ap.pack_files(source, folder, **options, **more)
     options.update(tokenizer=TOKENIZER, keep=stored["carry"])
     return lambda **more: ap.prepare(source, folder, **options, **more)
 
@@ -58,18 +58,6 @@ def test_a_job_verifies_loads_and_unpacks(job, cli, tmp_path):
         assert loaded == packs["input_ids"].to_pylist()
         assert cli("unpack", split, tmp_path / f"rows{number}").code == 0
         assert read_packs(tmp_path / f"rows{number}").to_pylist() == ap.unpack(packs).to_pylist()
-
-
-@pytest.mark.parametrize("job", ["holdout"], indirect=True)
-def test_a_pack_job_resumes_to_the_same_packs_and_keeps_its_finished_parts(job):
-    folder, source = job
-    expected = [read_packs(split) for split in splits(folder)]
-    resume = stop(folder, source)
-    finished = [identities(split) for split in splits(folder)]
-    resume()
-    for split, packs, parts in zip(splits(folder), expected, finished, strict=True):
-        assert read_packs(split).equals(packs)
-        assert identities(split) >= parts
 
 
 def order_of(packs):
@@ -112,12 +100,12 @@ def test_a_samplers_state_resumes_at_the_same_batch():
     assert list(sampler) == stored["rest"]
 
 
-@pytest.mark.parametrize("job", ["text/text", "text/chat", "text/holdout"], indirect=True)
-def test_an_unfinished_text_job_is_refused_untouched_until_it_is_overwritten(job, cli):
+@pytest.mark.parametrize("job", ["holdout", "text/chat", "text/holdout"], indirect=True)
+def test_an_unfinished_job_is_refused_untouched_until_it_is_overwritten(job, cli):
     folder, source = job
     resume = stop(folder, source)
     before = list(map(contents, splits(folder)))
-    with pytest.raises(FileExistsError, match=r"release 0\.2 began it.*overwrite"):
+    with pytest.raises(FileExistsError, match=r"release 0\.[23] began it.*overwrite"):
         resume()
     assert list(map(contents, splits(folder))) == before
     resume(overwrite=True)

@@ -13,9 +13,8 @@ from datasets import Dataset
 import arrowpack as ap
 from arrowpack.text import rows
 from arrowpack.text.chat.renderer import Rendered
-from tests.helpers import contents, need, read_packs
-from tests.storage.test_format import identities
-from tests.storage.test_release_2 import TOKENIZER, order_of, stop
+from tests.helpers import need, read_packs
+from tests.storage.test_release_2 import TOKENIZER, order_of
 
 STORED = Path(__file__).parent / "release-0.3"
 MIXES = json.loads((STORED / "mixes.json").read_text(encoding="utf-8"))
@@ -55,25 +54,12 @@ def test_a_folder_verifies(name, cli, tmp_path):
     assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")
 
 
-@pytest.mark.filterwarnings("ignore:Truncating")
-@pytest.mark.parametrize("name", ["tokens", "masked", "chats"])
-def test_a_job_resumes_to_the_same_packs_and_keeps_its_finished_parts(name, tmp_path):
-    folder, source = copy_of(name, tmp_path)
-    resume = stop(folder, source)
-    finished = identities(folder)
-    resume()
-    assert read_packs(folder).equals(read_packs(STORED / name))
-    assert identities(folder) > finished > set()
-
-
-@pytest.mark.filterwarnings("ignore:Truncating")
-def test_verifying_and_resuming_use_the_stored_row_format(cli, monkeypatch, tmp_path):
+def test_verify_uses_the_stored_row_format(cli, monkeypatch, tmp_path):
     def detect(_, options):
         return (rows.PlainText(options),)
 
     folder, source = copy_of("chats", tmp_path)
     monkeypatch.setattr("arrowpack.jobs.inputs.detect_formats", detect)
-    stop(folder, source)()
     assert cli("verify", source, folder, "--tokenizer", TOKENIZER).out.startswith("Verified")
 
 
@@ -87,9 +73,7 @@ def test_a_key_that_now_needs_a_decision_does_not_stop_verify(tmp_path, cli):
     assert cli("verify", source, folder, "--tokenizer", TOKENIZER).code == 0
 
 
-def test_parts_that_are_now_read_differently_are_never_mixed_with_new_ones(
-    cli, monkeypatch, tmp_path
-):
+def test_verify_names_the_release_if_rows_are_now_read_differently(cli, monkeypatch, tmp_path):
     folder, source = copy_of("chats", tmp_path)
     monkeypatch.setattr(
         "arrowpack.text.encoder.Encoder._text",
@@ -99,11 +83,6 @@ def test_parts_that_are_now_read_differently_are_never_mixed_with_new_ones(
         "arrowpack.text.chat.renderer.trained_turns", lambda chat, _: [True] * len(chat.messages)
     )
     assert "Release 0.3 wrote" in cli("verify", source, folder, "--tokenizer", TOKENIZER).err
-    resume = stop(folder, source)
-    before = contents(folder)
-    with pytest.raises(FileExistsError, match=r"release 0\.3 began it.*differently.*overwrite"):
-        resume()
-    assert contents(folder) == before
 
 
 @pytest.fixture(params=MIXES)

@@ -4,14 +4,15 @@ These are pins of released behaviour. `release-0.4/` is never made again.
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from datasets import Dataset
 
 import arrowpack as ap
-from tests.helpers import need, read_packs
-from tests.storage.test_release_2 import TOKENIZER, order_of
+from tests.helpers import contents, need, read_packs
+from tests.storage.test_release_2 import TOKENIZER, order_of, stop
 from tests.storage.test_release_3 import loader_of, rest_of
 
 STORED = Path(__file__).parent / "release-0.4"
@@ -33,6 +34,37 @@ def test_a_folder_verifies(name, cli):
         need("transformers")
     done = cli("verify", STORED / f"{name}.jsonl", STORED / name, "--tokenizer", TOKENIZER)
     assert done.out.startswith("Verified")
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+@pytest.mark.parametrize("name", ["tokens", "chats"])
+def test_a_job_with_a_missing_part_is_refused_untouched(name, is_finished, tmp_path):
+    need("transformers")
+    folder = shutil.copytree(STORED / name, tmp_path / "job")
+    resume = stop(folder, STORED / f"{name}.jsonl")
+    mark(folder, is_finished)
+    before = contents(folder)
+    with pytest.raises(FileExistsError, match=r"release 0\.4 began it.*overwrite"):
+        resume()
+    assert contents(folder) == before
+    assert resume(overwrite=True).packs == len(read_packs(STORED / name))
+
+
+@pytest.mark.parametrize("name", ["tokens", "chats"])
+def test_the_same_call_on_a_finished_job_gives_its_report(name, tmp_path):
+    need("transformers")
+    folder = shutil.copytree(STORED / name, tmp_path / "job")
+    call = stop(folder, STORED / f"{name}.jsonl")
+    shutil.copy(max((STORED / name).glob("part-*")), folder)
+    mark(folder, is_finished=True)
+    before = contents(folder)
+    assert call().packs == len(read_packs(folder))
+    assert contents(folder) == before
+
+
+def mark(folder, is_finished):
+    manifest = json.loads((folder / "_arrowpack.json").read_text(encoding="utf-8"))
+    (folder / "_arrowpack.json").write_text(json.dumps({**manifest, "finished": is_finished}))
 
 
 @pytest.fixture(params=DATASETS)

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from arrowpack.columns.digest import digest_rows
-from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.schema import SEQ_LENGTHS
 from arrowpack.errors import InvalidTypeError, InvalidValueError, UnusableOutputError
 from arrowpack.formats.base import Tick, reading
 from arrowpack.formats.parquet import stored_schema
@@ -25,19 +21,10 @@ from arrowpack.notes import SPLIT_CHATS
 from arrowpack.options import Options
 from arrowpack.report import Report, summed
 from arrowpack.storage.claim import Claim, claimed
-from arrowpack.storage.destination import (
-    another_job,
-    discard,
-    find_earlier,
-    remove_parts,
-    resume_or_start,
-)
+from arrowpack.storage.destination import discard, find_earlier, remove_parts, resume_or_start
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import PART, Manifest, PartRecord, part_name
-from arrowpack.storage.reader import PackReader
 from arrowpack.storage.target import Target
-
-_TOKENS = {"input_ids", SEQ_LENGTHS, *LOSS_MASKS}
 
 
 class _Finished(NamedTuple):
@@ -48,13 +35,8 @@ class _Finished(NamedTuple):
     """Of a part that an earlier run wrote."""
 
 
-def write_folder(
-    job: Job, corpus: Corpus, rechecks: bool = False, has_split_chats: bool = False
-) -> Report:
-    """With `rechecks`, even a finished job goes through the steps of resuming.
-
-    `has_split_chats` says that rows of the other split gave several sequences.
-    """
+def write_folder(job: Job, corpus: Corpus, has_split_chats: bool = False) -> Report:
+    """`has_split_chats` says that rows of the other split gave several sequences."""
     folder = job.destination
     new = Manifest(job.settings, list(job.inputs.recorded))
     if folder.scheme:  # a job that will be refused must not stop the one that is running
@@ -64,11 +46,9 @@ def write_folder(
         manifest = resume_or_start(folder, new, job.overwrite)
         try:
             found = _intact_parts(folder, manifest, job.runner)
-            if manifest.report and found.keys() == manifest.parts.keys() and not rechecks:
+            if manifest.report and found.keys() == manifest.parts.keys():
                 folder.mark_finished()  # the job may have stopped just before this step
                 return manifest.report
-            if job.settings.old_release == "0.2":
-                raise another_job(folder, "release 0.2 began it, and it can't be resumed")
             return _complete(job, corpus, manifest, found, claim, has_split_chats)
         except (InvalidValueError, InvalidTypeError) as error:
             has_parts = any(map(PART.fullmatch, folder.sizes()))
@@ -108,8 +88,6 @@ def _complete(
         and manifest.origins.get(name, None if inputs_changed else planned[name]) == planned[name]
         and schema.equals(part.schema)  # a fix in one file can change a column's type in all parts
     }
-    if job.settings.old_release and done:
-        done = _rechecked(job, done, partitioning.parts([names.index(name) for name in done]))
     next_save = 0.0
 
     def save() -> None:
@@ -150,37 +128,6 @@ def _complete(
     save()
     folder.mark_finished()
     return report
-
-
-def _rechecked(job: Job, done: dict[str, _Finished], parts: list[Part]) -> dict[str, _Finished]:
-    """Make an earlier release's parts again. If they are the same, keep them, with new reports."""
-    folder = job.destination
-    options = job.settings.options
-    tasks = [
-        Task(partial(_report_if_same, part, folder.child(name), options), part.size)
-        for name, part in zip(done, parts, strict=True)
-    ]
-    reports = dict(zip(done, job.runner.run("Comparing", tasks), strict=True))
-    for name, report in reports.items():
-        if report is None:
-            began = f"release {job.settings.old_release} began it"
-            raise another_job(folder, f"{began}, and read rows of {name} differently")
-    return {name: part._replace(report=reports[name]) for name, part in done.items()}
-
-
-def _report_if_same(part: Part, path: Target, options: Options, tick: Tick) -> Report | None:
-    def digests(tables: Iterable[pa.Table]) -> bytes:
-        return b"".join(digest_rows(_token_columns(table)).tobytes() for table in tables)
-
-    reports: list[Report] = []
-    made = (pa.Table.from_batches([batch]) for batch in part.batches(tick, reports.append))
-    reader = PackReader(path.files())
-    stored = (batch.table for batch in reader.batches(reader.units()))
-    return summed(reports, options) if digests(made) == digests(stored) else None
-
-
-def _token_columns(table: pa.Table) -> pa.Table:
-    return table.select([name for name in table.schema.names if name in _TOKENS])
 
 
 def _write_part(

@@ -35,6 +35,7 @@ def pack_tokens(job: Job) -> Report:
 def write_output(job: Job, corpus: Corpus) -> Report:
     settings, path = job.settings, job.destination
     require_writable(corpus.roles(settings.options).packed)
+    _refuse_work_of_old_release(job)
     if settings.holdout is not None:
         report = _write_splits(job, corpus)
         path = path.child(SPLITS[0])
@@ -48,6 +49,16 @@ def write_output(job: Job, corpus: Corpus) -> Report:
     warn_of_windows(PackedOutput.open(path), shards)
     deliver_report(report, settings.options, None, TO_PACK_AGAIN)
     return report
+
+
+def _refuse_work_of_old_release(job: Job) -> None:
+    """It read some rows in another way, so none of its parts may stand beside a new one."""
+    release, outputs = job.settings.old_release, [job.destination]
+    if has_splits(job.destination):
+        outputs = [job.destination.child(name) for name in SPLITS]
+    if release is not None and not all(map(_is_whole, outputs)):
+        why = f"release {release} began it, and only that release can finish or repair it"
+        raise another_job(job.destination, why)
 
 
 def _refuse_earlier_cuts(job: Job, report: Report) -> None:
@@ -67,10 +78,6 @@ def _write_splits(job: Job, corpus: Corpus) -> Report:
     reports: list[Report] = []
     with claimed(folder, inside=True) as claim:
         make_room_for_splits(folder, job.overwrite)
-        # New rules could put a row of a finished split into the other one too.
-        rechecks = bool(job.settings.old_release) and not all(
-            _is_whole(folder.child(name)) for name in SPLITS
-        )
         saved = claim.scratch if job.settings.text else None
         try:
             for name in SPLITS:
@@ -78,7 +85,7 @@ def _write_splits(job: Job, corpus: Corpus) -> Report:
                 split = replace(job, settings=settings, destination=folder.child(name))
                 rows = choose_split(corpus, settings, saved)
                 has_split_chats = any(SPLIT_CHATS in report.notes for report in reports)
-                reports.append(write_folder(split, rows, rechecks, has_split_chats))
+                reports.append(write_folder(split, rows, has_split_chats))
         except ArrowpackError:
             if not has_splits(folder):  # nothing was kept
                 folder.child(UNFINISHED).remove()

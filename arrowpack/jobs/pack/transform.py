@@ -23,9 +23,9 @@ _NOT_OPTIONS = {"tokenizer", "tokenizer_sha256", "row_format", "date", RULES, CU
 
 def with_defaults_of(settings: Settings, text: TextOptions) -> TextOptions:
     """Fill in the defaults of the release that began the job."""
-    if settings.rules < CURRENT_RULES:  # it ignored every key that it didn't know
+    if settings.old_release:  # it ignored every key that it didn't know
         text = replace(text, ignore_keys=text.ignore_keys or (ALL_UNKNOWN,))
-    if not settings.old_release:
+    if not settings.has_early_defaults:
         return text
     return replace(text, **{name: vars(text)[name] or old for name, old in _OLD_DEFAULTS.items()})
 
@@ -44,7 +44,7 @@ def transform_of(encoder: Encoder, settings: Settings) -> dict[str, Any]:
     later: dict[str, Any] = {"date": encoder.date} if encoder.date else {}
     later[RULES] = settings.rules
     has_answers = encoder.row_format.mask is not None
-    if has_answers and settings.options.overflow is None and not settings.old_release:
+    if has_answers and settings.options.overflow is None and not settings.has_early_defaults:
         later[CUTS_ONLY_TEXT] = True
     return transform if settings.old_release == "0.2" else transform | later
 

@@ -140,7 +140,7 @@ def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verificatio
     report = replace(expected.report, packs=sum(found.packs.values()), tokens_out=found.tokens)
     if settings.options.needs_targets:
         report = replace(report, tokens_trained=found.tokens_trained)
-    if settings.old_release and LOSS_MASKS.keys() & {*output.schema.names} - _FIRST_MASKS:
+    if settings.has_early_defaults and LOSS_MASKS.keys() & {*output.schema.names} - _FIRST_MASKS:
         stored = packed.report
         report = replace(report, tokens_trained=stored.tokens_trained)
         report = replace(report, sequences_untrained=stored.sequences_untrained)
