@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,9 +21,7 @@ def launch(command: list[str]) -> None:
     os.close(descriptor)
     paths = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")]
     variables = {sitecustomize.MARKER: name, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    process = os.getpid()
-    if os.fork() == 0:
-        _watch(process, Path(name))
+    _start_watcher(Path(name))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
@@ -33,15 +32,40 @@ def launch(command: list[str]) -> None:
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE)
 
 
-def _watch(command: int, marker: Path) -> None:
-    """A child of the command. It ends when a trainer starts, or says that none did."""
+def _start_watcher(marker: Path) -> None:
+    """The watcher is no child of the command, which may wait until it has no children left."""
+    command = os.getpid()
+    child = os.fork()
+    if child:
+        os.waitpid(child, 0)
+        return
     try:
         os.setsid()  # so that signals to the command's group don't reach it
-        os.closerange(0, 2)
-        while marker.exists() and os.getppid() == command:
-            time.sleep(0.02)
-        marker.unlink()
-        print("arrowpack: no transformers Trainer ran, so nothing was packed.", file=sys.stderr)
-        sys.stderr.flush()
+        if os.fork() == 0:
+            _watch(command, marker)
     finally:
         os._exit(0)
+
+
+def _watch(command: int, marker: Path) -> None:
+    """It ends when a trainer starts, or says that none did."""
+    os.closerange(0, 2)
+    pause = 0.02 if sys.platform == "linux" else 0.25
+    while marker.exists() and _is_running(command):
+        time.sleep(pause)
+    marker.unlink()
+    print("arrowpack: no transformers Trainer ran, so nothing was packed.", file=sys.stderr)
+    sys.stderr.flush()
+
+
+def _is_running(process: int) -> bool:
+    """False for a zombie too: its parent may read our stderr to the end before it reaps it."""
+    if sys.platform == "linux":
+        try:
+            state = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        except OSError:
+            return False
+    else:
+        command = ["/bin/ps", "-o", "stat=", "-p", str(process)]
+        state = subprocess.run(command, capture_output=True, check=False).stdout.strip()
+    return state[:1] not in (b"", b"Z")

@@ -51,6 +51,12 @@ def test_the_users_sitecustomize_runs_and_nothing_heavy_is_imported(tmp_path):
     assert run(sys.executable, "-c", code, env=env).stdout == "mine\n" + alone.stdout
 
 
+def test_a_command_that_waits_for_all_its_children_ends():
+    code = "import os\ntry:\n    os.wait()\nexcept ChildProcessError:\n    print('none')"
+    done = run(sys.executable, "-c", code, timeout=30)
+    assert (done.stdout, done.stderr) == ("none\n", NO_TRAINER)
+
+
 def test_a_command_that_does_not_exist_has_the_status_that_a_shell_gives():
     done = run("no-such-command")
     assert done.returncode == 127
