@@ -10,6 +10,7 @@ from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.torch.engine.patch import patch_of, patched
 from arrowpack.torch.engine.report import PackingReport, report_of
 from arrowpack.torch.internals import is_trainer, pretrained_in
+from arrowpack.torch.trainers.opt_outs import opt_in, opt_out
 from arrowpack.util.checks import boolean
 
 Model = TypeVar("Model")
@@ -26,8 +27,9 @@ def enable_packing(model: Model, *, share_prefixes: bool = True) -> Model:
 
     Args:
         model: With any head, bare or inside a wrapper such as PEFT's. It is changed in place. Or a
-            `transformers.Trainer`: then all its models are, the rollouts of a prompt stay in one
-            micro-batch where that changes no gradient, and training ends with the report.
+            `transformers.Trainer`: then all its models are, padding is computed if the loss reads
+            it, the rollouts of a prompt stay in one micro-batch where that changes no gradient, and
+            training ends with the report.
         share_prefixes: In a causal model, compute the tokens that several sequences of a batch
             start with only once. Those sequences then share the dropout of these tokens.
     """
@@ -41,12 +43,16 @@ def enable_packing(model: Model, *, share_prefixes: bool = True) -> Model:
         raise InvalidTypeError(
             f"Expected a transformers model or Trainer, not {type(model).__name__}."
         )
+    opt_in(model)
     patched(model).start(model, share_prefixes)
     return model
 
 
 def disable_packing(model: Model) -> Model:
-    """Undo `enable_packing`, in place. The guard for the model's collators stays."""
+    """Undo `enable_packing`, in place. The guard for the model's collators stays.
+
+    `arrowpack run` then leaves the model or the trainer alone, even if it was never enabled.
+    """
     if is_trainer(model):
         from arrowpack.torch.trainers.trainer import disable_trainer
 
@@ -55,6 +61,7 @@ def disable_packing(model: Model) -> Model:
         raise InvalidTypeError(f"Expected a torch model or a Trainer, not {type(model).__name__}.")
     elif patch := patch_of(model):
         patch.disable(model)
+    opt_out(model)
     return model
 
 

@@ -183,6 +183,17 @@ def classifies_tokens(model: torch.nn.Module) -> bool:
     return any("ForTokenClassification" in base.__name__ for base in type(model).__mro__)
 
 
+def gives_only_scores(model: Any, given: Mapping[str, Any]) -> bool:
+    """Whether it is transformers' own sequence classifier, and gives no value per token."""
+    if not type(model).__name__.endswith("ForSequenceClassification"):
+        return False
+    head = [model, *(child for child in model.children() if child is not model.base_model)]
+    homes = ("torch.", "transformers.", "peft.")
+    names = "output_hidden_states", "output_router_logits"
+    has_more = any(given.get(name) or getattr(model.config, name, False) for name in names)
+    return not has_more and all(type(module).__module__.startswith(homes) for module in head)
+
+
 def pooler_output(backbone: Any, hidden: torch.Tensor) -> Any:
     if hasattr(backbone, "pooler_activation"):  # ALBERT
         return backbone.pooler_activation(backbone.pooler(hidden[:, 0]))
@@ -508,8 +519,12 @@ def has_own_loss(trainer: Any) -> bool:
     """False for the losses of transformers and TRL, which read no other mask than the labels."""
     names = "compute_loss", "training_step"
     methods = [getattr(owner, name) for owner in (trainer, type(trainer)) for name in names]
-    libraries = "transformers.", "trl.", "arrowpack."
-    return not all(origin(method).startswith(libraries) for method in methods)
+
+    def is_not_ours(method: Any) -> bool:
+        return not origin(method).startswith("arrowpack.")
+
+    found = (inspect.unwrap(method, stop=is_not_ours) for method in methods)
+    return not all(origin(method).startswith(("transformers.", "trl.")) for method in found)
 
 
 def packs_its_data(trainer: Any) -> bool:
@@ -596,6 +611,20 @@ MICRO_BATCHES = "_buffered_inputs"
 METRICS = "_metrics"
 LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
 """It gives those, the entropies, and the router's loss."""
+LOSS_METHODS = "compute_loss", "_compute_loss"
+
+
+def padding_masks_in(batch: Mapping[Any, Any]) -> list[Tensor]:
+    """The masks of a trainer's batch that mark padding. Rollouts have theirs in two parts."""
+    is_rollouts = "prompt_mask" in batch
+    endings = ("prompt_mask", "completion_mask") if is_rollouts else ("attention_mask",)
+    masks = (value for name, value in batch.items() if str(name).endswith(endings))
+    return [mask for mask in masks if isinstance(mask, Tensor) and mask.ndim in (2, 3)]
+
+
+def has_precomputed_reference(trainer: Any) -> bool:
+    """DPO and KTO then ran the reference model when the trainer was made."""
+    return bool(getattr(trainer, "precompute_ref_logps", False))
 
 
 def sampled_log_probabilities(batch: Mapping[str, Any]) -> Tensor:

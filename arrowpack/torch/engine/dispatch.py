@@ -143,7 +143,11 @@ def _plan(state: ModelState, call: Call, reader: OuterCall) -> Decision:
         if not is_backbone and not _packs_head(state, call, rules):
             return HeadRun(call.given, state, reader)
         hooks = state.unproved_hooks()
-        return PackedRun(plan_call(call, backbone, rules, reader), reader, hooks)
+        judge = state.padding_judge
+        plan = plan_call(call, backbone, rules, reader, is_trial=bool(judge and judge.is_on_trial))
+        if judge and "padding" in plan.layout.arrays:
+            plan.layout.on_padding = judge.permit(state, reader)
+        return PackedRun(plan, reader, hooks)
     except CantPackError as error:
         return _without_packing(state, call, reader, error.with_traceback(None))
 

@@ -19,6 +19,7 @@ import torch
 from arrowpack.torch.engine.gather import repeat_rows
 from arrowpack.torch.engine.host import to_device
 from arrowpack.torch.engine.prefixes import Places
+from arrowpack.torch.engine.reads import OnPadding
 from arrowpack.torch.engine.sequences import CellRuns
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 
@@ -41,6 +42,8 @@ class Layout:
         """For each of those, whether most of it is shared."""
         self.kernels: set[str] = set()
         """The names of those that have run."""
+        self.on_padding: OnPadding | None = None
+        """Set if the batch has padding, and a trainer answers for what reads it."""
         self.arrays: dict[str, Ints] = {
             "positions": ranges(first_positions + lengths - own, own),
             "own_offsets": offsets_of(self.own),

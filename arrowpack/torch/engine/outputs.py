@@ -37,7 +37,7 @@ def _unpack(name: str, value: torch.Tensor, layout: Layout) -> torch.Tensor:
     if name == "logits" and "head_rows" in layout.arrays:  # its first rows are the row's tokens
         return _unpack_row(value, layout)
     if value.ndim == 2 and len(value) == layout.size:  # routers see the batch flattened
-        return layout.unpack(value).flatten(0, 1)
+        return _cells_of(value, layout)
     if value.shape[:2] == (1, layout.size):
         return _unpack_row(value, layout)
     if value.shape[1:3] == (1, layout.size):  # Gemma 3n has several streams
@@ -46,7 +46,15 @@ def _unpack(name: str, value: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def _unpack_row(row: torch.Tensor, layout: Layout) -> torch.Tensor:
-    cells = layout.select("cells", row.squeeze(0))
-    if cells.requires_grad and "padding" in layout.arrays:
+    cells = _cells_of(row.squeeze(0), layout)
+    if cells.requires_grad and "padding" in layout.arrays and layout.on_padding is None:
         watch_padding(cells, layout.on(cells.device)["padding"])
     return torch.unflatten(cells, 0, layout.shape)
+
+
+def _cells_of(tokens: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """From `(size, ...)` to `(batch * width, ...)`."""
+    cells = layout.select("cells", tokens)
+    if layout.on_padding is not None:
+        layout.on_padding(cells, layout.on(cells.device)["padding"], tokens)
+    return cells

@@ -37,8 +37,13 @@ class PackedCall(NamedTuple):
     images: Images | None
 
 
-def plan_call(call: Call, backbone: Any, rules: Rules, reader: OuterCall | None) -> PackedCall:
-    """For a call of the backbone, or of the whole model. The proof's has no `reader`."""
+def plan_call(
+    call: Call, backbone: Any, rules: Rules, reader: OuterCall | None, is_trial: bool = False
+) -> PackedCall:
+    """For a call of the backbone, or of the whole model. The proof's has no `reader`.
+
+    A trial of a trainer's loss is packed even if that saves too little.
+    """
     given, causal = call.given, rules.inputs.causal
     named = {*argument_names(call.module), *argument_names(backbone)}
     host = reader.host if reader else Host(given)
@@ -65,7 +70,7 @@ def plan_call(call: Call, backbone: Any, rules: Rules, reader: OuterCall | None)
         keys = with_axes(images.keys(ids), given, host) if images else ids
         places = _places(keys, sequences, rules.shares, has_noise)
     layout = Layout(shape, sequences, places)
-    is_needed = len(sequences.starts) > shape[0] or (images and images.has_copies)
+    is_needed = is_trial or len(sequences.starts) > shape[0] or (images and images.has_copies)
     saved, width = shape.numel() - layout.size, internals.hidden_size(backbone)
     if reader and not is_needed and not costs.is_worth_packing(saved, shape.numel(), width, device):
         raise CantPackError("too little padding and sharing to gain from", could_save_time=False)

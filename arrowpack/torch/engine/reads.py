@@ -1,13 +1,14 @@
 """Finding out whether something reads a batch's padding, which a packed call doesn't compute.
 
-A read that the call's arguments show sends it to the ordinary path. Any other, such as that of a
-loss outside the model, shows only in the backward pass, and is an error.
+A read that the call's arguments show sends it to the ordinary path. Under a trainer, a
+`PaddingJudge` finds the others. In the user's own loop, they show only in the backward pass, and
+are an error.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -29,6 +30,19 @@ class OuterCall(NamedTuple):
     model: Any
     given: Mapping[str, Any]
     host: Host
+
+
+OnPadding = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
+"""It gets the rows of an output, the numbers of those that are padding, and the packed rows."""
+
+
+class PaddingJudge(Protocol):
+    @property
+    def is_on_trial(self) -> bool:
+        """Whether the call only serves to find out if its padding is read."""
+
+    def permit(self, patch: Any, reader: OuterCall) -> OnPadding:
+        """What to do with the padding of a call's outputs. It may raise `CantPackError`."""
 
 
 def ignored_label(given: Mapping[str, Any]) -> int:
@@ -73,21 +87,25 @@ def require_unread_padding(
         )
 
 
+def has_gradient(gradient: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Whether it isn't 0 in these rows. The answer stays on the device."""
+    by_row = gradient.detach().reshape(len(gradient), -1)
+    largest = torch.maximum(by_row.amax(1), -by_row.amin(1))[rows]
+    # NaN passes: under loss scaling, it is what a mask makes of an overflow.
+    return (largest > torch.finfo(torch.float32).tiny).any()
+
+
 def watch_padding(cells: torch.Tensor, padding: torch.Tensor) -> None:
     """Refuse a gradient in these rows of an output."""
 
     def check(gradient: torch.Tensor | None) -> None:
         if gradient is None:
             return
-        by_cell = gradient.detach().reshape(len(gradient), -1)
-        largest = torch.maximum(by_cell.amax(1), -by_cell.amin(1))[padding]
-        # NaN passes: under loss scaling, it is what a mask makes of an overflow.
-        is_read = (largest > torch.finfo(torch.float32).tiny).any()
         internals.assert_on_device(
-            ~is_read,
+            ~has_gradient(gradient, padding),
             "The loss reads outputs on padding, which enable_packing doesn't compute. Mask them. "
             "With padding on the left, set the label of each first token to -100 too, or pad on "
-            "the right. Or call disable_packing(model).",
+            "the right. Or call enable_packing(trainer), which computes padding that is read.",
         )
 
     cells.register_hook(check)  # type: ignore[no-untyped-call, unused-ignore]

@@ -15,6 +15,7 @@ from arrowpack.torch.collate.batching.recipe import Recipe
 from arrowpack.torch.engine import adapters
 from arrowpack.torch.engine.guard import Guard
 from arrowpack.torch.engine.hooks import Hook, HookWatch, only_hooks
+from arrowpack.torch.engine.reads import PaddingJudge
 from arrowpack.torch.engine.report import Totals
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.wrapper import is_installed
@@ -44,6 +45,8 @@ class ModelState:
         """Of the collators that were made before the model could run."""
         self.totals = Totals()
         self.guard = Guard()
+        self.padding_judge: PaddingJudge | None = None
+        """Set by a trainer. It decides which calls may leave out their padding."""
         self.skips_backbone = False
         """Whether the head is known not to call the backbone's `Forward`."""
         self.is_head_watched = False
@@ -93,6 +96,7 @@ class ModelState:
         """`enable`, as the user asks for it: with this setting, and with a new report."""
         self.share_prefixes = share_prefixes
         self.totals = Totals()
+        self.padding_judge = None
         self.enable(model)
 
     def enable(self, model: torch.nn.Module, warns: bool = True) -> None:

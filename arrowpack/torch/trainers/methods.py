@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from arrowpack.torch.internals import LOSS_METHODS
+
 
 class Override:
     """It is stored on the trainer under the method's name, and calls `around(method, ...)`."""
@@ -57,6 +59,14 @@ def is_stock(trainer: Any, *names: str) -> bool:
     methods = (method_of(trainer, name) for name in names)
     homes = (str(getattr(method, "__module__", "")) for method in methods if method is not None)
     return all(home.startswith(("transformers.", "trl.trainer.")) for home in homes)
+
+
+def has_stock_loss(trainer: Any) -> bool:
+    """Whether all code between the model's layers and the loss is that of a library."""
+    has_function = getattr(trainer, "compute_loss_func", None) is not None
+    home = type(trainer.model).__module__
+    has_stock_model = home.startswith(("transformers.", "peft.", "torch."))
+    return has_stock_model and not has_function and is_stock(trainer, *LOSS_METHODS)
 
 
 def on_any_rank(trainer: Any, *flags: bool) -> list[bool]:

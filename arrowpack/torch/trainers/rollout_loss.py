@@ -65,7 +65,7 @@ class RolloutLoss:
     def __init__(self, trainer: Any, batches: Sequence[Batch]) -> None:
         self._trainer = trainer
         self._batches = batches
-        self._snapshot = Snapshot(trainer, with_modules=False)
+        self._snapshot = Snapshot(trainer, is_thorough=False)
 
     def ignores_other_outputs(self) -> bool:
         """Whether a row's gradient stays the same, whatever the model gives for other rows."""

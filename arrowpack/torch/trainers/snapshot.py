@@ -22,30 +22,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from arrowpack.torch import internals
 from arrowpack.torch.trainers.methods import method_of
 
 _DEPTH = 5
+_ITEMS = {True: 1_000_000, False: 2000}
+"""How many values a snapshot looks at, if it is thorough and if it is not. Near ones come first."""
+_ELEMENTS = 1 << 26
+"""How many elements of tensors and arrays a thorough snapshot copies."""
 _MANY_ITEMS = 1000
 """A longer container is data or a history. Only the length of a list is saved then."""
-_LARGE_TENSOR = 1 << 24
+_CONSTANTS = {bool, float, int, str, type(None)}
 _NOT_STATE = ("train_dataset", "eval_dataset", "data_collator", "processing_class")
 _FRAMEWORKS = {"arrowpack", "builtins", "peft", "torch", "transformers"}
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class Snapshot:
-    """The random state and the trainer's own state. `restore` can be called several times."""
+    """The random state and the trainer's own state. `restore` can be called several times.
 
-    def __init__(self, trainer: Any, with_modules: bool) -> None:
+    Without `is_thorough`, it is quick enough for each step, and skips modules and tensors.
+    """
+
+    def __init__(self, trainer: Any, is_thorough: bool) -> None:
         self.has_iterator = False
         """Whether the state has an iterator, which can't be put back."""
-        self._with_modules = with_modules
+        self._is_thorough = is_thorough
+        self._elements_left = _ELEMENTS if is_thorough else 0
         self._packages = {_package_of(base) for base in type(trainer).__mro__}
         self._steps: list[Callable[[], object]] = []
         self._seen = {id(trainer), *(id(getattr(trainer, name, None)) for name in _NOT_STATE)}
         self._save_random_state(trainer.accelerator.device)
-        self._save(vars(trainer), _DEPTH)
-        self._save(method_of(trainer, "compute_loss"), _DEPTH)
+        methods = [method_of(trainer, name) for name in ("compute_loss", "training_step")]
+        self._save([vars(trainer), *methods])
 
     def restore(self) -> None:
         with torch.no_grad():
@@ -67,12 +76,18 @@ class Snapshot:
         for used in range(backend.device_count()) if is_spread else [device]:
             self._on_restore(backend.set_rng_state, backend.get_rng_state(used), used)
 
-    def _save(self, value: Any, depth: int) -> None:
-        if depth < 0 or isinstance(value, int | float | str | None) or id(value) in self._seen:
-            return
-        self._seen.add(id(value))
-        for part in self._save_value(value):
-            self._save(part, depth - 1)
+    def _save(self, roots: list[Any]) -> None:
+        items_left = _ITEMS[self._is_thorough]
+        waiting = deque((root, _DEPTH) for root in roots)
+        while waiting and items_left > 0:
+            value, depth = waiting.popleft()
+            if id(value) in self._seen:
+                continue
+            self._seen.add(id(value))
+            parts = self._save_value(value)
+            items_left -= len(parts)
+            if depth:
+                waiting.extend((part, depth - 1) for part in parts if type(part) not in _CONSTANTS)
 
     def _save_value(self, value: Any) -> list[Any]:
         """Save the value itself, and give the values that it holds."""
@@ -80,10 +95,10 @@ class Snapshot:
             case dict() | list() | deque() | set() | tuple():
                 return self._save_container(value)
             case torch.nn.Module():
-                return self._save_modules(value) if self._with_modules else []
+                return self._save_modules(value) if self._is_thorough else []
             case Tensor():
                 self._save_tensor(value)
-            case np.ndarray() if value.flags.writeable and value.size <= _LARGE_TENSOR:
+            case np.ndarray() if value.flags.writeable and self._has_room(value.size):
                 self._on_restore(np.copyto, value, value.copy())
             case torch.Generator() | np.random.RandomState():
                 self._on_restore(value.set_state, value.get_state())
@@ -102,6 +117,12 @@ class Snapshot:
             case _ if self._is_own(type(value)) and hasattr(value, "__dict__"):
                 return [vars(value)]
         return []
+
+    def _has_room(self, elements: int) -> bool:
+        if elements >= self._elements_left:
+            return False
+        self._elements_left -= elements
+        return True
 
     def _is_own(self, kind: type) -> bool:
         """Whether the class is the user's, or is from the library of the trainer's subclass."""
@@ -126,15 +147,17 @@ class Snapshot:
     def _save_tensor(self, tensor: Tensor) -> None:
         is_plain = type(tensor) is Tensor and not tensor.is_meta and not tensor.is_inference()
         is_state = is_plain and not tensor.requires_grad and tensor.layout == torch.strided
-        if is_state and tensor.numel() <= _LARGE_TENSOR:
+        if is_state and self._has_room(tensor.numel()):
             self._on_restore(_refill_tensor, tensor, tensor.clone())
 
     def _save_modules(self, root: torch.nn.Module) -> list[Any]:
-        """Weights, hooks and `forward` are left alone, because sharding replaces them in a call."""
+        """Weights and `forward` are left alone, because sharding replaces them in a call."""
         held: list[Any] = []
         for module in root.modules():
             buffers = dict(module.named_buffers(recurse=False))
             held += buffers.values()
+            for hooks in internals.forward_hooks(module):
+                held += hooks.values()
             if not any(map(self._is_own, type(module).__mro__)):
                 continue
             data = {name: value for name, value in vars(module).items() if _is_data(name, value)}

@@ -12,10 +12,18 @@ from transformers import TrainerCallback
 
 from arrowpack.errors import warn
 from arrowpack.torch import internals
-from arrowpack.torch.engine.patch import patch_of, patched
+from arrowpack.torch.engine.patch import Patch, patch_of, patched
 from arrowpack.torch.engine.report import PackingReport, report_of
+from arrowpack.torch.trainers.opt_outs import has_opted_out, opt_in, opt_out
 from arrowpack.torch.trainers.packs import check_trainer
+from arrowpack.torch.trainers.padding import PaddingCheck
 from arrowpack.torch.trainers.rollouts import Regrouper
+
+_PRECOMPUTED = (
+    "Nothing is packed, because the reference log-probabilities were computed without packing, and "
+    "a packed policy would round differently in this precision. Call enable_packing on the models "
+    "before you make the trainer, or set precompute_ref_log_probs=False."
+)
 
 
 class PackingCallback(TrainerCallback):
@@ -25,11 +33,16 @@ class PackingCallback(TrainerCallback):
         self._seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._notes: list[str] = []
         self.regrouper = Regrouper.of(trainer) if share_prefixes else None
+        self._enable_models()
+        self.padding = PaddingCheck(trainer, self._patches)
 
-    def enable_models(self) -> None:
+    def _enable_models(self) -> None:
         """A model that isn't for text, such as an image tower, must not stop the training."""
+        if _would_round_unlike_reference(self._trainer()):
+            self._notes = [_PRECOMPUTED]
+            return
         for model in models_of(self._trainer()):
-            if model in self._seen:
+            if model in self._seen or has_opted_out(model):
                 continue
             self._seen.add(model)
             patch = patched(model)
@@ -40,13 +53,17 @@ class PackingCallback(TrainerCallback):
                 self._notes.append(f"{type(model).__name__} was left as it was: {error}")
                 warn(self._notes[-1])
 
+    def _patches(self) -> list[Patch]:
+        patches = map(patch_of, models_of(self._trainer()))
+        return [patch for patch in patches if patch and patch.is_enabled]
+
     def report(self) -> PackingReport:
-        patches = filter(None, map(patch_of, models_of(self._trainer())))
         notes = [*self._notes, *(self.regrouper.notes if self.regrouper else ())]
-        return report_of([patch.totals for patch in patches if patch.is_enabled], notes)
+        return report_of([patch.totals for patch in self._patches()], notes)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.enable_models()  # `model_init` makes a new one
+        self._enable_models()  # `model_init` makes a new one
+        self.padding.start()
         check_trainer(self._trainer())
 
     def on_train_end(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:  # type: ignore[override, unused-ignore]
@@ -60,22 +77,24 @@ def callback_of(trainer: Any) -> PackingCallback | None:
 
 
 def enable_trainer(trainer: Any, share_prefixes: bool) -> None:
+    for target in (trainer, *models_of(trainer)):
+        opt_in(target)
     _remove_callback(trainer)
-    callback = PackingCallback(trainer, share_prefixes)
-    trainer.add_callback(callback)
-    callback.enable_models()
+    trainer.add_callback(PackingCallback(trainer, share_prefixes))
 
 
 def enable_unless_done(trainer: Any) -> None:
     """For `arrowpack run`. What a script has chosen itself stays."""
+    if callback_of(trainer) or has_opted_out(trainer) or has_opted_out(trainer.model):
+        return
     patch = patch_of(trainer.model)
-    if callback_of(trainer) is None:
-        enable_trainer(trainer, patch is None or patch.share_prefixes)
+    trainer.add_callback(PackingCallback(trainer, patch is None or patch.share_prefixes))
 
 
 def disable_trainer(trainer: Any) -> None:
     _remove_callback(trainer)
     for model in models_of(trainer):
+        opt_out(model)
         if patch := patch_of(model):
             patch.disable(model)
 
@@ -83,8 +102,20 @@ def disable_trainer(trainer: Any) -> None:
 def _remove_callback(trainer: Any) -> None:
     if callback := callback_of(trainer):
         trainer.remove_callback(callback)
+        callback.padding.remove()
         if callback.regrouper:
             callback.regrouper.remove()
+
+
+def _would_round_unlike_reference(trainer: Any) -> bool:
+    """The loss subtracts two log-probabilities, whose rounding errors cancel only on one path."""
+    if not internals.has_precomputed_reference(trainer):
+        return False
+    patch = patch_of(trainer.model)
+    if patch and patch.is_enabled:  # the user's own choice
+        return False
+    has_small_weights = any(weight.element_size() < 4 for weight in trainer.model.parameters())
+    return has_small_weights or trainer.accelerator.mixed_precision != "no"
 
 
 def models_of(trainer: Any) -> list[torch.nn.Module]:

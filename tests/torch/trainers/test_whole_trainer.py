@@ -1,6 +1,7 @@
 """`enable_packing(trainer)` covers all its models, and keeps each step's gradient."""
 
 import copy
+import math
 
 import pytest
 
@@ -44,16 +45,17 @@ def history(trainer):
     return losses(trainer)
 
 
-def online_trainer(folder, kind="GRPO", family="llama", base=None, **settings):
+def online_trainer(folder, kind="GRPO", family="llama", base=None, reward=None, **settings):
     words = tokenizer()
     settings = {"gradient_accumulation_steps": 4, "num_generations": 4} | settings
     settings = {"max_completion_length": 6} | settings
     trainer = (base or getattr(trl, f"{kind}Trainer"))(
         model := model_for(words, family),
-        lambda completion_ids, **_: [sum(ids) % 7 / 7 for ids in completion_ids],
+        reward or (lambda completion_ids, **_: [sum(ids) % 7 / 7 for ids in completion_ids]),
         getattr(trl, f"{kind}Config")(folder, **SETTINGS | settings),
         datasets.Dataset.from_dict({"prompt": PROMPTS}),
         processing_class=words,
+        reward_processing_classes=None if reward is None else words,
     )
     assert trainer.model is model
     return trainer
@@ -152,13 +154,13 @@ def test_a_loss_that_changes_between_two_steps_of_one_generation(tmp_path):
     assert "the loss would change" in note
 
 
-def dpo_trainer(folder):
+def dpo_trainer(folder, prepare=lambda model: model, **settings):
     words = tokenizer()
     pairs = {"prompt": PROMPTS, "chosen": ["on"] * 16, "rejected": ["off and on"] * 16}
     return trl.DPOTrainer(
-        model := model_for(words),
+        model := prepare(model_for(words)),
         copy.deepcopy(model),
-        trl.DPOConfig(folder, **SETTINGS),
+        trl.DPOConfig(folder, **SETTINGS | settings),
         train_dataset=datasets.Dataset.from_dict(pairs),
         processing_class=words,
     )
@@ -170,12 +172,61 @@ def test_the_reference_packs_too_and_training_ends_with_the_report(tmp_path, cap
     assert capsys.readouterr().err.count(f"arrowpack: {report}") == 1
 
 
-def test_a_reward_model_packs_too(tmp_path):
+@pytest.mark.parametrize(
+    ("prepare", "settings", "is_packed"),
+    [
+        (lambda model: model, {}, True),
+        (lambda model: model, {"bf16": True}, False),
+        (lambda model: model.bfloat16(), {}, False),
+        (lambda model: enable_packing(model.bfloat16()), {}, True),
+    ],
+    ids=["float32", "autocast", "bf16", "bf16, enabled first"],
+)
+def test_dpo_with_a_precomputed_reference_starts_at_log_2(tmp_path, prepare, settings, is_packed):
+    trainer = dpo_trainer(tmp_path, prepare, precompute_ref_log_probs=True, **settings)
+    assert history(enable_packing(trainer))[0] == pytest.approx(math.log(2), abs=1e-4)
+    report = packing_report(trainer)
+    assert (report.computed < report.tokens) == is_packed
+    assert ("precompute_ref_log_probs" in str(report)) != is_packed
+
+
+class MeanOfRow(transformers.LlamaForSequenceClassification):
+    def forward(self, input_ids, attention_mask, **_):
+        states = self.model(input_ids, attention_mask, use_cache=False).last_hidden_state
+        return transformers.modeling_outputs.SequenceClassifierOutput(
+            logits=self.score(states.mean(1))
+        )
+
+
+@pytest.mark.parametrize("kind", [transformers.LlamaForSequenceClassification, MeanOfRow])
+def test_a_reward_model_is_packed_unless_its_head_may_read_padding(tmp_path, kind):
+    model_for(tokenizer()).save_pretrained(tmp_path / "reward")
+
+    def make():
+        torch.manual_seed(0)
+        reward = kind.from_pretrained(tmp_path / "reward", num_labels=1)
+        reward.config.use_cache = False
+        rewards.append(reward)
+        return online_trainer(tmp_path, reward=reward)
+
+    rewards = []
+    report_of_same(make)
+    report = packing_report(rewards[-1])
+    assert report.calls == 2
+    assert (report.computed < report.tokens) == (kind is not MeanOfRow)
+
+
+def test_a_compiled_reward_model_is_found(tmp_path):
     trainer = online_trainer(tmp_path)
     reward = transformers.LlamaForSequenceClassification(copy.deepcopy(trainer.model.config))
     trainer.reward_funcs = [*trainer.reward_funcs, torch.compile(reward)]
     enable_packing(trainer)
-    assert packing_report(reward).calls == 0
+    assert packing_report(reward).calls == 0  # it has no report unless it is enabled
+
+
+def test_the_reference_of_grpo_is_packed_when_it_scores_rollouts(tmp_path):
+    report = report_of_same(lambda: online_trainer(tmp_path, beta=0.1))
+    assert (report.calls, report.skipped) == (16, {})
 
 
 def test_disable_packing_undoes_all_of_it(tmp_path, capsys):
