@@ -66,11 +66,15 @@ def vision_gap():
     batches = [with_labels(padded(plain, rows=rows)) | {"pixel_values": pixels} for rows in shares]
     sum(plain(**batch).loss / 2 for batch in batches).backward()
     mesh, backbone = init_device_mesh("cpu", (2,)), enable_packing(model).model
-    parts = backbone.vision_tower, backbone.multi_modal_projector, backbone.get_input_embeddings()
+    parts = (
+        backbone.vision_tower.embeddings,
+        backbone.multi_modal_projector,
+        backbone.get_input_embeddings(),
+    )
     for module in (*parts, *backbone.language_model.layers, model):
         fully_shard(module, mesh=mesh)
     model(**batches[distributed.get_rank()]).loss.backward()
-    assert len(packing_report(model).skipped) == distributed.get_rank()
+    assert len(packing_report(model).skipped) == distributed.get_rank(), packing_report(model)
     pairs = zip(model.parameters(), plain.parameters(), strict=True)
     gaps = [ours.grad.full_tensor() - right.grad for ours, right in pairs if right.grad is not None]
     return max(gap.abs().max().item() for gap in gaps)

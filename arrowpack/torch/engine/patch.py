@@ -50,6 +50,7 @@ class Patch(ModelState):
 
     def disable(self, model: torch.nn.Module) -> None:
         self.is_enabled = False
+        self.forget_proofs()
         adapters.detach(model)
         if self.columns:  # the guard stays for the model's collators
             return

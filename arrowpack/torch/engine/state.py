@@ -92,6 +92,10 @@ class ModelState:
         self.profile = profile
         return profile
 
+    def forget_proofs(self) -> None:
+        self._profiles = []
+        self._snapshot = None
+
     def start(self, model: torch.nn.Module, share_prefixes: bool) -> None:
         """`enable`, as the user asks for it: with this setting, and with a new report."""
         self.share_prefixes = share_prefixes

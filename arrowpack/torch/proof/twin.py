@@ -59,8 +59,12 @@ def _drop_repeated_layers(twin: torch.nn.Module, config: Any) -> None:
     settings = [
         value for value in vars(config).values() if isinstance(value, list) and len(value) == count
     ]
-    for name, layers in list(twin.named_modules()):
-        is_stack = name.rpartition(".")[2] in ("layers", "layer", "h")
+    modules = dict(twin.named_modules())
+    for name, layers in modules.items():
+        parent, _, attribute = name.rpartition(".")
+        owner = getattr(modules[parent], "config", config)
+        # An image tower may have as many layers, and is read by their index.
+        is_stack = attribute in ("layers", "layer", "h") and type(owner) is type(config)
         if is_stack and isinstance(layers, torch.nn.ModuleList) and len(layers) == count:
             kinds = [
                 (repr(layer), _switches(layer), [setting[number] for setting in settings])

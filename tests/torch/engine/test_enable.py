@@ -16,7 +16,15 @@ from arrowpack.torch import (  # noqa: E402
     enable_packing,
     packing_report,
 )
-from tests.torch.families import SEQ2SEQ, VISION, assert_same, largest_gap, listed, tiny_model  # noqa: E402
+from tests.torch.families import (  # noqa: E402
+    SEQ2SEQ,
+    VISION,
+    assert_same,
+    largest_gap,
+    listed,
+    reloaded,
+    tiny_model,
+)
 from tests.torch.padded import REAL, ROWS, counting, distinct, padded, results, with_labels  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -89,7 +97,7 @@ def test_the_sequences_of_packs_share_prefixes_and_attend_alone(monkeypatch):
 def test_a_classifier_gives_the_same_results(family, side):
     config = tiny_model(family, "Causal" if family == "llama" else "Encoders").config
     config.pad_token_id = config.pad_token_id or 0
-    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    model = reloaded(transformers.AutoModelForSequenceClassification.from_config(config))
     batch = padded(model, side) | {"labels": torch.arange(len(ROWS)) % 2}
     if family == "bert":
         batch["token_type_ids"] = batch["input_ids"] % 2

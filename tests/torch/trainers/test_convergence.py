@@ -33,7 +33,7 @@ FAMILIES = {
     "modernbert": "Encoders",
     "qwen2_vl": VISION,
 }
-MAX_NORMS = {"qwen3_next": 1.0, "qwen3_5_text": 0.5}
+MAX_NORMS = {"qwen3_next": 1.0, "qwen3_5_text": 0.7}
 """Without clipping, a change of 1e-7 in its first weights changes its last losses by 0.5."""
 CHANGES = {"qwen3_next": {"num_experts": 4, "num_experts_per_tok": 4}}
 """With a choice of experts, rounding decides a near tie, and moves its last losses by 0.009."""
