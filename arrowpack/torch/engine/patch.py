@@ -67,4 +67,5 @@ class Patch(ModelState):
         twin = Patch(self.is_enabled, self.share_prefixes, self.columns)
         twin.profile = copy.copy(self.profile)
         twin.unproved = [*self.unproved]
+        twin.padding_judge = self.padding_judge
         return twin

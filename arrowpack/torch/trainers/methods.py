@@ -11,11 +11,28 @@ import torch
 from arrowpack.torch.internals import LOSS_METHODS
 
 
+class TrainerReference:
+    """A weak reference, so that a model doesn't keep its trainer and the optimiser's state alive.
+
+    In a deep copy of the trainer, it refers to the copy.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = weakref.ref(trainer)
+
+    def __call__(self) -> Any:
+        return self._trainer()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TrainerReference:
+        twin = memo.get(id(self()))
+        return self if twin is None else TrainerReference(twin)
+
+
 class Override:
     """It is stored on the trainer under the method's name, and calls `around(method, ...)`."""
 
     def __init__(self, trainer: Any, name: str, around: Callable[..., Any]) -> None:
-        self._trainer = weakref.ref(trainer)
+        self._trainer = TrainerReference(trainer)
         self._name = name
         self._around: Callable[..., Any] | None = around
         self._previous = vars(trainer).get(name)

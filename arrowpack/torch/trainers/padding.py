@@ -26,6 +26,7 @@ from arrowpack.torch.engine.reads import OnPadding, OuterCall, has_gradient
 from arrowpack.torch.engine.sequences import CantPackError
 from arrowpack.torch.trainers.methods import (
     Override,
+    TrainerReference,
     has_stock_loss,
     is_stock,
     method_of,
@@ -61,7 +62,7 @@ class PaddingCheck:
     """The `PaddingJudge` of a trainer's models. `find_patches` gives their patches."""
 
     def __init__(self, trainer: Any, find_patches: Callable[[], list[Patch]]) -> None:
-        self._trainer: Any = weakref.ref(trainer)
+        self._trainer = TrainerReference(trainer)
         self._find_patches = find_patches
         self._phase: _Phase | None = None
         self._is_in_loss = False

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import math
 import pickle
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch.internals import MICRO_BATCHES, PREPARE_INPUTS
-from arrowpack.torch.trainers.methods import Override, on_any_rank
+from arrowpack.torch.trainers.methods import Override, TrainerReference, on_any_rank
 from arrowpack.torch.trainers.rollout_loss import Batch, Place, RolloutLoss, gathered, places_of
 
 
@@ -23,7 +22,7 @@ class Regrouper:
     """It runs around the method with which the trainer generates, and picks a micro-batch."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = weakref.ref(trainer)
+        self._trainer = TrainerReference(trainer)
         self._grouped: dict[int, Batch] = {}
         """The micro-batches that are left of this block, by their number."""
         self._has_failed = False
@@ -39,7 +38,7 @@ class Regrouper:
         self._override.remove()
 
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        trainer: Any = self._trainer()
+        trainer = self._trainer()
         chosen = prepare(*args, **kwargs)
         if not trainer.model.training:
             return chosen

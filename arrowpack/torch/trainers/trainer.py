@@ -14,6 +14,7 @@ from arrowpack.errors import warn
 from arrowpack.torch import internals
 from arrowpack.torch.engine.patch import Patch, patch_of, patched
 from arrowpack.torch.engine.report import PackingReport, report_of
+from arrowpack.torch.trainers.methods import TrainerReference
 from arrowpack.torch.trainers.opt_outs import has_opted_out, opt_in, opt_out
 from arrowpack.torch.trainers.packs import check_trainer
 from arrowpack.torch.trainers.padding import PaddingCheck
@@ -28,7 +29,7 @@ _PRECOMPUTED = (
 
 class PackingCallback(TrainerCallback):
     def __init__(self, trainer: Any, share_prefixes: bool) -> None:
-        self._trainer = weakref.ref(trainer)
+        self._trainer = TrainerReference(trainer)
         self._share_prefixes = share_prefixes
         self._seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._notes: list[str] = []

@@ -226,6 +226,33 @@ def test_a_call_outside_the_trainer_computes_its_padding_until_the_model_is_enab
     assert not packing_report(model).skipped
 
 
+def test_a_copy_of_a_trainers_model_computes_its_padding_too(tmp_path):
+    batch = transformers.default_data_collator(with_first_label(None)[:4])
+    model = tiny_model("llama")
+    expected = model(**batch).logits
+    enable_packing(trainer_of(tmp_path, model))
+    torch.testing.assert_close(copy.deepcopy(model)(**batch).logits, expected)
+
+
+@pytest.mark.parametrize("reads", [always, never])
+def test_a_copy_of_a_trainer_has_its_own_trial(tmp_path, reads):
+    expected = history(trainer_of(tmp_path, Classifier(reads, True)))
+    original = enable_packing(trainer_of(tmp_path, Classifier(reads, True)))
+    trainer = copy.deepcopy(original)
+    assert history(trainer) == pytest.approx(expected, rel=1e-3)
+    assert packing_report(trainer).skipped == ({READ: 4} if reads is always else {})
+    assert (packing_report(trainer).calls, packing_report(original).calls) == (4, 0)
+
+
+def test_a_routers_loss_does_not_count_as_a_read(tmp_path):
+    def make():
+        model = tiny_model("mixtral", output_router_logits=True)
+        return trainer_of(tmp_path, model, with_first_label(None))
+
+    report = report_of_same(make)
+    assert (report.calls, report.skipped) == (4, {})
+
+
 class Remembers(transformers.Trainer):
     """Its loss depends on all that it has seen."""
 
