@@ -14,7 +14,7 @@ from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
 from arrowpack.torch.collate.batching.pairs import PairLabels
-from arrowpack.torch.trainers.packs import check_running_trainer
+from arrowpack.torch.trainers.packs import check_running_trainer, has_rejected_labels
 from arrowpack.torch.trainers.settings import LEAK, refuse_second_split, rejected_answers_error
 
 _MASKS = LOSS_MASKS.keys() - {"labels"}
@@ -22,8 +22,9 @@ _MASKS = LOSS_MASKS.keys() - {"labels"}
 
 def refuse_callers(given: Mapping[str, Any], has_collator: bool) -> None:
     """Raise if the caller has spoiled the batch that the model gets as `given`."""
-    check_running_trainer(None, has_packs=has_collator or given.get(POSITION_IDS) is not None)
-    _refuse_wrong_labels(given)
+    has_packs = has_collator or given.get(POSITION_IDS) is not None
+    trainer = check_running_trainer(None, has_packs)
+    _refuse_wrong_labels(given, trainer)
     if has_collator:  # a collator in a spawned worker can't see the loader
         refuse_second_split()
     is_padded = getattr(given.get("attention_mask"), "ndim", None) == 2
@@ -31,12 +32,14 @@ def refuse_callers(given: Mapping[str, Any], has_collator: bool) -> None:
         _refuse_row_adapter()
 
 
-def _refuse_wrong_labels(given: Mapping[str, Any]) -> None:
+def _refuse_wrong_labels(given: Mapping[str, Any], trainer: Any) -> None:
     """For the arguments of a model's `forward`, whose own loss reads nothing but the labels."""
     labels = given.get("labels")
-    if isinstance(labels, PairLabels):
+    if labels is None:
+        return
+    if isinstance(labels, PairLabels) or has_rejected_labels(trainer):
         raise rejected_answers_error()
-    if labels is None or given.get(POSITION_IDS) is None:
+    if given.get(POSITION_IDS) is None:
         return
     for name in sorted(given.keys() & _MASKS):
         if _excludes_a_target(given[name], labels, given[POSITION_IDS]):

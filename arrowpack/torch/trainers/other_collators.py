@@ -22,7 +22,7 @@ from arrowpack.torch.collate.batching.pairs import CHOSEN, has_rejected
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.segments import Row
 from arrowpack.torch.collate.batching.targets import SHIFT_LABELS, excluded_by, masks_of
-from arrowpack.torch.trainers.settings import LEAK, rejected_answers_error
+from arrowpack.torch.trainers.settings import LEAK
 from arrowpack.util.arrays import Ints
 
 Batch = Mapping[str, Any]
@@ -42,7 +42,6 @@ class OtherCollator:
     def check(self, row: Row) -> None:
         given = PackedRows([row])
         batch = self._batch_of(row)
-        self.check_sides(row)
         if len(given.lengths) > 1 and not self._marks_boundaries(given, batch):
             raise InvalidValueError(
                 f"The trainer's batches don't show where the sequences of a pack start, {LEAK}. "
@@ -52,13 +51,14 @@ class OtherCollator:
         if "labels" in batch and "input_ids" in batch and not given.is_stream("labels"):
             self._check_labels(row, batch)
 
-    def check_sides(self, row: Row) -> None:
-        if not has_rejected(PackedRows([row])):
-            return
+    def labels_rejected_answers(self, row: Row) -> bool:
+        """Whether the row has one, and nothing in its batch tells it from a chosen answer."""
+        if not has_rejected([row]):
+            return False
         all_chosen = {CHOSEN: np.ones(np.shape(row[CHOSEN]), np.bool_).tolist()}
-        # A loss of the user's own may also tell the sides by their order.
-        if not self._has_own_loss and _same_labels(*self._both(row, all_chosen)):
-            raise rejected_answers_error()
+        batch, other = self._both(row, all_chosen)
+        read = batch.keys() if self._has_own_loss else ["labels"]
+        return "labels" in batch and all(_same(batch[name], other.get(name)) for name in read)
 
     def _batch_of(self, row: Row) -> Batch:
         """A copy of the collator takes any change of its state."""
@@ -145,13 +145,13 @@ def _fault_of_shift_labels(given: PackedRows, targets: Ints) -> str | None:
 
 def _aligned(given: PackedRows, batch: Batch, name: str) -> Ints:
     """The batch's label for each stored token of one pack, and -100 where it has none."""
-    ids = np.asarray(batch["input_ids"])
-    labels = np.asarray(batch[name])
+    ids = _array(batch["input_ids"])
+    labels = _array(batch[name])
     found = np.full(len(given.input_ids), IGNORE_INDEX)
     if labels.shape != ids.shape:  # they aren't labels of tokens
         return found
     if ids.ndim == 2 and len(ids) > 1 and np.shape(batch.get("attention_mask", ())) == ids.shape:
-        is_real = np.asarray(batch["attention_mask"]) != 0
+        is_real = _array(batch["attention_mask"]) != 0
         ids, labels = ids[is_real], labels[is_real]
     ids, labels = ids.ravel(), labels.ravel()
 
@@ -166,8 +166,9 @@ def _aligned(given: PackedRows, batch: Batch, name: str) -> Ints:
     return found
 
 
-def _same_labels(batch: Batch, other: Batch) -> bool:
-    return "labels" in batch and _same(batch["labels"], other.get("labels"))
+def _array(values: Any) -> Ints:
+    """A collator may put its tensors on a device."""
+    return np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
 
 from arrowpack.columns.names import LOSS_MASKS
 from arrowpack.columns.schema import SEQ_LENGTHS
-from arrowpack.errors import InvalidValueError, UnknownLibraryError
+from arrowpack.errors import ArrowpackError, InvalidValueError, UnknownLibraryError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.pairs import CHOSEN, has_rejected
 from arrowpack.torch.collate.batching.recipe import CollatorSettings
@@ -29,13 +29,21 @@ from arrowpack.torch.trainers.settings import LEAK, rejected_answers_error
 _MASKS = LOSS_MASKS.keys() - {"labels"}
 _passed: WeakKeyDictionary[Any, set[tuple[int, ...]]] = WeakKeyDictionary()
 """For each trainer, the collators and datasets that it was checked with."""
+_with_rejected_labels: WeakSet[Any] = WeakSet()
+"""The trainers whose labels include rejected answers, and whose own loss may compare the pairs."""
 
 
-def check_running_trainer(collator: CollatorSettings | None, has_packs: bool) -> None:
-    """For a collator or a model, which no trainer tells of itself."""
+def check_running_trainer(collator: CollatorSettings | None, has_packs: bool) -> Any:
+    """For a collator or a model, which no trainer tells of itself. It returns the trainer."""
     trainer = internals.running_trainer()
     if trainer is not None:
         check_trainer(trainer, collator, has_packs)
+    return trainer
+
+
+def has_rejected_labels(trainer: Any) -> bool:
+    """If so, the model's own loss must not get the labels of this checked trainer."""
+    return trainer is not None and trainer in _with_rejected_labels
 
 
 def check_trainer(
@@ -116,7 +124,7 @@ def _check_kept_columns(trainer: Any, dataset: Any) -> None:
     if not rows:
         return
     given = PackedRows(rows)
-    if has_rejected(given) and not internals.has_own_loss(trainer):
+    if has_rejected(given.rows) and not internals.has_own_loss(trainer):
         raise rejected_answers_error()
     kept = internals.columns_kept_by(trainer)
     if kept is None:
@@ -136,7 +144,7 @@ def _needed_columns(given: PackedRows, kept: Set[str]) -> dict[str, str]:
     )
     if SHIFT_LABELS in given.names:
         needed[SHIFT_LABELS] = "so other targets would be trained"
-    if has_rejected(given):
+    if has_rejected(given.rows):
         needed[CHOSEN] = "so rejected answers could be trained as ordinary targets"
     boundaries = [name for name in BOUNDARY_COLUMNS if name in given.names]
     if boundaries and kept.isdisjoint(boundaries):
@@ -155,10 +163,15 @@ def _check_other_collator(trainer: Any, dataset: Any) -> None:
     if not isinstance(first, Mapping) or not _may_be_checked(first.keys()):
         return
     rows = [row for row in chain([first], sample) if _has_tokens(row)]
+    are_packs = _are_packs(rows)
+    if not are_packs and not ("pair" in first and has_rejected(rows)):
+        return
     collator = OtherCollator(trainer)
-    if not _are_packs(rows):
-        for row in rows:
-            collator.check_sides(row)
+    if any(map(collator.labels_rejected_answers, rows)):
+        if not internals.has_own_loss(trainer):
+            raise rejected_answers_error()
+        _with_rejected_labels.add(trainer)
+    if not are_packs:
         return
     for row in chain(rows, _rows_that_need_masks(dataset, rows)):
         collator.check(row)
@@ -180,12 +193,14 @@ def _has_tokens(row: Any) -> bool:
 
 
 def _are_packs(rows: list[Row]) -> bool:
-    """Other programs give `position_ids` to single sequences too."""
-    if not rows or SEQ_LENGTHS in rows[0]:
-        return bool(rows)
+    """Other programs give single sequences `position_ids`, or one number as `seq_lengths`."""
+    if not rows:
+        return False
+    if SEQ_LENGTHS in rows[0]:
+        return np.ndim(rows[0][SEQ_LENGTHS]) == 1
     try:
         return max(PackedRows(rows).counts) > 1
-    except InvalidValueError:  # its positions aren't those of packs
+    except ArrowpackError:  # their columns aren't those of packs
         return False
 
 

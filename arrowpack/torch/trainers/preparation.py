@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from arrowpack.columns.schema import SEQ_LENGTHS
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
@@ -43,4 +45,4 @@ def _is_packed_again(trainer: Any, dataset: Any) -> bool:
         return False
     if any(dataset is kept for kept in samples.datasets_of(trainer)):
         return False
-    return any(len(row[SEQ_LENGTHS]) > 1 for row in samples.sample_of(dataset))
+    return any(np.size(row[SEQ_LENGTHS]) > 1 for row in samples.sample_of(dataset))

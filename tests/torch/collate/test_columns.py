@@ -80,6 +80,7 @@ def test_a_column_of_text_that_is_called_chosen_marks_no_side():
 def test_rejected_answers_are_refused_until_the_sequences_are_numbered(form):
     pairs = form(packs({"group_by": "pair"}, pair=[0, 0], chosen=[True, False]))
     refused("sequence_ids=True", FLAT, pairs)
+    assert targets(FLAT(packs({"group_by": "pair"}, pair=[0, 0]))) == [2, 3, 5]
     batch = Collator(flatten=True, sequence_ids=True)(pairs)
     found = sequence_logprobs(torch.zeros(1, 5, 10), batch)
     assert found.exp().tolist() == pytest.approx([0.01, 0.1])

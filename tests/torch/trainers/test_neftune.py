@@ -11,7 +11,7 @@ from transformers.integrations.neftune import activate_neftune  # noqa: E402
 
 from arrowpack.torch import Collator, enable_packing, packing_report, split_sequences  # noqa: E402
 from tests.torch.families import SEQ2SEQ, tiny_model  # noqa: E402
-from tests.torch.trainers.test_targets import llama, packed_loss, sft  # noqa: E402
+from tests.torch.trainers.on_packs import llama, packed_loss, sft  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(*ONLY_OURS)]
 START = [5, 6, 7, 8, 9, 10, 11, 12]

@@ -12,8 +12,8 @@ SCRIPT = """
 import json, sys
 import datasets, trl
 import arrowpack as ap
-from arrowpack.torch import packing_report
-from tests.torch.trainers.test_targets import *
+from tests.torch.trainers.on_packs import *
+from tests.torch.trainers.test_pairs import TEXTS, pairs
 
 def dpo(dataset):
     arguments = trl.DPOConfig(sys.argv[1], **SETTINGS)

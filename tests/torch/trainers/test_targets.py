@@ -1,84 +1,34 @@
 """Under any collator, a trainer trains what the columns of its packs say, or is stopped."""
 
-import copy
 import random
 
 import numpy as np
 import pytest
 
 import arrowpack as ap
-from tests.helpers import ONLY_OURS, ROOT, need
+from tests.helpers import ONLY_OURS, need
 
 torch, transformers, trl, datasets = map(need, ("torch", "transformers", "trl", "datasets"))
-from arrowpack.torch import Collator, enable_packing, packing_report, sequence_logprobs  # noqa: E402
-from tests.torch.families import tiny_model  # noqa: E402
+from arrowpack.torch import Collator, enable_packing  # noqa: E402
+from tests.torch.trainers.on_packs import (  # noqa: E402
+    ALL_COLUMNS,
+    AS_THEY_ARE,
+    BOTH_LINES,
+    IDS,
+    LABELS,
+    MASKS,
+    PAD,
+    SHIFTED,
+    ModelsOwnLoss,
+    llama,
+    loss_alone,
+    packed_loss,
+    packs,
+    plain,
+    sft,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(*ONLY_OURS)]
-SETTINGS = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
-SETTINGS |= {"max_steps": 1, "disable_tqdm": True}
-ALL_COLUMNS = {"remove_unused_columns": False}
-AS_THEY_ARE = ALL_COLUMNS | {"dataset_kwargs": {"skip_prepare_dataset": True}}
-IDS = [np.random.default_rng(n).integers(5, 90, n).tolist() for n in (9, 12, 26, 8, 13, 19)]
-MASKS = [[int(at >= 4) for at in range(len(ids))] for ids in IDS]
-LABELS = [[-100] * 4 + ids[4:] for ids in IDS]
-SHIFTED = [[*labels[1:], -100] for labels in LABELS]
-PAD = {"pad": True, "pad_values": {"input_ids": 0}}
-
-
-def tokenizer():
-    folder = ROOT / "tests" / "storage" / "release-0.2" / "text" / "tokenizer"
-    return transformers.AutoTokenizer.from_pretrained(folder, pad_token="<E>")
-
-
-def llama():
-    return tiny_model("llama", num_hidden_layers=2, vocab_size=max(128, len(tokenizer())))
-
-
-def packs(options=(), **columns):
-    packed = ap.pack({"input_ids": IDS, **columns}, 48, "sequential", **dict(options))
-    return datasets.Dataset.from_dict(packed)
-
-
-def loss_alone(labels=LABELS, sequences=IDS):
-    """The mean over all targets, with each sequence in a call of its own."""
-    model = llama()
-    losses = []
-    for ids, targets in zip(sequences, labels, strict=True):
-        logits = model(torch.tensor([ids])).logits[0, :-1]
-        targets = torch.tensor(targets[1:])
-        found = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-        losses.append(found[targets != -100])
-    return pytest.approx(torch.cat(losses).mean().item(), abs=1e-5)
-
-
-def plain(folder, model, collator, dataset, kind=transformers.Trainer, evaluated=None, **settings):
-    arguments = transformers.TrainingArguments(folder, **SETTINGS | settings)
-    return kind(model, arguments, collator, dataset, evaluated)
-
-
-def sft(folder, model, collator, dataset, evaluated=None, **settings):
-    arguments = trl.SFTConfig(folder, **SETTINGS | settings)
-    return trl.SFTTrainer(model, arguments, collator, dataset, evaluated, tokenizer())
-
-
-def packed_loss(trainer):
-    loss = trainer.train().training_loss
-    report = packing_report(trainer)
-    assert report.calls
-    assert not report.skipped
-    return loss
-
-
-def on_trainer(make):
-    """As `arrowpack run` does it."""
-    return enable_packing(make(llama()))
-
-
-def on_model(make):
-    return make(enable_packing(llama()))
-
-
-BOTH_LINES = pytest.mark.parametrize("line", [on_trainer, on_model])
 
 
 @BOTH_LINES
@@ -189,11 +139,6 @@ class AppliesTheMask(transformers.Trainer):
         return model(**inputs).loss
 
 
-class ForgetsTheMask(transformers.Trainer):
-    def compute_loss(self, model, inputs, **options):
-        return model(**inputs).loss
-
-
 def test_a_loss_of_the_users_own_may_apply_the_mask_but_not_forget_it(tmp_path):
     dataset = packs(PAD, completion_mask=MASKS).remove_columns("seq_lengths")
 
@@ -202,7 +147,7 @@ def test_a_loss_of_the_users_own_may_apply_the_mask_but_not_forget_it(tmp_path):
         return enable_packing(plain(tmp_path, *parts, **ALL_COLUMNS))
 
     with pytest.raises(ap.ArrowpackError, match="call the model without 'completion_mask'"):
-        trainer(ForgetsTheMask).train()
+        trainer(ModelsOwnLoss).train()
     assert packed_loss(trainer(AppliesTheMask)) == loss_alone()
 
 
@@ -217,6 +162,21 @@ def test_the_check_leaves_the_random_numbers_of_a_collator_as_they_were(tmp_path
 
     expected = trainer().train().training_loss
     assert packed_loss(enable_packing(trainer())) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"seq_lengths": [len(ids) for ids in IDS]},
+        {"chosen": [False] * len(IDS)},
+        {"position_ids": [list(range(len(ids))) for ids in IDS], "loss_mask": [[0]] * len(IDS)},
+    ],
+    ids=min,
+)
+def test_single_rows_with_the_names_of_our_columns_train_as_before(tmp_path, columns):
+    dataset = datasets.Dataset.from_dict({"input_ids": IDS, "labels": LABELS, **columns})
+    collator = transformers.DataCollatorWithFlattening()
+    assert packed_loss(enable_packing(plain(tmp_path, llama(), collator, dataset))) == loss_alone()
 
 
 def test_a_stream_that_can_be_read_only_once_loses_no_row(tmp_path):
@@ -258,131 +218,3 @@ def test_a_trainer_that_hides_which_columns_it_keeps_is_refused(tmp_path, monkey
     del trainer._signature_columns
     with pytest.raises(ap.ArrowpackError, match=r"has no transformers.Trainer._signature_columns"):
         trainer.train()
-
-
-# Preference pairs
-
-TEXTS = [{"prompt": f"{n} the lamp is", "chosen": " on", "rejected": " off and on"} for n in "123"]
-
-
-def pairs():
-    sides = ap.tokenize(TEXTS, tokenizer())
-    return datasets.Dataset(ap.pack(sides, 96, group_by="pair"))
-
-
-@pytest.mark.parametrize("options", [{}, {"sequence_ids": True}, {"keep": ["chosen"]}], ids=str)
-@pytest.mark.parametrize("settings", [{}, ALL_COLUMNS, {"label_smoothing_factor": 0.1}], ids=str)
-def test_trainer_never_trains_rejected_answers(tmp_path, options, settings):
-    model = llama()
-    trainer = plain(tmp_path, model, Collator.for_model(model, **options), pairs(), **settings)
-    with pytest.raises(ap.ArrowpackError, match="rejected answers"):
-        trainer.train()
-
-
-@BOTH_LINES
-@pytest.mark.parametrize("is_packed", [True, False])
-def test_trls_collator_never_trains_rejected_answers(tmp_path, line, is_packed):
-    dataset = pairs() if is_packed else datasets.Dataset.from_dict(ap.unpack(pairs()[:]))
-    trainer = line(lambda model: sft(tmp_path, model, None, dataset, completion_only_loss=True))
-    with pytest.raises(ap.ArrowpackError, match="rejected answers"):
-        trainer.train()
-
-
-def test_as_advised_the_chosen_answers_train_alone(tmp_path):
-    texts = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in TEXTS]
-    dataset = datasets.Dataset(ap.pack(ap.tokenize(texts, tokenizer()), 96))
-    model = enable_packing(llama())
-    sides = ap.unpack(pairs()[:])
-    chosen = [at for at, is_chosen in enumerate(sides["chosen"]) if is_chosen]
-    ids = [sides["input_ids"][at] for at in chosen]
-    labels = [np.where(sides["completion_mask"][at], sides["input_ids"][at], -100) for at in chosen]
-    trainer = plain(tmp_path, model, Collator.for_model(model), dataset)
-    assert packed_loss(trainer) == loss_alone(labels, ids)
-
-
-class Preferences(transformers.Trainer):
-    def compute_loss(self, model, inputs, **options):
-        unused = "labels", "sequence_ids"
-        logits = model(**{name: inputs[name] for name in inputs.keys() - unused}).logits
-        chosen, rejected = sequence_logprobs(logits, inputs).reshape(-1, 2).T
-        return -torch.nn.functional.logsigmoid(chosen - rejected).mean()
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_loss_of_the_users_own_may_compare_pairs_but_not_train_them(tmp_path, workers):
-    def trainer(kind):
-        model = enable_packing(llama())
-        collator = Collator.for_model(model, sequence_ids=True)
-        return plain(tmp_path, model, collator, pairs(), kind, dataloader_num_workers=workers)
-
-    with pytest.raises(ap.ArrowpackError, match="rejected answers"):
-        trainer(ForgetsTheMask).train()
-    model, sides = llama(), ap.unpack(pairs()[:])
-    sums = []
-    for ids, mask in zip(sides["input_ids"], sides["completion_mask"], strict=True):
-        labels = torch.tensor(np.where(mask, ids, -100))
-        sums.append(-model(torch.tensor([ids]), labels=labels[None]).loss * sum(mask))
-    chosen, rejected = torch.stack(sums).reshape(-1, 2).T
-    expected = -torch.nn.functional.logsigmoid(chosen - rejected).mean().item()
-    assert packed_loss(trainer(Preferences)) == pytest.approx(expected, abs=1e-4)
-
-
-def test_a_plain_loop_never_trains_rejected_answers():
-    model = llama()
-    with pytest.raises(ap.ArrowpackError, match=r"rejected answers.*sequence_ids=True"):
-        Collator.for_model(model)(pairs()[:])
-    batch = copy.deepcopy(Collator.for_model(model, sequence_ids=True)(pairs()[:]))
-    del batch["sequence_ids"]
-    with pytest.raises(ap.ArrowpackError, match="rejected answers"):
-        model(**need("accelerate").utils.send_to_device(batch, "cpu"))
-    assert type(batch["labels"][:, 1:]) is torch.Tensor
-
-
-# Rows that aren't packed
-
-
-def padded_rows():
-    """As a tokenizer pads them on the left."""
-    return {
-        "input_ids": [[0] * (30 - len(ids)) + ids for ids in IDS],
-        "attention_mask": [[0] * (30 - len(ids)) + [1] * len(ids) for ids in IDS],
-        "completion_mask": [[1] * (30 - len(mask)) + mask for mask in MASKS],
-    }
-
-
-@pytest.mark.parametrize("rows", [{"input_ids": IDS, "completion_mask": MASKS}, padded_rows()])
-@pytest.mark.parametrize(("make", "settings"), [(plain, {}), (sft, AS_THEY_ARE)])
-def test_an_evaluation_set_need_not_be_packed(tmp_path, rows, make, settings):
-    model = enable_packing(llama())
-    parts = model, Collator.for_model(model), packs(completion_mask=MASKS)
-    evaluated = datasets.Dataset.from_dict(rows)
-    settings = settings | {"eval_on_start": True}
-    trainer = make(tmp_path, *parts, evaluated=evaluated, **settings)
-    assert packed_loss(trainer) == loss_alone()
-    assert trainer.state.log_history[0]["eval_loss"] == loss_alone()
-
-
-@pytest.mark.parametrize(
-    ("rows", "removed"),
-    [
-        ({"input_ids": IDS, "completion_mask": MASKS}, "completion_mask"),
-        ({name: padded_rows()[name] for name in ("input_ids", "attention_mask")}, "attention_mask"),
-    ],
-)
-def test_columns_that_the_trainer_removes_from_single_rows_are_named(tmp_path, rows, removed):
-    model = llama()
-    parts = model, Collator.for_model(model), packs(), datasets.Dataset.from_dict(rows)
-    trainer = sft(tmp_path, *parts, dataset_kwargs={"skip_prepare_dataset": True})
-    with pytest.raises(ap.ArrowpackError, match=f"removes {removed!r}"):
-        trainer.train()
-
-
-def test_packs_that_lose_their_only_boundaries_are_not_taken_for_single_rows(tmp_path):
-    def trainer(**settings):
-        dataset = packs({"position_ids": False}, labels=LABELS)
-        model = enable_packing(llama())
-        return plain(tmp_path, model, Collator(flatten=True), dataset, **settings)
-
-    with pytest.raises(ap.ArrowpackError, match=r"removes 'seq_lengths'.*unused_columns=False"):
-        trainer().train()
-    assert packed_loss(trainer(**ALL_COLUMNS)) == loss_alone()

@@ -34,7 +34,7 @@ def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[
         batch, warnings = seq2seq_batch(given, recipe, inputs), list[str]()
     else:
         batch, warnings = _single_stream_batch(given, recipe)
-    if "labels" in batch and pairs.has_rejected(given):
+    if "labels" in batch and pairs.has_rejected(given.rows):
         pairs.require_told_apart(recipe.settings)
         batch["labels"] = batch["labels"].as_subclass(pairs.PairLabels)
     return batch, warnings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,13 @@ import torch
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch.collate.batching.recipe import CollatorSettings
-from arrowpack.torch.collate.batching.rows import PackedRows
+from arrowpack.torch.collate.batching.segments import Row
 
 CHOSEN = "chosen"
 """The column that is False for a rejected answer."""
 CHOSEN_ONLY = (
     "To train on the chosen answers alone, tokenise rows that have them as the 'completion', and "
-    "no 'rejected'."
+    "no 'rejected'. If the rows are no pairs, remove the column 'chosen'."
 )
 _MOVES = {"to", "cpu", "cuda", "xpu", "pin_memory", "contiguous"}
 """The methods by which a batch is moved on its way to the model."""
@@ -38,11 +39,9 @@ class PairLabels(torch.Tensor):
         return self.clone().as_subclass(PairLabels)
 
 
-def has_rejected(given: PackedRows) -> bool:
-    """A column of that name that holds text or tokens is no mark of a side."""
-    if CHOSEN not in given.names:
-        return False
-    return any(_has_false(row.get(CHOSEN)) for row in given.rows)
+def has_rejected(rows: Iterable[Row]) -> bool:
+    """A column `chosen` that holds text or tokens is no mark of a side."""
+    return any(_has_false(row[CHOSEN]) for row in rows if CHOSEN in row)
 
 
 def _has_false(value: Any) -> bool:
