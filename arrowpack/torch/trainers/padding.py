@@ -235,7 +235,7 @@ class PaddingCheck:
         failure = None
         try:
             with self._within(_trial=trial):
-                is_read = trial.reads_padding(list(self._patches), self._agree)
+                is_read = trial.reads_padding(list(self._patches))
         except Exception as error:  # if the loss itself is at fault, its real call raises again
             failure = f"{type(error).__name__}: {error}".rstrip(".")
         is_read, has_failed = on_any_rank(self._trainer(), is_read, failure is not None)

@@ -19,9 +19,13 @@ from torch import Tensor
 from arrowpack.torch import internals
 from arrowpack.torch.engine.patch import Patch
 from arrowpack.torch.engine.report import Totals
-from arrowpack.torch.trainers.methods import has_stock_loss
+from arrowpack.torch.trainers.methods import has_stock_loss, on_any_rank
 from arrowpack.torch.trainers.snapshot import Snapshot, without_trace
 
+_LARGE = 256.0
+"""With values this many times too large, one cell of padding shows even in a loss in bf16."""
+_SMALL = 1.25
+"""For a loss that overflows on large values. It may mask them afterwards, which gives NaN."""
 _LATER = 0.5, 1.0
 """A loss that looks at the step is also tried after these shares of the remaining steps."""
 
@@ -38,41 +42,50 @@ class PaddingTrial:
         self._compute = compute
         self._arguments = args, kwargs
         self._with_outputs = with_outputs
-        self._random: np.random.Generator | None = None
+        self._scale: float | None = None
+        self._random = np.random.default_rng(0)
         self._reads_step = False
         self.counters: list[tuple[Any, str, int]] = []
         """Each integer attribute that a call of the loss raises: its owner, name and increase."""
 
     def on_padding(self, cells: Tensor, padding: Tensor, tokens: Tensor) -> None:
-        """Values near those of real tokens don't overflow in code that masks them later."""
-        if self._random is not None:
+        """Each cell of padding gets a multiple of a random token's values."""
+        if self._scale is not None:
             chosen = torch.from_numpy(self._random.integers(len(tokens), size=len(padding)))
-            cells[padding] = 1.25 * tokens[chosen.to(tokens.device)]
+            cells[padding] = self._scale * tokens[chosen.to(tokens.device)]
 
-    def reads_padding(self, patches: Sequence[Patch], agree: Callable[[bool], bool]) -> bool:
-        """`agree` tells whether a value is true on any rank."""
+    def reads_padding(self, patches: Sequence[Patch]) -> bool:
+        """On this rank."""
         snapshot = Snapshot(self._trainer, is_thorough=True)
         if snapshot.has_iterator:
             raise RuntimeError("it may draw from an iterator, which can't be put back")
         with _on_trial(self._trainer.model, patches):
             first = self._result(snapshot)
-            if not agree(bool(self.calls)):
+            if not self._on_any_rank(bool(self.calls)):
                 return False
-            differs = not _is_same(first, self._result(snapshot, is_changed=True))
-            if first and not first[0].isfinite().all():
-                self.calls.clear()  # such a loss would be the same with any padding
+            differs = self._differs(first, snapshot)
             changes_later = bool(self._reads_step or self.counters)
-            if agree(changes_later and not has_stock_loss(self._trainer)):
+            if self._on_any_rank(changes_later and not has_stock_loss(self._trainer)):
                 for share in _LATER:
-                    first = self._result(snapshot, share)
-                    differs |= not _is_same(first, self._result(snapshot, share, is_changed=True))
+                    differs |= self._differs(self._result(snapshot, share), snapshot, share)
+        if not _is_finite(first[:1]):
+            self.calls.clear()  # such a loss would be the same with any padding
         return differs
 
+    def _differs(self, first: list[Tensor], snapshot: Snapshot, later: float = 0) -> bool:
+        second = self._result(snapshot, later, _LARGE)
+        if self._on_any_rank(not _is_finite(second)):
+            second = self._result(snapshot, later, _SMALL)
+        return not _is_same(first, second)
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        return on_any_rank(self._trainer, flag)[0]
+
     def _result(
-        self, snapshot: Snapshot, later: float = 0, is_changed: bool = False
+        self, snapshot: Snapshot, later: float = 0, scale: float | None = None
     ) -> list[Tensor]:
         trainer = self._trainer
-        self._random = np.random.default_rng(0) if is_changed else None
+        self._scale = scale
         args, kwargs = copied(self._arguments, Tensor.clone)
         steps = round(later * max(trainer.state.max_steps - 1 - trainer.state.global_step, 0))
         with without_trace(trainer, snapshot):
@@ -185,6 +198,10 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors_in(part)
+
+
+def _is_finite(tensors: list[Tensor]) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors)
 
 
 def _is_same(first: list[Tensor], second: list[Tensor]) -> bool:

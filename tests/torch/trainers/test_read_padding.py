@@ -69,6 +69,29 @@ def test_batches_without_padding_decide_nothing(tmp_path, unpadded, reads):
     assert (report.computed == report.cells) == (reads is always)
 
 
+def test_one_cell_of_padding_shows_in_a_loss_in_bf16(tmp_path):
+    data = rows(16, unpadded=4)
+    data[0]["input_ids"][-1] = data[0]["attention_mask"][-1] = 0
+    model = Classifier(always, True)
+    model.head = torch.nn.Linear(model.encoder.config.hidden_size, 2)
+    trainer = enable_packing(trainer_of(tmp_path, model.bfloat16(), data))
+    trainer.train()
+    report = packing_report(trainer)
+    assert (report.skipped[READ], report.computed) == (3, report.cells)
+
+
+class MasksAfterExp(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        mask = inputs["attention_mask"]
+        logits = model(inputs["input_ids"], attention_mask=mask).logits
+        return mean(logits.exp(), mask, reads_padding=False).log().mean()
+
+
+def test_an_overflow_in_masked_padding_is_no_read(tmp_path):
+    report = report_of_same(lambda: trainer_of(tmp_path, tiny_model("llama"), base=MasksAfterExp))
+    assert (report.calls, report.skipped) == (4, {})
+
+
 def test_a_frozen_encoder_under_a_head_that_starts_at_zero(tmp_path):
     def make():
         model = Classifier(always, True)
