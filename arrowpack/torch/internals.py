@@ -34,7 +34,7 @@ UNHOOKED_FORWARD = "_old_forward"
 _POOLING_HEAD = re.compile("For(SequenceClassification|MultipleChoice|NextSentence|PreTraining)")
 _NOISE = re.compile("drop|jitter|noise")
 _OWN_HOOKS = ("torch.", "transformers.", "accelerate.", "deepspeed.", "trl.", "arrowpack.")
-_LIBRARIES = (*_OWN_HOOKS, "peft.", "bitsandbytes.", "torchao.", "liger_kernel.")
+_LIBRARIES = (*_OWN_HOOKS, "kernels.", "peft.", "bitsandbytes.", "torchao.", "liger_kernel.")
 HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 """The attributes in which a module keeps its hooks."""
 DispatchMode: Any = TorchDispatchMode
