@@ -70,7 +70,11 @@ def by_input_row(rows: Ints, lengths: Ints, offsets: Ints, row_index: str) -> tu
     # A sequence is cut only where a pack ends. Equal numbers elsewhere are different sequences.
     ends_a_pack = np.zeros(len(rows) + 1, np.bool_)
     ends_a_pack[offsets] = True
-    repeats = order[continues][~ends_a_pack[order[continues] + 1]]
+    continued = order[continues]
+    is_cut = ends_a_pack[continued + 1]
+    if not in_order:
+        is_cut &= lengths[continued] == lengths.max()
+    repeats = continued[~is_cut]
     if len(repeats):
         raise InvalidValueError(
             f"Number {rows[repeats[0]]} is used by more than one sequence in column {row_index!r}. "

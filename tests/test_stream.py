@@ -52,7 +52,7 @@ def test_a_stream_keeps_what_a_table_keeps_however_it_is_cut(table, chosen, wind
 )
 def test_windows_cost_under_a_thousandth_more_packs(name, seq_length, window):
     lengths = histogram(name)[:500_000]
-    table = pa.table({"input_ids": lists(lengths, pa.nulls(lengths.sum()))})
+    table = pa.table({"steps": lists(lengths, pa.nulls(lengths.sum()))})
     _, report = streamed(table, 10_000, window, seq_length=seq_length, position_ids=False)
     assert report.packs < 1.001 * len(ap.plan(lengths, seq_length))
 

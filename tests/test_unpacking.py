@@ -76,3 +76,10 @@ def test_keep_index_shows_which_rows_were_empty():
     assert rows == {"input_ids": [[1], [2, 3, 4]], "row": [0, 2]}
     with pytest.raises(ap.ArrowpackError, match="keep_index needs row_index"):
         ap.unpack(packed, keep_index=True)
+
+
+def test_equal_numbers_of_two_calls_are_not_joined_at_the_end_of_a_pack():
+    batches = [{"input_ids": [[1] * 3, [2] * 4]}, {"input_ids": [[3] * 3, [4] * 4]}]
+    packs = pa.concat_tables(ap.pack(pa.table(rows), 4, row_index="row") for rows in batches)
+    with pytest.raises(ValueError, match="Number 0 is used by more than one sequence"):
+        ap.unpack(packs, row_index="row")
