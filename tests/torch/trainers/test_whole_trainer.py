@@ -10,6 +10,7 @@ from tests.helpers import ONLY_OURS, ROOT, need
 
 torch, transformers, trl, datasets = map(need, ("torch", "transformers", "trl", "datasets"))
 from arrowpack.torch import disable_packing, enable_packing, packing_report  # noqa: E402
+from arrowpack.torch.trainers.trainer import enable_unless_done  # noqa: E402
 from tests.torch.families import tiny_model  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(*ONLY_OURS)]
@@ -238,6 +239,15 @@ def test_disable_packing_undoes_all_of_it(tmp_path, capsys):
     assert "arrowpack" not in capsys.readouterr().err
     with pytest.raises(ap.ArrowpackError, match="no report"):
         packing_report(trainer)
+
+
+def test_run_leaves_a_disabled_reference_alone_and_packs_the_policy(tmp_path):
+    trainer = dpo_trainer(tmp_path)
+    disable_packing(trainer.ref_model)
+    enable_unless_done(trainer)
+    trainer.train()
+    report = packing_report(trainer)
+    assert (report.calls, report.skipped) == (2, {})
 
 
 def test_a_model_from_model_init_packs(tmp_path):
