@@ -86,19 +86,22 @@ def dpo(folder: Path, tokenizer: Any, pairs: list[Any]) -> None:
     (folder / "sitecustomize.py").write_text(TIMED)
     paths = {"PYTHONPATH": str(folder), "PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
 
-    def steps(*prefix: str) -> tuple[float, float]:
+    def steps(*prefix: str) -> tuple[list[float], float]:
         command = [*prefix, "trl", "dpo", "--config", "dpo.yaml"]
         env = os.environ | paths | {"OMP_NUM_THREADS": "1"}
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         require(done.returncode == 0, done.stderr)
         found = [line.split() for line in done.stdout.splitlines() if line.startswith("STEP")]
-        return sum(float(own[1]) for own in found), sum(float(own[2]) for own in found)
+        return [float(step[1]) for step in found], sum(float(step[2]) for step in found)
 
     (slow, expected), (fast, loss) = steps(), steps("arrowpack", "run")
     require(abs(loss - expected) < 1e-3, f"the losses {loss} and {expected}")
-    target("commands: trl dpo", slow >= 2 * fast, slow >= 3 * fast)
-    heading("CPU time of 3 steps", "`trl dpo`", "`arrowpack run trl dpo`", "Faster by")
-    row(f"{slow:.1f} s", f"{fast:.1f} s", f"{slow / fast:.2f}×")
+    target("commands: trl dpo", sum(slow) >= 2 * sum(fast), sum(slow) >= 3 * sum(fast))
+    heading("CPU time", "`trl dpo`", "`arrowpack run trl dpo`", "Faster by")
+    # The first step has the trial of whether the loss reads padding.
+    for name, first in (("All 3 steps", 0), ("After the first step", 1)):
+        before, after = sum(slow[first:]), sum(fast[first:])
+        row(name, f"{before:.1f} s", f"{after:.1f} s", f"{before / after:.2f}×")
 
 
 def start_up() -> None:

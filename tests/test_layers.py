@@ -15,7 +15,7 @@ PARTS = [
     *["unpacking", "table", "windows", "stream_input", "stream", "formats", "storage", "loading"],
     *["text", "hf", "torch", "testing", "jobs", "api", "startup", "cli", "__main__", "__init__"],
 ]
-TORCH_INTERNALS = ROOT / "arrowpack" / "torch" / "internals.py"
+TORCH_INTERNALS = ROOT / "arrowpack" / "torch" / "internals"
 MODULES = sorted((ROOT / "arrowpack").rglob("*.py"))
 
 
@@ -84,7 +84,7 @@ def test_batching_knows_no_model_and_no_trainer():
 
 @pytest.mark.parametrize("part", ["jobs", "loading", "storage", "text", "torch"])
 def test_no_module_reads_the_private_fields_of_another(part):
-    for path in {*(ROOT / "arrowpack" / part).rglob("*.py")} - {TORCH_INTERNALS}:
+    for path in {*(ROOT / "arrowpack" / part).rglob("*.py")} - {*TORCH_INTERNALS.glob("*.py")}:
         nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
         defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]

@@ -45,7 +45,7 @@ def varlen(*args, **options):
 
 
 def use_varlen(monkeypatch, kernel=varlen):
-    monkeypatch.setattr(internals, "_is_ampere", lambda _: True)
+    monkeypatch.setattr(internals.attention, "_is_ampere", lambda _: True)
     monkeypatch.setattr(internals, "variable_length_attention", kernel)
 
 

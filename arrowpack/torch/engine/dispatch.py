@@ -36,6 +36,8 @@ from arrowpack.torch.engine.wrapper import Call
 from arrowpack.torch.proof.problems import Problem
 from arrowpack.torch.trainers.callers import refuse_callers
 
+_SKIPS_BACKBONE = "The model doesn't call the forward that its backbone had at enable_packing."
+
 
 @dataclass
 class UntouchedRun:
@@ -233,9 +235,6 @@ def _run_head(state: ModelState, call: Call, decision: HeadRun) -> Any:
         _set_running_head(before)
     again = _after_head(state, call, decision)
     return output if again is None else _run_head(state, call, again)
-
-
-_SKIPS_BACKBONE = "The model doesn't call the forward that its backbone had at enable_packing."
 
 
 @internals.uncompiled

@@ -109,7 +109,7 @@ def test_the_flash_kernel_is_not_used_where_it_has_no_backward_pass(
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr("arrowpack.torch.internals._is_ampere", lambda _: True)
+    monkeypatch.setattr("arrowpack.torch.internals.attention._is_ampere", lambda _: True)
     with FakeTensorMode():
         query = torch.empty(9, 2, width, dtype=torch.bfloat16, device="cuda").requires_grad_()
     layer = Layer(None, "", "sdpa", True, None, {"dropout": dropout})

@@ -1,0 +1,61 @@
+"""Compiling, autograd and the dispatcher of torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+DispatchMode: Any = TorchDispatchMode
+
+
+def is_in_place(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def is_in_function_transform() -> bool:
+    """Whether `vmap`, `grad` or another function of `torch.func` led to this call."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def uncompiled(function: Function) -> Function:
+    """Like `torch.compiler.disable`, which would take a second to import the compiler."""
+    return cast(Function, _disable_dynamo(function))
+
+
+def is_recording_graph() -> bool:
+    """A traced or exported graph would keep the layout of its one example."""
+    is_exporting = getattr(torch.compiler, "is_exporting", bool)
+    return bool(torch.jit.is_tracing() or is_exporting())  # type: ignore[attr-defined, no-untyped-call]
+
+
+@contextmanager
+def autograd_in_operator() -> Iterator[None]:
+    """The body of a custom operator runs below autograd."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for name in ("AutogradFunctionality", "ADInplaceOrView"):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(keys, name), False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def random_state_size(device: torch.device) -> int:
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with unset_fake_temporarily():
+        return len(torch.Generator(device).get_state())
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def is_in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
