@@ -1,5 +1,9 @@
 """The public names, which `arrowpack` exports."""
 
+from arrowpack.core.pack import pack
+from arrowpack.core.planning.plans import Plan, plan
+from arrowpack.core.stream import pack_stream, packed_schema
+from arrowpack.core.unpack import unpack
 from arrowpack.errors import ArrowpackError, ArrowpackWarning
 from arrowpack.hf.adapter import pack_dataset
 from arrowpack.jobs.api import export, pack_files, prepare
@@ -9,12 +13,8 @@ from arrowpack.layouts.time_steps import lengths_from_batch_sizes
 from arrowpack.layouts.vocabulary import Vocabulary
 from arrowpack.loading.dataset import PackedDataset
 from arrowpack.loading.mix.api import Mix
-from arrowpack.planning.plans import Plan, plan
 from arrowpack.report import Report
-from arrowpack.stream import pack_stream, packed_schema
-from arrowpack.table import pack
 from arrowpack.text.api import tokenize
-from arrowpack.unpacking import unpack
 
 __all__ = [
     "ArrowpackError",

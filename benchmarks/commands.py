@@ -13,7 +13,7 @@ from typing import Any
 import datasets
 import trl
 
-from arrowpack.startup import sitecustomize
+from arrowpack.cli.startup import sitecustomize
 from arrowpack.torch import enable_packing, packing_report
 from benchmarks.measure import best_in_turns, heading, ms, require, row, target
 from benchmarks.steps import small_model

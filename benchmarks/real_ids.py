@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import arrowpack as ap
-from arrowpack.formats.parquet import PACKS_ROW_GROUP_BYTES
+from arrowpack.sources.parquet import PACKS_ROW_GROUP_BYTES
 from benchmarks.measure import best_in_turns, heading, on_cores, require, row, target
 from benchmarks.text import GPT2, SEQ_LENGTH, source_files
 

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from arrowpack.columns.copying import gather
-from arrowpack.columns.copying.kernels import INDEX_BITS, INDEX_MASK
+from arrowpack.core.columns.copying import gather
+from arrowpack.core.columns.copying.kernels import INDEX_BITS, INDEX_MASK
 from arrowpack.layouts import marked, padded, ragged
 
 

@@ -44,10 +44,10 @@ def shared(name):
 
 
 def shrink_blocks(monkeypatch):
-    monkeypatch.setattr("arrowpack.columns.copying.blocks.BLOCK_BYTES", 200)
-    monkeypatch.setattr("arrowpack.columns.copying.gather.CACHED_BYTES", 0)
-    monkeypatch.setattr("arrowpack.columns.copying.scatter._SLAB_BYTES", 60)
-    monkeypatch.setattr("arrowpack.columns.sequences._THREADED_ROWS", 4)
+    monkeypatch.setattr("arrowpack.core.columns.copying.blocks.BLOCK_BYTES", 200)
+    monkeypatch.setattr("arrowpack.core.columns.copying.gather.CACHED_BYTES", 0)
+    monkeypatch.setattr("arrowpack.core.columns.copying.scatter._SLAB_BYTES", 60)
+    monkeypatch.setattr("arrowpack.core.columns.sequences._THREADED_ROWS", 4)
 
 
 def lists(lengths, values):

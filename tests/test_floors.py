@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.formats.readers import READERS
+from tests.exports.readers import READERS
 from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.slow

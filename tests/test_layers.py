@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 
 import pytest
 
@@ -11,9 +12,13 @@ from tests.helpers import ROOT, python
 
 # From the bottom up. A module imports from its own part, and from those before it.
 PARTS = [
-    *["errors", "util", "options", "notes", "report", "planning", "columns", "batches", "layouts"],
-    *["unpacking", "table", "windows", "stream_input", "stream", "formats", "storage", "loading"],
-    *["text", "hf", "torch", "testing", "jobs", "api", "startup", "cli", "__main__", "__init__"],
+    *["errors", "util", "options", "notes", "report", "core", "layouts", "sources", "exports"],
+    *["storage", "loading", "text", "hf", "torch", "testing", "jobs", "api", "cli"],
+    *["__main__", "__init__"],
+]
+CORE_PARTS = [
+    *["planning", "columns", "batches", "unpack", "pack", "windows", "stream_input", "stream"],
+    "__init__",
 ]
 TORCH_INTERNALS = ROOT / "arrowpack" / "torch" / "internals"
 MODULES = sorted((ROOT / "arrowpack").rglob("*.py"))
@@ -27,13 +32,23 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-def test_imports_point_down():
-    for path in MODULES:
-        part = path.relative_to(ROOT / "arrowpack").parts[0].removesuffix(".py")
-        for package, *inside in imports(path):
-            if package == "arrowpack":
-                assert PARTS.index(inside[0]) <= PARTS.index(part), (path, inside)
-            assert (part, package) != ("planning", "pyarrow"), path
+@pytest.mark.parametrize(
+    ("package", "parts"), [(["arrowpack"], PARTS), (["arrowpack", "core"], CORE_PARTS)]
+)
+def test_imports_point_down(package, parts):
+    folder = ROOT.joinpath(*package)
+    for path in folder.rglob("*.py"):
+        part = path.relative_to(folder).parts[0].removesuffix(".py")
+        for names in imports(path):
+            if names[: len(package)] == package:
+                assert parts.index(names[len(package)]) <= parts.index(part), (path, names)
+            assert (part, names[0]) != ("planning", "pyarrow"), path
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in MODULES for node in ast.parse(path.read_text(encoding="utf-8")).body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_private_names_of_datasets_are_used_in_one_module():
@@ -69,7 +84,7 @@ def test_no_modules_import_each_other():
     graphlib.TopologicalSorter(imported).prepare()
 
 
-@pytest.mark.parametrize("module", ["text.encoder", "text.rows.reader", "text.chat.renderer"])
+@pytest.mark.parametrize("module", ["text.encoder", "text.rows.row_reader", "text.chat.renderer"])
 def test_a_worker_can_import_a_module_before_the_public_names(module):
     assert python("-c", f"import arrowpack.{module}").returncode == 0
 

@@ -12,9 +12,9 @@ from rich.table import Table
 
 from arrowpack.cli.messages import printable
 from arrowpack.report import Report
+from arrowpack.sources.listing import Source
 from arrowpack.storage.packed import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS
-from arrowpack.storage.sources import Source
 
 if TYPE_CHECKING:
     from arrowpack.jobs.inspect import Inspection, Outcome, StoredJob

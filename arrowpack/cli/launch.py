@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from arrowpack.startup import sitecustomize
+from arrowpack.cli.startup import sitecustomize
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 """The exit statuses that a shell gives."""

@@ -14,17 +14,17 @@ from datasets.fingerprint import Hasher, validate_fingerprint
 from datasets.table import InMemoryTable, MemoryMappedTable, Table
 from datasets.utils import tqdm
 
-from arrowpack.batches import refuse_transform
-from arrowpack.columns.assemble import Assembly
-from arrowpack.columns.sequences import Sequences
-from arrowpack.columns.tokens import refuse_batch_dimension
+from arrowpack.core.batches import refuse_transform
+from arrowpack.core.columns.assemble import Assembly
+from arrowpack.core.columns.sequences import Sequences
+from arrowpack.core.columns.tokens import refuse_batch_dimension
+from arrowpack.core.pack import full_report, report_if_needed
+from arrowpack.core.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.errors import counting_rows_from
 from arrowpack.hf.internals import cache_file, fingerprint_of, selected_rows, set_fingerprint
 from arrowpack.hf.map_options import MapOptions
 from arrowpack.options import Options
-from arrowpack.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.report import OnReport, Report, deliver_report, report_from_json
-from arrowpack.table import full_report, report_if_needed
 from arrowpack.util.atomic import atomically
 from arrowpack.util.fingerprint import version
 

@@ -16,14 +16,14 @@ from datasets import Features, IterableDataset
 from datasets.arrow_writer import TypedSequence
 from datasets.table import table_cast
 
-from arrowpack.columns.schema import roles_of
+from arrowpack.core.columns.schema import roles_of
+from arrowpack.core.pack import pack_table
+from arrowpack.core.windows import windows
 from arrowpack.errors import Arg, InvalidValueError, Placeholder, require_version
 from arrowpack.hf.internals import Step, last_step, with_step
 from arrowpack.hf.map_options import MapOptions
 from arrowpack.options import DEFAULT_WINDOW, NO_LIMIT, Options
 from arrowpack.report import OnReport
-from arrowpack.table import pack_table
-from arrowpack.windows import windows
 
 _ROWS_PER_CHECKPOINT = 1000
 _TYPE = "packed with seed "

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from arrowpack.columns.schema import require_column
+from arrowpack.core.columns.schema import require_column
 from arrowpack.errors import InvalidTypeError, InvalidValueError, suggest
 from arrowpack.options import NO_LIMIT
 from arrowpack.util.checks import column_names, integer

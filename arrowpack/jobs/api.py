@@ -16,7 +16,7 @@ from arrowpack.report import Report
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from arrowpack.storage.sources import Location
+    from arrowpack.sources.listing import Location
 
 
 def pack_files(

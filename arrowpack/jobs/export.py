@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.index import as_numpy
-from arrowpack.columns.packs import Packs
-from arrowpack.columns.schema import (
+from arrowpack.core.columns.index import as_numpy
+from arrowpack.core.columns.packs import Packs
+from arrowpack.core.columns.schema import (
     SEGMENT_IDS,
     SEQ_LENGTHS,
     recorded_tokens,
@@ -20,20 +20,20 @@ from arrowpack.columns.schema import (
     streams_in,
 )
 from arrowpack.errors import Arg, InvalidValueError, MissingExtraError, first_few, warn
-from arrowpack.formats.base import Tick, Unit
-from arrowpack.formats.bridge import Bridge
-from arrowpack.formats.export import BOUNDARIES, LARGE_IDS, Export, Read, changes_training, is_large
-from arrowpack.formats.mds import Mds
-from arrowpack.formats.megatron import Megatron, MegatronPacks
+from arrowpack.exports.base import BOUNDARIES, LARGE_IDS, Export, Read, changes_training, is_large
+from arrowpack.exports.bridge import Bridge
+from arrowpack.exports.mds import Mds
+from arrowpack.exports.megatron import Megatron, MegatronPacks
 from arrowpack.jobs.export_order import needs_shuffle, runs_in_order, selections
 from arrowpack.jobs.pack.transform import stored_tokenizer
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import INT32_MAX
+from arrowpack.sources.base import Tick, Unit
+from arrowpack.sources.listing import Location
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.manifest import checksum
+from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed import PackedOutput
-from arrowpack.storage.reader import PackReader
-from arrowpack.storage.sources import Location
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import offsets_of
 from arrowpack.util.checks import column_name, column_names, integer, one_of

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from arrowpack.errors import RowError
-from arrowpack.formats.base import Unit, runs_of
 from arrowpack.loading.order import permutation
+from arrowpack.sources.base import Unit, runs_of
+from arrowpack.storage.pack_reader import PackBatch
 from arrowpack.storage.packed import PackedOutput
-from arrowpack.storage.reader import PackBatch
 from arrowpack.util.arrays import Ints, offsets_of
 
 _TOKENS_PER_RUN = 1 << 21

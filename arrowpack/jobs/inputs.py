@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from arrowpack.columns.schema import require_column, require_unique
+from arrowpack.core.columns.schema import require_column, require_unique
 from arrowpack.errors import InvalidValueError, RowError, naming
-from arrowpack.formats.base import File, reading
 from arrowpack.jobs.reading.column_names import with_column_names
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.stage import SkipInvalid
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import Options
+from arrowpack.sources.base import File, reading
 from arrowpack.storage.manifest import Input
 from arrowpack.storage.settings import Settings
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows import FORMATS
 from arrowpack.text.rows.base import RowFormat
-from arrowpack.text.rows.reader import detect_formats, stored_formats
+from arrowpack.text.rows.row_reader import detect_formats, stored_formats
 from arrowpack.text.tokens.tokenizer import Tokenizer
 
 

@@ -9,6 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from arrowpack.core.planning.budgets import Budgets
+from arrowpack.core.planning.groups import Groups
+from arrowpack.core.planning.pack_plan import plan_packs
+from arrowpack.core.planning.pieces import count_cuts
 from arrowpack.errors import InvalidValueError
 from arrowpack.jobs.inputs import Inputs
 from arrowpack.jobs.inspect_tokens import token_corpus
@@ -19,14 +23,10 @@ from arrowpack.jobs.reading.lengths import measure
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
-from arrowpack.planning.budgets import Budgets
-from arrowpack.planning.groups import Groups
-from arrowpack.planning.pack_plan import plan_packs
-from arrowpack.planning.pieces import count_cuts
 from arrowpack.report import BudgetUse, Report
+from arrowpack.sources.listing import Location, find_files, parse_sources
 from arrowpack.storage.packed import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS, Settings
-from arrowpack.storage.sources import Location, find_files, parse_sources
 from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.arrays import Ints

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from arrowpack.columns.tokens import TOKENISE_FIRST
+from arrowpack.core.columns.tokens import TOKENISE_FIRST
 from arrowpack.errors import Arg, ArrowpackError, InvalidValueError, NotTokenisedError, Placeholder
-from arrowpack.formats.advice import LEAVE_OUT
-from arrowpack.formats.base import File
 from arrowpack.jobs.inputs import Inputs
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.runner import Runner
+from arrowpack.sources.advice import LEAVE_OUT
+from arrowpack.sources.base import File
+from arrowpack.sources.listing import Source, find_files
 from arrowpack.storage.settings import Settings
-from arrowpack.storage.sources import Source, find_files
 
 _PASS_TOKENIZER = (
     " To see the lengths of text or chats, pass ",

@@ -11,10 +11,10 @@ from arrowpack.jobs.inputs import Inputs
 from arrowpack.jobs.options import DEFAULT_SHARD_SIZE, JOB_OPTIONS, JobOptions
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import OPTIONS, Options
+from arrowpack.sources.listing import Location, find_files, parse_sources
 from arrowpack.storage.destination import earlier_job, require_usable
 from arrowpack.storage.manifest import Manifest, inputs_of
 from arrowpack.storage.settings import Settings
-from arrowpack.storage.sources import Location, find_files, parse_sources
 from arrowpack.storage.target import Target
 from arrowpack.util.declare import checked, require_known
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, SupportsIndex
 
 from arrowpack.errors import Arg, InvalidValueError, Placeholder
-from arrowpack.formats.advice import advising
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.options import JOB_OPTIONS
 from arrowpack.jobs.pack.output import write_output
@@ -15,9 +14,10 @@ from arrowpack.jobs.pack.tokenise import tokenised
 from arrowpack.jobs.pack.transform import transform_of, with_defaults_of
 from arrowpack.options import OPTIONS, Options
 from arrowpack.report import Report
+from arrowpack.sources.advice import advising
+from arrowpack.sources.listing import Location
 from arrowpack.storage.manifest import Manifest
 from arrowpack.storage.settings import Settings
-from arrowpack.storage.sources import Location
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.options import TEXT_OPTIONS, TextOptions
 from arrowpack.text.tokens.tokenizer import Tokenizer

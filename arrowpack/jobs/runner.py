@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from arrowpack.formats.base import Tick, Unit
 from arrowpack.jobs.options import MAX_DEFAULT_WORKERS
+from arrowpack.sources.base import Tick, Unit
 from arrowpack.storage.claim import Claim
 from arrowpack.util.threads import give_threads, stopped_by
 

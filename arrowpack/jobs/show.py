@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.packs import Packs
-from arrowpack.columns.trained import is_trained
+from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.packs import Packs
+from arrowpack.core.columns.trained import is_trained
 from arrowpack.errors import Arg, InvalidValueError, naming
 from arrowpack.jobs.pack.transform import stored_tokenizer
 from arrowpack.jobs.reading.foreign import ForeignPacks
 from arrowpack.notes import SPLIT_CHATS
+from arrowpack.sources.listing import Location, Source
+from arrowpack.storage.pack_reader import PackBatch, PackReader
 from arrowpack.storage.packed import PackedOutput
-from arrowpack.storage.reader import PackBatch, PackReader
-from arrowpack.storage.sources import Location, Source
 from arrowpack.text.options import TextOptions
-from arrowpack.text.rows.reader import stored_formats
+from arrowpack.text.rows.row_reader import stored_formats
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.checks import integer
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.index import as_arrow
-from arrowpack.columns.sizes import within_bytes
+from arrowpack.core.columns.index import as_arrow
+from arrowpack.core.columns.sizes import within_bytes
 from arrowpack.errors import FileError
-from arrowpack.storage.sources import Source
+from arrowpack.sources.listing import Source
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import Ints
 from arrowpack.util.atomic import arrow_sink

@@ -9,27 +9,27 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.index import index_lists, index_values
-from arrowpack.columns.packs import Packs, require_packed
-from arrowpack.columns.rows import build_rows
-from arrowpack.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
-from arrowpack.columns.sizes import Columns, extra_bytes, is_wide
+from arrowpack.core.columns.index import index_lists, index_values
+from arrowpack.core.columns.packs import Packs, require_packed
+from arrowpack.core.columns.rows import build_rows
+from arrowpack.core.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
+from arrowpack.core.columns.sizes import Columns, extra_bytes, is_wide
+from arrowpack.core.unpack import by_input_row, require_index_to_keep
 from arrowpack.errors import Arg, InvalidValueError, Placeholder, first_few, naming, warn
-from arrowpack.formats.base import Tick, Unit, runs_of
-from arrowpack.formats.parquet import write_parquet
 from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.reading.foreign import ForeignPacks
 from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.spill import bucket_edges, by_bucket, load, spill
+from arrowpack.sources.base import Tick, Unit, runs_of
+from arrowpack.sources.listing import Location, Source, find_files, parse_sources
+from arrowpack.sources.parquet import write_parquet
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.destination import require_usable
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import digest, part_name
+from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed import PackedOutput
-from arrowpack.storage.reader import PackReader
-from arrowpack.storage.sources import Location, Source, find_files, parse_sources
 from arrowpack.storage.target import Target
-from arrowpack.unpacking import by_input_row, require_index_to_keep
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.threads import in_background
 

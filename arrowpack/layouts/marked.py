@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from arrowpack.columns.index import lengths_of
+from arrowpack.core.columns.index import lengths_of
+from arrowpack.core.planning.items import Items, SortedItems
+from arrowpack.core.planning.strategies.first_fit import first_fit
 from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
 from arrowpack.layouts.padded import padded_array
 from arrowpack.layouts.ragged import Ragged, as_lists, copy_runs
 from arrowpack.options import MAX_SEQ_LENGTH
-from arrowpack.planning.items import Items, SortedItems
-from arrowpack.planning.strategies.first_fit import first_fit
 from arrowpack.util.arrays import Ints, integers, offsets_of
 from arrowpack.util.checks import integer
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from arrowpack.columns.copying.kernels import INDEX_BITS
-from arrowpack.columns.padding import interleaved
+from arrowpack.core.columns.copying.kernels import INDEX_BITS
+from arrowpack.core.columns.padding import interleaved
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.layouts.ragged import Ragged, copy_runs
 from arrowpack.options import MAX_SEQ_LENGTH

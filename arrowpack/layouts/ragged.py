@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from arrowpack.batches import UNCONVERTIBLE, from_numpy, to_arrow
-from arrowpack.columns.copying.blocks import block_ranges
-from arrowpack.columns.copying.gather import CACHED_BYTES
-from arrowpack.columns.copying.kernels import CONTIGUOUS, copy_bytes
-from arrowpack.columns.index import as_numpy, is_list, lengths_of, list_array
-from arrowpack.columns.validity import check_buffers
+from arrowpack.core.batches import UNCONVERTIBLE, from_numpy, to_arrow
+from arrowpack.core.columns.copying.blocks import block_ranges
+from arrowpack.core.columns.copying.gather import CACHED_BYTES
+from arrowpack.core.columns.copying.kernels import CONTIGUOUS, copy_bytes
+from arrowpack.core.columns.index import as_numpy, is_list, lengths_of, list_array
+from arrowpack.core.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.options import INT32_MAX
 from arrowpack.util.arrays import Ints, integers, offsets_of

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from arrowpack.batches import UNCONVERTIBLE
-from arrowpack.columns.index import as_numpy, is_list, lengths_of, list_array
-from arrowpack.columns.validity import check_buffers
+from arrowpack.core.batches import UNCONVERTIBLE
+from arrowpack.core.columns.index import as_numpy, is_list, lengths_of, list_array
+from arrowpack.core.columns.validity import check_buffers
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
 from arrowpack.layouts.ragged import Ragged, row_of_step
 from arrowpack.util.arrays import Ints, offsets_of, ranges

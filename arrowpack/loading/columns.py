@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.schema import SEGMENT_IDS, SEQ_LENGTHS, added_name, require_column
+from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.schema import SEGMENT_IDS, SEQ_LENGTHS, added_name, require_column
 from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.loading.groups import Pack
 from arrowpack.options import IGNORE_INDEX

@@ -11,12 +11,12 @@ from typing import Any
 from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.loading.base import Dataset
 from arrowpack.loading.columns import require_mixable
+from arrowpack.loading.epoch_reader import DatasetEpochs
 from arrowpack.loading.groups import RowGroups
-from arrowpack.loading.reader import DatasetEpochs
 from arrowpack.loading.shares.order import quotas_of
+from arrowpack.sources.listing import Location
+from arrowpack.sources.uris import without_credentials
 from arrowpack.storage.packed import PackedOutput
-from arrowpack.storage.sources import Location
-from arrowpack.storage.uris import without_credentials
 from arrowpack.util.checks import integer
 
 _MAX_TOKENS = 1 << 48

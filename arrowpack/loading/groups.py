@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from arrowpack.columns.index import as_numpy
-from arrowpack.columns.schema import (
+from arrowpack.core.columns.index import as_numpy
+from arrowpack.core.columns.schema import (
     POSITION_IDS,
     SEGMENT_IDS,
     SEQ_LENGTHS,
@@ -17,10 +17,10 @@ from arrowpack.columns.schema import (
     recorded_tokens,
     streams_in,
 )
-from arrowpack.columns.sizes import fixed_size
-from arrowpack.formats.base import reading
+from arrowpack.core.columns.sizes import fixed_size
+from arrowpack.sources.base import reading
+from arrowpack.storage.pack_reader import PackReader, changed
 from arrowpack.storage.packed import PackedOutput
-from arrowpack.storage.reader import PackReader, changed
 from arrowpack.util.jit import kernel
 from arrowpack.util.threads import map_in_order
 

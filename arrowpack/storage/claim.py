@@ -16,7 +16,7 @@ from pathlib import Path
 from filelock import FileLock, SoftFileLock, Timeout
 
 from arrowpack.errors import FileError
-from arrowpack.storage.folders import UNFINISHED
+from arrowpack.sources.folders import UNFINISHED
 from arrowpack.storage.manifest import PART, digest
 from arrowpack.storage.target import MANIFEST, Target
 from arrowpack.util.atomic import partial_files, writing

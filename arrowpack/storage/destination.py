@@ -17,12 +17,12 @@ from arrowpack.errors import (
     NewerFormatError,
     first_few,
 )
+from arrowpack.sources.folders import UNFINISHED
+from arrowpack.sources.listing import Source
 from arrowpack.storage.claim import LOCK, SCRATCH
-from arrowpack.storage.folders import UNFINISHED
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import PART, Manifest
 from arrowpack.storage.settings import SPLITS, Settings
-from arrowpack.storage.sources import Source
 from arrowpack.storage.target import MANIFEST, Target
 
 

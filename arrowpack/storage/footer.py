@@ -10,11 +10,11 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from arrowpack.columns.schema import format_version, require_known_format
+from arrowpack.core.columns.schema import format_version, require_known_format
 from arrowpack.errors import FileError, NewerFormatError
 from arrowpack.report import Report, report_from_json
+from arrowpack.sources.listing import Source
 from arrowpack.storage.settings import Settings
-from arrowpack.storage.sources import Source
 
 _JOB_KEY, _REPORT_KEY = "arrowpack.job", "arrowpack.report"
 

@@ -13,13 +13,13 @@ from typing import Annotated, Any, BinaryIO
 
 import msgspec
 
-from arrowpack.columns.schema import format_version, require_known_format
+from arrowpack.core.columns.schema import format_version, require_known_format
 from arrowpack.errors import Arg, FileError, InvalidValueError, NewerFormatError
-from arrowpack.formats.base import File, reading
 from arrowpack.report import Report, report_from_json
+from arrowpack.sources.base import File, reading
+from arrowpack.sources.listing import Source
 from arrowpack.storage.footer import footer_bytes
 from arrowpack.storage.settings import Settings
-from arrowpack.storage.sources import Source
 from arrowpack.storage.target import MANIFEST, Target
 from arrowpack.util.fingerprint import version
 

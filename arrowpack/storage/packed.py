@@ -9,16 +9,16 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from arrowpack.columns.names import INPUT_IDS
-from arrowpack.columns.schema import recorded_tokens
+from arrowpack.core.columns.names import INPUT_IDS
+from arrowpack.core.columns.schema import recorded_tokens
 from arrowpack.errors import ArrowpackError, InvalidValueError, MissingFileError
-from arrowpack.formats.base import File
-from arrowpack.formats.parquet import Parquet
 from arrowpack.report import Report
+from arrowpack.sources.base import File
+from arrowpack.sources.listing import Location, Source
+from arrowpack.sources.parquet import Parquet
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import PART, Manifest, PartRecord, checksum_of, digest
 from arrowpack.storage.settings import SPLITS, Settings
-from arrowpack.storage.sources import Location, Source
 from arrowpack.storage.target import MANIFEST
 from arrowpack.util.threads import map_in_order
 

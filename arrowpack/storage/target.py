@@ -14,9 +14,9 @@ from typing import BinaryIO
 import pyarrow.fs as pafs
 
 from arrowpack.errors import ExistsError, InvalidValueError
-from arrowpack.storage.folders import UNFINISHED
-from arrowpack.storage.names import text_of
-from arrowpack.storage.sources import Location, Source
+from arrowpack.sources.folders import UNFINISHED
+from arrowpack.sources.listing import Location, Source
+from arrowpack.sources.names import text_of
 from arrowpack.util.atomic import atomically, writing
 
 MANIFEST = "_arrowpack.json"

@@ -8,20 +8,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from arrowpack.batches import (
+from arrowpack.core.batches import (
     columns_of,
     is_list_of_rows,
     refuse_transform,
     require_columns,
     through_arrow,
 )
-from arrowpack.columns.schema import require_column, require_unique, with_features_only
-from arrowpack.columns.values import python_values, records_of, root_of, with_nested
+from arrowpack.core.columns.schema import require_column, require_unique, with_features_only
+from arrowpack.core.columns.values import python_values, records_of, root_of, with_nested
 from arrowpack.errors import InvalidValueError, counting_rows_from
 from arrowpack.text.cache import load_cached
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.options import SpecialTokens, TextOptions, TrainOn
-from arrowpack.text.rows.reader import detect_formats
+from arrowpack.text.rows.row_reader import detect_formats
 from arrowpack.text.tokenised import RowCounts, Tokenised
 from arrowpack.util.checks import column_names
 from arrowpack.util.fingerprint import version, versioned

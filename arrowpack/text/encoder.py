@@ -22,7 +22,7 @@ from arrowpack.text.length_limit import LengthLimit
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows.base import Completion, Document, Record, RowFormat
 from arrowpack.text.rows.plain import PlainText
-from arrowpack.text.rows.reader import ReadRow, RowReader
+from arrowpack.text.rows.row_reader import ReadRow, RowReader
 from arrowpack.text.tokenised import RowFacts, Tokenised, bad_row
 from arrowpack.text.tokens.documents import Ids, ids_in_sections
 from arrowpack.text.tokens.engines import Encoded

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from arrowpack.columns.copying.kernels import INDEX_BITS
-from arrowpack.columns.index import as_arrow, list_array
+from arrowpack.core.columns.copying.kernels import INDEX_BITS
+from arrowpack.core.columns.index import as_arrow, list_array
 from arrowpack.layouts.ragged import copy_runs
 from arrowpack.text.chat.renderer import Rendered
 from arrowpack.text.options import TextOptions

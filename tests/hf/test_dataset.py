@@ -56,7 +56,7 @@ def test_a_bad_row_that_was_filtered_out_does_no_harm():
 
 def test_writing_holds_only_a_few_blocks_in_memory(tmp_path, monkeypatch, threads):
     threads(2)
-    monkeypatch.setattr("arrowpack.columns.copying.blocks.BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("arrowpack.core.columns.copying.blocks.BLOCK_BYTES", 1 << 16)
     table = random_table(5000, 200)
     Dataset(table).save_to_disk(tmp_path)
     rows = Dataset.load_from_disk(tmp_path).shuffle(seed=0)

@@ -1,4 +1,4 @@
-"""The commands under several budgets. `tests/test_budgets.py` has the contract."""
+"""The commands under several budgets. `tests/core/test_budgets.py` has the contract."""
 
 import json
 import tempfile
@@ -16,9 +16,9 @@ from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.unpack import unpack_files
 from arrowpack.jobs.verify.check import verify
 from arrowpack.storage.target import Target
+from tests.core.test_budgets import Model, cases, checked
 from tests.helpers import SMALL_FLAGS, contents, random_table, read_packs
 from tests.jobs.test_verify import forge
-from tests.test_budgets import Model, cases, checked
 
 ROWS = (
     random_table(600, 40)

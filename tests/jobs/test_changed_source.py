@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from arrowpack.storage.sources import Source
+from arrowpack.sources.listing import Source
 from tests.helpers import CORPUS, SMALL, need, read_packs
 
 ROWS = CORPUS.select(["input_ids"])

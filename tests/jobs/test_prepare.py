@@ -133,7 +133,7 @@ def test_the_output_is_the_same_however_it_is_run_or_resumed(pairs, tmp_path):
 
 
 def test_a_row_is_rendered_as_written_whatever_came_before(sequences, tmp_path, monkeypatch):
-    monkeypatch.setattr("arrowpack.formats.json.lines._BYTES_PER_BATCH", 200)
+    monkeypatch.setattr("arrowpack.sources.json.lines._BYTES_PER_BATCH", 200)
     late = [
         {
             "messages": [user("Q"), call("lamp", {"room": "hall"})],
@@ -214,7 +214,7 @@ def test_rows_with_special_tokens_need_a_choice_and_are_counted(tmp_path, window
     ],
 )
 def test_a_bad_row_is_named_with_its_file(cli, tmp_path, monkeypatch, line, message, window):
-    monkeypatch.setattr("arrowpack.formats.json.lines._BYTES_PER_BATCH", 200)
+    monkeypatch.setattr("arrowpack.sources.json.lines._BYTES_PER_BATCH", 200)
     good = write_rows(tmp_path / "0.jsonl", [CHAT] * 7).read_text()
     (tmp_path / "1.jsonl").write_text(f"{good}\n{line}\n{good}")
     flags = ["--tokenizer", SMOL, "--seq-length", 64, "--overflow", "error", "--window", window]

@@ -81,7 +81,7 @@ def test_a_long_row_is_refused_until_the_user_chooses(prepare, kind, window):
 
 def test_the_error_comes_before_later_rows_are_tokenised(prepare, monkeypatch):
     encode, counts = Encoder.encode, []
-    monkeypatch.setattr("arrowpack.formats.json.lines._BYTES_PER_BATCH", 1000)
+    monkeypatch.setattr("arrowpack.sources.json.lines._BYTES_PER_BATCH", 1000)
     monkeypatch.setattr(
         Encoder, "encode", lambda *args: (counts.append(len(args[1])), encode(*args))[1]
     )

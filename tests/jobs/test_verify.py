@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 
 import arrowpack as ap
-from arrowpack.columns.digest import digest_rows
+from arrowpack.core.columns.digest import digest_rows
 from tests.generators import tables
 from tests.helpers import SMALL, table_of
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from arrowpack.storage.reader import PackReader
+from arrowpack.storage.pack_reader import PackReader
 from tests.helpers import ROOT, read_packs
 
 STORED = ROOT / "tests" / "storage"
@@ -30,8 +30,8 @@ def assert_is_at_its_origin(mix):
 @pytest.mark.parametrize("large_groups", [False, True])
 def test_each_pack_is_the_one_at_its_origin(folder, monkeypatch, large_groups):
     if large_groups:
-        monkeypatch.setattr("arrowpack.loading.mix.reader._MAX_SLAB_TOKENS", 200)
-        monkeypatch.setattr("arrowpack.loading.mix.reader._SLAB_TOKENS", 100)
+        monkeypatch.setattr("arrowpack.loading.mix.mix_reader._MAX_SLAB_TOKENS", 200)
+        monkeypatch.setattr("arrowpack.loading.mix.mix_reader._SLAB_TOKENS", 100)
     web = [folder("a", [9, 20] * 300, shard_size=3000), folder("b", [30] * 50, 10**5)]
     mix = ap.Mix(
         {"web": web, "code": folder("c", [17] * 90, 10**6)},

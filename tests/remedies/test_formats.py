@@ -120,7 +120,7 @@ def test_a_file_of_text_is_mended(tiny, name, content, says, mended, texts):
 
 
 def test_a_document_over_the_limit_is_split_into_files(tiny, monkeypatch):
-    monkeypatch.setattr("arrowpack.formats.text.MAX_ROW_BYTES", 4)
+    monkeypatch.setattr("arrowpack.sources.text.MAX_ROW_BYTES", 4)
     write("in/a.txt", "a lamp")
     message_of("Split it into several files", ap.prepare, "in", "out", 8, tokenizer=tiny)
     write_all({"in/a.txt": "a", "in/b.txt": "lamp"})

@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import arrowpack as ap
+from arrowpack.sources.listing import Source
 from arrowpack.storage.manifest import Manifest
-from arrowpack.storage.sources import Source
 from arrowpack.storage.target import Target
 from tests.helpers import CORPUS, SMALL, contents, python, random_table, read_packs
 

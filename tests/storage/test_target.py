@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from arrowpack.storage.reader import PackReader
+from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.target import Target
 from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, contents, random_table
 from tests.jobs.test_changed_source import assert_refused_and_resumes

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import arrowpack as ap
 from arrowpack.torch import Collator, enable_packing
-from tests.formats.readers import READERS
+from tests.exports.readers import READERS
 from tests.torch import stand_ins
 from tests.torch.families import tiny_model
 from tests.torch.ranks import outcome

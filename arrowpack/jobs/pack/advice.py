@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowpack.columns.keys import keys_of, starts_group
-from arrowpack.columns.packs import Packs
-from arrowpack.columns.schema import SEQ_LENGTHS
+from arrowpack.core.columns.keys import keys_of, starts_group
+from arrowpack.core.columns.packs import Packs
+from arrowpack.core.columns.schema import SEQ_LENGTHS
+from arrowpack.core.planning.items import Items
+from arrowpack.core.planning.plans import STRATEGIES
 from arrowpack.errors import Arg, warn
 from arrowpack.options import MAX_SEQ_LENGTH, Options
-from arrowpack.planning.items import Items
-from arrowpack.planning.plans import STRATEGIES
+from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed import PackedOutput
-from arrowpack.storage.reader import PackReader
 from arrowpack.util.arrays import offsets_of
 
 TO_PACK_AGAIN = " To replace this output, also pass ", Arg("overwrite", True), "."

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from arrowpack.errors import InvalidTypeError, InvalidValueError, UnusableOutputError
-from arrowpack.formats.base import Tick, reading
-from arrowpack.formats.parquet import stored_schema
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack import writing
 from arrowpack.jobs.pack.parts import Part
@@ -20,6 +18,8 @@ from arrowpack.jobs.runner import Runner, Task
 from arrowpack.notes import SPLIT_CHATS
 from arrowpack.options import Options
 from arrowpack.report import Report, summed
+from arrowpack.sources.base import Tick, reading
+from arrowpack.sources.parquet import stored_schema
 from arrowpack.storage.claim import Claim, claimed
 from arrowpack.storage.destination import discard, find_earlier, remove_parts, resume_or_start
 from arrowpack.storage.footer import read_footer

@@ -15,31 +15,31 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.assemble import Assembly
-from arrowpack.columns.index import as_arrow
-from arrowpack.columns.sequences import Sequences
-from arrowpack.columns.trained import count_trained
+from arrowpack.core.columns.assemble import Assembly
+from arrowpack.core.columns.index import as_arrow
+from arrowpack.core.columns.sequences import Sequences
+from arrowpack.core.columns.trained import count_trained
+from arrowpack.core.pack import cutting_report, without_untrained_packs
+from arrowpack.core.planning.budgets import Budgets
+from arrowpack.core.planning.pack_plan import PackPlan, plan_packs
+from arrowpack.core.planning.pieces import count_cuts
 from arrowpack.errors import InvalidValueError
-from arrowpack.formats.base import Tick, Unit
 from arrowpack.jobs.pack.parts import Part
 from arrowpack.jobs.reading.corpus import Corpus, ReadOptions, Shard
 from arrowpack.jobs.reading.ledger import Tally
 from arrowpack.jobs.reading.lengths import measure
-from arrowpack.jobs.reading.reader import Reader
 from arrowpack.jobs.reading.scan import scan
+from arrowpack.jobs.reading.shard_reader import Reader
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill, table_writer
 from arrowpack.notes import LEFT_OUT_PACKS
 from arrowpack.options import DEFAULT_WINDOW, Options
-from arrowpack.planning.budgets import Budgets
-from arrowpack.planning.pack_plan import PackPlan, plan_packs
-from arrowpack.planning.pieces import count_cuts
 from arrowpack.report import OnReport, Report, summed
+from arrowpack.sources.base import Tick, Unit
 from arrowpack.storage.manifest import Input, digest
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.target import Target
-from arrowpack.table import cutting_report, without_untrained_packs
 from arrowpack.util.arrays import Ints
 
 

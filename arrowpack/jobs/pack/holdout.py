@@ -14,21 +14,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from arrowpack.columns.digest import combined, digest_rows, folded
-from arrowpack.columns.sequences import Sequences
+from arrowpack.core.columns.digest import combined, digest_rows, folded
+from arrowpack.core.columns.sequences import Sequences
+from arrowpack.core.planning.pieces import Pieces
+from arrowpack.core.windows import SMALL_WINDOW, windows
 from arrowpack.errors import counting_rows_from
-from arrowpack.formats.base import Batch, Batches, reading
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stage import Stage
 from arrowpack.jobs.spill import table_writer
 from arrowpack.notes import PADDING
 from arrowpack.options import Options
-from arrowpack.planning.pieces import Pieces
+from arrowpack.sources.base import Batch, Batches, reading
 from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import Ints
-from arrowpack.windows import SMALL_WINDOW, windows
 
 
 @dataclass(frozen=True)

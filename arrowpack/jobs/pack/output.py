@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 from arrowpack.errors import Arg, ArrowpackError, ExistsError, warn
-from arrowpack.formats.parquet import require_writable
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack import writing
 from arrowpack.jobs.pack.advice import TO_PACK_AGAIN, warn_of_windows
@@ -16,9 +15,10 @@ from arrowpack.jobs.pack.holdout import choose_split
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.notes import SPLIT_CHATS
 from arrowpack.report import Report, deliver_report, summed
+from arrowpack.sources.folders import UNFINISHED
+from arrowpack.sources.parquet import require_writable
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.destination import another_job, make_room_for_splits, require_same_settings
-from arrowpack.storage.folders import UNFINISHED
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import digest
 from arrowpack.storage.packed import PackedOutput, has_splits

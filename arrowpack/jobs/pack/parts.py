@@ -7,8 +7,8 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from arrowpack.formats.base import Tick
 from arrowpack.report import OnReport, Report
+from arrowpack.sources.base import Tick
 from arrowpack.storage.manifest import Input
 
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.index import as_arrow, as_numpy, lengths_of, list_array
-from arrowpack.columns.sequences import Sequences
+from arrowpack.core.columns.index import as_arrow, as_numpy, lengths_of, list_array
+from arrowpack.core.columns.sequences import Sequences
 from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_from, naming
-from arrowpack.formats.base import Batch, Batches
 from arrowpack.jobs.pack.transform import CUTS_ONLY_TEXT
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stage import Stage
 from arrowpack.options import Options
+from arrowpack.sources.base import Batch, Batches
 from arrowpack.storage.settings import Settings
 from arrowpack.text.encoder import Bounds, Encoder
 from arrowpack.text.length_limit import too_long

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from arrowpack.formats.base import Tick
+from arrowpack.core.stream import pack_windows
 from arrowpack.jobs.pack.parts import Part
 from arrowpack.jobs.reading.corpus import Corpus, Shard
-from arrowpack.jobs.reading.reader import Reader
+from arrowpack.jobs.reading.shard_reader import Reader
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import Options
 from arrowpack.report import OnReport, Report, summed
+from arrowpack.sources.base import Tick
 from arrowpack.storage.manifest import Input, digest
 from arrowpack.storage.settings import Settings
-from arrowpack.stream import pack_windows
 from arrowpack.util.threads import stopped_by
 
 

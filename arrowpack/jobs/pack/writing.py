@@ -8,8 +8,6 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from arrowpack.errors import Arg, InvalidValueError, UnusableOutputError
-from arrowpack.formats.base import Tick
-from arrowpack.formats.parquet import PACKS_ROW_GROUP_BYTES, write_parquet
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack.global_plan import GlobalPlan
 from arrowpack.jobs.pack.parts import Part, Partitioning
@@ -19,6 +17,8 @@ from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import over_limit
 from arrowpack.jobs.reading.shards import rows_of_files
 from arrowpack.report import Report
+from arrowpack.sources.base import Tick
+from arrowpack.sources.parquet import PACKS_ROW_GROUP_BYTES, write_parquet
 from arrowpack.storage.footer import report_entry, with_job
 from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.target import Target

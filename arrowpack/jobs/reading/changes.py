@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pyarrow.fs as pafs
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.formats.base import File, reading
+from arrowpack.sources.base import File, reading
 from arrowpack.storage.manifest import Input, inputs_of
 from arrowpack.util.threads import map_in_order
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from arrowpack.formats.base import ColumnNames, File
+from arrowpack.sources.base import ColumnNames, File
 from arrowpack.storage.settings import Settings
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows import FORMATS
-from arrowpack.text.rows.reader import ARGUMENTS
+from arrowpack.text.rows.row_reader import ARGUMENTS
 from arrowpack.text.rows.unread import SAMPLE_COLUMNS
 
 

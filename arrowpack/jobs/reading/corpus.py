@@ -9,20 +9,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from arrowpack.columns.schema import (
+from arrowpack.core.columns.schema import (
     Roles,
     require_column,
     require_unique,
     roles_of,
     with_features_only,
 )
-from arrowpack.columns.values import with_nested_fields
+from arrowpack.core.columns.values import with_nested_fields
 from arrowpack.errors import InvalidValueError, naming
-from arrowpack.formats.base import Description, File, Format, Unit, reading, runs_of
 from arrowpack.jobs.reading.schemas import common_schema, storable
 from arrowpack.jobs.reading.stage import Stage
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import Options
+from arrowpack.sources.base import Description, File, Format, Unit, reading, runs_of
 from arrowpack.storage.manifest import digest
 from arrowpack.util.threads import map_in_order
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from arrowpack.formats.base import File, Tick, Unit
 from arrowpack.jobs.reading.corpus import Corpus, Shard
-from arrowpack.jobs.reading.reader import Reader
-from arrowpack.storage.reader import Columns, PackReader
+from arrowpack.jobs.reading.shard_reader import Reader
+from arrowpack.sources.base import File, Tick, Unit
+from arrowpack.storage.pack_reader import Columns, PackReader
 
 
 class ForeignPacks(PackReader):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arrowpack.errors import Arg, InvalidValueError, Placeholder, RowError
-from arrowpack.formats.base import File
 from arrowpack.report import BadRow, Report
+from arrowpack.sources.base import File
 from arrowpack.util.arrays import Ints
 
 _NOTHING = Report(seq_length=1)

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from arrowpack.columns.sizes import extra_bytes, is_wide
-from arrowpack.columns.unpadding import ATTENTION_MASK
-from arrowpack.formats.base import Tick
+from arrowpack.core.columns.sizes import extra_bytes, is_wide
+from arrowpack.core.columns.unpadding import ATTENTION_MASK
+from arrowpack.core.planning.budgets import Budgets
+from arrowpack.core.planning.groups import Groups
 from arrowpack.jobs.reading.corpus import Corpus, Shard
-from arrowpack.jobs.reading.reader import Reader
 from arrowpack.jobs.reading.scan import scan
+from arrowpack.jobs.reading.shard_reader import Reader
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.options import Options
-from arrowpack.planning.budgets import Budgets
-from arrowpack.planning.groups import Groups
+from arrowpack.sources.base import Tick
 from arrowpack.util.arrays import Ints, offsets_of
 
 

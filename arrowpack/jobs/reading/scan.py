@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from arrowpack.columns.sequences import Sequences
+from arrowpack.core.columns.sequences import Sequences
+from arrowpack.core.planning.pieces import Pieces
+from arrowpack.core.windows import SMALL_WINDOW, windows
 from arrowpack.errors import counting_rows_from
-from arrowpack.jobs.reading.reader import Reader
+from arrowpack.jobs.reading.shard_reader import Reader
 from arrowpack.options import Options
-from arrowpack.planning.pieces import Pieces
-from arrowpack.windows import SMALL_WINDOW, windows
 
 
 class Window(NamedTuple):

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowpack.columns.digest import NULL
-from arrowpack.columns.keys import keys_of, starts_group
-from arrowpack.formats.base import File, Tick
+from arrowpack.core.columns.digest import NULL
+from arrowpack.core.columns.keys import keys_of, starts_group
 from arrowpack.jobs.reading.corpus import Corpus, Shard
-from arrowpack.jobs.reading.reader import Reader
+from arrowpack.jobs.reading.shard_reader import Reader
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.options import Options
+from arrowpack.sources.base import File, Tick
 from arrowpack.util.arrays import offsets_of
 
 

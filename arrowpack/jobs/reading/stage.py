@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from arrowpack.columns.sequences import Sequences
-from arrowpack.columns.values import with_null_rows
+from arrowpack.core.columns.sequences import Sequences
+from arrowpack.core.columns.values import with_null_rows
 from arrowpack.errors import failing_rows
-from arrowpack.formats.base import Batch, Batches
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.options import Options
+from arrowpack.sources.base import Batch, Batches
 
 
 class Stage(ABC):

@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.columns.names import LOSS_MASKS
+from arrowpack.core.columns.names import LOSS_MASKS
 from arrowpack.errors import InvalidValueError
-from arrowpack.formats.base import File
 from arrowpack.jobs.inputs import Inputs
 from arrowpack.jobs.pack.holdout import choose_split
 from arrowpack.jobs.pack.tokenise import tokenised
@@ -27,10 +26,11 @@ from arrowpack.jobs.verify.matcher import SOURCE, Matcher
 from arrowpack.jobs.verify.sides import Fact, OutputSide, SourceSide
 from arrowpack.notes import LEFT_OUT_PACKS
 from arrowpack.report import Report
+from arrowpack.sources.base import File
+from arrowpack.sources.listing import Location, Source, find_files, parse_sources
+from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed import PackedOutput, UnfinishedError, has_splits, unfinished
-from arrowpack.storage.reader import PackReader
 from arrowpack.storage.settings import SPLITS
-from arrowpack.storage.sources import Location, Source, find_files, parse_sources
 from arrowpack.storage.target import MANIFEST
 from arrowpack.util.arrays import Ints
 from arrowpack.util.threads import in_background

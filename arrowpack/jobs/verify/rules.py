@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.assemble import Assembly
-from arrowpack.columns.digest import digest_rows
-from arrowpack.columns.packs import Packs
-from arrowpack.columns.schema import SEQ_LENGTHS
-from arrowpack.columns.sequences import Sequences
-from arrowpack.columns.unpadding import ATTENTION_MASK
-from arrowpack.planning.pack_plan import PackPlan
+from arrowpack.core.columns.assemble import Assembly
+from arrowpack.core.columns.digest import digest_rows
+from arrowpack.core.columns.packs import Packs
+from arrowpack.core.columns.schema import SEQ_LENGTHS
+from arrowpack.core.columns.sequences import Sequences
+from arrowpack.core.columns.unpadding import ATTENTION_MASK
+from arrowpack.core.planning.pack_plan import PackPlan
 from arrowpack.util.arrays import offsets_of
 
 

@@ -10,25 +10,25 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.columns.digest import combined, digest_rows
-from arrowpack.columns.index import as_arrow
-from arrowpack.columns.keys import keys_of, starts_group
-from arrowpack.columns.packs import Packs
-from arrowpack.columns.sequences import Sequences
-from arrowpack.columns.trained import count_trained, has_target
+from arrowpack.core.columns.digest import combined, digest_rows
+from arrowpack.core.columns.index import as_arrow
+from arrowpack.core.columns.keys import keys_of, starts_group
+from arrowpack.core.columns.packs import Packs
+from arrowpack.core.columns.sequences import Sequences
+from arrowpack.core.columns.trained import count_trained, has_target
+from arrowpack.core.pack import cutting_report
+from arrowpack.core.planning.pieces import Pieces
 from arrowpack.errors import InvalidValueError
-from arrowpack.formats.base import File, Tick
 from arrowpack.jobs.reading.corpus import Corpus, Shard
-from arrowpack.jobs.reading.reader import Reader
 from arrowpack.jobs.reading.scan import scan
+from arrowpack.jobs.reading.shard_reader import Reader
 from arrowpack.jobs.verify.matcher import OUTPUT, SOURCE
 from arrowpack.jobs.verify.rules import broken_rules
 from arrowpack.options import Options
-from arrowpack.planning.pieces import Pieces
 from arrowpack.report import summed
-from arrowpack.storage.reader import PackReader
+from arrowpack.sources.base import File, Tick
+from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.settings import Settings
-from arrowpack.table import cutting_report
 from arrowpack.util.arrays import Ints, ranges
 
 

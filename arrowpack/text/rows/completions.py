@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from arrowpack.columns.schema import require_column
+from arrowpack.core.columns.schema import require_column
 from arrowpack.text.rows.base import (
     Completion,
     Row,

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import get_worker_info
 
-from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
+from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
 from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.batch import make_batch

@@ -23,7 +23,7 @@ _NO_MASK = 1, 1, 0, 0
 _layouts: WeakValueDictionary[int, Layout] = WeakValueDictionary()
 
 
-class _Holder(np.ndarray):  # type: ignore[type-arg, unused-ignore]
+class _LayoutArray(np.ndarray):  # type: ignore[type-arg, unused-ignore]
     layout: Layout
 
 
@@ -36,7 +36,7 @@ class Packed:
         self.images = images if "ahead" in layout.arrays else None
         self.head_rows: torch.Tensor | None = None
         """The token that each row of the head reads, if a token has several targets."""
-        holder = np.array([id(layout)]).view(_Holder)
+        holder = np.array([id(layout)]).view(_LayoutArray)
         holder.layout = _layouts[id(layout)] = layout
         self.handle = torch.from_numpy(holder)
         """It stands for the layout in a compiled graph. Its memory keeps the layout alive."""

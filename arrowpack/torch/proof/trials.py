@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowpack.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
+from arrowpack.core.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
 from arrowpack.errors import ArrowpackError, InvalidValueError
 from arrowpack.torch.collate.batching.batch import make_batch
 from arrowpack.torch.collate.batching.media import Array

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.schema import POSITION_IDS
+from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.schema import POSITION_IDS
 from arrowpack.errors import InvalidValueError
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch import internals

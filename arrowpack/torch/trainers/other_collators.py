@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
+from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
 from arrowpack.errors import ArrowpackError, InvalidValueError
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch import internals

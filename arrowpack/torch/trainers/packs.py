@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 import torch
 
-from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.schema import SEQ_LENGTHS
+from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.schema import SEQ_LENGTHS
 from arrowpack.errors import ArrowpackError, InvalidValueError, UnknownLibraryError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.pairs import CHOSEN, has_rejected

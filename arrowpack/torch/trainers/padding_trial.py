@@ -20,7 +20,7 @@ from arrowpack.torch import internals
 from arrowpack.torch.engine.patch import Patch
 from arrowpack.torch.engine.report import Totals
 from arrowpack.torch.trainers.methods import has_stock_loss, on_any_rank
-from arrowpack.torch.trainers.snapshot import Snapshot, without_trace
+from arrowpack.torch.trainers.saved_state import SavedState, without_trace
 
 _LARGE = 256.0
 """With values this many times too large, one cell of padding shows even in a loss in bf16."""
@@ -56,39 +56,39 @@ class PaddingTrial:
 
     def reads_padding(self, patches: Sequence[Patch]) -> bool:
         """On this rank."""
-        snapshot = Snapshot(self._trainer, is_thorough=True)
-        if snapshot.has_iterator:
+        saved = SavedState(self._trainer, is_thorough=True)
+        if saved.has_iterator:
             raise RuntimeError("it may draw from an iterator, which can't be put back")
         with _on_trial(self._trainer.model, patches):
-            first = self._result(snapshot)
+            first = self._result(saved)
             if not self._on_any_rank(bool(self.calls)):
                 return False
-            differs = self._differs(first, snapshot)
+            differs = self._differs(first, saved)
             changes_later = bool(self._reads_step or self.counters)
             if self._on_any_rank(changes_later and not has_stock_loss(self._trainer)):
                 for share in _LATER:
-                    differs |= self._differs(self._result(snapshot, share), snapshot, share)
+                    differs |= self._differs(self._result(saved, share), saved, share)
         if not _is_finite(first[:1]):
             self.calls.clear()  # such a loss would be the same with any padding
         return differs
 
-    def _differs(self, first: list[Tensor], snapshot: Snapshot, later: float = 0) -> bool:
-        second = self._result(snapshot, later, _LARGE)
+    def _differs(self, first: list[Tensor], saved: SavedState, later: float = 0) -> bool:
+        second = self._result(saved, later, _LARGE)
         if self._on_any_rank(not _is_finite(second)):
-            second = self._result(snapshot, later, _SMALL)
+            second = self._result(saved, later, _SMALL)
         return not _is_same(first, second)
 
     def _on_any_rank(self, flag: bool) -> bool:
         return on_any_rank(self._trainer, flag)[0]
 
     def _result(
-        self, snapshot: Snapshot, later: float = 0, scale: float | None = None
+        self, saved: SavedState, later: float = 0, scale: float | None = None
     ) -> list[Tensor]:
         trainer = self._trainer
         self._scale = scale
         args, kwargs = copied(self._arguments, Tensor.clone)
         steps = round(later * max(trainer.state.max_steps - 1 - trainer.state.global_step, 0))
-        with without_trace(trainer, snapshot):
+        with without_trace(trainer, saved):
             state = trainer.state = _StateAfter(trainer.state, steps)
             calls = steps * trainer.args.gradient_accumulation_steps
             for owner, name, increase in self.counters:

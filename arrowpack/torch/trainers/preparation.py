@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.columns.schema import SEQ_LENGTHS
+from arrowpack.core.columns.schema import SEQ_LENGTHS
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.pairs import CHOSEN

@@ -21,7 +21,7 @@ from torch import Tensor
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.trainers.methods import method_of
-from arrowpack.torch.trainers.snapshot import Snapshot, without_trace
+from arrowpack.torch.trainers.saved_state import SavedState, without_trace
 
 Batch = dict[str, Any]
 Place = tuple[int, int]
@@ -65,7 +65,7 @@ class RolloutLoss:
     def __init__(self, trainer: Any, batches: Sequence[Batch]) -> None:
         self._trainer = trainer
         self._batches = batches
-        self._snapshot = Snapshot(trainer, is_thorough=False)
+        self._saved = SavedState(trainer, is_thorough=False)
 
     def ignores_other_outputs(self) -> bool:
         """Whether a row's gradient stays the same, whatever the model gives for other rows."""
@@ -117,7 +117,7 @@ class RolloutLoss:
     def _gradient(self, batch: Batch, outputs: Tensor) -> Tensor:
         trainer = self._trainer
         outputs = outputs.detach().requires_grad_()
-        with torch.enable_grad(), without_trace(trainer, self._snapshot):
+        with torch.enable_grad(), without_trace(trainer, self._saved):
             change, entropy = outputs
             log_probabilities = internals.sampled_log_probabilities(batch) + change
             # Like the real one, it is no sum over rows.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowpack.columns.schema import POSITION_IDS
+from arrowpack.core.columns.schema import POSITION_IDS
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch.trainers.padding_trial import copied
-from arrowpack.torch.trainers.snapshot import Snapshot
+from arrowpack.torch.trainers.saved_state import SavedState
 
 
 class _MicroBatch(NamedTuple):
@@ -24,7 +24,7 @@ class OptimiserStep:
 
     def __init__(self, trainer: Any, can_repeat: bool) -> None:
         self._trainer = trainer
-        self._start = Snapshot(trainer, is_thorough=False) if can_repeat else None
+        self._start = SavedState(trainer, is_thorough=False) if can_repeat else None
         self._done: list[_MicroBatch] = []
         # These change the weights within the backward pass.
         self._has_changed_weights = trainer.is_deepspeed_enabled or "lomo" in trainer.args.optim

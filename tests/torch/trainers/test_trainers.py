@@ -6,7 +6,7 @@ import os
 import pytest
 
 import arrowpack as ap
-from tests.formats.readers import READERS
+from tests.exports.readers import READERS
 from tests.helpers import need, on_ranks
 
 torch, accelerate = need("torch"), need("accelerate")

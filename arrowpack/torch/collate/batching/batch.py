@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.columns.schema import POSITION_IDS
-from arrowpack.columns.segments import Segments
+from arrowpack.core.columns.schema import POSITION_IDS
+from arrowpack.core.columns.segments import Segments
 from arrowpack.errors import InvalidValueError
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch.collate.batching import guards, pairs, targets

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowpack.columns.schema import POSITION_IDS
+from arrowpack.core.columns.schema import POSITION_IDS
 from arrowpack.torch.collate.batching.grid import Grid
 from arrowpack.torch.collate.batching.masks import Attention, MaskEncoding, attention_mask
 from arrowpack.util.arrays import Ints, offsets_of

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from arrowpack.columns.segments import Segments
+from arrowpack.core.columns.segments import Segments
 from arrowpack.errors import InvalidValueError
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 

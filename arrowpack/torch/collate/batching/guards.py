@@ -8,8 +8,8 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from arrowpack.columns.names import LOSS_MASKS
-from arrowpack.columns.schema import POSITION_IDS
+from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.schema import POSITION_IDS
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.targets import SHIFT_LABELS, has_labels

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from arrowpack.batches import to_numpy
-from arrowpack.columns.index import is_list
+from arrowpack.core.batches import to_numpy
+from arrowpack.core.columns.index import is_list
 from arrowpack.errors import InvalidTypeError, InvalidValueError
 
 Array = NDArray[Any]

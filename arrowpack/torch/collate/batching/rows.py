@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from arrowpack.batches import require_columns, rows_as_arrays, to_numpy
-from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS, added_name
-from arrowpack.columns.values import records_of
+from arrowpack.core.batches import require_columns, rows_as_arrays, to_numpy
+from arrowpack.core.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS, added_name
+from arrowpack.core.columns.values import records_of
 from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.torch.collate.batching.segments import Row, integers_of, is_packed, segments_of
 from arrowpack.util.arrays import Ints, offsets_of

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
-from arrowpack.columns.segments import Segments, decode_segments
+from arrowpack.core.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
+from arrowpack.core.columns.segments import Segments, decode_segments
 from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.util.arrays import Ints
 

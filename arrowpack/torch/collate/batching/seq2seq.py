@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowpack.columns.schema import POSITION_IDS
-from arrowpack.columns.segments import Segments
+from arrowpack.core.columns.schema import POSITION_IDS
+from arrowpack.core.columns.segments import Segments
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch.collate.batching.forms import Masked, Padded, segments_by_row
 from arrowpack.torch.collate.batching.grid import Grid, add_kept

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from arrowpack.columns.names import LOSS_MASKS
+from arrowpack.core.columns.names import LOSS_MASKS
 from arrowpack.errors import InvalidValueError
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch.collate.batching.rows import PackedRows

@@ -1,0 +1,1 @@
+"""The transform: plan packs from lengths, and then copy each column once."""

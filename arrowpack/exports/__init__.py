@@ -1,0 +1,1 @@
+"""The formats of other trainers, one module each. `base.py` says what one must provide."""

@@ -1,0 +1,127 @@
+"""Reading the packs of a mix. Each lane holds the rows of its current chunk."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import accumulate
+from weakref import WeakValueDictionary
+
+from arrowpack.loading.groups import Pack, RowGroup, decoded_columns
+from arrowpack.loading.mix.block import Block
+from arrowpack.loading.mix.schedule import Schedule
+from arrowpack.loading.mix.source import MixSource
+from arrowpack.sources.base import reading
+from arrowpack.storage.pack_reader import Footers, PackReader, changed
+from arrowpack.storage.packed import PackedOutput
+
+_SLAB_TOKENS = 1 << 17
+_MAX_SLAB_TOKENS = 1 << 19
+_DOWNLOADS = 8
+_PARSED_FOOTER_BYTES = 6 << 20
+
+
+class _Slab:
+    """A row group, or some rows of a large one. They are numbered as in their source."""
+
+    def __init__(self, start: int, read: Callable[[], list[Pack]]) -> None:
+        self._read, self._is_reused = read, False
+        self._packs = dict(enumerate(read(), start))
+        self.start, self.stop = start, start + len(self._packs)
+
+    def take(self, number: int) -> Pack:
+        """It frees each pack that it gives, until one is needed again, as in a tiny source."""
+        if not self._is_reused and (pack := self._packs.pop(number, None)):
+            return pack
+        if not self._is_reused:
+            self._packs, self._is_reused = dict(enumerate(self._read(), self.start)), True
+        return {name: values.copy() for name, values in self._packs[number].items()}
+
+
+class _Part:
+    def __init__(self, packed: PackedOutput, number: int, footers: Footers) -> None:
+        self._options, parts = packed.settings.options, packed.parts[number : number + 1]
+        file = packed.part_file(number)
+        self._reader = PackReader([file], replace(packed, parts=parts), footers)
+        metadata = self._reader.metadata(0)
+        with reading(file):
+            self._stored = metadata.schema.to_arrow_schema().names
+            rows = [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
+        if sum(rows) != (parts[0].packs if parts else packed.report.packs):
+            raise changed(file)
+        self._starts = list(accumulate(rows, initial=0))
+
+    def slab_of(self, row: int) -> range:
+        """Release 0.1 wrote row groups that are too large to hold one for each lane."""
+        group, length = bisect_right(self._starts, row) - 1, self._options.seq_length
+        start, stop = self._starts[group : group + 2]
+        if (stop - start) * length <= _MAX_SLAB_TOKENS:
+            return range(start, stop)
+        size = max(_SLAB_TOKENS // length, 1)
+        start = row - (row - start) % size
+        return range(start, min(start + size, stop))
+
+    def read(self, rows: range, columns: list[str]) -> list[Pack]:
+        group = bisect_right(self._starts, rows.start) - 1
+        names = [name for name in columns if name in self._stored]
+        table = self._reader.row_group(0, group, decoded_columns(self._stored) & {*names})
+        packs = RowGroup(table, names, self._options.position_start)
+        return [packs[row - self._starts[group]] for row in rows]
+
+
+class MixReader:
+    def __init__(self, schedule: Schedule, lanes: int, columns: list[str], is_remote: bool) -> None:
+        self._schedule, self._lanes, self._columns = schedule, lanes, columns
+        footers = Footers(lanes + 64, _PARSED_FOOTER_BYTES)
+        self._part = lru_cache(2 * lanes + 64)(
+            lambda source, folder, part: _Part(source.folders[folder], part, footers)
+        )
+        self._block: Block | None = None
+        self._held: dict[tuple[int, MixSource], list[_Slab]] = {}
+        self._slabs: WeakValueDictionary[tuple[MixSource, int], _Slab] = WeakValueDictionary()
+        self._pool = ThreadPoolExecutor(_DOWNLOADS, "arrowpack-ahead") if is_remote else None
+        self._ahead: dict[int, deque[tuple[int, Future[list[_Slab]]]]] = {}
+
+    def pack(self, index: int, stop: int) -> Pack:
+        """Nothing is read ahead from `stop` on."""
+        block, source, number, first = self._schedule.locate(index)
+        if block is not self._block:
+            self._block, self._held = block, {}
+        lane = index % self._lanes
+        held = [
+            slab
+            for slab in self._held.get((lane, source), ())
+            # A chunk may go on from the source's end to its start.
+            if slab.start <= first < slab.stop or (slab.start - first) % source.packs < source.chunk
+        ]
+        self._held[lane, source] = held
+        slab = next((slab for slab in held if slab.start <= number < slab.stop), None)
+        if slab is None:
+            wait([future for _, future in self._ahead.get(lane, ())])
+            held.append(slab := self._slab(source, number))
+        if self._pool is not None:
+            self._read_ahead(self._pool, index, index + self._lanes * source.chunk, stop)
+        return slab.take(number)
+
+    def _slab(self, source: MixSource, number: int) -> _Slab:
+        folder, part_number, row = source.part_of(number)
+        part = self._part(source, folder, part_number)
+        rows = part.slab_of(row)
+        start = number - row + rows.start
+        if (slab := self._slabs.get((source, start))) is None:  # lanes that meet in it share it
+            slab = _Slab(start, partial(part.read, rows, self._columns))
+            self._slabs[source, start] = slab
+        return slab
+
+    def _read_ahead(self, pool: ThreadPoolExecutor, index: int, due: int, stop: int) -> None:
+        """Start to read the lane's next chunk. An error shows only when a pack needs those rows."""
+        ahead = self._ahead.setdefault(index % self._lanes, deque(maxlen=2))
+        if due >= stop or (ahead and index < ahead[-1][0] <= due):
+            return
+        _, source, _, first = self._schedule.locate(due)
+        numbers = [number % source.packs for number in range(first, first + source.chunk)]
+        ahead.append((due, pool.submit(lambda: [self._slab(source, number) for number in numbers])))

@@ -1,0 +1,28 @@
+"""A job's input: `listing.py` finds the files, and each file format has a module.
+
+To add a format, subclass `Format` and list it here.
+"""
+
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from arrowpack.sources.base import CODECS, Format
+from arrowpack.sources.csv import Csv, Tsv
+from arrowpack.sources.ipc import Ipc
+from arrowpack.sources.json import Json
+from arrowpack.sources.parquet import Parquet
+from arrowpack.sources.text import TextFile
+
+TABLES = (Parquet(), Ipc(), Json())
+DOCUMENTS, SHEETS = (TextFile(),), (Csv(), Tsv())
+"""These are only for jobs that tokenise."""
+
+
+def format_of(path: str, formats: Sequence[Format] = TABLES) -> Format | None:
+    name = PurePosixPath(path.lower())
+    is_compressed = name.suffix in CODECS
+    suffix = name.with_suffix("").suffix if is_compressed else name.suffix
+    for candidate in formats:
+        if suffix in candidate.suffixes and (candidate.compressible or not is_compressed):
+            return candidate
+    return None

@@ -1,0 +1,162 @@
+"""Which files of a folder or glob are read. No file that may hold data is left out in silence."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from enum import Enum
+from pathlib import PurePosixPath
+
+from arrowpack.errors import InvalidValueError, RowError, first_few
+from arrowpack.sources import DOCUMENTS, SHEETS, format_of
+from arrowpack.sources.base import CODECS, File, Format, reading
+from arrowpack.sources.globs import Listing
+from arrowpack.sources.json.descriptions import holds_rows, only_object
+from arrowpack.util.threads import map_in_order
+
+_NOT_DATA = {
+    *(".py", ".pyc", ".ipynb", ".sh", ".bash", ".bat", ".ps1", ".sbatch", ".slurm", ".r"),
+    *(".js", ".ts", ".css", ".rs", ".go", ".c", ".h", ".cpp", ".java", ".scala", ".rb", ".pl"),
+    *(".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".jinja", ".model", ".cff", ".bib"),
+    *(".log", ".out", ".err", ".lock", ".done", ".dvc"),
+    *(".md5", ".sha1", ".sha256", ".sha512", ".sum", ".sig", ".asc"),
+    *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".bmp", ".ico", ".tif", ".tiff"),
+}
+"""Scripts, configs, logs, checksums and pictures."""
+_PROSE = {".txt", ".md", ".markdown", ".mdx", ".rst", ".tex", ".html", ".htm", ".pdf", ".docx"}
+# A chapter may be called `authors.md` or `license-to-kill.txt`, so most of these need capitals.
+_DESCRIPTION = re.compile(
+    r"(?i:readme|licen[cs]e|changelog|requirements(?=\.txt)|checksums?|(md5|sha\d+)sums?"
+    r"|makefile|dockerfile|data(set)?[-_]?card)(\.|$)"
+    r"|(README|LICEN[CS]E|COPYING|NOTICE|CHANGES|AUTHORS|CITATION|CONTRIBUTING|CODE_OF_CONDUCT"
+    r"|DATASHEET|VERSION)([-_.]|$)"
+)
+
+
+class _Kind(Enum):
+    """Beside another kind, a file may be more data, a copy of the data, or notes on it."""
+
+    TABLE = "tables"
+    JSON = "JSON files"
+    SHEET = "CSV files"
+    DOCUMENT = "documents"
+
+
+def select_files(
+    listing: Listing, names: Sequence[str], formats: Sequence[Format], file: Callable[[str], File]
+) -> list[str]:
+    """The data files among `names`, which are sorted. `file` describes one of them."""
+    ignored = _NOT_DATA if DOCUMENTS[0] in formats else _NOT_DATA | _PROSE
+    names = [name for name in names if _suffix(name) not in ignored]
+    kinds: dict[_Kind, list[str]] = {kind: [] for kind in _Kind}
+    unreadable = []
+    inner_descriptions = []
+    for name in names:
+        if _is_description(name):
+            if "/" in name and format_of(name, formats):
+                inner_descriptions.append(name)
+        elif format_of(name, formats):
+            kinds[_kind_of(name)].append(name)
+        else:
+            unreadable.append(name)
+
+    other_data = kinds[_Kind.TABLE] + kinds[_Kind.SHEET] + kinds[_Kind.DOCUMENT]
+    with_rows = _json_with_rows(kinds[_Kind.JSON], other_data, file)
+    # With nothing else in the source, the objects are rows whose columns the user may name.
+    if with_rows or other_data or unreadable:
+        kinds[_Kind.JSON] = with_rows
+    if kinds[_Kind.DOCUMENT] or not (unreadable or any(kinds.values())):
+        # In a tree of documents, `setup/README.md` is a chapter.
+        kinds[_Kind.DOCUMENT] = sorted(kinds[_Kind.DOCUMENT] + inner_descriptions)
+    found = {kind: own for kind, own in kinds.items() if own}
+    if not found:
+        return []
+    data = [name for own in found.values() for name in own]
+    if len(found) > 1:
+        rivals = {*data, *unreadable}
+        choices = [
+            f"for the {kind.value}, {listing.sources_for(own, rivals)}"
+            for kind, own in found.items()
+        ]
+        raise InvalidValueError(
+            f"{listing.source} has files of several kinds, and it is unclear which are the data. "
+            f"Name one or more of these as sources: {'; '.join(choices)}."
+        )
+    if unreadable:
+        raise InvalidValueError(
+            f"{listing.source} has files that may hold data, but that this job can't read: "
+            f"{first_few(unreadable)}. Unpack or convert them. Or, to leave them out, name "
+            f"{listing.sources_for(data, {*data, *unreadable})} as the source."
+        )
+    _refuse_copies(listing, data)
+    return data
+
+
+def _refuse_copies(listing: Listing, names: Sequence[str]) -> None:
+    """Converting or unpacking a file leaves it there twice, as `a.jsonl` and `a.jsonl.gz`."""
+    firsts: dict[str, str] = {}
+    for name in names:
+        first = firsts.setdefault(_without_form(name), name)
+        if first != name:
+            raise InvalidValueError(
+                f"{listing.source} has both {first} and {name}, which may hold the same rows. Move "
+                f"the copies away, or name {listing.sources_for(_one_form(names), names)} as the "
+                "source. To read both, give each as a source."
+            )
+
+
+def _one_form(names: Sequence[str]) -> list[str]:
+    return sorted({_without_form(name): name for name in names}.values())
+
+
+def _without_form(name: str) -> str:
+    """Without the suffixes of compression and format. `a.md` and `a.txt` are two documents."""
+    path = PurePosixPath(name)
+    if path.suffix.lower() in CODECS:
+        path = path.with_suffix("")
+    return str(path if _kind_of(name) is _Kind.DOCUMENT else path.with_suffix(""))
+
+
+def _is_description(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(_DESCRIPTION.match(path.name)) and _suffix(name) in {"", *_PROSE}
+
+
+def _suffix(name: str) -> str:
+    """Without that of a compression. The number in `LICENSE-2.0` or `run.log.1` is none."""
+    suffixes = PurePosixPath(name.lower()).suffixes
+    suffixes = [suffix for suffix in suffixes if suffix not in CODECS and not suffix[1:].isdigit()]
+    return suffixes[-1] if suffixes else ""
+
+
+def _kind_of(name: str) -> _Kind:
+    if format_of(name, DOCUMENTS):
+        return _Kind.DOCUMENT
+    if format_of(name, SHEETS):
+        return _Kind.SHEET
+    return _Kind.JSON if _suffix(name) == ".json" else _Kind.TABLE
+
+
+def _json_with_rows(
+    names: Sequence[str], other_data: Sequence[str], file: Callable[[str], File]
+) -> list[str]:
+    def has_rows(name: str, columns: Sequence[str] = ()) -> bool:
+        content = only_object(file(name))
+        return content is None or holds_rows(content, columns)
+
+    answers = dict(zip(names, map_in_order(has_rows, names), strict=True))
+    data = [*other_data, *(name for name in names if answers[name])]
+    doubtful = [name for name in names if not answers[name]]
+    if data and doubtful:
+        columns = _columns_of(file(data[0]))
+        second_answers = map_in_order(lambda name: has_rows(name, columns), doubtful)
+        answers.update(zip(doubtful, second_answers, strict=True))
+    return [name for name in names if answers[name]]
+
+
+def _columns_of(file: File) -> list[str]:
+    try:
+        with reading(file):
+            return file.format.column_names(file) or []
+    except RowError:  # the job reports it, with its row
+        return []

@@ -1,0 +1,68 @@
+"""A text file, as one row with the column `text`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import pyarrow as pa
+
+from arrowpack.errors import InvalidValueError
+from arrowpack.sources.base import (
+    MAX_ROW_BYTES,
+    Batch,
+    Batches,
+    Description,
+    File,
+    Format,
+    Unit,
+    reading,
+)
+from arrowpack.util.long_text import LONG, LongText, decoded_chunks
+
+
+class TextFile(Format):
+    suffixes = (".txt", ".md")
+    compressible = True
+
+    def describe(
+        self, file: File, columns: Sequence[str] | None, unit_size: int | None = None
+    ) -> Description:
+        return pa.schema([("text", pa.string())]), [Unit(file, file.size // 4 + 1, rows=1)]
+
+    def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
+        [unit] = units
+        yield Batch(pa.table({"text": [str(_text_of(unit.file))]}), unit.size)
+
+    def read_records(
+        self, units: Sequence[Unit], schema: pa.Schema, names: Sequence[str]
+    ) -> Batches:
+        [unit] = units
+        text = _text_of(unit.file)
+        kept = pa.table({"text": [str(text) if len(schema) else None]}).select(schema.names)
+        yield Batch(kept, unit.size, [{"text": text} if "text" in names else {}])
+
+
+def _text_of(file: File) -> str | LongText:
+    """A long text is only checked here. It is read again when it is tokenised."""
+    start, length = [], 0
+    for chunk in _chunks(file):
+        length += len(chunk)
+        if length <= LONG:
+            start.append(chunk)
+        if length > MAX_ROW_BYTES:
+            raise InvalidValueError(
+                f"{file.name} has over {MAX_ROW_BYTES:,} characters, the limit for one "
+                "document. Split it into several files."
+            )
+    return "".join(start) if length <= LONG else LongText(partial(_chunks, file))
+
+
+def _chunks(file: File) -> Iterator[str]:
+    with reading(file), file.open() as raw:
+        try:
+            yield from decoded_chunks(pa.input_stream(raw, file.codec), "utf-8-sig", None)
+        except UnicodeError as error:
+            raise InvalidValueError(
+                f"{file.name} isn't UTF-8 text ({error}). Save it as UTF-8."
+            ) from None

@@ -1,0 +1,178 @@
+"""The reader of stored packs, for the loader and for every command."""
+
+from __future__ import annotations
+
+import sys
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from arrowpack.core.columns.index import as_numpy, is_list
+from arrowpack.errors import InvalidValueError, counting_rows_from, naming
+from arrowpack.sources.base import File, Tick, Unit, reading
+from arrowpack.storage.footer import footer_bytes
+from arrowpack.storage.manifest import checksum_of
+from arrowpack.storage.packed import PackedOutput
+from arrowpack.util.threads import map_in_order
+
+Columns = Sequence[str] | None
+
+
+class PackBatch(NamedTuple):
+    file: File
+    first_row: int
+    table: pa.Table
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Give errors about the table the file's name, and the row's number in the file."""
+        with naming(self.file.name), counting_rows_from(self.first_row):
+            yield
+
+
+class Footers:
+    """Recent footers. Parsed, one takes several times its bytes, so that has a limit too."""
+
+    def __init__(self, count: int = 256, parsed_bytes: int = sys.maxsize) -> None:
+        self._count, self._parsed_bytes = count, parsed_bytes
+        self._stored: OrderedDict[File, bytes] = OrderedDict()
+        self._parsed: dict[File, tuple[pq.FileMetaData, int]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Footers, (self._count, self._parsed_bytes)
+
+    def get(self, file: File, read: Callable[[], bytes]) -> pq.FileMetaData:
+        """Threads may call it at once. It takes no lock, which a fork could inherit."""
+        self._stored[file] = stored = self._stored.pop(file, None) or read()
+        if len(self._stored) > self._count:
+            self._parsed.pop(self._stored.popitem(last=False)[0], None)
+        if (found := self._parsed.get(file)) is None:
+            found = pq.read_metadata(pa.BufferReader(stored)), len(stored)
+            # Lanes take turns, so evicting the oldest would evict the one that is needed next.
+            if sum(size for _, size in list(self._parsed.values())) < self._parsed_bytes:
+                self._parsed[file] = found
+        return found[0]
+
+
+class PackReader:
+    """It reads a row group at a time, and holds no open file, so it can be forked and pickled."""
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        packed: PackedOutput | None = None,
+        footers: Footers | None = None,
+    ) -> None:
+        """With `packed`, the files are its parts, and are checked against its manifest."""
+        self.files, self._parts = files, packed.parts if packed else ()
+        self._numbers = {file: number for number, file in enumerate(files)}
+        self._footers = footers or Footers()
+        has_page_checksums = not packed or packed.settings.splits_files  # 0.1 wrote none
+        self._unchecked = set() if has_page_checksums else set(range(len(self._parts)))
+
+    @classmethod
+    def of(cls, packed: PackedOutput) -> PackReader:
+        packed.require_intact(names=())
+        return cls(packed.files(), packed)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return self.footer(0).schema_arrow
+
+    def units(self, columns: Columns = None) -> list[Unit]:
+        """All row groups that have packs, with the size of these columns."""
+
+        def describe(file: File) -> list[Unit]:
+            self.footer(self._numbers[file])  # pyarrow aborts on some damaged footers
+            with reading(file):
+                return file.format.describe(file, columns)[1]
+
+        return [unit for units in map_in_order(describe, self.files) for unit in units]
+
+    def batches(
+        self, units: Iterable[Unit], columns: Columns = None, tick: Tick = lambda *_: None
+    ) -> Iterator[PackBatch]:
+        for unit in units:
+            row = unit.first_row
+            for table in self._tables(unit, columns, tick):
+                yield PackBatch(unit.file, row, table)
+                row += len(table)
+
+    def _tables(self, unit: Unit, columns: Columns, tick: Tick) -> Iterator[pa.Table]:
+        tick(unit.size, 0)
+        yield self.row_group(self._numbers[unit.file], unit.group, columns)
+
+    def row_group(self, part: int, number: int, columns: Collection[str] | None) -> pa.Table:
+        """Each column has one chunk."""
+        file = self.files[part]
+        if part in self._unchecked and checksum_of(file) != self._parts[part].sha256:
+            raise changed(file)
+        self._unchecked.discard(part)
+        metadata = self.metadata(part)
+        with reading(file), file.open() as stream:
+            if stream.size() != file.size:
+                raise changed(file)
+            parquet = pq.ParquetFile(stream, metadata=metadata, page_checksum_verification=True)
+            paths = parquet.reader.column_paths
+            leaves = [n for n, path in enumerate(paths) if columns is None or path[0] in columns]
+            table = parquet.reader.read_row_group(number, leaves, False).combine_chunks()
+            _require_all_values(table, metadata.row_group(number), leaves)
+        return table
+
+    def metadata(self, part: int) -> pq.FileMetaData:
+        with reading(file := self.files[part]):
+            return self._footers.get(file, lambda: self._footer_bytes(part))
+
+    def footer(self, part: int) -> pq.ParquetFile:
+        """A file's metadata and schema, without its rows. It isn't kept."""
+        with reading(self.files[part]):
+            return pq.ParquetFile(pa.BufferReader(self._footer_bytes(part)))
+
+    def _footer_bytes(self, part: int) -> bytes:
+        with self.files[part].open() as stream:
+            stored = footer_bytes(stream)
+        if self._parts and self._parts[part].footer_crc32 not in (None, zlib.crc32(stored)):
+            raise changed(self.files[part])
+        return stored
+
+
+def changed(file: File) -> InvalidValueError:
+    return InvalidValueError(
+        f"{file.name} has changed since it was written. Run the command that packed it again."
+    )
+
+
+def _require_all_values(table: pa.Table, stored: pq.RowGroupMetaData, leaves: list[int]) -> None:
+    """Checksums don't cover a page's header, and a wrong count there cuts the last row short."""
+    columns = [chunk for column in table.columns for chunk in column.chunks]
+    found = [count for column in columns for count in _leaf_counts(column)]
+    expected = [stored.column(leaf).num_values for leaf in leaves]
+    if set(map(len, columns)) != {stored.num_rows} or found != expected:
+        raise pa.ArrowInvalid("a row group has lost values")
+
+
+def _leaf_counts(array: pa.Array) -> list[int]:
+    """As Parquet counts values: a null and an empty list are one each."""
+    if isinstance(array, pa.ExtensionArray):
+        return _leaf_counts(array.storage)
+    if pa.types.is_struct(array.type):
+        return [count for field in array.flatten() for count in _leaf_counts(field)]
+    if pa.types.is_map(array.type):
+        array = array.cast(pa.list_(array.type.field(0)))
+    if not is_list(array.type):
+        return [len(array)]
+    if type(array.type) is pa.ListType and not array.null_count:  # the same, but faster
+        offsets = as_numpy(array.offsets)
+        empty = np.count_nonzero(offsets[1:] == offsets[:-1])
+        return [
+            count + int(empty) for count in _leaf_counts(array.values[offsets[0] : offsets[-1]])
+        ]
+    empty = len(array) - np.count_nonzero(as_numpy(array.value_lengths().fill_null(0)))
+    return [count + int(empty) for count in _leaf_counts(array.flatten())]
