@@ -38,5 +38,5 @@ def test_what_needs_more_says_so():
 
 def test_enable_packing_is_exact():
     chosen = "(test_a_padded_batch and None and (llama or bert or gemma2)) or (shared and qwen3_5)"
-    files = (f"tests/torch/test_{name}.py" for name in ("enable", "hybrids"))
+    files = (f"tests/torch/engine/test_{name}.py" for name in ("enable", "hybrids"))
     at_the_floors("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", chosen)

@@ -1,6 +1,6 @@
 """Saving what a trainer's loss may change, so that an extra call of it leaves no trace.
 
-A loss draws random numbers, records metrics, counts its calls, or fills a queue. A saved state starts
+A loss draws random numbers, records metrics, counts its calls, or fills a queue. Saving starts
 at the trainer. It follows containers, the objects of the user's own code, and the variables that
 the user's functions name. It doesn't look into the objects of other libraries.
 """
