@@ -177,7 +177,7 @@ REPORT_FIELDS_3 = {
     "row_formats": {}, "columns_unread": [], "eos_token": None, "notes": {}, "rows_skipped": 0,
     "bad_rows": [],
 }
-EXPORT_FORMATS_3 = ["megatron", "megatron-sequences", "bridge", "mds"]
+EXPORT_FORMATS_3 = ["megatron", "bridge", "mds"]
 LOADING_FLAGS_3 = {"--revision": None, "--trust-remote-code": SWITCH}
 TEXT_FLAGS_3 = {
     **LOADING_FLAGS_3, "--chat-template-kwargs": None, "--reasoning": None, "--eos-token": None,
@@ -283,7 +283,7 @@ def test_the_attributes_of_release_3_are_still_there(tmp_path):
     assert mix.origin(0) == ("a", str(tmp_path / "packed" / "part-00000.parquet"), 0)
     for name in EXPORT_FORMATS_3:
         eod = 0 if name == "megatron" else None
-        assert ap.export(tmp_path / "packed", tmp_path / name, name, eod=eod, drop=["boundaries"])
+        assert ap.export(tmp_path / "packed", tmp_path / name, name, eod=eod)
 
 
 @pytest.mark.slow

@@ -224,7 +224,7 @@ def export(
     ] = None,
     drop: Annotated[
         list[str] | None,
-        _flag(_FORMAT, "NAMES", "What to leave out: any column, boundaries, large_ids."),
+        _flag(_FORMAT, "NAMES", "What to leave out: any column, or large_ids."),
     ] = None,
     tokens_as: Annotated[
         str | None, _flag(_FORMAT, "NAME", "For MDS: rename the column of token ids.")

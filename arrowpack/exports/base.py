@@ -21,7 +21,7 @@ from arrowpack.errors import Arg, RowError
 from arrowpack.options import INT32_MAX
 from arrowpack.util.arrays import offsets_of
 
-BOUNDARIES, LARGE_IDS = "boundaries", "large_ids"
+LARGE_IDS = "large_ids"
 """What `drop` can name besides columns."""
 Create = Callable[[str], AbstractContextManager[BinaryIO]]
 Read = Callable[[], Iterator[Any]]
@@ -58,10 +58,6 @@ class Export(ABC):
     eod: int | None
     dropped: tuple[str, ...]
     tokens_as: str | None
-
-    @property
-    def keeps_boundaries(self) -> bool:
-        return BOUNDARIES not in self.dropped
 
     def dropping(self, *names: str) -> Arg:
         """For advice: the option that leaves out these too."""

@@ -115,10 +115,9 @@ def export(
     Args:
         packed: A packed folder or file.
         destination: For Megatron, the path before `.bin` and `.idx`. Otherwise a new folder.
-        format: The trainer's format. `"megatron-packs"` keeps documents apart only with unfused
-            attention, at most two pipeline stages, and no window.
+        format: The trainer's format.
         eod: For Megatron, the id that ends a document. By default, the job's tokenizer's EOS.
-        drop: Columns to leave out, `"boundaries"`, or `"large_ids"`.
+        drop: Columns to leave out, or `"large_ids"`.
         tokens_as: For MDS, another name for the column of token ids.
         seed: Shuffles the packs, unless their job shuffled them all together or was told not to
             shuffle. None keeps the stored order.

@@ -20,10 +20,10 @@ from arrowpack.core.columns.schema import (
     streams_in,
 )
 from arrowpack.errors import Arg, InvalidValueError, MissingExtraError, first_few, warn
-from arrowpack.exports.base import BOUNDARIES, LARGE_IDS, Export, Read, changes_training, is_large
+from arrowpack.exports.base import LARGE_IDS, Export, Read, changes_training, is_large
 from arrowpack.exports.bridge import Bridge
 from arrowpack.exports.mds import Mds
-from arrowpack.exports.megatron import Megatron, MegatronPacks
+from arrowpack.exports.megatron import Megatron
 from arrowpack.jobs.export_order import needs_shuffle, runs_in_order, selections
 from arrowpack.jobs.pack.transform import stored_tokenizer
 from arrowpack.jobs.runner import Runner
@@ -39,14 +39,7 @@ from arrowpack.util.arrays import offsets_of
 from arrowpack.util.checks import column_name, column_names, integer, one_of
 from arrowpack.util.threads import map_in_order
 
-FORMATS: dict[str, type[Export]] = {
-    "megatron": Megatron,
-    "megatron-sequences": Megatron,
-    "megatron-packs": MegatronPacks,
-    "bridge": Bridge,
-    "mds": Mds,
-}
-_NEED_EOD = ("megatron", "megatron-packs")
+FORMATS: dict[str, type[Export]] = {"megatron": Megatron, "bridge": Bridge, "mds": Mds}
 
 
 def export_packs(
@@ -63,7 +56,7 @@ def export_packs(
     format_type = FORMATS[one_of("format", format_name, list(FORMATS))]
     drop = column_names("drop", drop)
     for name, value, owner in (("eod", eod, "megatron"), ("tokens_as", tokens_as, "mds")):
-        if value is not None and not issubclass(format_type, FORMATS[owner]):
+        if value is not None and format_name != owner:
             raise InvalidValueError(Arg(name), " applies only to ", Arg("format", owner), ".")
     packed = PackedOutput.open(source)
     if destination.is_inside(packed.source):
@@ -76,7 +69,7 @@ def export_packs(
     export = format_type(
         options.seq_length,
         packed.token_column(schema),
-        _eod(eod, packed) if eod is not None or format_name in _NEED_EOD else None,
+        _eod(eod, packed) if format_type is Megatron else None,
         drop,
         None if tokens_as is None else column_name("tokens_as", tokens_as),
     )
@@ -122,11 +115,11 @@ def _eod(given: int | None, packed: PackedOutput) -> int:
 def _columns(
     export: Export, schema: pa.Schema, tokens: Sequence[str], drop: Sequence[str]
 ) -> list[str]:
-    """Those to read."""
+    """The columns that the export reads."""
     needed = [export.column, SEQ_LENGTHS, *{SEGMENT_IDS} - set(tokens)]
     for name in drop:
         optional = [name for name in schema.names if name not in needed]
-        require_column([*optional, BOUNDARIES, LARGE_IDS], name, "drop")
+        require_column([*optional, LARGE_IDS], name, "drop")
     kept = [name for name in schema.names if name not in drop]
     if export.holds_any_column:
         return kept

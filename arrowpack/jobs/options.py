@@ -12,7 +12,7 @@ from arrowpack.options import COLUMNS, DEFAULT_WINDOW, PLANNING, parse_window
 from arrowpack.util.checks import column_names, integer, share, token_count
 from arrowpack.util.declare import declarations, option
 
-ExportFormat = Literal["megatron", "megatron-sequences", "megatron-packs", "bridge", "mds"]
+ExportFormat = Literal["megatron", "bridge", "mds"]
 
 DEFAULT_SHARD_SIZE = 1 << 25
 MAX_DEFAULT_WORKERS = 8  # each worker holds a window in memory

@@ -14,13 +14,7 @@ from unittest.mock import MagicMock
 READERS = Path(__file__).resolve().parents[2] / ".venv" / "readers"
 
 
-def megatron(
-    path,
-    seq_length,
-    eod,
-    flags=("reset_position_ids", "reset_attention_mask", "eod_mask_loss"),
-    split="1",
-):
+def gpt_samples(path, seq_length, eod, flags, split):
     import numpy as np
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.indexed_dataset import IndexedDataset
@@ -55,7 +49,7 @@ def megatron_sequences(path, seq_length, eod, flags=("inter_document_masking",),
     # Its compiled helper is for another Python, so use that of the earlier release.
     package = importlib.import_module("megatron.core.datasets")
     package.__path__.append(str(READERS / "megatron/megatron/core/datasets"))
-    return megatron(path, seq_length, eod, flags, split)
+    return gpt_samples(path, seq_length, eod, flags, split)
 
 
 def megatron_flags(file, seq_length, eod):

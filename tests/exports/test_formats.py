@@ -1,6 +1,5 @@
 import json
 import os
-from collections import Counter
 from itertools import pairwise
 
 import numpy as np
@@ -50,30 +49,13 @@ def pieces_of(folder):
     return [ap.unpack(table.slice(row, 1)).to_pylist() for row in range(len(table))]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("last_id", "width", "options"), [(65_535, 2, {}), (65_536, 4, PADDED)])
-def test_every_megatron_sample_is_a_pack(packed, tmp_path, monkeypatch, last_id, width, options):
+@pytest.mark.parametrize(("last_id", "dtype"), [(65_535, "<u2"), (65_536, "<i4")])
+def test_the_largest_id_decides_the_width(packed, tmp_path, monkeypatch, last_id, dtype):
     monkeypatch.setattr("arrowpack.jobs.export_order._TOKENS_PER_RUN", 100)
-    folder = packed({"input_ids": [*documents(), [last_id, EOD]]}, strategy="sequential", **options)
-    flags = ap.export(folder, tmp_path / "out", "megatron-packs", eod=EOD)
-    assert f"--data-path {tmp_path}/out --split 100,0,0 --seq-length 32 --eod-mask-loss" in flags
-
-    expected = Counter()
-    for pack in pieces_of(folder):
-        ids = [one for piece in pack for one in piece["input_ids"]]
-        positions = [at for piece in pack for at in range(len(piece["input_ids"]))]
-        padding = LENGTH - len(ids)
-        expected[(*ids, *[EOD] * padding), (*positions, *[0] * padding)] += 1
-    assert (tmp_path / "out.bin").stat().st_size == expected.total() * LENGTH * width
-    samples = read_with("megatron", tmp_path / "out")
-    found = Counter((tuple(one["tokens"]), tuple(one["position_ids"])) for one in samples)
-    assert found <= expected
-    assert found.total() == expected.total() - 1  # the last has no next token
-    for one in samples:
-        assert one["loss_mask"] == [token != EOD for token in one["tokens"]]
-        starts = np.arange(LENGTH) - one["position_ids"]
-        seen = np.tril(starts[:, None] == starts)
-        assert one["attention_mask"] == [(~seen).tolist()]
+    rows = [*documents(), [last_id, EOD]]
+    folder = packed({"input_ids": rows}, strategy="sequential")
+    ap.export(folder, tmp_path / "out", "megatron", eod=EOD, seed=None)
+    assert np.fromfile(tmp_path / "out.bin", dtype).tolist() == np.concatenate(rows).tolist()
 
 
 @pytest.mark.slow
@@ -112,28 +94,6 @@ def test_the_loss_is_masked_if_the_eod_only_ends_sequences(packed, tmp_path, las
     folder = packed({"input_ids": [*documents(), last]})
     flags = ap.export(folder, tmp_path / "x", "megatron", eod=EOD)
     assert ("--eod-mask-loss" in flags) == masks_loss
-
-
-@pytest.mark.parametrize("eod", [None, EOD, 70_000])
-def test_megatron_sequences_is_the_default_layout(packed, tmp_path, eod):
-    folder = packed({"input_ids": documents()})
-    ap.export(folder, tmp_path / "default/x", "megatron", eod=EOD)
-    flags = ap.export(folder, tmp_path / "named/x", "megatron-sequences", eod=eod)
-    assert contents(tmp_path / "named") == contents(tmp_path / "default")
-    assert ("--eod-mask-loss" in flags) == (eod == EOD)
-
-
-def test_the_limits_of_megatron_packs_are_printed(cli, packed, tmp_path):
-    folder = packed({"input_ids": documents()})
-    result = cli("export", folder, tmp_path / "x", "--format=megatron-packs", "--eod", EOD)
-    for limit in ("unfused attention", "two pipeline stages", "no --window-size"):
-        assert limit in " ".join(result.out.split())
-
-
-def test_an_eod_that_only_pads_can_make_the_ids_wider(packed, tmp_path):
-    folder = packed({"input_ids": [[1, 2]]}, 4)
-    ap.export(folder, tmp_path / "x", "megatron-packs", eod=70_000, drop=["boundaries"])
-    assert np.fromfile(tmp_path / "x.bin", "<i4").tolist() == [1, 2, 70_000, 70_000]
 
 
 KILLED = """
@@ -215,18 +175,6 @@ IDS = [[1, 2, EOD], [3, 4, EOD]]
     [
         ("megatron", {"assistant_masks": [[1, 1, 1], [1, 0, 1]]}, "loss mask", "assistant_masks"),
         ("megatron", {"labels": [[1, 2, EOD], [3, -100, EOD]]}, "loss mask", "labels"),
-        (
-            "megatron-packs",
-            {"input_ids": [[1, 2, EOD], [3, 4]]},
-            "ends with the id 4",
-            "boundaries",
-        ),
-        (
-            "megatron-packs",
-            {"input_ids": [[EOD, 2, EOD], [3, EOD, EOD]]},
-            "before its end",
-            "boundaries",
-        ),
         ("megatron", {"input_ids": [[1, 2, EOD], [1 << 31, EOD]]}, "2147483648", "large_ids"),
         ("bridge", {"input_ids": [[1, 2, EOD], [-1, EOD]]}, "the id -1", "large_ids"),
         ("bridge", {"labels": [[1, 2, EOD], [4, EOD, 0]]}, "of its own", "labels"),
@@ -236,7 +184,7 @@ IDS = [[1, 2, EOD], [3, 4, EOD]]
 def test_what_a_format_cannot_hold_is_refused(cli, packed, tmp_path, name, columns, message, drop):
     folder = packed({"input_ids": IDS, **columns}, 4, seed=None)
     command = ["export", folder, tmp_path / "to" / "out", "--format", name]
-    command += ["--eod", EOD] * name.startswith("megatron")
+    command += ["--eod", EOD] * (name == "megatron")
     result = cli(*command)
     assert result.code == 1
     for text in ("part-00000.parquet", message, "in row 1", f"--drop {drop}"):
@@ -251,8 +199,8 @@ def test_columns_that_add_nothing_need_no_drop(packed, tmp_path):
     columns = {"labels": [[-100, *row[1:]] for row in IDS], "attention_mask": [[1] * 3] * 2}
     metadata = dict.fromkeys(["id", "score", "source", "image_id", "reward_model_name"], (0, 1))
     folder = packed({"input_ids": IDS, **metadata, **columns}, 8, seed=None)
-    ap.export(folder, tmp_path / "out", "megatron-packs", eod=EOD)
-    assert np.fromfile(tmp_path / "out.bin", "<u2").tolist() == [*IDS[0], *IDS[1], EOD, EOD]
+    ap.export(folder, tmp_path / "out", "megatron", eod=EOD)
+    assert np.fromfile(tmp_path / "out.bin", "<u2").tolist() == [*IDS[0], *IDS[1]]
 
 
 @pytest.mark.parametrize("name", ["megatron", "bridge"])

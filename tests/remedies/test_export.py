@@ -44,7 +44,6 @@ def with_columns(**columns):
 
 
 MEGATRON = {"format": "megatron", "eod": EOD}
-PACKS = {"format": "megatron-packs", "eod": EOD}
 MDS = {"format": "mds"}
 MDS_COLUMNS = ["input_ids", "position_ids", "seq_lengths"]
 MASK = [[0, 0, 1], [0, 1]]
@@ -58,10 +57,6 @@ EXPORTS = [
     (with_columns(loss_mask=MASK), MEGATRON, "drop=", None, IDS),
     (with_columns(speaker=MASK), MEGATRON, "drop=", None, IDS),
     ([[1, 2, 3, 4, 5, EOD], [2**40, EOD]], MEGATRON, "drop=", None, [1, 2, 3, 4, 5, EOD]),
-    ([[1, EOD, 2, EOD]], PACKS, "format=", None, [1, EOD, 2, EOD]),
-    ([[1, EOD, 2, EOD]], PACKS, "drop=", None, [1, EOD, 2, EOD, EOD, EOD]),
-    (ENDED, {**PACKS, "eod": 8}, "eod", EOD, [*IDS, EOD]),
-    (A, PACKS, "drop=", None, [1, 2, 3, 4, 5, EOD]),
     (with_columns(blob=[b"a", b"b"]), MDS, "drop=", None, MDS_COLUMNS),
     (with_columns(score=[1, None]), MDS, "drop=", None, MDS_COLUMNS),
     (
