@@ -214,6 +214,10 @@ ALL_SIGNATURES = [SIGNATURES, SIGNATURES_2, SIGNATURES_3, SIGNATURES_4]
 ALL_COMMANDS = [COMMANDS, COMMANDS_2, COMMANDS_3, COMMANDS_4]
 
 
+def tokens_of(table):
+    return sorted(table["input_ids"].combine_chunks().flatten().to_pylist())
+
+
 def positional(parameters):
     return [one.name for one in parameters.values() if one.kind == one.POSITIONAL_OR_KEYWORD]
 
@@ -251,9 +255,9 @@ def test_released_options_keep_their_defaults_and_values():
     with pytest.warns(ap.ArrowpackWarning, match="Truncating"):
         assert ap.pack(CORPUS, 32, **OPTIONS, **OPTIONS_2).equals(ap.pack(CORPUS, 32))
     for strategy in STRATEGIES + STRATEGIES_2:
-        assert len(ap.pack(CORPUS, 64, strategy))
+        assert tokens_of(ap.pack(CORPUS, 64, strategy)) == tokens_of(CORPUS)
     for overflow in OVERFLOWS:
-        assert len(ap.pack(CORPUS, 64, overflow=overflow))
+        assert tokens_of(ap.pack(CORPUS, 64, overflow=overflow)) == tokens_of(CORPUS)
 
 
 def test_released_text_options_keep_their_values():
@@ -283,7 +287,9 @@ def test_the_attributes_of_release_3_are_still_there(tmp_path):
     assert mix.origin(0) == ("a", str(tmp_path / "packed" / "part-00000.parquet"), 0)
     for name in EXPORT_FORMATS_3:
         eod = 0 if name == "megatron" else None
-        assert ap.export(tmp_path / "packed", tmp_path / name, name, eod=eod)
+        assert str(tmp_path / name) in ap.export(
+            tmp_path / "packed", tmp_path / name, name, eod=eod
+        )
 
 
 @pytest.mark.slow
@@ -315,7 +321,8 @@ def test_released_map_kwargs_are_accepted(key, tmp_path):
         "cache_file_name": str(tmp_path / "cache.arrow"),
         **dict.fromkeys(["new_fingerprint", "desc", "suffix_template"], "abc"),
     }
-    assert len(ap.pack_dataset(dataset, 64, map_kwargs={key: values.get(key, 100)}))
+    packed = ap.pack_dataset(dataset, 64, map_kwargs={key: values.get(key, 100)})
+    assert tokens_of(packed.data.table) == tokens_of(CORPUS)
 
 
 def described(required, repeated, switch, default):
