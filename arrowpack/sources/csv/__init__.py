@@ -12,6 +12,7 @@ from arrowpack.errors import RowError, failing_rows
 from arrowpack.sources.base import Batch, Batches, ColumnNames, Description, File, Format, Unit
 from arrowpack.sources.csv.blocks import RowBlock, read_blocks
 from arrowpack.sources.csv.header import HeaderRow, find_header
+from arrowpack.sources.csv.rows import cell_bytes
 
 _BYTES_PER_TOKEN = 4
 
@@ -56,11 +57,16 @@ class Tsv(Csv):
 
 
 def _table(block: RowBlock, header: HeaderRow, names: Sequence[str]) -> pa.Table:
-    """A bad row holds nulls, so that later rows keep their numbers."""
+    """The named columns. A bad row holds nulls, so that later rows keep their numbers."""
     if not names:
-        return pa.table([block.is_bad], [""]).select([])
-    columns = [block.rows.column(header.names.index(name), block.is_bad) for name in names]
-    return pa.table(columns, names)
+        return pa.table([pa.nulls(len(block.rows))], [""]).select([])  # keeps the number of rows
+    return pa.table([_column(block, header.names.index(name)) for name in names], names)
+
+
+def _column(block: RowBlock, position: int) -> pa.StringArray:
+    """The cells at this position of each row. They aren't checked to be UTF-8."""
+    cells = [None if row is None else cell_bytes(row[position]) for row in block.rows]
+    return pa.array(cells, pa.binary()).view(pa.string())
 
 
 def _rows_not_utf8(table: pa.Table) -> list[RowError]:

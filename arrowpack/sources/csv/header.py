@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.sources.base import ColumnNames, File
-from arrowpack.sources.csv.cells import QUOTED, STRAY, Dialect, split_rows
+from arrowpack.sources.csv.quotes import quote_use
+from arrowpack.sources.csv.rows import Dialect, cell_bytes, split_rows
 
 _HEAD_BYTES = 1 << 18
 _MAX_TITLE_ROWS = 10
@@ -22,12 +23,12 @@ _SEPARATOR_LINE = re.compile(rb'"?sep=([\t!#-~])"?[,;\t ]*(?=[\r\n])', re.IGNORE
 @dataclass(frozen=True)
 class HeaderRow:
     names: list[str]
-    """One for each cell. That of an empty cell is empty."""
+    """One for each cell. An empty cell has an empty name."""
     dialect: Dialect
     is_quoted: bool
     stop: int
-    """The first byte after it."""
-    line_end: int
+    """The first byte after the header."""
+    line_end: bytes
     """The byte by which lines are counted."""
 
     @property
@@ -43,7 +44,7 @@ class _Candidate:
 
     cells: list[bytes]
     separator: str
-    marks: int
+    is_malformed: bool
     start: int
     stop: int
 
@@ -54,6 +55,7 @@ class _Candidate:
 
     @property
     def filled(self) -> int:
+        """The number of cells that aren't empty."""
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
@@ -81,46 +83,47 @@ def find_header(file: File, usual_separator: str, wanted: ColumnNames) -> Header
         cells = [cell.decode() for cell in row.cells]
     except UnicodeError as error:
         raise InvalidValueError(f"{file.name} isn't UTF-8 ({error}). Save it as UTF-8.") from None
+    line = head[row.start : row.stop]
     return HeaderRow(
         names=_names(file, cells, wanted),
-        dialect=Dialect(row.separator, _has_spaces(head[row.start : row.stop], row)),
-        is_quoted=bool(row.marks & QUOTED),
+        dialect=Dialect(row.separator, skips_spaces=_has_spaces(line, row)),
+        is_quoted=quote_use(line, row.separator).has_quoted_cell,
         stop=row.stop,
-        line_end=ord("\n" if b"\n" in head[row.stop - 1 : row.stop + 1] else "\r"),
+        line_end=line[-1:],
     )
 
 
 def _first_rows(head: bytes, start: int, separator: str) -> list[_Candidate]:
-    rows = split_rows(head[start:], Dialect(separator))
+    rows, _ = split_rows(head[start:], Dialect(separator), max_rows=_MAX_TITLE_ROWS + 1)
     return [
         _Candidate(
-            rows.row(number),
-            separator,
-            int(rows.marks[number]),
-            start + int(rows.starts[number]),
-            start + int(rows.stops[number]),
+            cells=[cell_bytes(cell) for cell in row.cells],
+            separator=separator,
+            is_malformed=row.is_malformed,
+            start=start + row.start,
+            stop=start + row.stop,
         )
-        for number in range(min(len(rows), _MAX_TITLE_ROWS + 1))
+        for row in rows
     ]
 
 
 def _possible_headers(rows: Sequence[_Candidate], wanted: ColumnNames) -> Iterator[_Candidate]:
     widest_above = 0
     for row in rows:
-        found = _found(row, wanted)
+        found = _wanted_names(row, wanted)
         has_sample = any(found.issuperset(names) for names in wanted.samples)
         # Below a row that is as wide, one cell such as "text" is more likely a value than a name.
         is_value = len(found) == 1 and widest_above >= max(row.filled, 2)
-        if has_sample and not is_value and not row.marks & STRAY:
+        if has_sample and not is_value and not row.is_malformed:
             yield row
         widest_above = max(widest_above, row.filled)
 
 
 def _only_header(file: File, fitting: Sequence[_Candidate], wanted: ColumnNames) -> _Candidate:
-    """The first. Later rows are data, unless one is more like a header than the first is."""
+    """The first fitting row. Raises if two separators fit it, or if a later row fits better."""
 
     def likeness(row: _Candidate) -> tuple[int, bool]:
-        return len(_found(row, wanted)), row.filled > 1
+        return len(_wanted_names(row, wanted)), row.filled > 1
 
     first, *others = sorted(fitting, key=lambda row: row.start)
     for other in others:
@@ -134,7 +137,7 @@ def _only_header(file: File, fitting: Sequence[_Candidate], wanted: ColumnNames)
 
 
 def _first_row(file: File, tables: Sequence[Sequence[_Candidate]]) -> _Candidate:
-    """With the separator that gives it the most cells."""
+    """The first row, split by the separator that gives it the most cells."""
     first_rows = [rows[0] for rows in tables if rows]
     if not first_rows:
         raise InvalidValueError(
@@ -151,7 +154,8 @@ def _has_spaces(line: bytes, row: _Candidate) -> bool:
     return 0 < line.count(separator) == line.count(separator + b" ")
 
 
-def _found(row: _Candidate, wanted: ColumnNames) -> set[str]:
+def _wanted_names(row: _Candidate, wanted: ColumnNames) -> set[str]:
+    """The wanted names that the row has."""
     return {_name_of(cell, wanted) for cell in row.texts} & {*wanted.known, *wanted.given}
 
 
