@@ -12,7 +12,7 @@ from arrowpack.layouts.padded import pad, unpad
 from arrowpack.layouts.time_steps import lengths_from_batch_sizes
 from arrowpack.layouts.vocabulary import Vocabulary
 from arrowpack.loading.dataset import PackedDataset
-from arrowpack.loading.mix.api import Mix
+from arrowpack.loading.mix.dataset import Mix
 from arrowpack.report import Report
 from arrowpack.text.api import tokenize
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.loading.epoch import Epochs, unfinished_epoch
-from arrowpack.loading.groups import Pack
 from arrowpack.loading.internals import training_trainer
-from arrowpack.loading.reads import Reads
+from arrowpack.loading.row_groups import Pack
+
+# Reading in order steps back once or twice: after resuming, or to fill up a last batch.
+# A shuffled order steps back at every second index.
+_WATCHED, _STEPS_BACK = 64, 4
 
 
 class Dataset:
@@ -73,6 +77,25 @@ class Dataset:
         if self._reads is None or self._reads.epoch != epoch:
             self._reads = Reads(epoch)
         return self._reads
+
+
+class Reads:
+    """The indices that were read in one epoch."""
+
+    def __init__(self, epoch: int, stop: int = 0) -> None:
+        self.epoch = epoch
+        self.stop = stop
+        """One more than the highest index."""
+        self.is_shuffled = False
+        self._firsts: dict[int, None] = {}
+        """The first distinct indices, in order."""
+
+    def add(self, indices: Sequence[int]) -> None:
+        self.stop = max(self.stop, max(indices, default=-1) + 1)
+        if len(self._firsts) < _WATCHED:
+            self._firsts.update(dict.fromkeys(indices))
+            steps_back = sum(later < earlier for earlier, later in pairwise(self._firsts))
+            self.is_shuffled = steps_back >= _STEPS_BACK
 
 
 def epochs_of(dataset: Dataset) -> Epochs:

@@ -10,7 +10,7 @@ import numpy as np
 from arrowpack.core.columns.names import LOSS_MASKS
 from arrowpack.core.columns.schema import SEGMENT_IDS, SEQ_LENGTHS, added_name, require_column
 from arrowpack.errors import Arg, InvalidValueError
-from arrowpack.loading.groups import Pack
+from arrowpack.loading.row_groups import Pack
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.storage.packed import PackedOutput
 

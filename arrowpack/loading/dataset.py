@@ -1,25 +1,33 @@
-"""`PackedDataset`: packed folders as a map-style dataset."""
+"""`PackedDataset`: packed folders as a map-style dataset, and the way from an index to a pack."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-from arrowpack.errors import InvalidTypeError, InvalidValueError
+import numpy as np
+
+from arrowpack.errors import NO_SHUFFLE, InvalidTypeError, InvalidValueError
 from arrowpack.loading.base import Dataset
-from arrowpack.loading.columns import require_mixable
-from arrowpack.loading.epoch_reader import DatasetEpochs
-from arrowpack.loading.groups import RowGroups
-from arrowpack.loading.shares.order import quotas_of
+from arrowpack.loading.columns import common_columns, require_mixable, with_masks
+from arrowpack.loading.epoch import Epochs
+from arrowpack.loading.order import Order, lane_count
+from arrowpack.loading.row_groups import Pack, RowGroup, RowGroups
+from arrowpack.loading.share_order import ShareOrder, quotas_of
 from arrowpack.sources.listing import Location
 from arrowpack.sources.uris import without_credentials
+from arrowpack.storage.manifest import digest
 from arrowpack.storage.packed import PackedOutput
+from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import integer
 
 _MAX_TOKENS = 1 << 48
+_BLOCK = 3072  # indices that are located together; a multiple of every lane count
 
 
 class _DefaultSeed(int):
@@ -88,3 +96,122 @@ def _shares(source: Location | Mapping[Any, float]) -> dict[Any, float]:
                 f"The share of {shown} must be a number above 0, not {share!r}."
             )
     return {name: float(share) for name, share in pairs}
+
+
+class _Block(NamedTuple):
+    number: int
+    places: list[list[int]]
+    """For each index: its source, pass, lane, row group, and position in that group's order."""
+
+
+class _Held(NamedTuple):
+    pass_and_group: tuple[int, int]
+    packs: RowGroup
+    rows: Ints
+
+
+class DatasetEpochs(Epochs):
+    """An epoch has `quotas[i]` packs of source `i`."""
+
+    def __init__(self, sources: Sequence[RowGroups], quotas: list[int], seed: int | None) -> None:
+        super().__init__(sum(quotas), seed)
+        self.sources = sources
+        self.quotas = quotas
+        self.lanes = 1 if seed is None else lane_count(sum(groups.mean_bytes for groups in sources))
+        self._columns = common_columns([(groups.packed, groups.schema.names) for groups in sources])
+        self._reader: _EpochReader | None = None
+
+    def __getitem__(self, key: tuple[int, int]) -> Pack:
+        (epoch, index), reader = key, self._reader
+        if reader is None or reader.epoch != epoch:
+            reader = self._reader = _EpochReader(self, epoch)
+        return with_masks(reader.pack(index), self._columns)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reader": None}
+
+    def identity(self, epoch: int, packs: int) -> dict[str, Any]:
+        """A single file has no sha256 for the fingerprint. States of 0.2 lack the second key."""
+        files = [groups.packed.fingerprint for groups in self.sources if not groups.packed.parts]
+        return {"dataset": self._fingerprint, **({"files": files} if files else {})}
+
+    def require_same(self, state: Mapping[str, Any]) -> None:
+        own = self.identity(0, 0)
+        if "dataset" in state and all(own[key] == state.get(key, own[key]) for key in own):
+            return
+        if self.seed is not None and state.get("dataset") == self._digest(seed=None, lanes=1):
+            raise InvalidValueError(
+                "The state was saved in the stored order, and this dataset is shuffled, so packs "
+                "would be lost and repeated. Open the dataset with ",
+                NO_SHUFFLE,
+                ".",
+            )
+        raise InvalidValueError(
+            "The state is of a dataset with other packs, shares, tokens or seed, so packs "
+            "would be lost and repeated. Open the same dataset, or start a new epoch."
+        )
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return self._digest(self.seed, self.lanes)
+
+    def _digest(self, seed: int | None, lanes: int) -> str:
+        """A digest of all that decides the order. It stays the same if a folder is moved."""
+        outputs = [(groups.packed, groups.rows.tolist()) for groups in self.sources]
+        contents = [
+            ([part.sha256 for part in packed.parts], rows, packed.report.tokens_out)
+            for packed, rows in outputs
+        ]
+        return digest(contents, self.quotas, seed, lanes)
+
+
+class _EpochReader:
+    def __init__(self, epochs: DatasetEpochs, epoch: int) -> None:
+        self.epoch = epoch
+        self._seed = epochs.seed
+        self._sources = epochs.sources
+        self._lanes = epochs.lanes
+        self._length = epochs.length
+        self._order = lru_cache(4 * len(self._sources))(self._new_order)
+        self._shares = None
+        is_one_pass = epochs.quotas == [self._sources[0].packed.report.packs]
+        if not is_one_pass:
+            self._shares = ShareOrder(self._sources, epochs.quotas, self._lanes, self._order)
+        self._block = _Block(-1, [])
+        self._held: dict[tuple[int, int], _Held] = {}
+        self._decoded: WeakValueDictionary[tuple[int, int], RowGroup] = WeakValueDictionary()
+
+    def pack(self, index: int) -> Pack:
+        number, within = divmod(index, _BLOCK)
+        block = self._block
+        if block.number != number:
+            block = self._block = self._locate(number)
+        source, pass_, lane, group, position = block.places[within]
+        held = self._held.get((source, lane))
+        if held is None or held.pass_and_group != (pass_, group):
+            # Lanes that meet in a row group share it.
+            packs = self._decoded.get((source, group)) or self._sources[source].read(group)
+            self._decoded[source, group] = packs
+            held = _Held((pass_, group), packs, self._order(source, pass_).rows(group))
+            self._held[source, lane] = held
+        return held.packs[held.rows[position]]
+
+    def _new_order(self, source: int, pass_: int) -> Order:
+        groups = self._sources[source]
+        seed = None if self._seed is None else (self._seed, self.epoch, source, pass_)
+        return Order(groups.rows, groups.fills, self._lanes, seed)
+
+    def _locate(self, number: int) -> _Block:
+        start = number * _BLOCK
+        stop = min(start + _BLOCK, self._length)
+        if self._shares is None:
+            indices = np.arange(start, stop)
+            sources = passes = np.zeros_like(indices)
+        else:
+            sources, passes, indices = self._shares.locate(start, stop)
+        places = np.empty((len(indices), 5), np.int64)
+        places[:, :3] = np.stack([sources, passes, indices % self._lanes], axis=1)
+        for source, pass_ in set(zip(sources.tolist(), passes.tolist(), strict=True)):
+            ours = np.flatnonzero((sources == source) & (passes == pass_))
+            places[ours, 3:] = np.stack(self._order(source, pass_).locate(indices[ours]), axis=1)
+        return _Block(number, places.tolist())

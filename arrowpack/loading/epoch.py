@@ -11,8 +11,8 @@ from multiprocessing.sharedctypes import RawValue
 from typing import Any
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.loading.groups import Pack
 from arrowpack.loading.internals import is_in_worker, is_trainer_evaluating, prepared_loader
+from arrowpack.loading.row_groups import Pack
 from arrowpack.util.checks import integer
 
 _UNSET = -1

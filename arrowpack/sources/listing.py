@@ -16,11 +16,15 @@ import pyarrow.fs as pafs
 from arrowpack.errors import FileError, InvalidTypeError, InvalidValueError, MissingFileError
 from arrowpack.sources import DOCUMENTS, SHEETS, TABLES, format_of
 from arrowpack.sources.base import CODECS, File, Format
-from arrowpack.sources.folders import refuse_caches, refuse_tables, refuse_unfinished
+from arrowpack.sources.folders import (
+    refuse_caches,
+    refuse_mixed_splits,
+    refuse_tables,
+    refuse_unfinished,
+)
 from arrowpack.sources.globs import WILDCARD, Listing, matches
 from arrowpack.sources.names import listed_path, require_utf8, text_of
 from arrowpack.sources.selection import select_files
-from arrowpack.sources.splits import refuse_mixed_splits
 from arrowpack.sources.uris import open_uri, without_credentials
 
 if TYPE_CHECKING:

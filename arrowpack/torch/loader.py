@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
 from arrowpack.loading.base import Dataset, epochs_of
 from arrowpack.loading.epoch import Epochs
-from arrowpack.loading.groups import Pack
 from arrowpack.loading.internals import is_in_worker
-from arrowpack.loading.mix.keys import random_below
+from arrowpack.loading.mix.random_choices import random_below
+from arrowpack.loading.row_groups import Pack
 from arrowpack.util.checks import boolean, integer
 
 

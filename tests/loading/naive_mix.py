@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import count, groupby
 
-from arrowpack.loading.mix.keys import random_below, stride
+from arrowpack.loading.mix.random_choices import random_below, stride
 
 
 def naive_order(stages, lanes, seed):

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from arrowpack.loading.groups import RowGroups
+from arrowpack.loading.row_groups import RowGroups
 from tests.helpers import ROOT, python, read_packs, table_of
 from tests.text.chats import GPT2
 

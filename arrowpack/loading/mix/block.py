@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowpack.loading.mix.keys import stride
+from arrowpack.loading.mix.random_choices import stride
 from arrowpack.loading.mix.source import MixSource
 from arrowpack.util.arrays import Ints, offsets_of
 

@@ -11,10 +11,10 @@ from functools import lru_cache, partial
 from itertools import accumulate
 from weakref import WeakValueDictionary
 
-from arrowpack.loading.groups import Pack, RowGroup, decoded_columns
 from arrowpack.loading.mix.block import Block
 from arrowpack.loading.mix.schedule import Schedule
 from arrowpack.loading.mix.source import MixSource
+from arrowpack.loading.row_groups import Pack, RowGroup, decoded_columns
 from arrowpack.sources.base import reading
 from arrowpack.storage.pack_reader import Footers, PackReader, changed
 from arrowpack.storage.packed import PackedOutput

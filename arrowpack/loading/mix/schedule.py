@@ -26,7 +26,7 @@ from functools import cached_property, lru_cache
 from itertools import accumulate, cycle
 
 from arrowpack.loading.mix.block import Block
-from arrowpack.loading.mix.keys import random_below
+from arrowpack.loading.mix.random_choices import random_below
 from arrowpack.loading.mix.source import MixSource
 
 Shares = Mapping[MixSource, Fraction]

@@ -15,7 +15,7 @@ from functools import lru_cache
 from itertools import accumulate
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.loading.mix.keys import permutation, random_below, stride
+from arrowpack.loading.mix.random_choices import permutation, random_below, stride
 from arrowpack.storage.manifest import digest
 from arrowpack.storage.packed import PackedOutput
 

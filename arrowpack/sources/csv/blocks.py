@@ -10,7 +10,7 @@ import pyarrow as pa
 from arrowpack.errors import RowError
 from arrowpack.sources.csv.header import HeaderRow
 from arrowpack.sources.csv.quotes import quote_use
-from arrowpack.sources.csv.rows import Dialect, Row, split_rows
+from arrowpack.sources.csv.rows import CsvRow, Dialect, split_rows
 
 _BLOCK_BYTES = 1 << 22
 _MAX_ROW_BYTES = 1 << 22
@@ -78,7 +78,7 @@ def _quotes_are_text(data: bytes) -> bool:
 
 
 def _checked(
-    data: bytes, rows: Sequence[Row], header: HeaderRow, dialect: Dialect, first_line: int
+    data: bytes, rows: Sequence[CsvRow], header: HeaderRow, dialect: Dialect, first_line: int
 ) -> RowBlock:
     """The block of these rows, with an error in the place of each bad row."""
     # In a TSV file, a bare quote casts doubt on the quotes around other cells.
@@ -112,7 +112,7 @@ def _checked(
     return block
 
 
-def _has_bare_quote(data: bytes, row: Row) -> bool:
+def _has_bare_quote(data: bytes, row: CsvRow) -> bool:
     if '"' not in "".join(row.cells):
         return False
     return quote_use(data[row.start : row.stop], "\t").has_bare_quote

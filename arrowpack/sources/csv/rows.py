@@ -29,7 +29,7 @@ class Dialect(NamedTuple):
     """If not, a quote is a character like any other."""
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     cells: list[str]
     """They aren't checked to be UTF-8. `cell_bytes` gives a cell's bytes back."""
     start: int
@@ -39,7 +39,9 @@ class Row(NamedTuple):
     """Whether strict mode refuses the row, because text follows a closing quote."""
 
 
-def split_rows(data: bytes, dialect: Dialect, max_rows: int | None = None) -> tuple[list[Row], int]:
+def split_rows(
+    data: bytes, dialect: Dialect, max_rows: int | None = None
+) -> tuple[list[CsvRow], int]:
     """The complete rows of `data` that aren't empty, and the byte where the rest starts.
 
     A row is complete only with its line break.
@@ -62,7 +64,7 @@ def split_rows(data: bytes, dialect: Dialect, max_rows: int | None = None) -> tu
         if is_quoted_text or "".join(cells).strip(_BLANK):
             if dialect.skips_spaces:  # no separator is before the first cell, so it keeps spaces
                 cells[0] = line.removesuffix(line.lstrip(" ")) + cells[0]
-            rows.append(Row(cells, line_starts[first], line_starts[stop], is_malformed))
+            rows.append(CsvRow(cells, line_starts[first], line_starts[stop], is_malformed))
         first = stop
         if len(rows) == max_rows:
             break

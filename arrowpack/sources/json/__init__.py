@@ -16,8 +16,7 @@ from arrowpack.sources.base import Batch, Batches, Description, File, Format, In
 from arrowpack.sources.json.columns import converted, parse_line, with_empty_rows
 from arrowpack.sources.json.compare import compare_with_text
 from arrowpack.sources.json.inference import infer
-from arrowpack.sources.json.layouts import JsonLayout, layout_of
-from arrowpack.sources.json.lines import map_lines, read_lines
+from arrowpack.sources.json.lines import JsonLayout, layout_of, map_lines, read_lines
 
 _BYTES_PER_TOKEN, _COMPRESSED_BYTES_PER_TOKEN = 6, 2
 

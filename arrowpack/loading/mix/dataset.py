@@ -23,10 +23,10 @@ from arrowpack.errors import (
 from arrowpack.loading.base import Dataset, key_of
 from arrowpack.loading.columns import common_columns, require_mixable, with_masks
 from arrowpack.loading.epoch import Epochs
-from arrowpack.loading.groups import Pack
 from arrowpack.loading.mix.mix_reader import MixReader
 from arrowpack.loading.mix.schedule import Schedule, Shares
 from arrowpack.loading.mix.source import MixSource
+from arrowpack.loading.row_groups import Pack
 from arrowpack.sources.listing import Location, parse_sources
 from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed import PackedOutput

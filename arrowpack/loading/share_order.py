@@ -1,4 +1,8 @@
-"""Which source each index comes from, and which of its packs."""
+"""The order of a `PackedDataset` that has a dict of shares, or `tokens`.
+
+It says which source each index comes from, and which of that source's packs. `Mix` replaces it for
+new runs. It stays because saved loader states refer to it, so it must never change.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from arrowpack.loading.groups import RowGroups
 from arrowpack.loading.order import Order, lane_places
+from arrowpack.loading.row_groups import RowGroups
 from arrowpack.report import Report
 from arrowpack.util.arrays import Ints, ranges
 
