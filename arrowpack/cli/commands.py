@@ -119,7 +119,7 @@ def pack(
     _refuse_conflicts(seq_length, strategy, options)
     from arrowpack.cli.display import show_job
     from arrowpack.jobs.job import Job
-    from arrowpack.jobs.pack.output import pack_tokens
+    from arrowpack.jobs.pack.steps import pack_tokens
 
     with _cluster(scheduler) as executor:
         options.update(executor=executor, progress=True)

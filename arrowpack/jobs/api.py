@@ -61,7 +61,7 @@ def pack_files(
         **options: See docs/reference.md.
     """
     from arrowpack.jobs.job import Job
-    from arrowpack.jobs.pack.output import pack_tokens
+    from arrowpack.jobs.pack.steps import pack_tokens
 
     given = dict(options, window=window, shard_size=shard_size, columns=columns, workers=workers)
     given.update(executor=executor, overwrite=overwrite, progress=progress)

@@ -25,7 +25,7 @@ from arrowpack.exports.bridge import Bridge
 from arrowpack.exports.mds import Mds
 from arrowpack.exports.megatron import Megatron
 from arrowpack.jobs.export_order import needs_shuffle, runs_in_order, selections
-from arrowpack.jobs.pack.transform import stored_tokenizer
+from arrowpack.jobs.pack.text_settings import stored_tokenizer
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import INT32_MAX
 from arrowpack.sources.base import Tick, Unit

@@ -9,9 +9,9 @@ from typing import Any, SupportsIndex
 from arrowpack.errors import Arg, InvalidValueError, Placeholder
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.options import JOB_OPTIONS
-from arrowpack.jobs.pack.output import write_output
+from arrowpack.jobs.pack.steps import pack_corpus
+from arrowpack.jobs.pack.text_settings import transform_of, with_defaults_of
 from arrowpack.jobs.pack.tokenise import tokenised
-from arrowpack.jobs.pack.transform import transform_of, with_defaults_of
 from arrowpack.options import OPTIONS, Options
 from arrowpack.report import Report
 from arrowpack.sources.advice import advising
@@ -51,7 +51,7 @@ def _prepare(job: Job, loaded: Tokenizer, text: TextOptions, stored: Mapping[str
         overflow = settings.options.overflow or ("split" if _can_split(options) else "error")
         options = replace(options, overflow=overflow, needs_targets=True)
     settings = replace(settings, options=options, transform=transform_of(encoder, settings))
-    return write_output(replace(job, settings=settings), tokenised(rows, encoder, settings))
+    return pack_corpus(replace(job, settings=settings), tokenised(rows, encoder, settings))
 
 
 def _to_resume(earlier: Manifest | None, settings: Settings, text: TextOptions) -> dict[str, Any]:

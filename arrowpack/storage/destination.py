@@ -17,6 +17,7 @@ from arrowpack.errors import (
     NewerFormatError,
     first_few,
 )
+from arrowpack.report import Report
 from arrowpack.sources.folders import UNFINISHED
 from arrowpack.sources.listing import Source
 from arrowpack.storage.claim import LOCK, SCRATCH
@@ -76,6 +77,28 @@ def find_earlier(folder: Target, job: Manifest, overwrite: bool) -> tuple[Manife
     return earlier, not (earlier is None or overwrite or _is_replaced(earlier, job, folder))
 
 
+def report_of_same_file(
+    path: Target, settings: Settings, inputs: str, overwrite: bool
+) -> Report | None:
+    """The report in the file, if this same job wrote it. None if the job may write the file.
+
+    `inputs` is the digest of the job's inputs. The file of another job is refused.
+    """
+    if not path.exists():
+        return None
+    earlier = read_footer(path)
+    if earlier is None:
+        raise ExistsError(
+            f"{path} exists, and arrowpack didn't write it. Move it, or choose another name."
+        )
+    if overwrite:
+        return None
+    _require_same_settings(path, settings, earlier.settings)
+    if earlier.inputs != inputs:
+        raise another_job(path, "its inputs were different, or have changed")
+    return earlier.report
+
+
 def make_room_for_splits(folder: Target, overwrite: bool) -> None:
     earlier = _load(folder, overwrite)
     if earlier is not None and not (overwrite or earlier.failed):
@@ -127,14 +150,14 @@ def _is_replaced(earlier: Manifest, job: Manifest, folder: Target) -> bool:
     is_other = job.settings.difference(earlier.settings) or not shares_input
     if earlier.failed and is_other:
         return True  # the remedy for bad input may be another option
-    require_same_settings(folder, job.settings, earlier.settings)
+    _require_same_settings(folder, job.settings, earlier.settings)
     difference = job.input_difference(earlier)
     if difference and (earlier.report or not shares_input):
         raise another_job(folder, difference)
     return False
 
 
-def require_same_settings(destination: Target, now: Settings, earlier: Settings) -> None:
+def _require_same_settings(destination: Target, now: Settings, earlier: Settings) -> None:
     if (difference := now.difference(earlier)) is None:
         return
     seed = earlier.options.seed

@@ -177,6 +177,10 @@ def inputs_of(files: Sequence[File]) -> list[Input]:
     ]
 
 
+def digest_of_inputs(inputs: Sequence[Input]) -> str:
+    return digest([recorded.to_json() for recorded in inputs])
+
+
 def _listed_sha256(file: File) -> str | None:
     """The Hugging Face Hub lists it for large files."""
     with reading(file):

@@ -17,7 +17,9 @@ _FORMAT_1_OPTIONS = (
     *("pad_values", "seed", "window", "shard_size", "columns", "transform"),
 )
 """These are always stored, in this order. Never change it: part keys depend on it."""
-SPLITS = ("train", "validation")
+TRAIN = "train"
+VALIDATION = "validation"
+SPLITS = (TRAIN, VALIDATION)
 RULES = "rules"
 """The key for the version of the rules by which rows are read. A text job has it in `transform`."""
 CURRENT_RULES = 4

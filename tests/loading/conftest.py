@@ -9,7 +9,7 @@ import arrowpack as ap
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Makes a folder with small row groups. Its token ids are distinct, and start at `first`."""
-    monkeypatch.setattr("arrowpack.jobs.pack.writing.PACKS_ROW_GROUP_BYTES", 4000)
+    monkeypatch.setattr("arrowpack.jobs.pack.parts.PACKS_ROW_GROUP_BYTES", 4000)
 
     def make(name, lengths, first=0, seq_length=32, **options):
         offsets = np.concatenate([[0], np.cumsum(lengths)])

@@ -212,7 +212,7 @@ def test_credentials_for_one_prefix_are_enough(cli, s3, corpus):
 
 
 def test_a_mix_reads_ahead(s3, large, tmp_path, name, monkeypatch):
-    monkeypatch.setattr("arrowpack.jobs.pack.writing.PACKS_ROW_GROUP_BYTES", 20_000)
+    monkeypatch.setattr("arrowpack.jobs.pack.parts.PACKS_ROW_GROUP_BYTES", 20_000)
     places = s3.uri(name), tmp_path / "out"
     for place in places:
         ap.pack_files(large, place, 64)

@@ -1,1 +1,1 @@
-"""The `pack` job."""
+"""The file job, which `pack` and `prepare` run. Start with `steps.py`."""

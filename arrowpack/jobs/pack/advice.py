@@ -1,4 +1,4 @@
-"""A warning about what planning a window at a time has cost a finished job."""
+"""The warnings about a finished job that other options would have packed better."""
 
 from __future__ import annotations
 
@@ -17,17 +17,30 @@ from arrowpack.errors import Arg, warn
 from arrowpack.options import MAX_SEQ_LENGTH, Options
 from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.target import Target
 from arrowpack.util.arrays import offsets_of
 
 TO_PACK_AGAIN = " To replace this output, also pass ", Arg("overwrite", True), "."
 """A finished job is refused with other options, so each of its warnings ends with this."""
-_ALLOWED = 0.005
+_ALLOWED_EXCESS = 0.005
 _MAX_ITEMS = 1 << 21  # a larger histogram is scaled down
 _BASE = MAX_SEQ_LENGTH + 1
 
 
+def warn_of_empty_split(folder: Target, holdout: float | None, sequences: int) -> None:
+    warn(
+        f"{folder} has no packs: ",
+        Arg("holdout", holdout),
+        f" gave it none of the {sequences:,} sequences. Choose another share.",
+        *TO_PACK_AGAIN,
+    )
+
+
 def warn_of_windows(packed: PackedOutput, shards: int) -> None:
-    settings, report, options = packed.settings, packed.report, packed.settings.options
+    """Warn if one plan for all rows would give clearly fewer packs than the windows gave."""
+    settings = packed.settings
+    options = settings.options
+    report = packed.report
     if settings.window is None or report.lower_bound is not None:
         return
     packs = report.packs
@@ -47,13 +60,15 @@ def warn_of_windows(packed: PackedOutput, shards: int) -> None:
 
 def _is_excess(packs: int, shards: int, fewest: float) -> bool:
     # The last pack of each shard may be almost empty, whatever the window.
-    return packs - fewest > max(_ALLOWED * fewest, shards)
+    return packs - fewest > max(_ALLOWED_EXCESS * fewest, shards)
 
 
 def _histogram(packed: PackedOutput) -> Counter[int]:
     """How many items have each `size * _BASE + pieces`. An item is a piece or a group."""
-    options, counts = packed.settings.options, Counter[int]()
-    key, reader = options.group_by, PackReader.of(packed)
+    options = packed.settings.options
+    key = options.group_by
+    reader = PackReader.of(packed)
+    counts = Counter[int]()
     for _, _, table in reader.batches(reader.units(), [key or SEQ_LENGTHS, SEQ_LENGTHS]):
         packs = Packs(table.select([SEQ_LENGTHS]))
         starts = np.ones(len(packs.lengths), np.bool_)

@@ -1,167 +1,170 @@
-"""Writing a folder of parts, and resuming from the parts that are finished."""
+"""The folder that a job writes: which parts it has, and its manifest."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import pyarrow as pa
 
 from arrowpack.errors import InvalidTypeError, InvalidValueError, UnusableOutputError
 from arrowpack.jobs.job import Job
-from arrowpack.jobs.pack import writing
-from arrowpack.jobs.pack.parts import Part
-from arrowpack.jobs.reading.corpus import Corpus
+from arrowpack.jobs.pack.parts import FinishedPart, Part
 from arrowpack.jobs.runner import Runner, Task
-from arrowpack.notes import SPLIT_CHATS
-from arrowpack.options import Options
-from arrowpack.report import Report, summed
+from arrowpack.report import Report
 from arrowpack.sources.base import Tick, reading
 from arrowpack.sources.parquet import stored_schema
 from arrowpack.storage.claim import Claim, claimed
 from arrowpack.storage.destination import discard, find_earlier, remove_parts, resume_or_start
-from arrowpack.storage.footer import read_footer
-from arrowpack.storage.manifest import PART, Manifest, PartRecord, part_name
+from arrowpack.storage.footer import read_footer, with_job
+from arrowpack.storage.manifest import PART, Manifest, PartRecord
 from arrowpack.storage.target import Target
 
-
-class _Finished(NamedTuple):
-    file: PartRecord
-    key: str
-    report: Report
-    schema: pa.Schema | None = None
-    """Of a part that an earlier run wrote."""
+_SAVE_INTERVAL_FACTOR = 20
+"""Saves of the manifest are this many times as far apart as one save takes."""
 
 
-def write_folder(job: Job, corpus: Corpus, has_split_chats: bool = False) -> Report:
-    """`has_split_chats` says that rows of the other split gave several sequences."""
-    folder = job.destination
-    new = Manifest(job.settings, list(job.inputs.recorded))
-    if folder.scheme:  # a job that will be refused must not stop the one that is running
-        find_earlier(folder, new, job.overwrite)
-    with claimed(folder, inside=True) as claim:
+@contextmanager
+def open_folder(job: Job) -> Iterator[OutputFolder]:
+    """Claim the job's folder, and find the parts that an earlier run left there.
+
+    If bad input stops the job, the finished parts are kept for the next run.
+    """
+    path = job.destination
+    new_manifest = Manifest(job.settings, list(job.inputs.recorded))
+    if path.scheme:
+        # In an object store, a claim stops the running job. A job that is refused must not do so.
+        find_earlier(path, new_manifest, job.overwrite)
+    with claimed(path, inside=True) as claim:
         job.runner.claim = claim
-        manifest = resume_or_start(folder, new, job.overwrite)
+        manifest = resume_or_start(path, new_manifest, job.overwrite)
         try:
-            found = _intact_parts(folder, manifest, job.runner)
-            if manifest.report and found.keys() == manifest.parts.keys():
-                folder.mark_finished()  # the job may have stopped just before this step
-                return manifest.report
-            return _complete(job, corpus, manifest, found, claim, has_split_chats)
+            yield OutputFolder(job, claim, manifest, _intact_parts(path, manifest, job.runner))
         except (InvalidValueError, InvalidTypeError) as error:
-            has_parts = any(map(PART.fullmatch, folder.sizes()))
+            has_parts = any(map(PART.fullmatch, path.sizes()))
             if isinstance(error, UnusableOutputError) or not has_parts:
-                discard(folder, manifest)
+                discard(path, manifest)
                 raise
-            folder.mark_unfinished()
-            replace(manifest, report=None, failed=True).save(folder)
+            path.mark_unfinished()
+            replace(manifest, report=None, failed=True).save(path)
             kept = " The finished parts are kept: after the fix, run the same command again."
             raise type(error)(*error.parts, kept) from None
 
 
-def _complete(
-    job: Job,
-    corpus: Corpus,
-    manifest: Manifest,
-    found: dict[str, _Finished],
-    claim: Claim,
-    has_split_chats: bool,
-) -> Report:
-    """Keep the found parts that are still right, and make the others."""
-    folder = job.destination
-    inputs = list(job.inputs.recorded)
-    inputs_changed = bool(Manifest(job.settings, inputs).input_difference(manifest))
-    manifest.report = None
-    partitioning = writing.partition(job, corpus, claim.scratch)
-    count = len(partitioning.keys)
-    names = [part_name(number, count) for number in range(count)]
-    keys = dict(zip(names, partitioning.keys, strict=True))
-    origins = partitioning.origins({item.path: item for item in inputs})
-    planned = dict(zip(names, origins, strict=True))
-    schema = stored_schema(writing.packed_schema(job, corpus))
-    done = {
-        name: part
-        for name, part in found.items()
-        if keys.get(name) == part.key
-        and manifest.origins.get(name, None if inputs_changed else planned[name]) == planned[name]
-        and schema.equals(part.schema)  # a fix in one file can change a column's type in all parts
-    }
-    next_save = 0.0
+class OutputFolder:
+    """A claimed folder. Call `begin`, then `add` for each new part, then `commit`."""
 
-    def save() -> None:
-        nonlocal next_save
+    def __init__(
+        self, job: Job, claim: Claim, manifest: Manifest, finished: dict[str, FinishedPart]
+    ) -> None:
+        self.scratch = claim.scratch
+        self._job = job
+        self._path = job.destination
+        self._claim = claim
+        self._manifest = manifest
+        self._finished = finished
+        self._columns: list[str] = []
+        self._next_save = 0.0
+
+    def finished_report(self) -> Report | None:
+        """The report of an earlier run, if that run finished and all its parts are intact."""
+        if self._finished.keys() != self._manifest.parts.keys():
+            return None
+        return self._manifest.report
+
+    def begin(self, parts: Sequence[Part], packed_schema: pa.Schema) -> None:
+        """Mark the folder as unfinished, and remove each part that the plan can't use."""
+        manifest = self._manifest
+        schema = stored_schema(with_job(packed_schema, self._job.settings))
+        self._finished = self._reusable(parts, schema)
+        self._columns = schema.names
+
+        manifest.report = None
+        self._path.mark_unfinished()
+        remove_parts(self._path, manifest, keep=list(self._finished))
+        manifest.inputs = list(self._job.inputs.recorded)
+        manifest.origins = {part.name: part.origin for part in parts}
+        manifest.failed = False
+        self._save()
+
+    def _reusable(self, parts: Sequence[Part], schema: pa.Schema) -> dict[str, FinishedPart]:
+        """The parts of an earlier run that have the planned key, origin and schema."""
+        earlier = self._manifest
+        now = Manifest(self._job.settings, list(self._job.inputs.recorded))
+        has_same_inputs = now.input_difference(earlier) is None
+        reusable = {}
+        for part in parts:
+            found = self._finished.get(part.name)
+            if found is None or found.key != part.key:
+                continue
+            if part.name in earlier.origins:
+                has_same_origin = earlier.origins[part.name] == part.origin
+            else:  # the manifest of a finished job lists no origins
+                has_same_origin = has_same_inputs
+            # A fix in one input file can change a column's type in all parts.
+            if has_same_origin and schema.equals(found.schema):
+                reusable[part.name] = found
+        return reusable
+
+    def has(self, part: Part) -> bool:
+        return part.name in self._finished
+
+    def add(self, part: FinishedPart) -> None:
+        """Record a new part. If the manifest isn't saved now, the part's footer identifies it."""
+        self._finished[part.record.name] = part
+        if time.monotonic() >= self._next_save:
+            self._save()
+
+    def reports(self, parts: Sequence[Part]) -> list[Report]:
+        return [self._finished[part.name].report for part in parts]
+
+    def commit(self, report: Report, input_rows: list[tuple[str, int]]) -> None:
+        """Mark the job as finished. From then on, readers accept the folder."""
+        self._manifest.columns = self._columns
+        self._manifest.input_rows = input_rows
+        self._manifest.report = report
+        self._save()
+        self._path.mark_finished()
+
+    def _save(self) -> None:
         started = time.monotonic()
-        claim.require_held()
-        manifest.parts = {name: part.file for name, part in done.items()}
-        manifest.save(folder)
-        # A long manifest is saved less often. Parts that it misses are found by their footers.
-        next_save = started + 20 * (time.monotonic() - started)
-
-    def record(part: _Finished) -> None:
-        done[part.file.name] = part
-        if time.monotonic() >= next_save:
-            save()
-
-    folder.mark_unfinished()
-    remove_parts(folder, manifest, keep=list(done))
-    manifest.inputs = inputs
-    manifest.origins = planned
-    manifest.failed = False
-    save()
-    missing = [number for number, name in enumerate(names) if name not in done]
-    tasks = []
-    for number, part in zip(missing, partitioning.parts(missing), strict=True):
-        key = partitioning.keys[number]
-        path = folder.child(names[number])
-        own_schema = writing.packed_schema(job, corpus, part=key)
-        write = partial(_write_part, part, path, own_schema, key, job.settings.options)
-        tasks.append(Task(write, part.size))
-    job.runner.run("Packing", tasks, record)
-
-    report = writing.checked_total(job, partitioning, [done[name].report for name in names])
-    manifest.columns = schema.names
-    has_split_chats |= SPLIT_CHATS in report.notes
-    manifest.input_rows = [] if has_split_chats else writing.input_rows(job, corpus)
-    manifest.report = report
-    save()
-    folder.mark_finished()
-    return report
+        self._claim.require_held()
+        self._manifest.parts = {name: part.record for name, part in self._finished.items()}
+        self._manifest.save(self._path)
+        self._next_save = started + _SAVE_INTERVAL_FACTOR * (time.monotonic() - started)
 
 
-def _write_part(
-    part: Part, path: Target, schema: pa.Schema, key: str, options: Options, tick: Tick
-) -> _Finished:
-    with path.create() as file:
-        report = writing.write_packs(file, schema, [part], partial(summed, options=options), tick)
-        return _Finished(PartRecord.of(path.name, file, report.packs), key, report)
-
-
-def _intact_parts(folder: Target, manifest: Manifest, runner: Runner) -> dict[str, _Finished]:
+def _intact_parts(folder: Target, manifest: Manifest, runner: Runner) -> dict[str, FinishedPart]:
+    """The complete parts in the folder, without those that differ from the manifest's record."""
     tasks = [
-        Task(partial(_examine, folder.child(name), size), size)
+        Task(partial(_read_part, folder.child(name), size), size)
         for name, size in folder.sizes().items()
         if PART.fullmatch(name)
     ]
     return {
-        part.file.name: part
+        part.record.name: part
         for part in runner.run("Checking", tasks)
-        if part is not None and _is_listed(part.file, manifest)
+        if part is not None and _agrees_with(manifest, part.record)
     }
 
 
-def _is_listed(found: PartRecord, manifest: Manifest) -> bool:
-    """True if the part matches the manifest, or is not listed yet."""
-    listed = manifest.parts.get(found.name, found)
+def _agrees_with(manifest: Manifest, found: PartRecord) -> bool:
+    listed = manifest.parts.get(found.name)
+    if listed is None:  # the part was finished after the manifest was last saved
+        return True
     return (listed.size, listed.sha256, listed.packs) == (found.size, found.sha256, found.packs)
 
 
-def _examine(path: Target, size: int, tick: Tick) -> _Finished | None:
+def _read_part(path: Target, size: int, tick: Tick) -> FinishedPart | None:
+    """Read a part's footer and checksum. None if the file is damaged, or isn't a part."""
     tick(size, 0)
     footer = read_footer(path)
     if footer is None or footer.part is None:
         return None
-    with reading(file := path.files()[0]), file.open() as stream:
+    file = path.files()[0]
+    with reading(file), file.open() as stream:
         record = PartRecord.of(path.name, stream, footer.report.packs)
-    return _Finished(record, footer.part, footer.report, footer.schema)
+    return FinishedPart(record, footer.part, footer.report, footer.schema)

@@ -8,7 +8,7 @@ files, so that it is tokenised only once.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,10 +24,11 @@ from arrowpack.core.planning.budgets import Budgets
 from arrowpack.core.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.core.planning.pieces import count_cuts
 from arrowpack.errors import InvalidValueError
-from arrowpack.jobs.pack.parts import Part
+from arrowpack.jobs.job import Job
+from arrowpack.jobs.pack.parts import Part, PartContent
 from arrowpack.jobs.reading.corpus import Corpus, ReadOptions, Shard
 from arrowpack.jobs.reading.ledger import Tally
-from arrowpack.jobs.reading.lengths import measure
+from arrowpack.jobs.reading.lengths import Measured, measure
 from arrowpack.jobs.reading.scan import scan
 from arrowpack.jobs.reading.shard_reader import Reader
 from arrowpack.jobs.reading.shards import shards_of
@@ -37,75 +38,89 @@ from arrowpack.notes import LEFT_OUT_PACKS
 from arrowpack.options import DEFAULT_WINDOW, Options
 from arrowpack.report import OnReport, Report, summed
 from arrowpack.sources.base import Tick, Unit
-from arrowpack.storage.manifest import Input, digest
+from arrowpack.storage.manifest import digest, digest_of_inputs, part_name
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import Ints
 
 
 class GlobalPlan:
-    def __init__(self, corpus: Corpus, settings: Settings, scratch: Target, runner: Runner) -> None:
-        self._options = options = settings.options
-        self._column, self._scratch, self._runner = corpus.roles(options).column, scratch, runner
-        self._shards = shards_of(corpus, settings.shard_size, options, runner)
+    """A `PartPlan` that divides one plan for all rows into parts of adjacent packs."""
+
+    def __init__(self, job: Job, corpus: Corpus, scratch: Target) -> None:
+        settings = job.settings
+        options = settings.options
+        self._options = options
+        self._column = corpus.roles(options).column
+        self._scratch = scratch
+        self._runner = job.runner
+        self._cutting = summed([], options)
+        """The report of cutting all rows into pieces. `contents` fills it in."""
+
+        self._shards = shards_of(corpus, settings.shard_size, options, job.runner)
         self._tallies: list[Tally] = []
         if settings.text is not None:
             self._shards, self._tallies = _tokenise_to_disk(
-                self._shards, corpus.schema, options, scratch, runner
+                self._shards, corpus.schema, options, scratch, job.runner
             )
-        self._lengths, groups, self._budgets, self._firsts, wide = measure(
-            corpus, self._shards, options, runner, sizes=True
-        )
-        self._plan = plan = plan_packs(self._lengths, options, groups, self._budgets)
+        measured = measure(corpus, self._shards, options, job.runner, sizes=True)
+        self._measured = measured._replace(groups=None, extra_bytes=None)  # to free their memory
+        self._plan = plan_packs(measured.lengths, options, measured.groups, measured.budgets)
+        self._edges = _part_edges(self._plan, measured, settings)
 
-        # A part is held in memory, so it is smaller than a shard, which is only streamed.
-        limit = min(settings.shard_size, 2 * DEFAULT_WINDOW)
-        extra = np.zeros(len(plan), np.int64)
-        if wide is not None:
-            rows, lengths = plan.pieces.rows, plan.pieces.lengths
-            extra = plan.totals(wide[0][rows] + wide[1][rows] * lengths)
-        tokens = plan.fills(options)
-        if plan.pieces.budgets is not None:
-            tokens = tokens + plan.totals(plan.pieces.budgets.tokens())
-        self._edges = bucket_edges(tokens, np.diff(plan.offsets), extra, limit)
         sha256 = hashlib.sha256()
-        for array in (plan.order, plan.offsets, self._edges):
+        for array in (self._plan.order, self._plan.offsets, self._edges):
             sha256.update(array.data)
-        job = settings.identity(), sha256.hexdigest()
-        self.keys = [digest(*job, number) for number in range(len(self._edges) - 1)]
-        self._cutting = summed([], options)
+        identity = settings.identity(), sha256.hexdigest()
+        origin = digest_of_inputs(job.inputs.recorded)  # any part may hold rows of any file
+        count = len(self._edges) - 1
+        self.parts = [
+            Part(number, part_name(number, count), digest(*identity, number), origin)
+            for number in range(count)
+        ]
 
-    def origins(self, inputs: Mapping[str, Input]) -> list[str]:
-        """Any part may hold rows of any file."""
-        return [digest([item.to_json() for item in inputs.values()])] * len(self.keys)
+    def contents(self, parts: Sequence[Part]) -> list[PartContent]:
+        """Read the corpus again, and write the pieces of these parts to temporary files."""
+        tasks = self._spill_tasks(frozenset(part.number for part in parts))
+        results = self._runner.run("Sorting", tasks)
+        self._cutting = summed((report for _, report in results), self._options)
+        all_segments = (segment for segments, _ in results for segment in segments)
+        buckets = by_bucket(all_segments, len(self.parts))
+        return [self._content(part.number, buckets[part.number]) for part in parts]
 
-    def parts(self, numbers: Sequence[int]) -> list[Part]:
-        plan, options = self._plan, self._options
+    def _spill_tasks(self, wanted: frozenset[int]) -> list[Task]:
+        """One task for each shard. `wanted` has the numbers of the parts to make."""
+        plan = self._plan
+        measured = self._measured
         positions = np.empty_like(plan.order)
         positions[plan.order] = np.arange(len(positions))
-        bounds = np.searchsorted(plan.pieces.rows, self._firsts)
-        edges, wanted = plan.offsets[self._edges], frozenset(numbers)
+        first_pieces = np.searchsorted(plan.pieces.rows, measured.firsts)
+        piece_edges = plan.offsets[self._edges]
 
-        tasks, tokens_before = [], 0
+        tasks = []
+        tokens_before = 0
         for number, shard in enumerate(self._shards):
-            first, stop = self._firsts[number : number + 2].tolist()
-            lengths, own = self._lengths[first:stop], positions[bounds[number] : bounds[number + 1]]
-            shard = replace(shard, first_row=first)
-            sizes = _sizes(lengths, self._budgets and self._budgets.take(slice(first, stop)))
-            work = _ShardSpill(shard, options, self._column, sizes, own, tokens_before)
-            tokens_before += int(options.aligned(lengths).sum())
+            first, stop = measured.firsts[number : number + 2].tolist()
+            lengths = measured.lengths[first:stop]
+            budgets = measured.budgets and measured.budgets.take(slice(first, stop))
+            work = _ShardSpill(
+                shard=replace(shard, first_row=first),
+                options=self._options,
+                column=self._column,
+                sizes=_sizes(lengths, budgets),
+                positions=positions[first_pieces[number] : first_pieces[number + 1]],
+                tokens_before=tokens_before,
+            )
             path = self._scratch.child(f"{number}.arrows")
-            tasks.append(Task(partial(work.run, path, edges, wanted), shard.size))
-        results = self._runner.run("Sorting", tasks)
+            tasks.append(Task(partial(work.run, path, piece_edges, wanted), shard.size))
+            tokens_before += int(self._options.aligned(lengths).sum())
+        return tasks
 
-        self._cutting = summed((report for _, report in results), options)
-        segments = by_bucket((segment for some, _ in results for segment in some), len(self.keys))
-        parts: list[Part] = []
-        for number in numbers:
-            offsets = plan.offsets[self._edges[number] : self._edges[number + 1] + 1]
-            tokens = int(plan.output_offsets[offsets[-1]] - plan.output_offsets[offsets[0]])
-            parts.append(_SpilledPart(segments[number], offsets - offsets[0], options, tokens))
-        return parts
+    def _content(self, number: int, segments: list[Segment]) -> PartContent:
+        plan = self._plan
+        offsets = plan.offsets[self._edges[number] : self._edges[number + 1] + 1]
+        tokens = int(plan.output_offsets[offsets[-1]] - plan.output_offsets[offsets[0]])
+        return _SpilledPart(segments, offsets - offsets[0], self._options, tokens)
 
     def total(self, reports: Sequence[Report]) -> Report:
         written = summed(reports, self._options)
@@ -123,21 +138,36 @@ class GlobalPlan:
         return replace(report, lower_bound=bound() if bound else None)
 
 
+def _part_edges(plan: PackPlan, measured: Measured, settings: Settings) -> Ints:
+    """The first pack of each part, and then the number of packs."""
+    extra_bytes = np.zeros(len(plan), np.int64)
+    if measured.extra_bytes is not None:
+        per_row, per_token = measured.extra_bytes
+        rows = plan.pieces.rows
+        extra_bytes = plan.totals(per_row[rows] + per_token[rows] * plan.pieces.lengths)
+    tokens = plan.fills(settings.options)
+    if plan.pieces.budgets is not None:
+        tokens = tokens + plan.totals(plan.pieces.budgets.tokens())
+    # A part is held in memory, so it is smaller than a shard, which is only streamed.
+    limit = min(settings.shard_size, 2 * DEFAULT_WINDOW)
+    return bucket_edges(tokens, np.diff(plan.offsets), extra_bytes, limit)
+
+
 def _sizes(lengths: Ints, budgets: Budgets | None) -> Ints:
     return lengths if budgets is None else budgets.beside(lengths)
 
 
 @dataclass(frozen=True)
 class _ShardSpill:
-    """One shard's share of the plan."""
+    """The task that writes the pieces of one shard to the buckets of their parts."""
 
     shard: Shard
     options: Options
     column: str
     sizes: Ints
-    """Of its rows, as they were planned."""
+    """The size of each row of the shard, as it was planned."""
     positions: Ints
-    """Of its pieces, among all pieces of the output."""
+    """The position of each piece of the shard, among all pieces of the output."""
     tokens_before: int
 
     def run(
@@ -151,21 +181,23 @@ class _ShardSpill:
     def _sorted_pieces(
         self, reader: Reader, on_report: OnReport
     ) -> Iterator[tuple[pa.Table, Ints]]:
-        sizes, positions = self.sizes, self.positions  # of what is not yet read
+        unread_sizes = self.sizes
+        unread_positions = self.positions
         for first_row, _, sequences, pieces in scan(
             reader, self.options, DEFAULT_WINDOW, self.tokens_before
         ):
-            planned, sizes = np.split(sizes, [len(sequences.lengths)])
+            planned, unread_sizes = np.split(unread_sizes, [len(sequences.lengths)])
             found = _sizes(sequences.lengths, sequences.budgets)
             self._require_unchanged(np.array_equal(planned, found))
-            own, positions = np.split(positions, [len(pieces.rows)])
+            positions, unread_positions = np.split(unread_positions, [len(pieces.rows)])
             on_report(cutting_report(sequences, pieces))
-            order = np.argsort(own)
+            order = np.argsort(positions)
             for batch in sequences.in_batches(pieces.take(order)):
-                some = pieces.take(order[batch])
-                numbers = as_arrow(some.rows + first_row)
-                yield sequences.extract(some).append_column("", numbers), own[order[batch]]
-        self._require_unchanged(not len(sizes))
+                taken = pieces.take(order[batch])
+                row_numbers = as_arrow(taken.rows + first_row)
+                table = sequences.extract(taken).append_column("", row_numbers)
+                yield table, positions[order[batch]]
+        self._require_unchanged(len(unread_sizes) == 0)
 
     def _require_unchanged(self, unchanged: bool) -> None:
         if not unchanged:
@@ -177,6 +209,8 @@ class _ShardSpill:
 
 @dataclass(frozen=True)
 class _SpilledPart:
+    """The content of a part: its pieces in temporary files, and the offsets of its packs."""
+
     segments: list[Segment]
     offsets: Ints
     options: Options
@@ -204,6 +238,7 @@ class _SpilledPart:
 def _tokenise_to_disk(
     shards: Sequence[Shard], schema: pa.Schema, options: Options, scratch: Target, runner: Runner
 ) -> tuple[list[Shard], list[Tally]]:
+    """Shards of temporary files that hold the tokens, and what tokenising counted in each."""
     paths = [scratch.child(f"tokens-{number}.arrows") for number in range(len(shards))]
     tasks = [
         Task(partial(_write_tokens, shard, schema, options, path), shard.size)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from arrowpack.core.columns.index import as_arrow, as_numpy, lengths_of, list_array
 from arrowpack.core.columns.sequences import Sequences
 from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_from, naming
-from arrowpack.jobs.pack.transform import CUTS_ONLY_TEXT
+from arrowpack.jobs.pack.text_settings import CUTS_ONLY_TEXT
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stage import Stage

@@ -1,0 +1,177 @@
+"""The steps of the file job, in order.
+
+    1. list      the source files, and their rows as a `Corpus`    `Job.parse`, `Inputs`
+    2. plan      which parts the output has                        `WindowedPlan`, `GlobalPlan`
+    3. make      each part that the destination doesn't have yet   `write_part`
+    4. commit    check the totals, and mark the output finished    `OutputFolder.commit`
+
+`_write_folder` is the usual case. One file holds the same parts in a row. A holdout is two folders.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from arrowpack.errors import ArrowpackError
+from arrowpack.jobs.job import Job
+from arrowpack.jobs.pack import advice, checks
+from arrowpack.jobs.pack.folder import OutputFolder, open_folder
+from arrowpack.jobs.pack.global_plan import GlobalPlan
+from arrowpack.jobs.pack.holdout import choose_split
+from arrowpack.jobs.pack.parts import Part, PartPlan, write_packs, write_part
+from arrowpack.jobs.pack.windowed_plan import WindowedPlan
+from arrowpack.jobs.reading.corpus import Corpus
+from arrowpack.jobs.reading.shards import rows_of_files
+from arrowpack.jobs.runner import Task
+from arrowpack.notes import SPLIT_CHATS
+from arrowpack.report import Report, deliver_report, summed
+from arrowpack.sources.folders import UNFINISHED
+from arrowpack.sources.parquet import require_writable
+from arrowpack.storage.claim import claimed
+from arrowpack.storage.destination import make_room_for_splits, report_of_same_file
+from arrowpack.storage.footer import with_job
+from arrowpack.storage.manifest import digest_of_inputs
+from arrowpack.storage.packed import PackedOutput, has_splits
+from arrowpack.storage.settings import SPLITS, TRAIN
+from arrowpack.storage.target import Target
+
+
+def pack_tokens(job: Job) -> Report:
+    """Run the job on files that hold token ids."""
+    options = replace(job.settings.options, cuts_by_default=False)
+    job = replace(job, settings=replace(job.settings, options=options))
+    corpus = job.inputs.tokens(job.settings, job.runner)
+    return pack_corpus(job, corpus)
+
+
+def pack_corpus(job: Job, corpus: Corpus) -> Report:
+    """Pack the listed rows into the job's destination, or return the report of the finished job."""
+    settings = job.settings
+    require_writable(corpus.roles(settings.options).packed)
+    checks.refuse_work_of_old_release(job)
+
+    output = job.destination
+    if settings.holdout is not None:
+        report = _write_splits(job, corpus)
+        output = output.child(TRAIN)
+    elif output.is_one_file:
+        report = _write_file(job, corpus)
+    else:
+        report = _write_folder(job, corpus)
+
+    # An earlier run may have finished the job, and have allowed more than this run does.
+    checks.require_few_bad_rows(job, report)
+    checks.refuse_earlier_truncation(job, report)
+
+    shards = corpus.shards(settings.shard_size)
+    advice.warn_of_windows(PackedOutput.open(output), len(shards))
+    deliver_report(report, settings.options, None, advice.TO_PACK_AGAIN)
+    return report
+
+
+def _write_folder(job: Job, corpus: Corpus, has_split_chats: bool = False) -> Report:
+    """Write a folder of parts, or resume it.
+
+    `has_split_chats` says that a chat of the holdout's other split gave several sequences.
+    """
+    with open_folder(job) as folder:
+        if (report := folder.finished_report()) is not None:
+            job.destination.mark_finished()  # the earlier run may have stopped just before this
+            return report
+
+        plan = _plan_parts(job, corpus, folder.scratch)
+        folder.begin(plan.parts, corpus.roles(job.settings.options).packed)
+
+        missing = [part for part in plan.parts if not folder.has(part)]
+        _make_parts(job, corpus, plan, missing, folder)
+
+        report = checks.checked_total(job, plan, folder.reports(plan.parts))
+        if has_split_chats or SPLIT_CHATS in report.notes:
+            input_rows = []  # the number of a sequence doesn't tell its row
+        else:
+            input_rows = _input_rows(job, corpus)
+        folder.commit(report, input_rows)
+        return report
+
+
+def _plan_parts(job: Job, corpus: Corpus, scratch: Target) -> PartPlan:
+    if job.settings.window is None:
+        return GlobalPlan(job, corpus, scratch)
+    return WindowedPlan(job, corpus, job.settings.window)
+
+
+def _make_parts(
+    job: Job, corpus: Corpus, plan: PartPlan, parts: Sequence[Part], folder: OutputFolder
+) -> None:
+    """Run one task for each part. The folder records a part as soon as its file is complete."""
+    options = job.settings.options
+    packed_schema = corpus.roles(options).packed
+    tasks = []
+    for part, content in zip(parts, plan.contents(parts), strict=True):
+        path = job.destination.child(part.name)
+        schema = with_job(packed_schema, job.settings, part=part.key)
+        write = partial(write_part, content, path, schema, part.key, options)
+        tasks.append(Task(write, content.size))
+    job.runner.run("Packing", tasks, on_result=folder.add)
+
+
+def _write_file(job: Job, corpus: Corpus) -> Report:
+    """Write one file, with the packs that a folder would hold, in the same order."""
+    path = job.destination
+    inputs = digest_of_inputs(job.inputs.recorded)
+    with claimed(path, inside=False) as claim:
+        job.runner.claim = claim
+        if (report := report_of_same_file(path, job.settings, inputs, job.overwrite)) is not None:
+            return report
+
+        plan = _plan_parts(job, corpus, claim.scratch)
+        contents = plan.contents(plan.parts)
+
+        identity: dict[str, object] = {"inputs": inputs}
+        if input_rows := _input_rows(job, corpus):
+            identity["input_rows"] = input_rows
+        schema = with_job(corpus.roles(job.settings.options).packed, job.settings, **identity)
+        total = partial(checks.checked_total, job, plan)
+        size = sum(content.size for content in contents)
+
+        # The end of this block commits: it gives the file its name.
+        with job.runner.alone("Packing", size) as tick, path.create() as file:
+            report = write_packs(file, schema, contents, total, tick)
+            claim.require_held()
+        return report
+
+
+def _write_splits(job: Job, corpus: Corpus) -> Report:
+    """Write the two folders of a holdout, one after the other. The report covers both."""
+    parent = job.destination
+    reports: list[Report] = []
+    with claimed(parent, inside=True) as claim:
+        make_room_for_splits(parent, job.overwrite)
+        saved = claim.scratch if job.settings.text else None
+        try:
+            for name in SPLITS:
+                settings = replace(job.settings, split=name)
+                split_job = replace(job, settings=settings, destination=parent.child(name))
+                rows = choose_split(corpus, settings, saved)
+                has_split_chats = any(SPLIT_CHATS in report.notes for report in reports)
+                reports.append(_write_folder(split_job, rows, has_split_chats))
+        except ArrowpackError:
+            if not has_splits(parent):  # nothing was kept
+                parent.child(UNFINISHED).remove()
+            raise
+        parent.mark_finished()
+
+    total = summed(reports, job.settings.options)
+    for name, report in zip(SPLITS, reports, strict=True):
+        if total.packs and not report.packs:
+            advice.warn_of_empty_split(parent.child(name), job.settings.holdout, total.sequences)
+    return total
+
+
+def _input_rows(job: Job, corpus: Corpus) -> list[tuple[str, int]]:
+    """Each input file's number of rows. With them, `show` finds the file of a `row_index`."""
+    if job.settings.options.row_index is None:
+        return []
+    return [(file.name, rows) for file, rows in rows_of_files(corpus, job.runner).items()]
