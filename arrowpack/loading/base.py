@@ -14,7 +14,8 @@ from arrowpack.loading.row_groups import Pack
 
 # Reading in order steps back once or twice: after resuming, or to fill up a last batch.
 # A shuffled order steps back at every second index.
-_WATCHED, _STEPS_BACK = 64, 4
+_WATCHED_INDICES = 64
+_STEPS_BACK_IF_SHUFFLED = 4
 
 
 class Dataset:
@@ -26,13 +27,14 @@ class Dataset:
     """The place of a loaded state, until the next batch."""
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the packs of that epoch, for its loaders and their workers too."""
+        """Choose the epoch. It also holds for this dataset's loaders and their workers."""
         self._epochs.current.set(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """For torchdata's `StatefulDataLoader`: the epoch, and which packs were read in it."""
         reads = self._current_reads()
-        return self._epochs.state(reads.epoch, len(self) if reads.is_shuffled else reads.stop)
+        packs_read = len(self) if reads.is_shuffled else reads.stop
+        return self._epochs.state(reads.epoch, packs_read)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Check that the packs were the same, and go to that epoch. The loader keeps the place."""
@@ -58,11 +60,15 @@ class Dataset:
         return [self[index] for index in indices]
 
     def _check_batch(self, indices: list[int]) -> None:
-        reads, loaded = self._current_reads(), self._loaded
+        """Record the indices. Refuse a resume in the wrong epoch, and a shuffled `Mix`."""
+        reads = self._current_reads()
+        loaded = self._loaded
         self._loaded = None
-        # After a finished epoch, the loader starts again from the first index.
-        if loaded and loaded.epoch != reads.epoch and 0 < loaded.stop <= min(indices, default=0):
-            raise unfinished_epoch(loaded.epoch, reads.epoch)
+        if loaded and loaded.epoch != reads.epoch:
+            # After a finished epoch, the loader starts again from the first index.
+            resumes_in_the_middle = 0 < loaded.stop <= min(indices, default=0)
+            if resumes_in_the_middle:
+                raise unfinished_epoch(loaded.epoch, reads.epoch)
         reads.add(indices)
         if reads.is_shuffled and self._epochs.has_stages:
             self._reads = None
@@ -80,22 +86,22 @@ class Dataset:
 
 
 class Reads:
-    """The indices that were read in one epoch."""
+    """What a dataset knows of the indices that a `DataLoader` asked for in one epoch."""
 
     def __init__(self, epoch: int, stop: int = 0) -> None:
         self.epoch = epoch
         self.stop = stop
         """One more than the highest index."""
         self.is_shuffled = False
-        self._firsts: dict[int, None] = {}
+        self._first_indices: dict[int, None] = {}
         """The first distinct indices, in order."""
 
     def add(self, indices: Sequence[int]) -> None:
         self.stop = max(self.stop, max(indices, default=-1) + 1)
-        if len(self._firsts) < _WATCHED:
-            self._firsts.update(dict.fromkeys(indices))
-            steps_back = sum(later < earlier for earlier, later in pairwise(self._firsts))
-            self.is_shuffled = steps_back >= _STEPS_BACK
+        if len(self._first_indices) < _WATCHED_INDICES:
+            self._first_indices.update(dict.fromkeys(indices))
+            steps_back = sum(later < earlier for earlier, later in pairwise(self._first_indices))
+            self.is_shuffled = steps_back >= _STEPS_BACK_IF_SHUFFLED
 
 
 def epochs_of(dataset: Dataset) -> Epochs:
@@ -103,6 +109,7 @@ def epochs_of(dataset: Dataset) -> Epochs:
 
 
 def key_of(epochs: Epochs, index: int) -> tuple[int, int]:
+    """The current epoch, and the index counted from the start. It may be given as negative."""
     try:
         number = operator.index(index)
     except TypeError:

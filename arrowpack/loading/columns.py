@@ -16,9 +16,11 @@ from arrowpack.storage.packed import PackedOutput
 
 
 def require_mixable(outputs: Sequence[PackedOutput]) -> None:
-    first: dict[str, tuple[Any, PackedOutput]] = {}
+    """Raise unless the folders agree in the options that shape a pack, and in the tokenizer."""
+    first_seen: dict[str, tuple[Any, PackedOutput]] = {}
     for packed in outputs:
-        options, text = packed.settings.options, packed.settings.text
+        options = packed.settings.options
+        text = packed.settings.text
         properties = {
             "seq_length": options.seq_length,
             "budgets": dict(options.budgets),
@@ -28,7 +30,7 @@ def require_mixable(outputs: Sequence[PackedOutput]) -> None:
         if text is not None:  # packs that were made from token ids name no tokenizer
             properties["the tokenizer's sha256"] = text["tokenizer_sha256"]
         for name, value in properties.items():
-            expected, other = first.setdefault(name, (value, packed))
+            expected, other = first_seen.setdefault(name, (value, packed))
             if value != expected:
                 raise InvalidValueError(
                     f"Can't mix {other.source} and {packed.source}: they differ in {name}, "
@@ -39,19 +41,18 @@ def require_mixable(outputs: Sequence[PackedOutput]) -> None:
 def common_columns(
     found: Sequence[tuple[PackedOutput, Sequence[str]]], wanted: Sequence[str] | None = None
 ) -> list[str]:
-    """From the columns of each folder. Only a loss mask may be missing from some."""
-    names = list(dict.fromkeys(name for _, own in found for name in own))
+    """The columns of every pack. `found` has each folder with its stored columns.
+
+    Only a loss mask may be missing from some folders.
+    """
+    names = list(dict.fromkeys(name for _, stored in found for name in stored))
     if wanted is not None:
-        for name in (name for name in wanted if name not in LOSS_MASKS):
-            require_column(names, name, "columns")
-        masks = [name for name in names if name in LOSS_MASKS]  # without these, prompts are trained
-        wanted = [*wanted, *masks]
-        marks = SEQ_LENGTHS, SEGMENT_IDS  # without these, sequences would see each other
-        kept = {*wanted, *marks, *(added_name(name, mark) for name in wanted for mark in marks)}
-        names = [name for name in dict.fromkeys([*names, *wanted]) if name in kept]
-    for packed, own in found:
-        for name in (name for name in names if name not in own):
-            if name not in LOSS_MASKS or "input_ids" not in {*own} & {*names}:
+        names = _selected(names, wanted)
+    for packed, stored in found:
+        has_ids = "input_ids" in stored and "input_ids" in names
+        for name in names:
+            can_be_added = name in LOSS_MASKS and has_ids
+            if name not in stored and not can_be_added:
                 raise InvalidValueError(
                     f"Can't mix the folders: they differ in the columns, since {packed.source} has "
                     f"no {name!r}. In a Mix, name those to keep with ",
@@ -59,6 +60,19 @@ def common_columns(
                     ".",
                 )
     return names
+
+
+def _selected(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    """The wanted columns, with the loss masks and the boundaries of sequences."""
+    for name in wanted:
+        if name not in LOSS_MASKS:
+            require_column(names, name, "columns")
+    masks = [name for name in names if name in LOSS_MASKS]  # without these, prompts are trained
+    wanted = [*wanted, *masks]
+    boundaries = SEQ_LENGTHS, SEGMENT_IDS  # without these, sequences would see each other
+    stream_boundaries = [added_name(name, boundary) for name in wanted for boundary in boundaries]
+    kept = {*wanted, *boundaries, *stream_boundaries}
+    return [name for name in dict.fromkeys([*names, *wanted]) if name in kept]
 
 
 def with_masks(pack: Pack, names: Sequence[str]) -> Pack:

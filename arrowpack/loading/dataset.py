@@ -27,7 +27,8 @@ from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import integer
 
 _MAX_TOKENS = 1 << 48
-_BLOCK = 3072  # indices that are located together; a multiple of every lane count
+_BLOCK_SIZE = 3072
+"""How many indices are located together. It is a multiple of every lane count."""
 
 
 class _DefaultSeed(int):
@@ -40,8 +41,8 @@ _DEFAULT_SEED = _DefaultSeed(0)
 class PackedDataset(Dataset):
     """The packs of one or more jobs. `dataset[i]` is a dict of NumPy arrays.
 
-    It depends only on the packs, the seed, the epoch and `i`. The order is already shuffled, so
-    read it in rising order: a random index decodes a whole row group.
+    That pack depends only on the stored packs, the seed, the epoch and `i`. The order is already
+    shuffled, so read the indices in rising order: a random index decodes a whole row group.
 
     Args:
         source: A packed folder or file, local or remote. Or a dict from each of several to its
@@ -51,7 +52,7 @@ class PackedDataset(Dataset):
             default, the epoch ends when the first source runs out.
     """
 
-    _epochs: DatasetEpochs
+    _epochs: _DatasetEpochs
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class PackedDataset(Dataset):
         require_mixable(outputs)
         quotas = quotas_of([packed.report for packed in outputs], list(shares.values()), tokens)
         self._names = list(shares)
-        self._epochs = DatasetEpochs(sources, quotas, seed)
+        self._epochs = _DatasetEpochs(sources, quotas, seed)
         self._epochs.has_default_seed = has_default_seed
 
     @property
@@ -83,6 +84,7 @@ class PackedDataset(Dataset):
 
 
 def _shares(source: Location | Mapping[Any, float]) -> dict[Any, float]:
+    """The share of each folder. A single folder has the share 1."""
     pairs = list(source.items()) if isinstance(source, Mapping) else [(source, 1)]
     if not pairs or not all(isinstance(name, str | os.PathLike) for name, _ in pairs):
         raise InvalidTypeError(
@@ -105,13 +107,15 @@ class _Block(NamedTuple):
 
 
 class _Held(NamedTuple):
+    """The decoded row group that a lane is reading, and the order of its rows."""
+
     pass_and_group: tuple[int, int]
     packs: RowGroup
     rows: Ints
 
 
-class DatasetEpochs(Epochs):
-    """An epoch has `quotas[i]` packs of source `i`."""
+class _DatasetEpochs(Epochs):
+    """The epochs of a `PackedDataset`. Each has `quotas[i]` packs of source `i`."""
 
     def __init__(self, sources: Sequence[RowGroups], quotas: list[int], seed: int | None) -> None:
         super().__init__(sum(quotas), seed)
@@ -122,7 +126,8 @@ class DatasetEpochs(Epochs):
         self._reader: _EpochReader | None = None
 
     def __getitem__(self, key: tuple[int, int]) -> Pack:
-        (epoch, index), reader = key, self._reader
+        epoch, index = key
+        reader = self._reader
         if reader is None or reader.epoch != epoch:
             reader = self._reader = _EpochReader(self, epoch)
         return with_masks(reader.pack(index), self._columns)
@@ -131,13 +136,21 @@ class DatasetEpochs(Epochs):
         return {**vars(self), "_reader": None}
 
     def identity(self, epoch: int, packs: int) -> dict[str, Any]:
-        """A single file has no sha256 for the fingerprint. States of 0.2 lack the second key."""
+        """A digest of the order, and the fingerprint of each source that is a single file.
+
+        The digest can't tell single files apart, because they have no sha256.
+        """
         files = [groups.packed.fingerprint for groups in self.sources if not groups.packed.parts]
-        return {"dataset": self._fingerprint, **({"files": files} if files else {})}
+        identity: dict[str, Any] = {"dataset": self._fingerprint}
+        if files:
+            identity["files"] = files
+        return identity
 
     def require_same(self, state: Mapping[str, Any]) -> None:
-        own = self.identity(0, 0)
-        if "dataset" in state and all(own[key] == state.get(key, own[key]) for key in own):
+        expected = self.identity(0, 0)
+        # States of release 0.2 have no "files".
+        keys_agree = all(state[key] == expected[key] for key in expected if key in state)
+        if "dataset" in state and keys_agree:
             return
         if self.seed is not None and state.get("dataset") == self._digest(seed=None, lanes=1):
             raise InvalidValueError(
@@ -166,7 +179,9 @@ class DatasetEpochs(Epochs):
 
 
 class _EpochReader:
-    def __init__(self, epochs: DatasetEpochs, epoch: int) -> None:
+    """Reads the packs of one epoch. It holds one row group for each lane in use."""
+
+    def __init__(self, epochs: _DatasetEpochs, epoch: int) -> None:
         self.epoch = epoch
         self._seed = epochs.seed
         self._sources = epochs.sources
@@ -182,7 +197,7 @@ class _EpochReader:
         self._decoded: WeakValueDictionary[tuple[int, int], RowGroup] = WeakValueDictionary()
 
     def pack(self, index: int) -> Pack:
-        number, within = divmod(index, _BLOCK)
+        number, within = divmod(index, _BLOCK_SIZE)
         block = self._block
         if block.number != number:
             block = self._block = self._locate(number)
@@ -202,8 +217,9 @@ class _EpochReader:
         return Order(groups.rows, groups.fills, self._lanes, seed)
 
     def _locate(self, number: int) -> _Block:
-        start = number * _BLOCK
-        stop = min(start + _BLOCK, self._length)
+        """Find where the packs of this block of indices are stored."""
+        start = number * _BLOCK_SIZE
+        stop = min(start + _BLOCK_SIZE, self._length)
         if self._shares is None:
             indices = np.arange(start, stop)
             sources = passes = np.zeros_like(indices)
@@ -212,6 +228,8 @@ class _EpochReader:
         places = np.empty((len(indices), 5), np.int64)
         places[:, :3] = np.stack([sources, passes, indices % self._lanes], axis=1)
         for source, pass_ in set(zip(sources.tolist(), passes.tolist(), strict=True)):
-            ours = np.flatnonzero((sources == source) & (passes == pass_))
-            places[ours, 3:] = np.stack(self._order(source, pass_).locate(indices[ours]), axis=1)
+            in_pass = np.flatnonzero((sources == source) & (passes == pass_))
+            places[in_pass, 3:] = np.stack(
+                self._order(source, pass_).locate(indices[in_pass]), axis=1
+            )
         return _Block(number, places.tolist())

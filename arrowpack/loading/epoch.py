@@ -29,7 +29,7 @@ class Epoch:
         self._owner = os.getpid()
         self._shared = RawValue("q", number)
         self._is_chosen = False
-        """Whether it was set since accelerate last started a pass."""
+        """Whether the user set or loaded the epoch since accelerate last started a pass."""
         self._earliest = 0
         """The epoch of a state that was loaded, until reading starts."""
 
@@ -58,9 +58,9 @@ class Epoch:
         self._is_chosen = True
 
     def load_late(self, epoch: int) -> None:
-        """The same, for `StatefulDataLoader`, which loads only when the loop starts a pass.
+        """`load` for `StatefulDataLoader`, which loads its state only when the loop starts a pass.
 
-        The loop may have set its epoch by then. A later one is kept: the state may be of a
+        The loop may have set an epoch by then. A later epoch is kept, because the state may be of a
         finished epoch.
         """
         epoch = integer("epoch", epoch, 0, sys.maxsize)
@@ -71,6 +71,7 @@ class Epoch:
             raise _before_the_state(epoch, self.get())
 
     def start_reading(self) -> None:
+        """From now on, an epoch before that of the loaded state may be set again."""
         self._earliest = 0
 
     def _stored(self) -> int:
@@ -85,7 +86,8 @@ class Epoch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Shared memory can be passed only to a process that is being started."""
-        return Epoch, (self._stored(),), vars(self) if get_spawning_popen() else None
+        shared_state = vars(self) if get_spawning_popen() else None
+        return Epoch, (self._stored(),), shared_state
 
 
 def _before_the_state(saved: int, epoch: int) -> InvalidValueError:
@@ -117,7 +119,7 @@ class Epochs(ABC):
         self.current = Epoch()
 
     def state(self, epoch: int, packs: int) -> dict[str, Any]:
-        """A place, and what came before it.
+        """A loader's state: the place, and what identifies the packs before that place.
 
         Its keys must be the same at every place: `torch.distributed.checkpoint` loads into the
         state of a new object, key by key.
@@ -137,4 +139,4 @@ class Epochs(ABC):
         """Raise unless the packs before the state's place are the same here."""
 
     def warn_of_ranks(self, ranks: int) -> None:  # noqa: B027
-        """Warn if the user can make this many ranks read less."""
+        """Warn if other options would let this number of ranks read fewer bytes."""

@@ -85,7 +85,7 @@ def prepared_loader() -> Any:
 
     Such a loader counts epochs from 0, and calls `set_epoch` with that count when a pass starts.
     """
-    # accelerate's `GradientState().active_dataloader` can't tell that call from the user's own:
+    # accelerate's `GradientState().active_dataloader` can't tell that call from the user's call:
     # it stays set in the body of the loop, and after a `break`.
     for class_name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
         loader = caller("accelerate.data_loader", class_name, ["__iter__"])
@@ -118,10 +118,10 @@ def is_in_worker() -> bool:
 
 
 class LoaderCounts:
-    """How far a `DataLoader` is in its pass. Make it when it first asks for indices."""
+    """How far a `DataLoader` is in its pass. Create this when the loader first asks for indices."""
 
     def __init__(self, iterator: Any) -> None:
-        # Its fields stay readable after a `break`. Holding the iterator would keep its workers.
+        # The fields stay readable after a `break`. Holding the iterator would keep its workers.
         self._fields = vars(iterator)
         self._first: int = self._fields["_num_yielded"]
         prepared = prepared_loader()
@@ -129,12 +129,15 @@ class LoaderCounts:
 
     @property
     def requested(self) -> int:
-        """The batches whose indices it has got."""
+        """The number of batches whose indices the loader has got."""
         return int(self._fields.get("_send_idx", self._fetched))
 
     @property
     def received(self) -> int:
-        """The batches that the training loop has got. accelerate holds one back, until the end."""
+        """The number of batches that the training loop has got.
+
+        accelerate holds one batch back, until the end of the pass.
+        """
         if self._prepared is None or getattr(self._prepared(), "end_of_dataloader", False):
             return self._fetched
         return max(self._fetched - 1, 0)

@@ -26,9 +26,11 @@ _BYTES_IN_LANES = 208 << 20
 
 
 def lane_count(bytes_per_lane: float) -> int:
-    return next(
-        (lanes for lanes in _LANES if lanes * bytes_per_lane <= _BYTES_IN_LANES), _LANES[-1]
-    )
+    """The most lanes whose row groups fit the memory budget, or else the fewest lanes."""
+    for lanes in _LANES:
+        if lanes * bytes_per_lane <= _BYTES_IN_LANES:
+            return lanes
+    return _LANES[-1]
 
 
 @cache
@@ -43,16 +45,21 @@ def lane_places(lanes: int) -> Ints:
 
 
 class Order:
+    """The order of one pass, from the rows and the mean pack length of each row group."""
+
     def __init__(self, group_rows: Ints, group_fills: Ints, lanes: int, seed: Seed) -> None:
         """Without a seed, the order is the stored one, and `lanes` must be 1."""
-        self._rows, self._lanes, self._seed = group_rows, lanes, seed
+        self._rows = group_rows
+        self._lanes = lanes
+        self._seed = seed
         self._groups = np.arange(len(group_rows))
         if seed is not None:
             self._groups = permutation(len(group_rows), *seed, 0)
         self._group_starts = offsets_of(group_rows[self._groups])
         self._fills = group_fills
         self._token_starts = offsets_of((group_rows * group_fills)[self._groups])
-        places, sizes = lane_places(lanes), np.empty(lanes, np.int64)
+        places = lane_places(lanes)
+        sizes = np.empty(lanes, np.int64)
         sizes[places] = (self._group_starts[-1] - np.arange(lanes) + lanes - 1) // lanes
         self._lane_starts = offsets_of(sizes)[places]
 
@@ -64,7 +71,8 @@ class Order:
 
     def fills(self, indices: Ints) -> Ints:
         """The tokens of each of these packs, as the mean of its row group."""
-        return self._fills[self.locate(indices)[0]]
+        groups, _ = self.locate(indices)
+        return self._fills[groups]
 
     def tokens_before(self, index: int) -> int:
         """The sum of the `fills` of all earlier indices."""
@@ -78,9 +86,9 @@ class Order:
     def rows(self, group: int) -> Ints:
         """The row at each position of this group's shuffled order."""
         count = int(self._rows[group])
-        return (
-            np.arange(count) if self._seed is None else permutation(count, *self._seed, group + 1)
-        )
+        if self._seed is None:
+            return np.arange(count)
+        return permutation(count, *self._seed, group + 1)
 
 
 def permutation(count: int, *seed: int) -> Ints:

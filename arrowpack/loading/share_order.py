@@ -24,6 +24,7 @@ from arrowpack.util.arrays import Ints, ranges
 def quotas_of(reports: Sequence[Report], shares: Sequence[float], tokens: int | None) -> list[int]:
     """How many packs each source gives. Without `tokens`, none gives a pack twice."""
     exact = [Fraction(str(share)) for share in shares]  # so that 0.7 and 0.3 equal 7 and 3
+    # For each source, the tokens of the whole mix at which that source runs out.
     runs_out = [
         report.tokens_out * sum(exact) / share for report, share in zip(reports, exact, strict=True)
     ]
@@ -45,17 +46,18 @@ class _Timeline:
 
     def times(self, start: int, stop: int) -> NDArray[np.float64]:
         """For each of these packs, the share of the source's tokens that come before its middle."""
-        passes, own = np.divmod(np.arange(start, stop), self.packs)
-        fills = np.empty_like(own)
+        passes, indices = np.divmod(np.arange(start, stop), self.packs)
+        fills = np.empty_like(indices)
         for pass_ in np.unique(passes).tolist():
-            fills[passes == pass_] = self.order(pass_).fills(own[passes == pass_])
+            in_pass = passes == pass_
+            fills[in_pass] = self.order(pass_).fills(indices[in_pass])
         ends = self._tokens_before(start) + fills.cumsum()
         middles: NDArray[np.float64] = ends - fills / 2
         return middles / self._tokens
 
     def _tokens_before(self, count: int) -> int:
-        passes, own = divmod(count, self.packs)
-        return passes * self._tokens_per_pass + self.order(passes).tokens_before(own)
+        passes, index = divmod(count, self.packs)
+        return passes * self._tokens_per_pass + self.order(passes).tokens_before(index)
 
 
 class ShareOrder:
@@ -68,23 +70,25 @@ class ShareOrder:
         lanes: int,
         order: Callable[[int, int], Order],
     ) -> None:
-        """`order` gives that of a source in a pass."""
+        """`order(source, pass_)` gives the order of a source in a pass."""
         self._timelines = [
             _Timeline(groups, quotas[number], partial(order, number))
             for number, groups in enumerate(sources)
         ]
         self._lanes = lanes
-        self._last = (0,) * len(sources)
+        self._last_counts = (0,) * len(sources)
 
     def locate(self, start: int, stop: int) -> tuple[Ints, Ints, Ints]:
         """For each of these indices: its source, the pass, and its index in that pass's order."""
         sources, counts = self._between(start, stop)
         packs = np.array([timeline.packs for timeline in self._timelines])
-        passes, own_indices = np.divmod(counts, packs[sources])
+        passes, source_indices = np.divmod(counts, packs[sources])
         for source, pass_ in set(zip(sources.tolist(), passes.tolist(), strict=True)):
-            ours = np.flatnonzero((sources == source) & (passes == pass_))
-            own_indices[ours] = _keep_lanes(start + ours, own_indices[ours], self._lanes)
-        return sources, passes, own_indices
+            in_pass = np.flatnonzero((sources == source) & (passes == pass_))
+            source_indices[in_pass] = _keep_lanes(
+                start + in_pass, source_indices[in_pass], self._lanes
+            )
+        return sources, passes, source_indices
 
     def _between(self, start: int, stop: int) -> tuple[Ints, Ints]:
         """The source of each of these indices, and how many earlier indices have that source."""
@@ -97,38 +101,44 @@ class ShareOrder:
 
     def _counts(self, index: int) -> list[int]:
         """How many packs each source gives before this index, in logarithmic time."""
-        last, count = self._last, len(self._timelines)
-        counts = list(last) if sum(last) <= index else [0] * count
+        last = self._last_counts
+        source_count = len(self._timelines)
+        counts = list(last) if sum(last) <= index else [0] * source_count
 
         def after(source: int, step: int) -> tuple[float, int]:
-            timeline, stop = self._timelines[source], counts[source] + step
-            return timeline.times(stop - 1, stop)[0] if stop <= timeline.quota else math.inf, source
+            """The time of the source's pack that is `step` packs further on, and the source."""
+            timeline = self._timelines[source]
+            stop = counts[source] + step
+            if stop > timeline.quota:
+                return math.inf, source
+            return timeline.times(stop - 1, stop)[0], source
 
         while left := index - sum(counts):
             # If there is room for a step of every source, the step that ends first surely fits.
-            step = max(left // (2 * count), 1)
-            steps = sorted(after(source, step) for source in range(count))
-            while left > count * (step - 1):
+            step = max(left // (2 * source_count), 1)
+            steps = sorted(after(source, step) for source in range(source_count))
+            while left > source_count * (step - 1):
                 source = steps[0][1]
                 counts[source] += step
                 left -= step
                 heapq.heapreplace(steps, after(source, step))
-        self._last = tuple(counts)
+        self._last_counts = tuple(counts)
         return counts
 
 
-def _keep_lanes(indices: Ints, own_indices: Ints, lanes: int) -> Ints:
-    """A source's own indices, in an order that gives each rank the same few lanes.
+def _keep_lanes(indices: Ints, source_indices: Ints, lanes: int) -> Ints:
+    """The indices within a source, in an order that gives each rank the same few lanes.
 
     Otherwise the gaps that other sources leave would make every rank read every lane.
     """
-    places, matched = lane_places(lanes), np.empty_like(own_indices)
+    places = lane_places(lanes)
     if lanes % 3 == 0:  # so that the lanes of one of 3, 6 or 12 ranks are adjacent too
         places = places + lanes * (np.arange(lanes) % 3)
-    own_places = places[own_indices % lanes]
-    by_lane = np.argsort(own_places, kind="stable")
-    chosen = np.empty_like(own_places)
-    chosen[np.argsort(places[indices % lanes], kind="stable")] = own_places[by_lane]
+    source_places = places[source_indices % lanes]
+    by_lane = np.argsort(source_places, kind="stable")
+    chosen = np.empty_like(source_places)
+    chosen[np.argsort(places[indices % lanes], kind="stable")] = source_places[by_lane]
     # Each lane is still read from start to end.
-    matched[np.argsort(chosen, kind="stable")] = own_indices[by_lane]
+    matched = np.empty_like(source_indices)
+    matched[np.argsort(chosen, kind="stable")] = source_indices[by_lane]
     return matched

@@ -17,28 +17,30 @@ from arrowpack.errors import NO_SHUFFLE, Arg, InvalidValueError
 from arrowpack.loading.epoch import Epochs
 
 _KEY = "arrowpack"
-"""In the `stateful_callbacks` of a checkpoint's trainer_state.json."""
+"""Our key in the `stateful_callbacks` of a checkpoint's trainer_state.json."""
 _DEFAULT_EPOCHS = 3
 
 
 def watch(trainer: Any, epochs: Epochs) -> None:
     """Add the callback for the trainer's dataset, unless it is there."""
     callbacks = trainer.callback_handler.callbacks
-    if not any(
-        isinstance(callback, PackPosition) and callback.epochs is epochs for callback in callbacks
-    ):
-        trainer.remove_callback(PackPosition)
-        trainer.add_callback(PackPosition(trainer, epochs))
+    for callback in callbacks:
+        if isinstance(callback, PackPosition) and callback.epochs is epochs:
+            return
+    trainer.remove_callback(PackPosition)
+    trainer.add_callback(PackPosition(trainer, epochs))
 
 
 class PackPosition(TrainerCallback):
+    """Saves the place in the dataset with each checkpoint, and checks it when a run resumes."""
+
     def __init__(self, trainer: Any, epochs: Epochs) -> None:
         self.epochs = epochs
         self._trainer = weakref.proxy(trainer)
         self._dataset = trainer.train_dataset
         self._epoch = 0
         self._steps = 0
-        """Those of this epoch."""
+        """The optimiser steps that were taken in this epoch."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if not self._is_active():
@@ -73,10 +75,10 @@ class PackPosition(TrainerCallback):
             state.stateful_callbacks.pop(_KEY, None)
             return
         self._steps += 1
+        batches_read = self._steps * args.gradient_accumulation_steps
         state.stateful_callbacks[_KEY] = {
-            **self.epochs.state(self._epoch, self._packs(args)),
-            "ends_epoch": self._steps * args.gradient_accumulation_steps
-            >= len(given["train_dataloader"]),
+            **self.epochs.state(self._epoch, self._packs_read(args)),
+            "ends_epoch": batches_read >= len(given["train_dataloader"]),
             "packs_per_step": self._packs_per_step(args),
             "sampling": _sampling(args),
         }
@@ -86,7 +88,7 @@ class PackPosition(TrainerCallback):
         self._steps = 0
 
     def _is_active(self) -> bool:
-        """The trainer may have been given another dataset since."""
+        """Whether the trainer still has the dataset that this callback was added for."""
         return self._trainer.train_dataset is self._dataset
 
     def _packs_per_step(self, args: Any) -> int:
@@ -94,18 +96,19 @@ class PackPosition(TrainerCallback):
             return int(args.train_batch_size * args.gradient_accumulation_steps)
         return int(self._trainer.get_total_train_batch_size(args))
 
-    def _packs(self, args: Any) -> int:
+    def _packs_read(self, args: Any) -> int:
         return min(self._steps * self._packs_per_step(args), self.epochs.length)
 
     def _require_same(self, saved: Mapping[str, Any], args: Any) -> None:
         self.epochs.require_same(saved)
-        place = self._epoch, self._packs(args)
+        packs_read = self._packs_read(args)
+        place = self._epoch, packs_read
         if saved["ends_epoch"] and place == (saved["epoch"] + 1, 0):
             return
         if place != (saved["epoch"], saved["packs"]):
             raise InvalidValueError(
                 f"The checkpoint is at pack {saved['packs']:,} of epoch {saved['epoch']}, but "
-                f"Trainer would go on at pack {place[1]:,} of epoch {place[0]}. Keep "
+                f"Trainer would go on at pack {packs_read:,} of epoch {self._epoch}. Keep "
                 "per_device_train_batch_size × gradient_accumulation_steps × ranks at "
                 f"{saved['packs_per_step']:,}. To make a Mix longer, resume from a full step of "
                 "its first epoch. To start the epoch again, set ignore_data_skip=True."

@@ -24,7 +24,7 @@ from arrowpack.loading.base import Dataset, key_of
 from arrowpack.loading.columns import common_columns, require_mixable, with_masks
 from arrowpack.loading.epoch import Epochs
 from arrowpack.loading.mix.mix_reader import MixReader
-from arrowpack.loading.mix.schedule import Schedule, Shares
+from arrowpack.loading.mix.schedule import MixStage, Schedule, Shares
 from arrowpack.loading.mix.source import MixSource
 from arrowpack.loading.row_groups import Pack
 from arrowpack.sources.listing import Location, parse_sources
@@ -34,13 +34,15 @@ from arrowpack.util.checks import column_names, integer
 from arrowpack.util.threads import map_in_order
 
 VERSION = 1
-"""Of the order. A loader's state has it."""
+"""The version of the order. A loader's state records it."""
 DEFAULT_LANES = 192
 _MAX_LANES = 1 << 16
 _MAX_PACKS = 1 << 48
 
 
 class Origin(NamedTuple):
+    """Where a pack of a mix is stored."""
+
     source: str
     part: str
     """The path or URI of its file."""
@@ -79,15 +81,17 @@ class Mix(Dataset):
         lanes = integer("lanes", lanes, 1, _MAX_LANES)
         wanted = None if columns is None else column_names("columns", columns)
         parsed = [_stage(number, stage, sources) for number, stage in enumerate(stages)]
-        if not (parsed := [(packs, shares) for packs, shares in parsed if packs]):
+        parsed = [(packs, shares) for packs, shares in parsed if packs]
+        if not parsed:
             raise InvalidValueError("A mix needs a stage with at least one pack.")
         used = {name for _, shares in parsed for name in shares}
         opened = {name: _open(name, sources[name], seed) for name in sources if name in used}
-        own = [
+        opened_stages = [
             (packs, {opened[name]: share for name, share in shares.items()})
             for packs, shares in parsed
         ]
-        self._names, self._epochs = list(sources), _MixEpochs(own, seed, lanes, wanted)
+        self._names = list(sources)
+        self._epochs = _MixEpochs(opened_stages, seed, lanes, wanted)
 
     @property
     def passes(self) -> dict[str, float]:
@@ -105,11 +109,14 @@ class Mix(Dataset):
 
 
 def _stage(number: int, stage: Any, names: Iterable[str]) -> tuple[int, dict[str, Fraction]]:
-    if not (isinstance(stage, Sequence) and len(stage) == 2 and isinstance(stage[1], Mapping)):
+    """Check a stage. Returns its number of packs, and its shares as fractions that add up to 1."""
+    is_pair = isinstance(stage, Sequence) and len(stage) == 2
+    if not (is_pair and isinstance(stage[1], Mapping)):
         raise InvalidTypeError(
             f"Stage {number} must be a number of packs and a dict of shares, not {stage!r:.80}."
         )
-    for name, share in stage[1].items():
+    given_packs, given_shares = stage
+    for name, share in given_shares.items():
         if name not in names:
             raise InvalidValueError(
                 f"Stage {number} names {name!r}, which is no source. {suggest(name, names)}"
@@ -119,11 +126,12 @@ def _stage(number: int, stage: Any, names: Iterable[str]) -> tuple[int, dict[str
                 f"In stage {number}, the share of {name!r} must be a number from 0, not {share!r}."
             )
     shares = {
-        name: Fraction(str(float(share))) for name, share in sorted(stage[1].items()) if share
+        name: Fraction(str(float(share))) for name, share in sorted(given_shares.items()) if share
     }
-    if not (total := sum(shares.values())):
+    total = sum(shares.values())
+    if not total:
         raise InvalidValueError(f"Stage {number} needs a share above 0.")
-    packs = integer(f"the packs of stage {number}", stage[0], 0, _MAX_PACKS)
+    packs = integer(f"the packs of stage {number}", given_packs, 0, _MAX_PACKS)
     return packs, {name: share / total for name, share in shares.items()}  # so 0.7 : 0.3 is 7 : 3
 
 
@@ -135,21 +143,27 @@ def _open(name: str, folders: Location | Iterable[Location], seed: int) -> MixSo
 
 
 class _MixEpochs(Epochs):
-    """A later epoch has the stages again, and each source goes on where it stopped."""
+    """The epochs of a `Mix`. Each repeats the stages, and each source goes on where it stopped."""
 
     has_stages = True
 
     def __init__(
-        self, stages: list[tuple[int, Any]], seed: int, lanes: int, wanted: Sequence[str] | None
+        self,
+        stages: Sequence[tuple[int, Shares]],
+        seed: int,
+        lanes: int,
+        wanted: Sequence[str] | None,
     ) -> None:
         super().__init__(sum(packs for packs, _ in stages), seed)
-        self._stages: list[tuple[int, Shares]] = stages
-        self._seed, self._lanes, self._wanted = seed, lanes, wanted
+        self._stages = stages
+        self._seed = seed
+        self._lanes = lanes
+        self._wanted = wanted
         sources = dict.fromkeys(source for _, shares in stages for source in shares)
         self._folders = [packed for source in sources for packed in source.folders]
         require_mixable(self._folders)
-        is_known = all(packed.columns for packed in self._folders)
-        self._columns = self._find_columns() if is_known else None
+        manifests_list_columns = all(packed.columns for packed in self._folders)
+        self._columns = self._find_columns() if manifests_list_columns else None
         self._readers: dict[int, MixReader] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -162,36 +176,35 @@ class _MixEpochs(Epochs):
         return Schedule(self._stages, self._lanes, self._seed)
 
     def _find_columns(self) -> list[str]:
-        """Manifests before 0.3 don't list them. The parts of a finished stage may be gone."""
+        """The columns of every pack.
+
+        Manifests before release 0.3 don't list the columns, so the first part is read. A folder is
+        skipped if that fails, because the parts of a finished stage may be gone.
+        """
         found = []
         for packed in self._folders:
             with suppress(FileError):
-                found.append(
-                    (packed, packed.columns or PackReader([packed.part_file(0)]).schema.names)
-                )
+                names = packed.columns or PackReader([packed.part_file(0)]).schema.names
+                found.append((packed, names))
         return common_columns(found, self._wanted)
 
     def __getitem__(self, key: tuple[int, int]) -> Pack:
-        columns = self._columns = self._columns or self._find_columns()
-        if (reader := self._readers.get(os.getpid())) is None:  # a fork has none of its threads
+        if not self._columns:
+            self._columns = self._find_columns()
+        columns = self._columns
+        reader = self._readers.get(os.getpid())  # a forked process lacks the reader's threads
+        if reader is None:
             is_remote = any(packed.source.scheme for packed in self._folders)
             reader = MixReader(self.schedule, self._lanes, columns, is_remote)
             self._readers = {os.getpid(): reader}
-        first = key[0] * self.length
-        return with_masks(reader.pack(first + key[1], first + self.length), columns)
+        epoch, index = key
+        epoch_start = epoch * self.length
+        pack = reader.pack(epoch_start + index, stop=epoch_start + self.length)
+        return with_masks(pack, columns)
 
     def identity(self, epoch: int, packs: int) -> dict[str, Any]:
         stop = epoch * self.length + packs
-        stages = [
-            [
-                stage.start,
-                [
-                    [source.name, str(share), source.fingerprint]
-                    for source, share in stage.shares.items()
-                ],
-            ]
-            for stage in self.schedule.stages_before(stop)
-        ]
+        stages = [_stage_state(stage) for stage in self.schedule.stages_before(stop)]
         # torch.distributed.checkpoint stores a list without dicts as one value. The stages have no
         # key of their own, so that every key is also in what it stored for release 0.3.
         past = {"seed": self._seed, "lanes": self._lanes, "packs": [stop, stages]}
@@ -211,8 +224,8 @@ class _MixEpochs(Epochs):
             )
         saved = _read_past(state["mix"])
         _require_same_order(saved, self._seed, self._lanes)
-        own = _read_past(self.identity(state["epoch"], state["packs"])["mix"])
-        if difference := _difference(saved, own):
+        current = _read_past(self.identity(state["epoch"], state["packs"])["mix"])
+        if difference := _difference(saved, current):
             raise InvalidValueError(
                 f"The state was saved with a different mix: {difference}. Packs would be lost and "
                 f"repeated. Keep all as it was up to pack {saved['packs']:,}, and start a new "
@@ -223,11 +236,22 @@ class _MixEpochs(Epochs):
         if self._lanes % ranks:
             suited = max(round(DEFAULT_LANES / ranks), 1) * ranks
             warn(
-                *("With ", Arg("lanes", self._lanes), f", each of the {ranks} ranks reads "),
+                "With ",
+                Arg("lanes", self._lanes),
+                f", each of the {ranks} ranks reads ",
                 f"{ranks // math.gcd(ranks, self._lanes)} times its share of the bytes. With ",
-                *(Arg("lanes", suited), " it reads only its share. That changes the order, so "),
+                Arg("lanes", suited),
+                " it reads only its share. That changes the order, so ",
                 "choose it before a run starts.",
             )
+
+
+def _stage_state(stage: MixStage) -> list[Any]:
+    """A stage as a state has it: its start, and each source's name, share and fingerprint."""
+    sources = [
+        [source.name, str(share), source.fingerprint] for source, share in stage.shares.items()
+    ]
+    return [stage.start, sources]
 
 
 def _read_past(mix: Mapping[str, Any]) -> dict[str, Any]:
@@ -240,7 +264,7 @@ def _read_past(mix: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_same_order(saved: Mapping[str, Any], seed: int, lanes: int) -> None:
-    """These hold for all stages, so a new stage can't change them."""
+    """Raise if the seed or the lanes differ. A new stage can't change them."""
     for name, value in {"seed": seed, "lanes": lanes}.items():
         if saved[name] != value:
             raise InvalidValueError(
@@ -252,17 +276,22 @@ def _require_same_order(saved: Mapping[str, Any], seed: int, lanes: int) -> None
 
 
 def _difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """The first difference between two results of `_read_past`, in words, or None."""
     if before["packs"] != now["packs"]:
         return f"it has packs={before['packs']}, and this mix has {now['packs']}"
     if "stages" not in before:  # a state of release 0.3, from torch.distributed.checkpoint
         return None
-    old, new = dict(before["stages"]), dict(now["stages"])
-    for start in sorted(old.keys() | new.keys()):
-        shares = [
-            {name: saved[0] for name, saved in own.get(start, {}).items()} for own in (old, new)
-        ]
-        if shares[0] != shares[1]:
+    old_stages = dict(before["stages"])
+    new_stages = dict(now["stages"])
+    for start in sorted(old_stages.keys() | new_stages.keys()):
+        old_sources = old_stages.get(start, {})
+        new_sources = new_stages.get(start, {})
+        old_shares = {name: share for name, (share, _) in old_sources.items()}
+        new_shares = {name: share for name, (share, _) in new_sources.items()}
+        if old_shares != new_shares:
             return f"the shares or sources differ from pack {start:,} on"
-        for name in (name for name in old[start] if old[start][name][1] != new[start][name][1]):
-            return f"the source {name!r} has other packs"
+        for name, (_, old_fingerprint) in old_sources.items():
+            _, new_fingerprint = new_sources[name]
+            if old_fingerprint != new_fingerprint:
+                return f"the source {name!r} has other packs"
     return None

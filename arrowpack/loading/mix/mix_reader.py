@@ -29,35 +29,57 @@ class _Slab:
     """A row group, or some rows of a large one. They are numbered as in their source."""
 
     def __init__(self, start: int, read: Callable[[], list[Pack]]) -> None:
-        self._read, self._is_reused = read, False
+        self._read = read
+        self._is_reused = False
         self._packs = dict(enumerate(read(), start))
-        self.start, self.stop = start, start + len(self._packs)
+        self.start = start
+        self.stop = start + len(self._packs)
 
     def take(self, number: int) -> Pack:
-        """It frees each pack that it gives, until one is needed again, as in a tiny source."""
-        if not self._is_reused and (pack := self._packs.pop(number, None)):
-            return pack
+        """The pack with this number.
+
+        The slab frees each pack that it gives. If a pack is needed again, as in a tiny source, the
+        slab reads all packs once more, and gives copies from then on.
+        """
         if not self._is_reused:
-            self._packs, self._is_reused = dict(enumerate(self._read(), self.start)), True
+            if pack := self._packs.pop(number, None):
+                return pack
+            self._packs = dict(enumerate(self._read(), self.start))
+            self._is_reused = True
         return {name: values.copy() for name, values in self._packs[number].items()}
+
+    def overlaps_chunk(self, first: int, source: MixSource) -> bool:
+        """Whether the slab has a pack of the chunk that starts with pack `first`."""
+        if self.start <= first < self.stop:
+            return True
+        # A chunk may go on from the source's end to its start.
+        return (self.start - first) % source.packs < source.chunk
 
 
 class _Part:
+    """One file of a packed folder."""
+
     def __init__(self, packed: PackedOutput, number: int, footers: Footers) -> None:
-        self._options, parts = packed.settings.options, packed.parts[number : number + 1]
+        self._options = packed.settings.options
+        parts = packed.parts[number : number + 1]  # empty if the output is a single file
         file = packed.part_file(number)
         self._reader = PackReader([file], replace(packed, parts=parts), footers)
         metadata = self._reader.metadata(0)
         with reading(file):
             self._stored = metadata.schema.to_arrow_schema().names
             rows = [metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)]
-        if sum(rows) != (parts[0].packs if parts else packed.report.packs):
+        expected_packs = parts[0].packs if parts else packed.report.packs
+        if sum(rows) != expected_packs:
             raise changed(file)
         self._starts = list(accumulate(rows, initial=0))
 
     def slab_of(self, row: int) -> range:
-        """Release 0.1 wrote row groups that are too large to hold one for each lane."""
-        group, length = bisect_right(self._starts, row) - 1, self._options.seq_length
+        """The rows that are read together with this row. Usually that is its whole row group.
+
+        Release 0.1 wrote row groups that are too large to hold one for each lane.
+        """
+        group = bisect_right(self._starts, row) - 1
+        length = self._options.seq_length
         start, stop = self._starts[group : group + 2]
         if (stop - start) * length <= _MAX_SLAB_TOKENS:
             return range(start, stop)
@@ -74,8 +96,12 @@ class _Part:
 
 
 class MixReader:
+    """Reads the packs of a schedule. For remote sources, it downloads ahead on threads."""
+
     def __init__(self, schedule: Schedule, lanes: int, columns: list[str], is_remote: bool) -> None:
-        self._schedule, self._lanes, self._columns = schedule, lanes, columns
+        self._schedule = schedule
+        self._lanes = lanes
+        self._columns = columns
         footers = Footers(lanes + 64, _PARSED_FOOTER_BYTES)
         self._part = lru_cache(2 * lanes + 64)(
             lambda source, folder, part: _Part(source.folders[folder], part, footers)
@@ -87,22 +113,20 @@ class MixReader:
         self._ahead: dict[int, deque[tuple[int, Future[list[_Slab]]]]] = {}
 
     def pack(self, index: int, stop: int) -> Pack:
-        """Nothing is read ahead from `stop` on."""
+        """The pack at an index of the schedule. Nothing is read ahead from index `stop` on."""
         block, source, number, first = self._schedule.locate(index)
         if block is not self._block:
-            self._block, self._held = block, {}
+            self._block = block
+            self._held = {}
         lane = index % self._lanes
-        held = [
-            slab
-            for slab in self._held.get((lane, source), ())
-            # A chunk may go on from the source's end to its start.
-            if slab.start <= first < slab.stop or (slab.start - first) % source.packs < source.chunk
-        ]
+        held = self._held.get((lane, source), [])
+        held = [slab for slab in held if slab.overlaps_chunk(first, source)]
         self._held[lane, source] = held
         slab = next((slab for slab in held if slab.start <= number < slab.stop), None)
         if slab is None:
             wait([future for _, future in self._ahead.get(lane, ())])
-            held.append(slab := self._slab(source, number))
+            slab = self._slab(source, number)
+            held.append(slab)
         if self._pool is not None:
             self._read_ahead(self._pool, index, index + self._lanes * source.chunk, stop)
         return slab.take(number)
@@ -112,7 +136,8 @@ class MixReader:
         part = self._part(source, folder, part_number)
         rows = part.slab_of(row)
         start = number - row + rows.start
-        if (slab := self._slabs.get((source, start))) is None:  # lanes that meet in it share it
+        slab = self._slabs.get((source, start))  # lanes that meet in a slab share it
+        if slab is None:
             slab = _Slab(start, partial(part.read, rows, self._columns))
             self._slabs[source, start] = slab
         return slab
@@ -120,7 +145,8 @@ class MixReader:
     def _read_ahead(self, pool: ThreadPoolExecutor, index: int, due: int, stop: int) -> None:
         """Start to read the lane's next chunk. An error shows only when a pack needs those rows."""
         ahead = self._ahead.setdefault(index % self._lanes, deque(maxlen=2))
-        if due >= stop or (ahead and index < ahead[-1][0] <= due):
+        is_started = bool(ahead) and index < ahead[-1][0] <= due
+        if due >= stop or is_started:
             return
         _, source, _, first = self._schedule.locate(due)
         numbers = [number % source.packs for number in range(first, first + source.chunk)]

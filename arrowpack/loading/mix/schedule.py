@@ -30,7 +30,7 @@ from arrowpack.loading.mix.random_choices import random_below
 from arrowpack.loading.mix.source import MixSource
 
 Shares = Mapping[MixSource, Fraction]
-"""Of tokens. They are above 0, add up to 1, and are sorted by name."""
+"""Shares of the tokens. They are above 0, add up to 1, and are sorted by the source's name."""
 _MIN_ROWS = 16
 _GOLDEN_RATIO = 0x9E3779B9  # its fraction, times 2 ** 32
 
@@ -42,14 +42,14 @@ class Unread:
     """
 
     def __init__(self, packs: int, start: int = 0, positions: Sequence[range] = ()) -> None:
-        """`positions` are those that are left in this pass; by default, the last ones."""
+        """`positions` are the positions that are left in this pass. By default, the last ones."""
         self.start = start
         self._packs = packs
         self._positions = positions or [range(start % packs, packs)]
         self._starts = list(accumulate(map(len, self._positions), initial=start))
 
     def __getitem__(self, number: int) -> tuple[int, int]:
-        """The pass, and the position in it."""
+        """The pass of the pack with this number, and its position in that pass."""
         if number >= self._starts[-1]:
             return divmod(number, self._packs)
         at = bisect_right(self._starts, number) - 1
@@ -57,7 +57,7 @@ class Unread:
 
     def keeping(self, start: int, left: Iterable[range]) -> Unread:
         """What the next stage gets, if these numbers of the current pass are left."""
-        positions = [own for numbers in left for own in self._positions_of(numbers)]
+        positions = [span for numbers in left for span in self._positions_of(numbers)]
         return Unread(self._packs, start, positions)
 
     def _positions_of(self, numbers: range) -> Iterator[range]:
@@ -84,8 +84,11 @@ class MixStage:
         self._weights = {source: share / source.mean_tokens for source, share in shares.items()}
         total = sum(self._weights.values())
         # A lane reads a whole run in a block, unless that would use up every source.
-        most = max(source.packs * total // (self._weights[source] * lanes) for source in shares)
-        self._rows = min(max(source.run for source in shares), max(most, _MIN_ROWS))
+        most_rows = max(
+            source.packs * total // (self._weights[source] * lanes) for source in shares
+        )
+        longest_run = max(source.run for source in shares)
+        self._rows = min(longest_run, max(most_rows, _MIN_ROWS))
         self.block_size = lanes * self._rows
 
     def block(self, number: int) -> Block:
@@ -93,7 +96,8 @@ class MixStage:
         after = self._counts(number + 1)
         numbers = {source: range(before[source], after[source]) for source in self.shares}
         # The sources' lanes move in each block, so that no rank keeps one source.
-        shift = (self._key + number * _GOLDEN_RATIO) % (1 << 32) * self._lanes >> 32
+        turn = (self._key + number * _GOLDEN_RATIO) % (1 << 32)
+        shift = (turn * self._lanes) >> 32
         return Block(self._lanes, self._rows, shift, numbers)
 
     def unread_at(self, index: int) -> dict[MixSource, Unread]:
@@ -110,9 +114,9 @@ class MixStage:
         counts = {}
         rest = blocks * self.block_size
         for source, share in self._shares_of_rest.items():
-            own = rest * share.numerator // share.denominator
-            counts[source] = self.unread[source].start + own
-            rest -= own
+            given = rest * share.numerator // share.denominator
+            counts[source] = self.unread[source].start + given
+            rest -= given
         return counts
 
     @cached_property
@@ -138,22 +142,24 @@ class Schedule:
         self._block = lru_cache(4)(MixStage.block)
 
     def stages_before(self, stop: int) -> list[MixStage]:
-        return self._stages[: self._find(stop - 1) + 1] if stop else []
+        return self._stages[: self._stage_number(stop - 1) + 1] if stop else []
 
     def counts_before(self, stop: int) -> dict[MixSource, int]:
-        unread = self._stages[self._find(stop - 1)].unread_at(stop)
-        return {source: own.start for source, own in unread.items()}
+        """How many packs each source gives before this index."""
+        unread = self._stages[self._stage_number(stop - 1)].unread_at(stop)
+        return {source: unread[source].start for source in unread}
 
     def locate(self, index: int) -> tuple[Block, MixSource, int, int]:
         """The block and source of an index, and what `MixSource.pack_at` gives."""
-        stage = self._stages[self._find(index)]
+        stage = self._stages[self._stage_number(index)]
         block_number, cell = divmod(index - stage.start, stage.block_size)
         block = self._block(stage, block_number)
         source, number = block[cell]
         pass_, position = stage.unread[source][number]
         return block, source, *source.pack_at(pass_, position)
 
-    def _find(self, index: int) -> int:
+    def _stage_number(self, index: int) -> int:
+        """The number of the stage that has this index. Stages are made as they are needed."""
         while self._known <= index:
             packs, shares = next(self._later)
             last = self._stages[-1]

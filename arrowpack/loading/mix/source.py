@@ -12,7 +12,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.loading.mix.random_choices import permutation, random_below, stride
@@ -26,23 +26,29 @@ _CHUNKS_PER_RUN = 32
 
 
 class MixSource:
+    """The packs of one name in a mix. `chunk` and `run` are numbers of packs."""
+
     def __init__(self, name: str, folders: Sequence[PackedOutput], seed: int) -> None:
-        self.name, self.folders, self._seed = name, folders, seed
+        self.name = name
+        self.folders = folders
+        self._seed = seed
         self.fingerprint = digest([packed.fingerprint for packed in folders])
-        counts = [
+        packs_by_folder = [
             [part.packs for part in packed.parts] or [packed.report.packs] for packed in folders
         ]
-        self._folder_starts = list(accumulate(map(len, counts), initial=0))
-        self._part_starts = list(accumulate((n for own in counts for n in own), initial=0))
+        self._folder_starts = list(accumulate(map(len, packs_by_folder), initial=0))
+        self._part_starts = list(accumulate(chain.from_iterable(packs_by_folder), initial=0))
         self.packs = self._part_starts[-1]
-        for packed, own in zip(folders, counts, strict=True):
-            if sum(own) != packed.report.packs:
+        for packed, part_packs in zip(folders, packs_by_folder, strict=True):
+            if sum(part_packs) != packed.report.packs:
                 packed.require_intact(names=())
-        if not (tokens := sum(packed.report.tokens_out for packed in folders)):
+        tokens = sum(packed.report.tokens_out for packed in folders)
+        if not tokens:
             raise InvalidValueError(f"The source {name!r} has no packs. Leave it out.")
         self.mean_tokens = Fraction(tokens, self.packs)
-        size = sum(part.size for packed in folders for part in packed.parts) // self.packs + 1
-        fitting = min(_CHUNK_TOKENS // folders[0].report.seq_length, _CHUNK_BYTES // size)
+        stored_bytes = sum(part.size for packed in folders for part in packed.parts)
+        pack_bytes = stored_bytes // self.packs + 1
+        fitting = min(_CHUNK_TOKENS // folders[0].report.seq_length, _CHUNK_BYTES // pack_bytes)
         self.chunk = min(max(fitting, 1), _MAX_CHUNK)
         self.run = self.chunk * _CHUNKS_PER_RUN
 
@@ -53,7 +59,9 @@ class MixSource:
         within = position % self.chunk
         offset, step = _start_and_stride(key, self.packs, runs)
         run, first = divmod(position - within, self.run)
-        first += offset + (run * step % runs if run < runs else run) * self.run
+        if run < runs:  # a last, shorter run keeps its place
+            run = run * step % runs
+        first += offset + run * self.run
         size = min(self.chunk, self.packs - position + within)
         return (first + _shuffled(key, size)[within]) % self.packs, first % self.packs
 
@@ -66,7 +74,9 @@ class MixSource:
 
 @lru_cache(4096)
 def _start_and_stride(key: tuple[int, str, int], packs: int, runs: int) -> tuple[int, int]:
-    return random_below(packs, *key, "start"), stride(runs, *key, "stride") if runs > 1 else 1
+    start = random_below(packs, *key, "start")
+    step = stride(runs, *key, "stride") if runs > 1 else 1
+    return start, step
 
 
 @lru_cache(4096)
