@@ -14,11 +14,13 @@ from arrowpack.sources.parquet import Parquet
 from arrowpack.sources.text import TextFile
 
 TABLES = (Parquet(), Ipc(), Json())
-DOCUMENTS, SHEETS = (TextFile(),), (Csv(), Tsv())
-"""These are only for jobs that tokenise."""
+# Only jobs that tokenise read these two kinds.
+DOCUMENTS = (TextFile(),)
+SHEETS = (Csv(), Tsv())
 
 
 def format_of(path: str, formats: Sequence[Format] = TABLES) -> Format | None:
+    """The one of `formats` that the suffixes of this path name, or None."""
     name = PurePosixPath(path.lower())
     is_compressed = name.suffix in CODECS
     suffix = name.with_suffix("").suffix if is_compressed else name.suffix

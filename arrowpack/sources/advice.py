@@ -13,16 +13,17 @@ def _leave_out(option: str) -> tuple[str | Arg, ...]:
 
 
 LEAVE_OUT = _leave_out("columns")
-"""The last sentence of such an error."""
+"""The last sentence of an error about a column that a job can't carry."""
 
 
 @contextmanager
 def advising(option: str) -> Iterator[None]:
-    """For a job in which this option names the columns to keep."""
+    """In this block, errors that end with `LEAVE_OUT` name this option in place of `columns`."""
     try:
         yield
     except ArrowpackError as error:
-        cause, advice = error.parts[: -len(LEAVE_OUT)], error.parts[-len(LEAVE_OUT) :]
+        cause = error.parts[: -len(LEAVE_OUT)]
+        advice = error.parts[-len(LEAVE_OUT) :]
         if advice != LEAVE_OUT:
             raise
         raise type(error)(*cause, *_leave_out(option)) from None

@@ -30,11 +30,13 @@ CODECS = {
     ".br": "brotli",
 }
 MAX_ROW_BYTES = 1 << 28
-"""Of a line of JSON, or a text file. It is held in memory several times over."""
+"""The limit for a line of JSON, or a text file. A row is held in memory several times over."""
 
 
 @dataclass(frozen=True)
 class File:
+    """One input file."""
+
     name: str
     """Its absolute path, or its URI without any credentials."""
     size: int
@@ -67,10 +69,11 @@ class Unit(NamedTuple):
     first_row: int = 0
     rows: int | None = None
     extent: range | None = None
-    """The bytes or record batches that it has, if the format needs that and it isn't all."""
+    """The unit's bytes or record batches. None for a whole file, or if the format needs none."""
 
 
 Description = tuple[pa.Schema | None, list[Unit]]
+"""A file's schema, if it stores one, and its units."""
 
 
 class Batch(NamedTuple):
@@ -80,7 +83,7 @@ class Batch(NamedTuple):
     records: Sequence[dict[str, Any] | None] = ()
     """From `read_records`: a dict for each row."""
     errors: Sequence[RowError] = ()
-    """Of the rows that can't be read. They hold nulls."""
+    """The errors of the rows that can't be read. In the table, those rows hold nulls."""
 
 
 Batches = Iterator[Batch]
@@ -95,16 +98,16 @@ class Inferred(NamedTuple):
     units: dict[Unit, Unit]
     """Each given unit that has rows, with their number and its first row where those are known."""
     columns: dict[File, list[str]]
-    """Those that any row of a file has, selected or not."""
+    """The columns that any row of a file has, selected or not."""
 
 
 class ColumnNames(NamedTuple):
     """The names that a job looks for."""
 
     known: tuple[str, ...] = ()
-    """Those that mean something to a row format."""
+    """The names that mean something to a row format."""
     given: tuple[str, ...] = ()
-    """Those that the user gave."""
+    """The names that the user gave."""
     samples: tuple[tuple[str, ...], ...] = ()
     """Each set of columns that is enough for a sample."""
 
@@ -152,7 +155,8 @@ class Format(ABC):
         self, units: Sequence[Unit], schema: pa.Schema, names: Sequence[str]
     ) -> Batches:
         """`read`, and also the columns `names` as the Python values that were written."""
-        stored = self.describe(units[0].file, None)[0] or pa.schema([])
+        file_schema, _ = self.describe(units[0].file, None)
+        stored = file_schema or pa.schema([])
         names = [name for name in names if name in stored.names]
         roots = [root_of(name, stored.names) for name in schema.names]
         wanted = pa.schema([stored.field(name) for name in dict.fromkeys([*names, *roots])])
@@ -166,8 +170,10 @@ class Format(ABC):
             try:
                 found = records(table)
             except RowError:
-                table = with_null_rows(table, more := failing_rows(records, table))
-                found, errors = records(table), [*errors, *more]
+                value_errors = failing_rows(records, table)
+                table = with_null_rows(table, value_errors)
+                found = records(table)
+                errors = [*errors, *value_errors]
             yield Batch(with_nested(table, schema.names), share, found, errors)
 
 

@@ -31,7 +31,10 @@ _SPLIT = re.compile(
 
 
 def refuse_tables(paths: Iterable[str], data: Sequence[str]) -> None:
-    """`paths` are all that is in or beside the source, hidden names too."""
+    """Refuse Delta, Iceberg and Hudi tables.
+
+    `paths` are all that is in or beside the source, hidden names too.
+    """
     for pattern, name in _TABLES.items():
         roots = {found[1] for path in paths if (found := re.match(pattern, path))}
         for root in sorted(roots):
@@ -44,8 +47,9 @@ def refuse_tables(paths: Iterable[str], data: Sequence[str]) -> None:
 
 
 def refuse_caches(source: str, data: Sequence[str]) -> None:
-    """Each `map` writes all rows again, under a new fingerprint."""
-    versions = {found and found[1] for found in map(_CACHE_FILE.search, data)}
+    """Refuse a cache of `datasets`. Each `map` writes all rows again, under a new fingerprint."""
+    # None stands for the files that aren't cache files.
+    versions = {found[1] if found else None for found in map(_CACHE_FILE.search, data)}
     if len(versions) > 1:
         raise InvalidValueError(
             f"{source} holds cache files of the datasets library, so its rows are there more than "
@@ -79,12 +83,15 @@ class _Word(NamedTuple):
 
 
 def refuse_mixed_splits(listing: Listing, names: Sequence[str]) -> None:
+    """Refuse a folder or glob that has test or validation files beside others."""
     words = {name: word for name in names if (word := _word_in(name))}
     if words and format_of(names[0], DOCUMENTS):
         words = _without_titles(words)
     splits = {word.split for word in words.values()}
     unnamed = [name for name in names if name not in words]
-    if len(splits | ({"train"} if unnamed else set())) < 2:
+    # A file whose name has no split counts as training data.
+    all_splits = splits | {"train"} if unnamed else splits
+    if len(all_splits) < 2:
         return
 
     if unnamed and "train" not in splits:
@@ -95,9 +102,10 @@ def refuse_mixed_splits(listing: Listing, names: Sequence[str]) -> None:
         choice = f"For the others, name {listing.sources_for(unnamed, names)}"
     else:
         split = "train" if "train" in splits else min(splits)
-        own = [name for name, word in words.items() if word.split == split]
+        split_files = [name for name, word in words.items() if word.split == split]
         problem = f"files of the splits {' and '.join(sorted(splits))}"
-        choice = f"For {split}, name {listing.sources_for(own, names, _globs(words[own[0]]))}"
+        globs = _globs(words[split_files[0]])
+        choice = f"For {split}, name {listing.sources_for(split_files, names, globs)}"
     raise InvalidValueError(
         f"{listing.source} has {problem}, which shouldn't be mixed. {choice} as the source. "
         "To mix them, give each split or each file as a source of its own."
@@ -113,8 +121,9 @@ def _word_in(name: str) -> _Word | None:
 
 
 def _without_titles(words: dict[str, _Word]) -> dict[str, _Word]:
-    """Documents are named for their subject, as `ch11-03-test-organization.md` is.
+    """The words that name a split, without those that are part of a document's title.
 
+    Documents are named for their subject, as `ch11-03-test-organization.md` is.
     So a word counts only if it is a whole name, or if two names differ in it alone.
     """
     uses = Counter((word.before, word.after) for word in words.values())

@@ -30,7 +30,8 @@ class Ipc(Format):
         for unit in units:
             left = float(unit.size)
             with unit.file.open() as stream:
-                for batch in _open(stream, unit.extent)[1]:
+                _, batches = _open(stream, unit.extent)
+                for batch in batches:
                     batch.validate(full=True)  # unlike the other formats, the reader doesn't
                     share = min(batch.nbytes / _BYTES_PER_TOKEN, left)
                     left -= share
@@ -47,7 +48,7 @@ def _is_file(stream: pa.NativeFile) -> bool:
 def _open(
     stream: pa.NativeFile, extent: range | None = None
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    """An `extent` has the numbers of a file's batches, or the bytes of a stream's."""
+    """The schema and the batches. `extent` is batch numbers in a file, and bytes in a stream."""
     if _is_file(stream):
         file = pa.ipc.open_file(stream)
         return file.schema, map(file.get_batch, extent or range(file.num_record_batches))
@@ -59,26 +60,37 @@ def _open(
 
 
 def _units(file: File, size: int) -> list[Unit]:
-    """Runs of record batches. Empty if finding them means reading them, or they share state."""
+    """Runs of record batches, of about `size` tokens each.
+
+    There are none if the batches are compressed, or share the dictionaries of a stream.
+    """
     units: list[Unit] = []
     with pa.memory_map(file.path) as mapped:
         whole = mapped.read_buffer()
         stream = pa.BufferReader(whole)
-        is_file, (schema, batches) = _is_file(stream), _open(stream)
+        is_file = _is_file(stream)
+        schema, batches = _open(stream)
         if "dictionary<" in str(schema) and not is_file:
             return []
         end = start = 0 if is_file else stream.tell()
         first_row = rows = filled = 0
         for batch in batches:
-            buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer]
-            if buffers and not any(
-                0 <= buffer.address - whole.address < len(whole) for buffer in buffers
-            ):
-                return []  # it was decompressed
+            if _was_decompressed(batch, whole):
+                return []
             if filled >= size:
                 units.append(Unit(file, filled, len(units), first_row, rows, range(start, end)))
-                start, first_row, rows, filled = end, first_row + rows, 0, 0
-            end, rows = end + 1 if is_file else stream.tell(), rows + len(batch)
+                start = end
+                first_row += rows
+                rows = filled = 0
+            end = end + 1 if is_file else stream.tell()
+            rows += len(batch)
             filled += batch.get_total_buffer_size() // _BYTES_PER_TOKEN + 1
     last = Unit(file, filled, len(units), first_row, rows, range(start, end))
     return [*units, last] if units else []
+
+
+def _was_decompressed(batch: pa.RecordBatch, mapped: pa.Buffer) -> bool:
+    """Whether the batch has buffers, but none of them in the memory-mapped file."""
+    buffers = [buffer for column in batch.columns for buffer in column.buffers() if buffer]
+    is_mapped = any(0 <= buffer.address - mapped.address < len(mapped) for buffer in buffers)
+    return bool(buffers) and not is_mapped

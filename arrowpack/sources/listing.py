@@ -35,7 +35,7 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Source:
-    """One thing that the user named."""
+    """A file, folder or glob that the user named, local or remote."""
 
     filesystem: pafs.FileSystem
     path: str
@@ -49,7 +49,8 @@ class Source:
             return cls(pafs.LocalFileSystem(), require_utf8(absolute))
         filesystem, path = open_uri(require_utf8(text))
         is_local = isinstance(filesystem, pafs.LocalFileSystem)
-        return cls(filesystem, path.rstrip("/"), "" if is_local else text.split("://")[0] + "://")
+        scheme = "" if is_local else text.split("://")[0] + "://"
+        return cls(filesystem, path.rstrip("/"), scheme)
 
     def __str__(self) -> str:
         return self._shown(self.path)
@@ -78,7 +79,8 @@ class Source:
     def sizes(self) -> dict[str, int]:
         """The names in this folder, sorted, each with its size."""
         try:
-            return {info.base_name: info.size or 0 for info in self.listed(self.path, False)}
+            infos = self.listed(self.path, recursive=False)
+            return {info.base_name: info.size or 0 for info in infos}
         except OSError as error:
             raise FileError(f"Can't list {self}: {error}") from None
 
@@ -106,7 +108,7 @@ class Source:
             raise FileError(f"Can't list {self}: {error}") from None
         if not found:
             raise MissingFileError(
-                f"There is no data file in {self}. {_known(formats)} "
+                f"There is no data file in {self}. {_suffix_advice(formats)} "
                 "A description, such as a README, is read only if you name it."
             )
         return found
@@ -128,7 +130,7 @@ class Source:
         return self.path if self.scheme else Path(self.path).resolve().as_posix()
 
     def _in_folder(self, formats: Sequence[Format]) -> list[File]:
-        everything = self.listed(self.path, True)
+        everything = self.listed(self.path, recursive=True)
         listed = {info.path[len(self.path) + 1 :]: info for info in _visible(everything, self.path)}
         if "dataset_dict.json" in listed:
             splits = sorted({name.split("/")[0] for name in listed if "/" in name})
@@ -141,7 +143,7 @@ class Source:
         return self._data(self.path, everything, [*listed.values()], formats)
 
     def _saved_dataset(self, listed: dict[str, pafs.FileInfo]) -> list[File]:
-        """Such a folder also collects cache files, so read only the files that it lists."""
+        """The files that a `save_to_disk` folder lists. The folder may also hold cache files."""
         state = f"{self}/state.json"
         try:
             with self.filesystem.open_input_file(listed["state.json"].path) as file:
@@ -193,20 +195,24 @@ class Source:
         return [self._file(listed[name], formats) for name in names]
 
     def _table_markers(self, folder: str) -> list[str]:
-        """A source may be a table's `data` folder, or one of its partitions."""
+        """The paths that would show a Delta, Hudi or Iceberg table at or above this folder.
+
+        A source may be a table's `data` folder, or one of its partitions.
+        """
         while re.fullmatch("data|.+=.*", folder.rpartition("/")[2]):
             folder = folder.rpartition("/")[0]
         try:
             infos = self.filesystem.get_file_info([f"{folder}/_delta_log", f"{folder}/.hoodie"])
-            infos += self.listed(f"{folder}/metadata", False)
+            infos += self.listed(f"{folder}/metadata", recursive=False)
         except OSError:  # the user may have no right to look there
             return []
         return [info.path for info in infos if info.type != pafs.FileType.NotFound]
 
     def _file(self, info: pafs.FileInfo, formats: Sequence[Format] = TABLES) -> File:
-        name, file_format = self._shown(info.path), format_of(info.path, formats)
+        name = self._shown(info.path)
+        file_format = format_of(info.path, formats)
         if file_format is None:
-            raise InvalidValueError(f"The format of {name} is unknown. {_known(formats)}")
+            raise InvalidValueError(f"The format of {name} is unknown. {_suffix_advice(formats)}")
         if info.type != pafs.FileType.File:
             raise MissingFileError(f"{name} is a broken link, or isn't a regular file.")
         return File(name, info.size, info.mtime_ns, file_format, info.path, self.filesystem)
@@ -221,7 +227,8 @@ def _visible(infos: list[pafs.FileInfo], folder: str) -> list[pafs.FileInfo]:
     ]
 
 
-def _known(formats: Sequence[Format]) -> str:
+def _suffix_advice(formats: Sequence[Format]) -> str:
+    """The sentences of an error that list the suffixes of these formats."""
     suffixes = ", ".join(suffix for kind in formats for suffix in kind.suffixes)
     codecs = ", ".join(CODECS)
     known = f"Data files end in: {suffixes}."
@@ -240,12 +247,17 @@ def parse_sources(given: Location | Iterable[Location]) -> list[Source]:
 
 
 def find_files(sources: Sequence[Source], as_text: bool = False) -> list[File]:
-    """In the order of `sources`, and by name within each. `as_text` allows text files."""
+    """The data files, in the order of `sources`, and by name within each source.
+
+    `as_text` also allows text and CSV files.
+    """
+    formats = [*TABLES, *DOCUMENTS, *SHEETS] if as_text else TABLES
     files: dict[str, File] = {}
     for source in sources:
-        for file in source.files([*TABLES, *DOCUMENTS, *SHEETS] if as_text else TABLES):
-            if files.setdefault(file.name, file) is not file:
+        for file in source.files(formats):
+            if file.name in files:
                 raise InvalidValueError(f"The sources hold {file.name} twice. Name it once.")
+            files[file.name] = file
     return list(files.values())
 
 

@@ -14,6 +14,7 @@ from arrowpack.util.checks import NOT_UTF8
 
 
 def text_of(location: Any) -> str:
+    """A path or URI that the user gave, as a string."""
     if not isinstance(location, str | os.PathLike):
         raise InvalidTypeError(f"Expected a path or a URI, not {type(location).__name__}.")
     text = os.fsdecode(location)
@@ -36,7 +37,7 @@ def listed_path(info: pafs.FileInfo) -> str:
 
 
 def _not_utf8(path: str) -> InvalidValueError:
-    """The first name in the path that isn't UTF-8 may be a folder's."""
+    """The error names the first part of the path that isn't UTF-8, which may be a folder."""
     shown = without_credentials(path)
     name = next((name for name in shown.split("/") if NOT_UTF8.search(name)), shown)
     return InvalidValueError(
@@ -46,7 +47,7 @@ def _not_utf8(path: str) -> InvalidValueError:
 
 
 def _escaped(text: str) -> str:
-    """With each wrong byte as a shell writes it, such as \\xff."""
+    """The text with each wrong byte as a shell writes it, such as \\xff."""
 
     def escape(found: re.Match[str]) -> str:
         return f"\\x{ord(found[0]) & 0xFF:02x}"

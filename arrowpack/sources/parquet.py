@@ -34,10 +34,12 @@ class Parquet(Format):
     ) -> Description:
         with file.open() as stream:
             parquet = _open(stream)
-            schema, metadata = parquet.schema_arrow, parquet.metadata
+            schema = parquet.schema_arrow
+            metadata = parquet.metadata
         paths = parquet.reader.column_paths
         leaves = [leaf for leaf, path in enumerate(paths) if columns is None or path[0] in columns]
-        units, row = [], 0
+        units = []
+        row = 0
         for number in range(metadata.num_row_groups):  # the footer's own row count can be wrong
             group = metadata.row_group(number)
             chunks = [group.column(leaf) for leaf in leaves]
@@ -52,7 +54,8 @@ class Parquet(Format):
         with units[0].file.open() as stream:
             parquet = _open(stream)
             for unit in units:
-                rows, seen = unit.rows or 1, 0
+                rows = unit.rows or 1
+                seen = 0
                 batch_size = min(max(_VALUES_PER_BATCH * rows // unit.size, 1), _MAX_ROWS_PER_BATCH)
                 columns = schema.names if selects else None
                 batch_size = _within_bytes(parquet, unit.group, schema.names, batch_size)
@@ -66,19 +69,27 @@ class Parquet(Format):
 
 
 def _within_bytes(parquet: pq.ParquetFile, group: int, names: list[str], batch_size: int) -> int:
-    """A dictionary stores a repeated text once, so the footer doesn't show how large rows are."""
-    metadata, paths = parquet.metadata.row_group(group), parquet.reader.column_paths
+    """`batch_size`, or less if the first rows of the row group turn out to be large.
+
+    A dictionary stores a repeated text once, so the footer doesn't show how large rows are.
+    """
+    metadata = parquet.metadata.row_group(group)
+    paths = parquet.reader.column_paths
     chunks = [
         (path[0], metadata.column(leaf)) for leaf, path in enumerate(paths) if path[0] in names
     ]
-    hidden = [
+    dictionary_columns = [
         name
         for name, chunk in chunks
         if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
     ]
-    if not hidden:
+    if not dictionary_columns:
         return batch_size
-    first = next(parquet.iter_batches(16, [group], list(dict.fromkeys(hidden)), use_threads=False))
+    first = next(
+        parquet.iter_batches(
+            16, [group], list(dict.fromkeys(dictionary_columns)), use_threads=False
+        )
+    )
     fitting = _VALUES_PER_BATCH * _BYTES_PER_VALUE * len(first) // max(first.nbytes, 1)
     return int(min(batch_size, max(fitting, 1), _MAX_ROWS_WITH_DICTIONARY))
 
@@ -97,7 +108,7 @@ def write_parquet(
     footer: Callable[[], Mapping[str, Any]] | None = None,
     row_group_bytes: int | None = None,
 ) -> None:
-    """`footer` is called after the last batch."""
+    """Write the batches. `footer` is called after the last batch, and gives the metadata to add."""
     tables = _gathered(batches)
     table = next(tables, None)
     encoding = _encoding(pa.table({}) if table is None else table)
@@ -113,7 +124,10 @@ def write_parquet(
 
 
 def _encoding(first: pa.Table) -> dict[str, Any]:
-    """Encoding is most of a job's time. docs/format.md has the reasons for these choices."""
+    """The writer's options, chosen from the first rows.
+
+    Encoding is most of a job's time. docs/format.md has the reasons for these choices.
+    """
     repeats = {
         f"{field.name}.list.element": _has_many_repeats(first[field.name])
         for field in first.schema
@@ -137,7 +151,7 @@ def _has_many_repeats(lists: pa.ChunkedArray) -> bool:
 
 
 def stored_schema(schema: pa.Schema) -> pa.Schema:
-    """What a file that is written with this schema has when it is read."""
+    """The schema that a Parquet file has when it is read, if it was written with this one."""
     sink = pa.BufferOutputStream()
     pq.ParquetWriter(sink, schema).close()
     return pq.read_schema(pa.BufferReader(sink.getvalue()))
@@ -155,12 +169,15 @@ def require_writable(schema: pa.Schema) -> None:
 
 
 def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    held, size = [], 0
+    """The batches, joined into tables that are large enough for one write."""
+    held = []
+    size = 0
     for batch in batches:
         held.append(batch)
         size += batch.nbytes
         if size >= _MIN_BYTES_PER_WRITE:
             yield pa.Table.from_batches(held)
-            held, size = [], 0
+            held = []
+            size = 0
     if held:
         yield pa.Table.from_batches(held)

@@ -34,7 +34,7 @@ _DESCRIPTION = re.compile(
 
 
 class _Kind(Enum):
-    """Beside another kind, a file may be more data, a copy of the data, or notes on it."""
+    """A kind of file. Beside another kind, it may be more data, a copy, or notes on the data."""
 
     TABLE = "tables"
     JSON = "JSON files"
@@ -65,18 +65,19 @@ def select_files(
     # With nothing else in the source, the objects are rows whose columns the user may name.
     if with_rows or other_data or unreadable:
         kinds[_Kind.JSON] = with_rows
-    if kinds[_Kind.DOCUMENT] or not (unreadable or any(kinds.values())):
+    has_only_descriptions = not unreadable and not any(kinds.values())
+    if kinds[_Kind.DOCUMENT] or has_only_descriptions:
         # In a tree of documents, `setup/README.md` is a chapter.
         kinds[_Kind.DOCUMENT] = sorted(kinds[_Kind.DOCUMENT] + inner_descriptions)
-    found = {kind: own for kind, own in kinds.items() if own}
+    found = {kind: kind_names for kind, kind_names in kinds.items() if kind_names}
     if not found:
         return []
-    data = [name for own in found.values() for name in own]
+    data = [name for kind_names in found.values() for name in kind_names]
     if len(found) > 1:
         rivals = {*data, *unreadable}
         choices = [
-            f"for the {kind.value}, {listing.sources_for(own, rivals)}"
-            for kind, own in found.items()
+            f"for the {kind.value}, {listing.sources_for(kind_names, rivals)}"
+            for kind, kind_names in found.items()
         ]
         raise InvalidValueError(
             f"{listing.source} has files of several kinds, and it is unclear which are the data. "
@@ -93,7 +94,7 @@ def select_files(
 
 
 def _refuse_copies(listing: Listing, names: Sequence[str]) -> None:
-    """Converting or unpacking a file leaves it there twice, as `a.jsonl` and `a.jsonl.gz`."""
+    """Refuse one name in two forms, as converting or unpacking leaves: `a.jsonl`, `a.jsonl.gz`."""
     firsts: dict[str, str] = {}
     for name in names:
         first = firsts.setdefault(_without_form(name), name)
@@ -110,7 +111,10 @@ def _one_form(names: Sequence[str]) -> list[str]:
 
 
 def _without_form(name: str) -> str:
-    """Without the suffixes of compression and format. `a.md` and `a.txt` are two documents."""
+    """The name without the suffixes of compression and format.
+
+    A document keeps its format's suffix, because `a.md` and `a.txt` are two documents.
+    """
     path = PurePosixPath(name)
     if path.suffix.lower() in CODECS:
         path = path.with_suffix("")
@@ -123,7 +127,7 @@ def _is_description(name: str) -> bool:
 
 
 def _suffix(name: str) -> str:
-    """Without that of a compression. The number in `LICENSE-2.0` or `run.log.1` is none."""
+    """The last suffix that isn't a compression, or a number as in `LICENSE-2.0` or `run.log.1`."""
     suffixes = PurePosixPath(name.lower()).suffixes
     suffixes = [suffix for suffix in suffixes if suffix not in CODECS and not suffix[1:].isdigit()]
     return suffixes[-1] if suffixes else ""
@@ -140,6 +144,8 @@ def _kind_of(name: str) -> _Kind:
 def _json_with_rows(
     names: Sequence[str], other_data: Sequence[str], file: Callable[[str], File]
 ) -> list[str]:
+    """The JSON files that hold rows. The columns of the other data decide in doubtful cases."""
+
     def has_rows(name: str, columns: Sequence[str] = ()) -> bool:
         content = only_object(file(name))
         return content is None or holds_rows(content, columns)

@@ -44,18 +44,19 @@ class TextFile(Format):
 
 
 def _text_of(file: File) -> str | LongText:
-    """A long text is only checked here. It is read again when it is tokenised."""
-    start, length = [], 0
+    """The file's text. A long text is only checked here, and is read again to be tokenised."""
+    first_chunks = []
+    length = 0
     for chunk in _chunks(file):
         length += len(chunk)
         if length <= LONG:
-            start.append(chunk)
+            first_chunks.append(chunk)
         if length > MAX_ROW_BYTES:
             raise InvalidValueError(
                 f"{file.name} has over {MAX_ROW_BYTES:,} characters, the limit for one "
                 "document. Split it into several files."
             )
-    return "".join(start) if length <= LONG else LongText(partial(_chunks, file))
+    return "".join(first_chunks) if length <= LONG else LongText(partial(_chunks, file))
 
 
 def _chunks(file: File) -> Iterator[str]:

@@ -16,20 +16,24 @@ _QUERY = re.compile(r"\?\w+=.*", re.DOTALL)
 
 
 def without_credentials(uri: str) -> str:
-    """The query goes too, since it may hold a token."""
+    """The URI without its user and secret, and without its query, which may hold a token."""
     return _QUERY.sub("", _USER.sub("", uri, count=1)) if "://" in uri else uri
 
 
 def open_uri(uri: str) -> tuple[pafs.FileSystem, str]:
-    """A path may hold spaces and wildcards. Only `?name=` starts the file system's options."""
-    scheme, quoted = uri.partition("://")[0], uri
+    """The file system and the path of a URI.
+
+    A path may hold spaces and wildcards. Only `?name=` starts the file system's options.
+    """
+    scheme = uri.partition("://")[0]
+    quoted = uri
     if not scheme.startswith("fsspec+") and scheme != "hf":  # these take the path as it is
         quoted = _quoted(uri)
     try:
         filesystem, path = pafs.FileSystem.from_uri(quoted)
     except (pa.ArrowException, OSError, ImportError, ValueError) as error:
-        shown, reason = without_credentials(uri), str(error)
-        reason = reason.replace(quoted, shown).replace(quoted.removeprefix("fsspec+"), shown)
+        shown = without_credentials(uri)
+        reason = str(error).replace(quoted, shown).replace(quoted.removeprefix("fsspec+"), shown)
         if user := _USER.search(uri):
             reason = reason.replace(user[1] or "***", "***")
         raise FileError(f"Can't open {shown}: {reason}") from None

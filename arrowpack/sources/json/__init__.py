@@ -18,7 +18,8 @@ from arrowpack.sources.json.compare import compare_with_text
 from arrowpack.sources.json.inference import infer
 from arrowpack.sources.json.lines import JsonLayout, layout_of, map_lines, read_lines
 
-_BYTES_PER_TOKEN, _COMPRESSED_BYTES_PER_TOKEN = 6, 2
+_BYTES_PER_TOKEN = 6
+_COMPRESSED_BYTES_PER_TOKEN = 2
 
 
 class Json(Format):
@@ -28,7 +29,8 @@ class Json(Format):
     def describe(
         self, file: File, columns: Sequence[str] | None, unit_size: int | None = None
     ) -> Description:
-        size = file.size // (_COMPRESSED_BYTES_PER_TOKEN if file.codec else _BYTES_PER_TOKEN) + 1
+        bytes_per_token = _COMPRESSED_BYTES_PER_TOKEN if file.codec else _BYTES_PER_TOKEN
+        size = file.size // bytes_per_token + 1
         if unit_size is None or size <= unit_size or not _can_split(file):
             return None, [Unit(file, size)]
         step = unit_size * _BYTES_PER_TOKEN

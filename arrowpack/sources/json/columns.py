@@ -37,7 +37,7 @@ _T = TypeVar("_T")
 
 
 def parse_line(line: bytes, row: int) -> dict[str, Any]:
-    """With Python's own parser, which also reads the NaN and Infinity that Python writes."""
+    """Parse a row with `json`, which also reads the NaN and Infinity that Python writes."""
     try:
         value = json.loads(line.decode("utf-8-sig").removesuffix("\n"))
         if not isinstance(value, dict):
@@ -60,7 +60,7 @@ def _too_deep(row: int) -> RowError:
 
 
 def converted(lines: list[bytes], convert: Callable[[LineBlock], _T]) -> tuple[_T, list[RowError]]:
-    """The result with an empty row in the place of each bad row, and the errors of those."""
+    """The result of `convert`, with an empty row for each bad row, and the bad rows' errors."""
     with suppress(RowError):
         return convert(LineBlock(lines)), []
     errors = failing_rows(lambda some: convert(LineBlock(some)), lines)
@@ -114,8 +114,10 @@ class LineBlock:
         return Seen(frozenset([list]), items=items)
 
     def table(self, schema: pa.Schema, selects: bool = True) -> pa.Table:
-        for name in () if selects else {*self.names} - {*schema.names}:
-            self._seen(name)  # only a bad row has such a column, and this may be why it is bad
+        if not selects:
+            # Only a bad row has a column that the schema lacks, and that may be why it is bad.
+            for name in {*self.names} - {*schema.names}:
+                self._seen(name)
         if not len(schema):
             return pa.table([pa.nulls(len(self._lines))], [""]).select([])
         return pa.Table.from_arrays([self._array(field) for field in schema], schema=schema)
@@ -135,13 +137,14 @@ class LineBlock:
             raise _too_deep(0)
         with suppress(ValueError):
             return list(msgspec.json.decode(b"[%b]" % text))
-        if not _is_unicode(values := self._values(text)):
+        values = self._values(text)
+        if not _is_unicode(values):
             after = ". Fix that row, or leave the column out."
             raise RowError(f"Column {name!r} has half of a surrogate pair in", 0, after)
         return values
 
     def records(self, names: Sequence[str]) -> list[dict[str, Any]]:
-        """Each row's own keys among `names`, with the values as they are written."""
+        """For each row, the keys among `names` that it has, with the values as written."""
         records: list[dict[str, Any]] = [{} for _ in self._rows]
         for name in set(names) & set(self.names):
             for record, row, value in zip(records, self._rows, self._column(name), strict=True):
@@ -209,7 +212,9 @@ def _integers(name: str, row: Any) -> list[int | None] | None:
         raise RowError(
             f"Column {name!r} has a token id that isn't an integer in", 0, ". Fix that row."
         )
-    return row and [item if item is None else int(item) for item in row]
+    if row is None:
+        return None
+    return [None if item is None else int(item) for item in row]
 
 
 def _is_unicode(value: Any) -> bool:

@@ -15,7 +15,8 @@ from arrowpack.sources.json.columns import parse_line
 def compare_with_text(table: pa.Table, lines: Sequence[bytes], selects: bool) -> None:
     for row, (line, found) in enumerate(zip(lines, table.to_pylist(), strict=True)):
         written = parse_line(line, row)
-        for name in found if selects else {**found, **written}:
+        names = found if selects else {**found, **written}
+        for name in names:
             if not _is_same(written.get(name), found.get(name)):
                 after = " as another value than the file has. Please report this."
                 raise RowError(f"arrowpack read column {name!r} of", row, after)

@@ -42,7 +42,7 @@ def only_object(file: File) -> dict[str, Any] | None:
 def holds_rows(content: dict[str, Any], columns: Collection[str]) -> bool:
     """Whether an object is a row, or wraps rows as `{"data": [...]}` does.
 
-    `columns` are those of the data beside it.
+    `columns` are the columns of the data files beside it.
     """
     if _is_row(content, columns):
         return True

@@ -17,6 +17,8 @@ from arrowpack.sources.json.types import ConflictError, Seen
 
 
 class Survey(NamedTuple):
+    """What the first pass found in some rows."""
+
     rows: int
     columns: Seen
     """The rows, as objects with the selected columns."""
@@ -25,7 +27,10 @@ class Survey(NamedTuple):
     """The first row that isn't JSON. The job reports it when it gets there."""
 
     def then(self, later: Survey) -> Survey:
-        error = self.error or (later.error and later.error.at(self.rows + later.error.row))
+        """The survey of these rows and the later rows together."""
+        error = self.error
+        if error is None and later.error is not None:
+            error = later.error.at(self.rows + later.error.row)
         names = list(dict.fromkeys(self.names + later.names))
         return Survey(self.rows + later.rows, self.columns | later.columns, names, error)
 
@@ -33,7 +38,8 @@ class Survey(NamedTuple):
 def infer(units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> Inferred:
     counted: dict[Unit, Unit] = {}
     surveys: list[Survey] = scan(partial(_survey, columns), units)
-    rows, names = dict[File, int](), dict[File, list[str]]()
+    rows: dict[File, int] = {}
+    names: dict[File, list[str]] = {}
     errors: dict[File, RowError] = {}
     for unit, survey in zip(units, surveys, strict=True):
         first = rows.get(unit.file, 0)
@@ -46,7 +52,8 @@ def infer(units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> I
             errors.setdefault(unit.file, survey.error.at(first + survey.error.row))
 
     seen = reduce(or_, (survey.columns for survey in surveys), Seen())
-    if errors and not (names and seen.fields.keys() >= set(columns or ())):
+    found_all_columns = bool(names) and seen.fields.keys() >= set(columns or ())
+    if errors and not found_all_columns:
         file, error = next(iter(errors.items()))
         with naming(file.name):
             raise error
@@ -88,18 +95,21 @@ def _raise_conflict(unit: Unit, columns: Sequence[str] | None, before: Seen) -> 
     row = unit.first_row
 
     def with_rows(lines: list[bytes]) -> Seen:
-        return before | converted(lines, lambda block: block.seen(columns))[0]
+        seen, _ = converted(lines, lambda block: block.seen(columns))
+        return before | seen
+
+    def has_conflict(lines: list[bytes], last: int) -> bool:
+        return _conflict(with_rows(lines[: last + 1])) is not None
 
     for lines, _ in read_lines(unit):
         if _conflict(with_rows(lines)):
-            at = bisect_left(
-                range(len(lines)), True, key=lambda n: bool(_conflict(with_rows(lines[: n + 1])))
-            )
+            at = bisect_left(range(len(lines)), True, key=partial(has_conflict, lines))
             path, reason = (_conflict(with_rows(lines[: at + 1])) or ConflictError()).args
             raise InvalidValueError(
                 f"{unit.file.name}: Column {path!r} has {reason}, from row {row + at} on. Fix that "
                 "row.",
                 *LEAVE_OUT,
             )
-        before, row = with_rows(lines), row + len(lines)
+        before = with_rows(lines)
+        row += len(lines)
     raise InvalidValueError(f"{unit.file.name} changed while it was being read.")

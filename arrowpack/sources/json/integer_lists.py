@@ -41,7 +41,10 @@ _Bytes = NDArray[np.uint8]
 
 
 def is_worth_searching(line: bytes) -> bool:
-    """A quick guess. `IntegerLists` copies its lines, so a long one must be rich in numbers."""
+    """A quick guess whether the line has a list of integers.
+
+    `IntegerLists` copies its lines, so a long line must also be rich in numbers.
+    """
     if len(line) > LONG and line.count(b",") * _MAX_BYTES_PER_COMMA < len(line):
         return False
     return bool(_START_OF_LIST.search(line))
@@ -59,7 +62,9 @@ class IntegerLists:
         size, count = _take_lists(text.address, text.address + len(text), short, values, offsets)
 
         self.short_lines = list(filter(None, short[:size].tobytes().split(b"\n")))
-        self._empty, self._null = count, count + 1
+        # Two more lists follow those that were found: an empty one, and a null.
+        self._empty = count
+        self._null = count + 1
         offsets[count + 1 : count + 3] = offsets[count]
         is_valid = np.packbits(np.arange(count + 2) != self._null, bitorder="little")
         buffers = [pa.py_buffer(is_valid), offsets_buffer(offsets[: count + 3], INT64_LIST)]
@@ -68,19 +73,22 @@ class IntegerLists:
         self._gatherer = gatherer_for([lists], INT64_LIST)
 
     def column(self, text: bytes) -> pa.Array | None:
-        """`text` is values of `short_lines`. None unless each is null or a list of integers."""
+        """The lists for these values of `short_lines`. None if a value is no such list or null."""
         number: Any = Annotated[int, msgspec.Meta(ge=0, lt=self._empty)]
         value: Any = Annotated[list[number], msgspec.Meta(max_length=1)]
         try:
             rows = msgspec.json.decode(b"[%b]" % text, type=list[value | None])
         except (ValueError, RecursionError):
             return None
-        numbers = [row[0] if row else self._null if row is None else self._empty for row in rows]
+        numbers = [row[0] if row else self._number_without_items(row) for row in rows]
         return self._gatherer.gather(Runs.singles(np.array(numbers, np.int64)))
+
+    def _number_without_items(self, row: list[int] | None) -> int:
+        return self._null if row is None else self._empty
 
     @staticmethod
     def may_be_in(text: bytes) -> bool:
-        """If not, these values of `short_lines` are as they were written."""
+        """Whether a list may have been taken out of these values of `short_lines`."""
         return bool(_NUMBER_OF_LIST.search(text))
 
 

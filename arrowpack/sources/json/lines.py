@@ -44,7 +44,8 @@ def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
 
     A unit with an `extent` has the lines that start in those bytes.
     """
-    file, extent = unit.file, unit.extent or range(unit.file.size)
+    file = unit.file
+    extent = unit.extent or range(file.size)
     layout = JsonLayout.LINES if unit.extent else layout_of(file)
     with file.open() as raw:
         raw.seek(max(extent.start - 1, 0))
@@ -65,7 +66,7 @@ def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
             lines = [
                 line for line in lines if line and (line[0] == _OPEN_OBJECT or not _is_blank(line))
             ]
-            if lines and len(lines[-1]) - lines[-1].endswith(b"\n") > MAX_ROW_BYTES:
+            if lines and _length_without_break(lines[-1]) > MAX_ROW_BYTES:
                 after = f": it has over {MAX_ROW_BYTES:,} bytes, the limit. Split that row."
                 raise RowError("Can't read", len(lines) - 1, after)
             reached = min(raw.tell(), extent.stop)
@@ -73,6 +74,10 @@ def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
             done = reached
             if lines:
                 yield lines, unit.size * share
+
+
+def _length_without_break(line: bytes) -> int:
+    return len(line) - 1 if line.endswith(b"\n") else len(line)
 
 
 def _is_blank(line: bytes) -> bool:
@@ -102,6 +107,7 @@ class AsLines(io.RawIOBase):
         self._source = source
         self._is_array = layout is JsonLayout.ARRAY
         self._state = np.zeros(3, np.int64)
+        """The depth of nesting, whether in a string, and whether after a backslash."""
         self._unread = np.empty(0, np.uint8)
 
     def readable(self) -> bool:

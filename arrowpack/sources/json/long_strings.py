@@ -15,7 +15,7 @@ _LONGEST_ESCAPE = 12  # bytes of a surrogate pair
 
 
 def long_string(raw: Any) -> LongText | None:
-    """For the JSON text of a value. None unless it is a long and valid string."""
+    """The string that this JSON text spells. None unless that is a long and valid string."""
     data = memoryview(raw)
     if len(data) <= LONG or data[0] != ord('"'):
         return None
@@ -33,7 +33,10 @@ def _chunks(data: memoryview) -> Iterator[str]:
 
 
 def _longest_start(data: memoryview) -> tuple[str, int]:
-    """A start that ends inside a character or an escape is no valid string."""
+    """The longest start of `data` that is a valid string, and its size in bytes.
+
+    A start that ends inside a character or an escape is not valid.
+    """
     for size in range(len(data), max(len(data) - _LONGEST_ESCAPE, 0), -1):
         with suppress(ValueError):
             return msgspec.json.decode(b'"%b"' % bytes(data[:size])), size

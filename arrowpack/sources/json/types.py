@@ -10,10 +10,15 @@ from typing import Any
 import pyarrow as pa
 
 INTEGER_COLUMNS = (
-    *("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
-    *("token_type_ids", "position_ids"),
+    "input_ids",
+    "labels",
+    "attention_mask",
+    "completion_mask",
+    "assistant_masks",
+    "token_type_ids",
+    "position_ids",
 )
-"""In these, a list's `7.0` and `"7"` are the integer 7, if all its items spell integers."""
+"""In these columns, a list's `7.0` and `"7"` are the integer 7, if all its items spell integers."""
 
 _EXACT_IN_FLOAT = 1 << 53
 _NAMES = {
@@ -37,7 +42,7 @@ class Seen:
     types: frozenset[type] = frozenset()
     low: int = 0
     high: int = 0
-    """Of the integers."""
+    """The lowest and the highest of the integers."""
     spell_integers: bool = True
     items: Seen | None = None
     fields: dict[str, Seen] = field(default_factory=dict)
@@ -49,11 +54,12 @@ class Seen:
         def having(wanted: type) -> Sequence[Any]:
             return [value for value in values if type(value) is wanted] if wanted in types else ()
 
-        integers, objects = having(int), having(dict)
+        integers = having(int)
+        objects = having(dict)
         spell = may_spell and all(map(spells_integer, chain(having(float), having(str))))
-        items = (
-            cls.of(list(chain.from_iterable(having(list))), may_spell) if list in types else None
-        )
+        items = None
+        if list in types:
+            items = cls.of(list(chain.from_iterable(having(list))), may_spell)
         names = dict.fromkeys(chain.from_iterable(objects))
         fields = {
             name: cls.of([value[name] for value in objects if name in value]) for name in names
@@ -66,17 +72,20 @@ class Seen:
             name: self.fields[name] | other.fields[name]
             for name in self.fields.keys() & other.fields.keys()
         }
+        items = self.items or other.items
+        if self.items and other.items:
+            items = self.items | other.items
         return Seen(
             self.types | other.types,
             min(self.low, other.low),
             max(self.high, other.high),
             self.spell_integers and other.spell_integers,
-            self.items | other.items if self.items and other.items else self.items or other.items,
+            items,
             fields,
         )
 
     def schema(self) -> pa.Schema:
-        """Of rows. Columns are in the order in which they first appear."""
+        """The schema, if the values are rows. Columns are in the order of first appearance."""
         return pa.schema([(name, seen._column_type(name)) for name, seen in self.fields.items()])
 
     def _column_type(self, name: str) -> pa.DataType:
@@ -90,7 +99,8 @@ class Seen:
         return self._type(name)
 
     def _type(self, path: str) -> pa.DataType:
-        if len(held := sorted({_NAMES[kind] for kind in self.types})) > 1:
+        held = sorted({_NAMES[kind] for kind in self.types})
+        if len(held) > 1:
             raise ConflictError(path, f"both {held[0]} and {held[1]}")
         if self.items is not None:
             return pa.list_(self.items._type(path))
@@ -107,11 +117,13 @@ class Seen:
             if self.low >= 0 and self.high < 1 << 64:
                 return pa.uint64()
             raise ConflictError(path, "integers that don't fit one 64-bit type")
-        return pa.string() if str in self.types else pa.bool_() if self.types else pa.null()
+        if str in self.types:
+            return pa.string()
+        return pa.bool_() if bool in self.types else pa.null()
 
 
 def spells_integer(value: Any) -> bool:
-    """A null passes here, and is refused by the checks of packing."""
+    """Whether the value is like `7`, `7.0` or `"7"`. A null passes, but packing refuses it."""
     if not isinstance(value, float | str):
         return value is None or type(value) is int
     if isinstance(value, float):
