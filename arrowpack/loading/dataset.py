@@ -20,7 +20,7 @@ from arrowpack.loading.order import Order, lane_count
 from arrowpack.loading.row_groups import Pack, RowGroup, RowGroups
 from arrowpack.loading.share_order import ShareOrder, quotas_of
 from arrowpack.sources.listing import Location
-from arrowpack.sources.uris import without_credentials
+from arrowpack.sources.locations import without_credentials
 from arrowpack.storage.manifest import digest
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.util.arrays import Ints

@@ -23,9 +23,14 @@ from arrowpack.sources.folders import (
     refuse_unfinished,
 )
 from arrowpack.sources.globs import WILDCARD, Listing, matches
-from arrowpack.sources.names import listed_path, require_utf8, text_of
+from arrowpack.sources.locations import (
+    listed_path,
+    open_uri,
+    require_utf8,
+    text_of,
+    without_credentials,
+)
 from arrowpack.sources.selection import select_files
-from arrowpack.sources.uris import open_uri, without_credentials
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -16,7 +16,7 @@ import pyarrow.fs as pafs
 from arrowpack.errors import ExistsError, InvalidValueError
 from arrowpack.sources.folders import UNFINISHED
 from arrowpack.sources.listing import Location, Source
-from arrowpack.sources.names import text_of
+from arrowpack.sources.locations import text_of
 from arrowpack.util.atomic import atomically, writing
 
 MANIFEST = "_arrowpack.json"

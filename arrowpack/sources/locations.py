@@ -1,14 +1,20 @@
-"""Opening a URI, and keeping its credentials out of all text."""
+"""The paths and URIs that the user gives: opening them, and showing them without credentials.
+
+A path that isn't UTF-8 is refused, because pyarrow's file systems can't take it.
+"""
 
 from __future__ import annotations
 
+import os
 import re
+from typing import Any
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
-from arrowpack.errors import FileError
+from arrowpack.errors import FileError, InvalidTypeError, InvalidValueError
+from arrowpack.util.checks import NOT_UTF8
 
 # A secret key may hold slashes. After a host's port, an @ belongs to the path.
 _USER = re.compile(r"(?:(?<=s3://)[^/:@]+:|(?<=://)[^/:@]+:(?!\d+/))(.*?)@")
@@ -47,3 +53,45 @@ def _quoted(uri: str) -> str:
     address = _QUERY.sub("", rest)
     host, slash, path = address.partition("/")
     return f"{scheme}://{host}{slash}{quote(unquote(path), safe='/:=')}{rest[len(address) :]}"
+
+
+def text_of(location: Any) -> str:
+    """A path or URI that the user gave, as a string."""
+    if not isinstance(location, str | os.PathLike):
+        raise InvalidTypeError(f"Expected a path or a URI, not {type(location).__name__}.")
+    text = os.fsdecode(location)
+    if "\0" in text:
+        raise InvalidValueError(f"The path {without_credentials(text)!r} has a null character.")
+    return text
+
+
+def require_utf8(path: str) -> str:
+    if NOT_UTF8.search(path):
+        raise _not_utf8(path)
+    return path
+
+
+def listed_path(info: pafs.FileInfo) -> str:
+    try:
+        return str(info.path)
+    except UnicodeDecodeError as error:
+        raise _not_utf8(error.object.decode(errors="surrogateescape")) from None
+
+
+def _not_utf8(path: str) -> InvalidValueError:
+    """The error names the first part of the path that isn't UTF-8, which may be a folder."""
+    shown = without_credentials(path)
+    name = next((name for name in shown.split("/") if NOT_UTF8.search(name)), shown)
+    return InvalidValueError(
+        f"The path {_escaped(shown)} isn't UTF-8, so arrowpack can't use it. Give "
+        f"{_escaped(name)} another name."
+    )
+
+
+def _escaped(text: str) -> str:
+    """The text with each wrong byte as a shell writes it, such as \\xff."""
+
+    def escape(found: re.Match[str]) -> str:
+        return f"\\x{ord(found[0]) & 0xFF:02x}"
+
+    return NOT_UTF8.sub(escape, text)
