@@ -123,8 +123,9 @@ def test_code_that_normalises_before_it_masks_gets_no_nan():
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_the_same_sequence_twice_gets_noise_of_its_own(dropout):
     model = enable_packing(tiny_model("llama", attention_dropout=dropout)).train()
-    first, second = model(**padded(model, rows=[ROWS[0], ROWS[0], ROWS[4]])).logits[:2]
+    first, second = model(**padded(model, rows=[ROWS[0], *ROWS])).logits[:2]
     assert torch.equal(first, second) == (dropout == 0)
+    assert not packing_report(model).skipped
 
 
 def edit_first_tokens(_module, _inputs, output):
