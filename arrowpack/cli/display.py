@@ -89,9 +89,9 @@ def show_job(report: Report, destination: str) -> None:
     show_report(report)
     folder = Source.parse(destination)
     for name in SPLITS if has_splits(folder) else ():
-        own = PackedOutput.open(folder.child(name)).report
-        sequences, packs = counted(own.sequences, "sequence"), counted(own.packs, "pack")
-        say(f"{name}: {sequences}, {counted(own.tokens_out, 'token')}, {packs}")
+        split = PackedOutput.open(folder.child(name)).report
+        sequences, packs = counted(split.sequences, "sequence"), counted(split.packs, "pack")
+        say(f"{name}: {sequences}, {counted(split.tokens_out, 'token')}, {packs}")
 
 
 def show_stored(job: StoredJob) -> None:

@@ -61,9 +61,9 @@ def with_flags(*owners: type, only: Collection[str] | None = None) -> Callable[[
                 checks[name](name, values[name])  # before the job is imported
             command(**values)
 
-        *own, _ = inspect.signature(command).parameters.values()
+        *declared, _ = inspect.signature(command).parameters.values()
         run.__name__, run.__doc__ = command.__name__, command.__doc__
-        run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        run.__signature__ = inspect.Signature([*declared, *flags])  # type: ignore[attr-defined]
         return run
 
     return decorate

@@ -53,13 +53,13 @@ def _draw_outcomes(axes: Any, inspection: Inspection) -> None:
     sizes = list(dict.fromkeys(outcome.seq_length for outcome in inspection.outcomes))
     strategies = list(dict.fromkeys(outcome.strategy for outcome in inspection.outcomes))
     for number, strategy in enumerate(strategies):
-        own = [outcome for outcome in inspection.outcomes if outcome.strategy == strategy]
+        outcomes = [outcome for outcome in inspection.outcomes if outcome.strategy == strategy]
         width = 0.85 / len(strategies)
         centres = [
-            sizes.index(outcome.seq_length) + (number + 0.5) * width - 0.425 for outcome in own
+            sizes.index(outcome.seq_length) + (number + 0.5) * width - 0.425 for outcome in outcomes
         ]
         bars = axes.bar(
-            centres, [100 * (1 - outcome.efficiency) for outcome in own], width, label=strategy
+            centres, [100 * (1 - outcome.efficiency) for outcome in outcomes], width, label=strategy
         )
         axes.bar_label(bars, fmt="%.1f", fontsize=7)
     dropped = {

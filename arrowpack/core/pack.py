@@ -116,10 +116,11 @@ def cutting_report(
     sequences: Sequences, pieces: Pieces, from_row: int = 0, exact: bool = True
 ) -> Report:
     """What cutting did to the sequences from `from_row` on."""
-    own, budgets = pieces, sequences.budgets and sequences.budgets.take(slice(from_row, None))
+    renumbered = pieces
+    budgets = sequences.budgets and sequences.budgets.take(slice(from_row, None))
     if from_row:
         pieces = pieces.take(np.flatnonzero(pieces.rows >= from_row))
-        own = pieces._replace(rows=pieces.rows - from_row)
+        renumbered = pieces._replace(rows=pieces.rows - from_row)
     options, untrained = sequences.options, untrained_pieces(sequences, pieces)
     notes = Counter({EQUAL_PAIRS: count_equal_pairs(sequences, pieces), PADDING: sequences.padding})
     if options.overflow == "split" and len(untrained) and not options.needs_targets:
@@ -127,7 +128,7 @@ def cutting_report(
         fills_pack = (lengths == options.max_piece_length) & (lengths < sequences.lengths[rows])
         notes[UNTRAINED_PACKS] = int(fills_pack.sum())
     return replace(
-        count_cuts(sequences.lengths[from_row:], own, options, budgets),
+        count_cuts(sequences.lengths[from_row:], renumbered, options, budgets),
         column=sequences.roles.column,
         sequences_untrained=len(untrained),
         tokens_trained=count_trained(sequences, pieces) if exact else None,

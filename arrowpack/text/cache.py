@@ -18,9 +18,9 @@ class TokenizerCache:
     """It owns a copy of the tokenizer, since the caller may change the original."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = own = tokenizer.owned()
-        self.masker = lru_cache(2)(lambda engine: Masker(new_engine(own, engine)))
-        self.renderer = lru_cache(4)(partial(ChatRenderer, own))
+        self.tokenizer = owned = tokenizer.owned()
+        self.masker = lru_cache(2)(lambda engine: Masker(new_engine(owned, engine)))
+        self.renderer = lru_cache(4)(partial(ChatRenderer, owned))
         self.loaded_from: object = None
 
 

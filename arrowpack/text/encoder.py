@@ -139,11 +139,11 @@ class Encoder:
         """`kept` has the columns to carry along. `first_row` numbers the rows. None is no row."""
         rows = self._rendered(records)
         try:
-            texts = [text for own in rows.texts for text in own]
+            texts = [text for row_texts in rows.texts for text in row_texts]
             encoded, mask = self._tokens(texts)
         except (UnicodeError, TypeError):
             self._empty_broken_rows(rows)
-            texts = [text for own in rows.texts for text in own]
+            texts = [text for row_texts in rows.texts for text in row_texts]
             encoded, mask = self._tokens(texts)
         sources = np.repeat(np.arange(len(records)), np.fromiter(map(len, rows.texts), np.int64))
         starts = self._frame.body_starts(encoded)
@@ -163,8 +163,8 @@ class Encoder:
             )
         for row in by_row:
             rows.facts[row] = rows.facts[row]._replace(has_special=True)
-        for row, own in rows.documents.items():
-            found = found.with_sequence(row, own)
+        for row, document in rows.documents.items():
+            found = found.with_sequence(row, document)
         return found
 
     def _rendered(self, records: Sequence[Record | None]) -> _Rows:
@@ -175,15 +175,15 @@ class Encoder:
         for row, record in enumerate(records):
             try:
                 if record is not None:
-                    own = self.reader.read(record)
-                    if limit and not (splits_text and own.row_format == PlainText.name):
-                        limit.check_samples(own.samples, self.options)
-                    read[row] = own
+                    parsed = self.reader.read(record)
+                    if limit and not (splits_text and parsed.row_format == PlainText.name):
+                        limit.check_samples(parsed.samples, self.options)
+                    read[row] = parsed
             except (BadRowError, RecursionError) as error:
                 rows.fail(row, error)
 
         options = self.options
-        chats = [sample for own in read for sample in own.samples if type(sample) is Chat]
+        chats = [sample for row in read for sample in row.samples if type(sample) is Chat]
         if chats:
             cache = cache_for(self.tokenizer)
             renderer = cache.renderer(options.chat_template, self.date or _ANY_DATE)

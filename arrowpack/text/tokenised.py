@@ -83,8 +83,8 @@ class Tokenised:
         """Replace the token columns of a row that has one sequence, without copying them."""
         table = self.table
         at = int(np.searchsorted(self.rows, row))
-        for name, own in columns.items():
-            chunks = [*table[name][:at].chunks, own, *table[name][at + 1 :].chunks]
+        for name, column in columns.items():
+            chunks = [*table[name][:at].chunks, column, *table[name][at + 1 :].chunks]
             index = table.schema.get_field_index(name)
             table = table.set_column(index, name, pa.chunked_array(chunks))
         return replace(self, table=table)

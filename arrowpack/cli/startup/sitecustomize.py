@@ -18,7 +18,8 @@ class _Finder:
         if name != "transformers.trainer":
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, (own.find_spec(name, path, target) for own in others)), None)
+        specs = (finder.find_spec(name, path, target) for finder in others)
+        spec: Any = next(filter(None, specs), None)
         if spec is not None:
             run = spec.loader.exec_module
 

@@ -122,9 +122,11 @@ class Assembly:
             for name, values in columns.items():
                 arrays[name] = list_array(types[name], offsets, values)
         for stream in self._streams:
-            block, own = stream._block(None, start, stop), stream.sequences.roles.column
+            block = stream._block(None, start, stop)
+            stream_column = stream.sequences.roles.column
             for name in block.column_names:
-                arrays[name if name == own else added_name(own, name)] = block[name]
+                new_name = name if name == stream_column else added_name(stream_column, name)
+                arrays[new_name] = block[name]
         return pa.RecordBatch.from_arrays([arrays[name] for name in types], schema=roles.packed)
 
     def _numbers(self, rows: Ints) -> Ints:

@@ -81,9 +81,9 @@ class Packs:
         }
         self.added += names
         lengths = self.integers(added_name(name, SEQ_LENGTHS))
-        own = table.select([name, *names]).rename_columns([name, *names.values()])
+        stream_table = table.select([name, *names]).rename_columns([name, *names.values()])
         try:
-            stream = Packs(own.replace_schema_metadata(tokens_metadata([name], None)))
+            stream = Packs(stream_table.replace_schema_metadata(tokens_metadata([name], None)))
         except RowError as error:
             after_row = ". One of these columns was changed after packing."
             raise RowError(

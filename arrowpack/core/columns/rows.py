@@ -33,9 +33,10 @@ def build_rows(
         arrays = []
         for field in schema:
             gatherer, locations = columns[field.name]
-            if (own := lengths.get(field.name)) is not None:
-                ends = row_offsets[id(own)][start : stop + 1] - row_offsets[id(own)][start]
-                runs = Runs(locations[fragments], own[fragments], int(ends[-1]))
+            if (field_lengths := lengths.get(field.name)) is not None:
+                offsets_of_rows = row_offsets[id(field_lengths)]
+                ends = offsets_of_rows[start : stop + 1] - offsets_of_rows[start]
+                runs = Runs(locations[fragments], field_lengths[fragments], int(ends[-1]))
                 arrays.append(list_array(field.type, ends, gatherer.gather(runs)))
             else:
                 arrays.append(columns[field.name].at(firsts))

@@ -108,8 +108,12 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
                 f"pad and align add a column {SEGMENT_IDS!r}, but the input has one. Rename it."
             )
         fields.append(pa.field(SEGMENT_IDS, INT32_LIST))
-    own = [SEQ_LENGTHS, *[POSITION_IDS] * options.position_ids, *[SEGMENT_IDS] * options.pads]
-    for stream, added in product(streams, own):
+    marks = [SEQ_LENGTHS]
+    if options.position_ids:
+        marks.append(POSITION_IDS)
+    if options.pads:
+        marks.append(SEGMENT_IDS)
+    for stream, added in product(streams, marks):
         if (name := added_name(stream, added)) in names or name == SEQ_LENGTHS:
             raise InvalidValueError(
                 Arg("budgets"),

@@ -180,8 +180,8 @@ class Sequences:
         """A copy of each piece, as a row of its own."""
         roles, lengths = self.roles, dict[str, Ints]()
         columns: dict[str, Column] = {}
-        for sequences, own in [*self.stream_pieces(pieces), (self, pieces)]:
-            fragments = sequences.fragments(own)
+        for sequences, stream_pieces in [*self.stream_pieces(pieces), (self, pieces)]:
+            fragments = sequences.fragments(stream_pieces)
             lengths |= dict.fromkeys(sequences.roles.tokens, fragments.lengths)
             for name, (gatherer, locations) in sequences.columns.items():
                 starts = locations[fragments.rows] + fragments.starts * (name in lengths)

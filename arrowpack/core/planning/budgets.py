@@ -73,9 +73,11 @@ def fit_budgets(
     refused = unfit if options.refuses_overflow else cannot_cut
     if refused.any():
         item = int(refused.argmax())
-        own = kept[runs[item] : runs[item + 1]]
+        members = kept[runs[item] : runs[item + 1]]
         advice = overflow_advice(unfit, options, can_truncate=not cannot_cut.any())
-        raise _too_large(int(rows[runs[item]]), own, over[item], has_count[item], options, advice)
+        raise _too_large(
+            int(rows[runs[item]]), members, over[item], has_count[item], options, advice
+        )
     for budget in np.flatnonzero(over.any(axis=0)):
         limits = capacities[budget]
         if groups is not None:

@@ -163,18 +163,18 @@ class MarkedRender:
         others = self._turns([not is_chosen for is_chosen in chosen])
         ranges = []
         for mark in marks:
-            own = list(_overlaps(turns, mark))
-            ranges += own if not own or any(_overlaps(others, mark)) else [mark]
+            overlaps = list(_overlaps(turns, mark))
+            ranges += overlaps if not overlaps or any(_overlaps(others, mark)) else [mark]
         return ranges
 
     def _turns(self, chosen: Sequence[bool]) -> list[Range]:
         ranges: list[Range] = []
         end = 0
         for number in self._answers:
-            own = self._ranges_from(number, self._start(number, end))
-            end = own[-1][1]
+            turn_ranges = self._ranges_from(number, self._start(number, end))
+            end = turn_ranges[-1][1]
             if chosen[number]:
-                ranges += own
+                ranges += turn_ranges
         return _merged(ranges)
 
     def _after_previous(self, number: int) -> int:

@@ -132,16 +132,18 @@ class ChatRenderer:
 
         texts = []
         stripped = set[int]()
-        for own, split in self._sequences(finder, chat, trained, render, options):
+        for is_trained, split in self._sequences(finder, chat, trained, render, options):
             parts = split.parts
             if spans:
-                parts = without_spans(finder.template, chat, own, spans, parts)
-            last = chat.messages[len(own) - 1]
-            parts, needs_end = ended(finder.boundaries, parts, last, own[-1], self._eos(options))
-            texts.append(Rendered(parts, needs_end, own[-1], True, has_special))
-            stripped |= {turn for turn in split.stripped if own[turn] or not trained[turn]}
+                parts = without_spans(finder.template, chat, is_trained, spans, parts)
+            last = chat.messages[len(is_trained) - 1]
+            parts, needs_end = ended(
+                finder.boundaries, parts, last, is_trained[-1], self._eos(options)
+            )
+            texts.append(Rendered(parts, needs_end, is_trained[-1], True, has_special))
+            stripped |= {turn for turn in split.stripped if is_trained[turn] or not trained[turn]}
         notes = [note(TURN_KEY, key) for key in ignored_keys]
-        if len(own) < len(trained):
+        if len(is_trained) < len(trained):
             notes.append(LAST_TURNS)
         notes += [DROPPED_REASONING for _ in stripped]
         if len(texts) > 1:
@@ -278,8 +280,8 @@ def _spans_off(
         if not may_have_switch(turn):
             continue
         require_no_stray_switch(turn, number, trained[number], switches)
-        if trained[number] and (own := spans_off(turn, switches)):
-            spans[number] = own
+        if trained[number] and (turn_spans := spans_off(turn, switches)):
+            spans[number] = turn_spans
     return spans
 
 

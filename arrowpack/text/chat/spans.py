@@ -52,9 +52,9 @@ def without_spans(
         return parts
     marks: list[_Mark] = []
     messages = chat.messages[: len(trained)]
-    for turn, own in spans.items():
+    for turn, turn_spans in spans.items():
         text = "".join(texts_of(messages[turn]))
-        new = [_mark(turn, text, span) for span in own]
+        new = [_mark(turn, text, span) for span in turn_spans]
         messages[turn] = _with_sentinels(messages[turn], new, len(marks))
         marks += new
     render = "".join(parts)

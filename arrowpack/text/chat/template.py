@@ -145,7 +145,7 @@ class Template:
                 for before in ([], [probe("user", 0)], [probe("user", 0), probe("assistant", 1)])
             ]
             self._knows_role[role] = any(
-                made_up.replace("zzrole", role.lower()) != own for made_up, own in renders
+                made_up.replace("zzrole", role.lower()) != real for made_up, real in renders
             )
         return self._knows_role[role]
 

@@ -79,10 +79,10 @@ def _unknown_keys(
         for key, value in holder.values.items():
             if key not in _NO_SWITCHES and value not in (None, "", [], {}):
                 having[key].append(holder)
-    for key, own in having.items():
+    for key, key_holders in having.items():
         is_decided = key in switches.off or key in switches.ignored
-        if not is_decided and any(holder.is_answer for holder in own):
-            yield key, own
+        if not is_decided and any(holder.is_answer for holder in key_holders):
+            yield key, key_holders
 
 
 def _looks_like_switch(key: str, having: list[_Holder], holders: int, answers: int) -> bool:
@@ -115,17 +115,18 @@ def _holds_switch(value: Any) -> bool:
 def _undecided(
     key: str, having: list[_Holder], answers: int, what: str, switches: Switches
 ) -> BadRowError:
-    own = [holder for holder in having if holder.is_answer]
+    answers_with_key = [holder for holder in having if holder.is_answer]
     advice: tuple[str | Arg, ...]
     if what == "a call" or any(as_flag(holder.values[key]) is None for holder in having):
         advice = ("If it is one, replace it with 'train': false on turns or text parts. ",)
     else:
         advice = switches.if_switch(key, what)
-        if len(own) < answers:
+        if len(answers_with_key) < answers:
             missing = switches.with_conditions(f"{key}=false", f"{key}=missing")
             advice += f"To train {what} only if it is true, pass ", missing, ". "
+    first = answers_with_key[0]
     return BadRowError(
-        f"The key {key!r} of turn {own[0].turn} is {own[0].values[key]!r:.80}, and may be a switch "
+        f"The key {key!r} of turn {first.turn} is {first.values[key]!r:.80}, and may be a switch "
         "that says what is trained. ",
         *advice,
         *switches.if_metadata(key),

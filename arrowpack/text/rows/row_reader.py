@@ -50,7 +50,9 @@ def detect_formats(
             *(Arg("text_column"), ", only ", Arg("messages_column"), ", or only "),
             *(Arg("prompt_column"), " and ", Arg("completion_column"), "."),
         )
-    found = [own for own in allowed if own.fits(present)] or allowed[-1:] * bool(named)
+    found = [row_format for row_format in allowed if row_format.fits(present)]
+    if named and not found:
+        found = allowed[-1:]
     if not found:
         raise no_format(present)
     found[0].check_columns(present)
@@ -60,7 +62,11 @@ def detect_formats(
         return tuple(found)
     others = [names for names in files if {*named.values()}.isdisjoint(names)]
     mixable = (kind(options) for kind in FORMATS if kind.sequences_per_row == 1)
-    return tuple(own for own in mixable if own == found[0] or any(map(own.fits, others)))
+    return tuple(
+        row_format
+        for row_format in mixable
+        if row_format == found[0] or any(map(row_format.fits, others))
+    )
 
 
 def no_format(present: Sequence[str]) -> InvalidValueError:
@@ -117,7 +123,10 @@ class RowReader:
     def _named_format(self) -> RowFormat | None:
         """The one whose columns the user has named."""
         named = self.options.named_columns().keys()
-        return next((own for own in self.formats if not named.isdisjoint(own.column_options)), None)
+        for row_format in self.formats:
+            if not named.isdisjoint(row_format.column_options):
+                return row_format
+        return None
 
     @cached_property
     def _template_columns(self) -> list[str]:

@@ -90,11 +90,11 @@ class Tokenizer:
         # The vocabulary and merges hold only strings and numbers, and are slow to copy deeply.
         large = (value for value in vars(self.auto).values() if isinstance(value, dict | list))
         copied = {id(value): value.copy() for value in large if len(value) > _MANY_TOKENS}
-        own = Tokenizer(copy.deepcopy(self.auto, copied), self.name, False, self.revision)
+        duplicate = Tokenizer(copy.deepcopy(self.auto, copied), self.name, False, self.revision)
         if self.definition is not None:  # a copy rounds Unigram's scores, which changes some ids
-            own.auto.backend_tokenizer.model = self.auto.backend_tokenizer.model
-        vars(own).update(definition=self.definition, sha256=self.sha256)
-        return own
+            duplicate.auto.backend_tokenizer.model = self.auto.backend_tokenizer.model
+        vars(duplicate).update(definition=self.definition, sha256=self.sha256)
+        return duplicate
 
     @cached_property
     def definition(self) -> dict[str, msgspec.Raw] | None:

@@ -163,15 +163,15 @@ def _add_hint(batch: dict[str, Any], causal: bool) -> None:
     if name not in batch or batch[POSITION_IDS].ndim != 2:
         return
     ids, positions = batch["input_ids"].numpy(), batch[POSITION_IDS].numpy()
-    own = shared_places(ids, packed_sequences(positions)).own.sum() if causal else ids.size
-    if not is_worth_sharing(int(ids.size - own), ids.size):
+    distinct = shared_places(ids, packed_sequences(positions)).own.sum() if causal else ids.size
+    if not is_worth_sharing(int(ids.size - distinct), ids.size):
         batch[name] = Hint(batch[name])
         batch[name].positions = positions.copy()
 
 
 def _recipe_of(collator: Collator) -> Recipe:
     settings = CollatorSettings(
-        **{own.name: getattr(collator, own.name) for own in fields(CollatorSettings)}
+        **{setting.name: getattr(collator, setting.name) for setting in fields(CollatorSettings)}
     )
     return Recipe.of(settings, collator._inputs, collator._proved)
 

@@ -15,7 +15,8 @@ class UnpackingCache(DynamicCache):
 
     def __init__(self, config: Any, layout: Layout) -> None:
         super().__init__(config=config)
-        self.layout, self.unpacked = layout, DynamicCache(config=config)
+        self.layout = layout
+        self.unpacked = DynamicCache(config=config)
 
     def update(  # type: ignore[override]
         self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any

@@ -46,12 +46,12 @@ class Host:
     def __getitem__(self, tensor: torch.Tensor) -> Ints:
         """A fraction becomes -1."""
         if id(tensor) not in self._known:
-            tensors = {id(own): own for own in (tensor, *self._waiting)}.values()
+            tensors = {id(value): value for value in (tensor, *self._waiting)}.values()
             self._waiting = []
-            flat = [_as_integers(own).to(tensor.device).flatten() for own in tensors]
+            flat = [_as_integers(value).to(tensor.device).flatten() for value in tensors]
             parts = np.split(torch.cat(flat).cpu().numpy(), offsets_of(_sizes(flat))[1:-1])
-            for own, part in zip(tensors, parts, strict=True):
-                self._known[id(own)] = own, part.reshape(own.shape)
+            for value, part in zip(tensors, parts, strict=True):
+                self._known[id(value)] = value, part.reshape(value.shape)
         return self._known[id(tensor)][1]
 
 

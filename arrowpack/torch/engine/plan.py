@@ -44,7 +44,8 @@ def plan_call(
 
     A trial of a trainer's loss is packed even if that saves too little.
     """
-    given, causal = call.given, rules.inputs.causal
+    given = call.given
+    causal = rules.inputs.causal
     named = {*argument_names(call.module), *argument_names(backbone)}
     host = reader.host if reader else Host(given)
     _require_plain_call(backbone, causal, given)
@@ -55,7 +56,8 @@ def plan_call(
 
     has_noise = cache(partial(noise.has_noise, backbone))
 
-    device, shape = given["input_ids"].device, given["input_ids"].shape
+    device = given["input_ids"].device
+    shape = given["input_ids"].shape
     positions = None if images else hinted_positions(given)
     is_hinted = positions is not None
     if positions is not None:
@@ -71,7 +73,8 @@ def plan_call(
         places = _places(keys, sequences, rules.shares, has_noise)
     layout = Layout(shape, sequences, places)
     is_needed = is_trial or len(sequences.starts) > shape[0] or (images and images.has_copies)
-    saved, width = shape.numel() - layout.size, internals.hidden_size(backbone)
+    saved = shape.numel() - layout.size
+    width = internals.hidden_size(backbone)
     if reader and not is_needed and not costs.is_worth_packing(saved, shape.numel(), width, device):
         raise CantPackError("too little padding and sharing to gain from", could_save_time=False)
     if uses_cache and not rules.caches:
@@ -154,7 +157,9 @@ def _per_token_inputs(
             found.append(name)
         elif name in named or (is_tensor and value.ndim > 2):
             raise CantPackError(f"the input {name}")
-    for name in found if causal else ():  # they may switch on attention in both directions
+    if not causal:
+        return found
+    for name in found:  # they may switch on attention in both directions
         if (host[given[name]] != (images.is_placeholder if images else 0)).any():
             raise CantPackError(f"{name} that mark other tokens than those of images")
     return found

@@ -89,7 +89,7 @@ class Totals:
 
 def report_of(totals: Sequence[Totals], notes: Sequence[str] = ()) -> PackingReport:
     counts, kernels, skipped = (
-        sum((getattr(own, name) for own in totals), Counter[str]())
+        sum((getattr(model_totals, name) for model_totals in totals), Counter[str]())
         for name in ("counts", "kernels", "skipped")
     )
     reasons = dict(skipped.most_common())

@@ -47,7 +47,7 @@ def padding_mask(
 def _sees(mask: Any, expected: Any) -> bool:
     """Whether a mask of any encoding equals a boolean one."""
     if isinstance(mask, dict) and isinstance(expected, dict):
-        return all(_sees(mask.get(name), own) for name, own in expected.items())
+        return all(_sees(mask.get(name), layer_mask) for name, layer_mask in expected.items())
     if not (isinstance(mask, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return False
     if mask.numel() != expected.numel():

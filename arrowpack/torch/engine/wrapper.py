@@ -69,9 +69,11 @@ class Forward:
         def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             return self._call(module, args, kwargs)
 
-        own = self.__signature__
+        signature = self.__signature__
         first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-        vars(forward)["__signature__"] = own.replace(parameters=[first, *own.parameters.values()])
+        vars(forward)["__signature__"] = signature.replace(
+            parameters=[first, *signature.parameters.values()]
+        )
         return forward
 
     def _call(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -87,14 +89,16 @@ class Forward:
     @property
     def __signature__(self) -> inspect.Signature:
         module: Any = self._module()
-        own = inspect.signature(self.previous or partial(type(module).forward, module))
+        signature = inspect.signature(self.previous or partial(type(module).forward, module))
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
             for name in self.handler.columns
-            if name.isidentifier() and name not in own.parameters
+            if name.isidentifier() and name not in signature.parameters
         ]
-        by_kind = sorted([*own.parameters.values(), *added], key=lambda parameter: parameter.kind)
-        return own.replace(parameters=by_kind)
+        by_kind = sorted(
+            [*signature.parameters.values(), *added], key=lambda parameter: parameter.kind
+        )
+        return signature.replace(parameters=by_kind)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, ("forward", self._module(), self.handler, self.previous)
@@ -158,4 +162,5 @@ def uninstall(module: torch.nn.Module) -> None:
         forward = attributes.get(name)
         if isinstance(forward, Forward) and (forward.previous or name == "forward"):
             del attributes[name]
-            attributes.update({name: forward.previous} if forward.previous else {})
+            if forward.previous:
+                attributes[name] = forward.previous

@@ -29,15 +29,17 @@ def using_backend(model: torch.nn.Module, name: str) -> Iterator[None]:
     configs: list[Any] = [vars(module).get("config") for module in model.modules()]
     # Outermost first, because a config passes the setting on to those inside it.
     saved = [
-        (own, getattr(own, internals.BACKEND)) for own in configs if hasattr(own, "sub_configs")
+        (config, getattr(config, internals.BACKEND))
+        for config in configs
+        if hasattr(config, "sub_configs")
     ]
     try:
         for config, _ in saved:
             setattr(config, internals.BACKEND, name)
         yield
     finally:
-        for config, own in saved:
-            setattr(config, internals.BACKEND, own)
+        for config, backend in saved:
+            setattr(config, internals.BACKEND, backend)
 
 
 def _like_flash(

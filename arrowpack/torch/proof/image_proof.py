@@ -32,7 +32,7 @@ def prove_images(model: torch.nn.Module, rules: Rules) -> Rules | Problem:
             return Problem("only the model can count the tokens of an image")
         adapters.attach(probe.model, rules)
         trial = _trial(probe, example, rules)
-        # In half precision a wrong choice may pass too, so the nearest one is taken.
+        # Below float32 a wrong choice may pass too, so the nearest one is taken.
         choices = [replace(rules, images=choice) for choice in get_args(ImageAttention)]
         has_types = any(name.endswith("token_type_ids") for name in probe.inputs)
         found = min(choices, key=trial.gap_under) if has_types else choices[0]

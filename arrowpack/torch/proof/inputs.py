@@ -53,8 +53,8 @@ def _position_start(trial: Trial, pad: int) -> int:
 def _decoder(trial: Trial, pad: int) -> Decoder:
     """The shift that gives the output which the model gives on `labels` alone."""
     probe, [labels] = trial.probe, trial.sequences[LONGEST]["labels"]
-    if isinstance(own := getattr(probe.root_config, "pad_token_id", None), int):
-        pad = own
+    if isinstance(root_pad := getattr(probe.root_config, "pad_token_id", None), int):
+        pad = root_pad
     given = [
         getattr(config, name, None)
         for name in ("decoder_start_token_id", "bos_token_id")

@@ -75,7 +75,8 @@ def _prove_with_twin(model: torch.nn.Module, probe: Probe) -> Rules | Problem:
 
 def _find_rules(text: Trial, structure: Rules | None = None) -> Rules | Problem:
     """With a `structure`, the rules allow nothing that it doesn't."""
-    probe, inputs = text.probe, measure_inputs(text)
+    probe = text.probe
+    inputs = measure_inputs(text)
     rows = tree_of_prefixes(probe)
     left, right = (PaddedTrial(probe, inputs.pad, rows, is_left) for is_left in (True, False))
     if structure is None:
@@ -141,7 +142,8 @@ def _with_mixers(rules: Rules, padded: PaddedTrial, text: Trial) -> Rules | Prob
 
     If that doesn't mend a layer, the module around it gets them.
     """
-    backbone, tried = text.probe.model, set()
+    backbone = text.probe.model
+    tried = set()
     first: Problem | None = None
     while True:
         adapters.attach(backbone, rules)
@@ -152,7 +154,8 @@ def _with_mixers(rules: Rules, padded: PaddedTrial, text: Trial) -> Rules | Prob
         if problem is None:
             return rules
         first = first or problem
-        name, mixers = padded.wrong_layer(rules) if rules.inputs.causal else "", {*rules.mixers}
+        name = padded.wrong_layer(rules) if rules.inputs.causal else ""
+        mixers = set(rules.mixers)
         while name and (kind := type(backbone.get_submodule(name))) in tried:
             mixers.discard(kind)
             name = name.rpartition(".")[0]

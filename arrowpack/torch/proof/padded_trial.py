@@ -151,7 +151,7 @@ class PaddedTrial:
             if name in internals.CACHES:
                 mask = np.pad(self._batch["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
                 step = {"input_ids": self._batch["input_ids"][:, -1:], "attention_mask": mask}
-                [argument, *_] = (own for own in internals.CACHES if own in self.probe.inputs)
+                [argument, *_] = (cache for cache in internals.CACHES if cache in self.probe.inputs)
                 value = self.probe.run(step | {argument: value, "use_cache": True})
             for number, part in enumerate(value if isinstance(value, tuple) else [value]):
                 if isinstance(part, torch.Tensor):

@@ -43,7 +43,8 @@ class Trial:
     """Packs of sequences, each of which must get the output that it gets alone."""
 
     def __init__(self, probe: Probe, packs: Sequence[Sequence[Inputs]]) -> None:
-        self.probe, self._packs = probe, packs
+        self.probe = probe
+        self._packs = packs
         self.sequences = list(chain(*packs))
         self.columns = {name for inputs in self.sequences for name in inputs}
         self.alone = [probe.run(inputs)[0] for inputs in self.sequences]
@@ -133,8 +134,8 @@ class Trial:
                 decoder=decoder and replace(decoder, layers=shortened(decoder.layers, True)),
             )
         keep = [name for name in recipe.settings.keep if name in self.columns]
-        own = Recipe(replace(recipe.settings, keep=keep, seq_length=None), recipe.form, inputs)
-        return lambda rows: make_batch(PackedRows(rows), own)[0]
+        adapted = Recipe(replace(recipe.settings, keep=keep, seq_length=None), recipe.form, inputs)
+        return lambda rows: make_batch(PackedRows(rows), adapted)[0]
 
 
 class Seq2SeqTrial(Trial):

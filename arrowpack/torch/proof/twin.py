@@ -80,7 +80,9 @@ def _switches(layer: torch.nn.Module) -> list[Any]:
 
 def _cut_vocabulary(twin: torch.nn.Module, size: int) -> None:
     """Trials draw ids below `IDS`. Others, such as the pad id, wrap around."""
-    for module in twin.modules() if size > IDS else ():
+    if size <= IDS:
+        return
+    for module in twin.modules():
         for name, tensor in [*module.named_parameters("", False), *module.named_buffers("", False)]:
             if size in tensor.shape:
                 cut = tensor.new_empty(

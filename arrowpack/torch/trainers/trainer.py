@@ -74,7 +74,7 @@ class PackingCallback(TrainerCallback):
 
 def callback_of(trainer: Any) -> PackingCallback | None:
     callbacks = trainer.callback_handler.callbacks
-    return next((own for own in callbacks if isinstance(own, PackingCallback)), None)
+    return next((callback for callback in callbacks if isinstance(callback, PackingCallback)), None)
 
 
 def enable_trainer(trainer: Any, share_prefixes: bool) -> None:

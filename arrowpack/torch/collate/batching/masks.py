@@ -81,7 +81,7 @@ def encoding_of(mask: Any) -> MaskEncoding:
 def with_dtype(mask: Any, dtype: torch.dtype | None) -> Any:
     """An additive mask in the model's precision, which may have changed since it was made."""
     if isinstance(mask, dict):
-        return {name: with_dtype(own, dtype) for name, own in mask.items()}
+        return {name: with_dtype(layer_mask, dtype) for name, layer_mask in mask.items()}
     if dtype is None or not (isinstance(mask, torch.Tensor) and mask.is_floating_point()):
         return mask
     return mask if mask.dtype == dtype else mask.to(dtype).clamp(min=torch.finfo(dtype).min)

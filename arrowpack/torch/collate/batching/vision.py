@@ -127,7 +127,9 @@ class Media:
     @property
     def can_be_packed(self) -> bool:
         columns = {name for _, inputs in self._sequences for name in inputs}
-        present = {own.name for own in self.vision.modalities if own.required[0] in columns}
+        present = {
+            modality.name for modality in self.vision.modalities if modality.required[0] in columns
+        }
         return present.isdisjoint(self.vision.padded)
 
     def tensors(self) -> dict[str, torch.Tensor]:

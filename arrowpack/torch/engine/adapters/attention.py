@@ -90,7 +90,9 @@ def _attention(
     packed = packed_in([attention_mask], options)
     if packed is None:
         raise CantPackError("attention that gets neither its mask nor its keyword arguments")
-    options = {name: own for name, own in options.items() if name not in (PACKED, "position_ids")}
+    options = {
+        name: value for name, value in options.items() if name not in (PACKED, "position_ids")
+    }
     for name, given in {**options, "mask": attention_mask}.items():
         if isinstance(given, torch.Tensor) and given.ndim > 2 and given.numel():
             raise CantPackError(f"attention with a {name} of its own")
@@ -119,5 +121,5 @@ def type_of_layer(module: Any, causal: bool) -> LayerType:
     types = layer_types(module.config, causal)
     if len(types) > 1:
         name = module.config.layer_types[module.layer_idx]
-        types = tuple(own for own in types if own.name == name)
+        types = tuple(kind for kind in types if kind.name == name)
     return types[0] if types else LayerType("full_attention")

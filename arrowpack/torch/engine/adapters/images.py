@@ -146,14 +146,16 @@ def _split(inputs: Mapping[str, Tensor], host: Host) -> tuple[list[Image], Ints]
     if pixels.ndim == 5:  # each row has tiles, and tiles of zeros as padding
         is_real = host[pixels.flatten(2).any(dim=2)]
         tiles = [
-            {name: own[row, tile][None] for name, own in inputs.items()}
+            {name: values[row, tile][None] for name, values in inputs.items()}
             for row, tile in np.argwhere(is_real)
         ]
         return tiles, offsets_of(is_real.sum(axis=1))
     items = host[inputs[GRID]].prod(axis=1).tolist() if GRID in inputs else [1] * len(pixels)
     if sum(items) != len(pixels):
         raise CantPackError(f"{PIXELS} that don't fit their {GRID}")
-    parts = {name: torch.split(own, items if name == PIXELS else 1) for name, own in inputs.items()}
+    parts = {
+        name: torch.split(values, items if name == PIXELS else 1) for name, values in inputs.items()
+    }
     images = [{name: parts[name][number] for name in parts} for number in range(len(items))]
     return images, np.arange(len(images) + 1)
 
@@ -164,9 +166,9 @@ def _first_equals(images: Sequence[Image]) -> Ints:
     if len(images) == 1 or pixels[0].requires_grad:  # equal values then have gradients of their own
         return firsts
     bits = torch.int16 if pixels[0].element_size() > 1 else torch.uint8
-    sums = torch.stack([own.flatten().view(bits).sum() for own in pixels]).tolist()
+    sums = torch.stack([values.flatten().view(bits).sum() for values in pixels]).tolist()
     seen: dict[Any, int] = {}
-    candidates = [seen.setdefault((sums[at], len(own)), at) for at, own in enumerate(pixels)]
+    candidates = [seen.setdefault((sums[at], len(values)), at) for at, values in enumerate(pixels)]
     pairs = [(at, first) for at, first in enumerate(candidates) if first != at]
     if pairs:
         verdicts = torch.stack([_are_equal(images[at], images[first]) for at, first in pairs])

@@ -141,7 +141,9 @@ def _run_on(rows: Buckets | _OneRow, call: Call, given: dict[str, Any], size: in
 
         found = _per_token(given, size, of)
         hidden = next(iter(spread.values()))[number]
-        return _mapped(found, lambda own: _mask(call.module, hidden) if is_our_mask(own) else own)
+        return _mapped(
+            found, lambda value: _mask(call.module, hidden) if is_our_mask(value) else value
+        )
 
     if isinstance(rows, _OneRow):
         return _joined(rows, [_run(call, part(0) | rows.arguments)])

@@ -78,7 +78,7 @@ def _backward(
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
         output = _run(leaves, handle, settings, numbers)
         found = torch.autograd.grad(output, leaves, gradient, materialize_grads=True)
-    return [own.contiguous() for own in found]
+    return [tensor.contiguous() for tensor in found]
 
 
 @_forward.register_fake

@@ -113,16 +113,16 @@ def _first_of_best_pair(tree: Tree, query: Query, largest: int, trials: int, see
     most = score(points, points, largest, query)
     point, stride = largest, _STRIDE % len(points)
     for trial in range(min(trials, len(points)) + 1):
-        own = score(points, points, point, query) if tree.counts[point] else -1.0
-        if own > 0 and own + most > best_score:
+        point_score = score(points, points, point, query) if tree.counts[point] else -1.0
+        if point_score > 0 and point_score + most > best_score:
             _use(query.room, tree, point, 1)
             tree.counts[point] -= 1
-            other = best_point(tree, query, max(best_score - own, 0.0))
-            both = own + (score(points, points, other, query) if other >= 0 else 0.0)
+            other = best_point(tree, query, max(best_score - point_score, 0.0))
+            both = point_score + (score(points, points, other, query) if other >= 0 else 0.0)
             tree.counts[point] += 1
             _use(query.room, tree, point, -1)
             if both > best_score:
-                best, best_score = other if both > 2 * own else point, both
+                best, best_score = other if both > 2 * point_score else point, both
         point = point + stride if trial else seed % len(points)
         point -= len(points) * (point >= len(points))
     return best

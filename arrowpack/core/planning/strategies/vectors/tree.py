@@ -138,10 +138,12 @@ def best_point(tree: Tree, query: Query, least: float) -> int:
         patience -= best >= 0
         if node >= leaves:
             for point in range(edges[node - leaves], edges[node - leaves + 1]):
-                own = score(points, points, point, query)
-                is_better = own > best_score or (own == best_score and not 0 <= best < point)
+                point_score = score(points, points, point, query)
+                is_better = point_score > best_score or (
+                    point_score == best_score and not 0 <= best < point
+                )
                 if is_better and counts[point]:
-                    best, best_score = point, own
+                    best, best_score = point, point_score
         else:
             left = score(lows, highs, 2 * node, query)
             right = score(lows, highs, 2 * node + 1, query)
