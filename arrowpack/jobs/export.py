@@ -52,7 +52,7 @@ def export_packs(
     seed: int | None,
     runner: Runner,
 ) -> str:
-    """Returns the settings for the trainer."""
+    """Write the packs in this format, and return the settings for the trainer."""
     format_type = FORMATS[one_of("format", format_name, list(FORMATS))]
     drop = column_names("drop", drop)
     for name, value, owner in (("eod", eod, "megatron"), ("tokens_as", tokens_as, "mds")):
@@ -63,17 +63,18 @@ def export_packs(
         raise InvalidValueError(f"{destination} is inside {packed.source}. Choose another place.")
     if not packed.report.packs:
         raise InvalidValueError(f"{packed.source} has no packs.")
-    reader, options = PackReader.of(packed), packed.settings.options
+    reader = PackReader.of(packed)
     schema = reader.schema
     tokens = recorded_tokens(schema) or []
     export = format_type(
-        options.seq_length,
+        packed.settings.options.seq_length,
         packed.token_column(schema),
         _eod(eod, packed) if format_type is Megatron else None,
         drop,
         None if tokens_as is None else column_name("tokens_as", tokens_as),
     )
-    columns, drops_ids = _columns(export, schema, tokens, drop), LARGE_IDS in drop
+    columns = _columns(export, schema, tokens, drop)
+    drops_ids = LARGE_IDS in drop
     if seed is not None:
         seed = integer("seed", seed, 0) if needs_shuffle(packed) else None
     names = export.files(destination.name)
@@ -84,7 +85,7 @@ def export_packs(
         outputs[-1].require_unused()  # a killed export may have written the others
         packed.require_intact()
         units = reader.units(columns)
-        with runner.stage("Exporting", sum(unit.size for unit in units)) as tick:
+        with runner.progress("Exporting", sum(unit.size for unit in units)) as tick:
             read = partial(_encoded, reader, units, seed, columns, export, drops_ids, tick)
             if targets:
                 _write_files(export, read, targets)
@@ -116,7 +117,9 @@ def _columns(
     export: Export, schema: pa.Schema, tokens: Sequence[str], drop: Sequence[str]
 ) -> list[str]:
     """The columns that the export reads."""
-    needed = [export.column, SEQ_LENGTHS, *{SEGMENT_IDS} - set(tokens)]
+    needed = [export.column, SEQ_LENGTHS]
+    if SEGMENT_IDS not in tokens:
+        needed.append(SEGMENT_IDS)
     for name in drop:
         optional = [name for name in schema.names if name not in needed]
         require_column([*optional, LARGE_IDS], name, "drop")
@@ -146,8 +149,9 @@ def _write_files(export: Export, read: Read, targets: dict[str, Target]) -> None
 
     @contextmanager
     def create(name: str) -> Iterator[BinaryIO]:
-        """A file that is there already must have the same bytes."""
-        with (target := targets[name]).create() as file:
+        """Open a file to write. If it exists already, it must get the same bytes again."""
+        target = targets[name]
+        with target.create() as file:
             yield file
             if target not in new:
                 file.seek(0)
@@ -176,7 +180,8 @@ def _encoded(
     runs = runs_in_order(units, seed)
 
     def encode(run: int) -> tuple[list[Any], int]:
-        encoded, left_out = [], 0
+        encoded = []
+        left_out = 0
         for selection in selections(reader.batches(runs[run], columns, tick), seed, run):
             with selection.locating_errors():
                 packs = Packs(selection.table())

@@ -39,7 +39,7 @@ class Selection(NamedTuple):
 
     batches: Sequence[PackBatch]
     rows: Ints
-    """They count through all the batches."""
+    """The numbers of the packs, counted through all the batches."""
 
     def table(self) -> pa.Table:
         table = pa.concat_tables(batch.table for batch in self.batches)

@@ -8,32 +8,34 @@ from typing import Any
 
 from arrowpack.core.columns.schema import require_column, require_unique
 from arrowpack.errors import InvalidValueError, RowError, naming
-from arrowpack.jobs.reading.column_names import with_column_names
 from arrowpack.jobs.reading.corpus import Corpus
-from arrowpack.jobs.reading.stage import SkipInvalid
+from arrowpack.jobs.reading.stages import SkipInvalid
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import Options
-from arrowpack.sources.base import File, reading
+from arrowpack.sources.base import ColumnNames, File, reading
 from arrowpack.storage.manifest import Input
 from arrowpack.storage.settings import Settings
 from arrowpack.text.encoder import Encoder
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows import FORMATS
 from arrowpack.text.rows.base import RowFormat
-from arrowpack.text.rows.row_reader import detect_formats, stored_formats
+from arrowpack.text.rows.row_reader import ARGUMENTS, detect_formats, stored_formats
+from arrowpack.text.rows.unread import SAMPLE_COLUMNS
 from arrowpack.text.tokens.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The source files of a job, and how many of their rows may be bad."""
+
     files: list[File]
     max_bad_rows: int = 0
     recorded: Sequence[Input] = ()
-    """The files as a manifest lists them, from before any was read. So a later change shows."""
+    """The files as a manifest lists them. They are recorded before reading, so a change shows."""
 
     def tokens(self, settings: Settings, runner: Runner) -> Corpus:
         corpus = Corpus.open(self.files, settings.columns, runner, settings.split_size)
-        corpus = self._with_limit(corpus, settings.options)
+        corpus = self._allowing_bad_rows(corpus, settings.options)
         return corpus.then(SkipInvalid(settings.options)) if self.max_bad_rows else corpus
 
     def text(
@@ -45,7 +47,7 @@ class Inputs:
         stored: Mapping[str, Any],
     ) -> tuple[Corpus, Encoder]:
         """Rows of text, and their encoder. `stored` may have an earlier job's formats and date."""
-        files = with_column_names(self.files, text, settings)
+        files = _with_column_names(self.files, text, settings)
         columns = settings.columns
 
         def formats(names: Sequence[str], *of_files: Sequence[str]) -> tuple[RowFormat, ...]:
@@ -61,25 +63,53 @@ class Inputs:
         kept += _named_columns(settings.options, text, files)
         text = replace(text, keep=tuple(dict.fromkeys(kept)))
         rows = Corpus.open(files, text.keep, runner, settings.split_size, is_text=True)
-        rows = self._with_limit(rows, settings.options)
+        rows = self._allowing_bad_rows(rows, settings.options)
 
-        present = [*dict.fromkeys(name for own in rows.found_columns.values() for name in own)]
+        names_by_file = rows.found_columns.values()
+        present = list(dict.fromkeys(name for names in names_by_file for name in names))
         if columns is not None:
             present = [name for name in columns if name in present]
-        found = formats(columns) if columns else formats(present, *rows.found_columns.values())
+        found = formats(columns) if columns else formats(present, *names_by_file)
         encoder = Encoder.of(tokenizer, found, present, stored.get("date"))
         for file, names in rows.found_columns.items():
             with naming(file.name):
                 _require_readable(names, encoder)
         return rows.reading(records=encoder.reader.columns), encoder
 
-    def _with_limit(self, corpus: Corpus, options: Options) -> Corpus:
+    def _allowing_bad_rows(self, corpus: Corpus, options: Options) -> Corpus:
         has_groups = options.group_by in corpus.schema.names
         return corpus.reading(max_bad_rows=self.max_bad_rows, has_groups=has_groups)
 
 
+def _with_column_names(files: Sequence[File], text: TextOptions, settings: Settings) -> list[File]:
+    """Tell each file's format which columns the job looks for. CSV finds its header by them."""
+    wanted = _wanted_columns(text, settings)
+    return [replace(file, format=file.format.looking_for(wanted)) for file in files]
+
+
+def _wanted_columns(text: TextOptions, settings: Settings) -> ColumnNames:
+    known: list[str] = []
+    samples: list[tuple[str, ...]] = []
+    for format_type in FORMATS:
+        row_format = format_type(text)
+        known += row_format.columns
+        sufficient = [(name,) for name in row_format.required if row_format.fits([name])]
+        samples += sufficient or [row_format.required]
+    known += [ARGUMENTS, *sorted(SAMPLE_COLUMNS)]
+
+    options = settings.options
+    given = [*text.named_columns().values(), *text.keep, *(settings.columns or ())]
+    given += [*options.carry, *dict(options.budgets)]
+    if options.group_by:
+        given.append(options.group_by)
+    return ColumnNames(tuple(dict.fromkeys(known)), tuple(dict.fromkeys(given)), tuple(samples))
+
+
 def _named_columns(options: Options, text: TextOptions, files: Sequence[File]) -> list[str]:
-    """Those that `carry`, `budgets` and `group_by` name, unless a row format adds the last."""
+    """The source columns that `carry`, `budgets` and `group_by` name.
+
+    The column of `group_by` is left out if the row format adds it.
+    """
     names = [*options.carry, *dict(options.budgets)]
     if options.group_by is None:
         return names

@@ -9,22 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from arrowpack.core.columns.tokens import TOKENISE_FIRST
 from arrowpack.core.planning.budgets import Budgets
 from arrowpack.core.planning.groups import Groups
 from arrowpack.core.planning.pack_plan import plan_packs
 from arrowpack.core.planning.pieces import count_cuts
-from arrowpack.errors import InvalidValueError
+from arrowpack.errors import Arg, ArrowpackError, InvalidValueError, NotTokenisedError, Placeholder
 from arrowpack.jobs.inputs import Inputs
-from arrowpack.jobs.inspect_tokens import token_corpus
 from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.pack.tokenise import tokenised
 from arrowpack.jobs.prepare import for_text
+from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.lengths import measure
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
 from arrowpack.report import BudgetUse, Report
-from arrowpack.sources.listing import Location, find_files, parse_sources
+from arrowpack.sources.advice import LEAVE_OUT
+from arrowpack.sources.base import File
+from arrowpack.sources.listing import Location, Source, find_files, parse_sources
 from arrowpack.storage.packed import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.text.options import TextOptions
@@ -33,6 +36,10 @@ from arrowpack.util.arrays import Ints
 
 PERCENTILES = (0, 25, 50, 75, 90, 99, 99.9, 100)
 _BINS = 16
+_PASS_TOKENIZER = (
+    " To see the lengths of text or chats, pass ",
+    Arg("tokenizer", Placeholder("NAME")),
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Inspection:
     sequences_empty: int
     tokens: int
     percentiles: dict[str, int]
-    """Of the sequences that aren't empty."""
+    """The percentiles of the lengths, without empty sequences."""
     histogram: list[Bin]
     outcomes: list[Outcome]
 
@@ -94,7 +101,10 @@ def inspect_files(
     text: TextOptions | None = None,
     max_bad_rows: int = 0,
 ) -> Inspection:
-    """`given` holds the options that affect a plan. With a `tokenizer`, the rows are text."""
+    """Measure the rows, and plan them for each `seq_length` and strategy.
+
+    `given` holds the options that affect a plan. With a `tokenizer`, the rows are text.
+    """
     for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
         options = Options.parse(size, name, given)  # fail before reading anything
     options = replace(options, align=1)  # align would require a pad value
@@ -105,14 +115,16 @@ def inspect_files(
     settings = Settings(options, None, DEFAULT_SHARD_SIZE, columns)
     encoder = None
     if tokenizer is None:
-        corpus = token_corpus(sources, max_bad_rows, settings, runner)
+        corpus = _token_corpus(sources, max_bad_rows, settings, runner)
     else:
         inputs = Inputs(find_files(sources, as_text=True), max_bad_rows)
         text = text or TextOptions()
         loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
         rows, encoder = inputs.text(settings, runner, loaded, text, {})
-        corpus, group_by = tokenised(rows, encoder), for_text(options, encoder).group_by
-        given, options = {**given, "group_by": group_by}, replace(options, group_by=group_by)
+        corpus = tokenised(rows, encoder)
+        group_by = for_text(options, encoder).group_by
+        given = {**given, "group_by": group_by}
+        options = replace(options, group_by=group_by)
     shards = shards_of(corpus, DEFAULT_SHARD_SIZE, options, runner)
     # Sequences that don't fit are an outcome here, not an error.
     measuring = replace(options, overflow="drop") if options.budgets else options
@@ -142,6 +154,52 @@ def inspect_files(
         percentiles,
         _histogram(non_empty),
         outcomes,
+    )
+
+
+def _token_corpus(
+    sources: Sequence[Source], max_bad_rows: int, settings: Settings, runner: Runner
+) -> Corpus:
+    """The corpus when no tokenizer is given. If the rows are text, the error asks for one."""
+    inputs = Inputs(_token_files(sources), max_bad_rows)
+    try:
+        corpus = inputs.tokens(settings, runner)
+        corpus.roles(settings.options)
+    except NotTokenisedError as error:
+        at = error.parts.index(TOKENISE_FIRST)
+        advice = _tokenizer_advice(settings.options.column)
+        raise NotTokenisedError(*error.parts[:at], *advice, *error.parts[at + 1 :]) from None
+    except InvalidValueError as error:
+        if error.parts[-len(LEAVE_OUT) :] != LEAVE_OUT:
+            raise
+        # Rows of text may differ in their types, which only rows of tokens must not.
+        raise InvalidValueError(*error.parts, *_PASS_TOKENIZER, ".") from None
+    return corpus
+
+
+def _tokenizer_advice(column: str | None) -> tuple[str | Arg, ...]:
+    if column is None:
+        return *_PASS_TOKENIZER, "."
+    return (
+        *_PASS_TOKENIZER,
+        " and ",
+        Arg("text_column", column),
+        " in place of ",
+        Arg("column"),
+        ".",
+    )
+
+
+def _token_files(sources: Sequence[Source]) -> list[File]:
+    try:
+        return find_files(sources)
+    except ArrowpackError as error:
+        try:
+            find_files(sources, as_text=True)
+        except ArrowpackError:
+            raise error from None
+    raise NotTokenisedError(
+        "The source has text or CSV files, which hold no token ids.", *_PASS_TOKENIZER, "."
     )
 
 
@@ -184,7 +242,7 @@ def _outcome(
 
 
 def _histogram(lengths: Ints) -> list[Bin]:
-    """Bins grow by a constant factor, since lengths have a long tail."""
+    """Count the lengths in bins that grow by a constant factor, since lengths have a long tail."""
     if not len(lengths):
         return []
     edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, _BINS + 1).round().astype(int))

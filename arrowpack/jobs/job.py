@@ -21,7 +21,10 @@ from arrowpack.util.declare import checked, require_known
 
 @dataclass(frozen=True)
 class Job:
-    """The inputs and the settings decide the output. The runner decides only its speed."""
+    """One call of `pack` or `prepare`.
+
+    The inputs and the settings decide the output. The runner decides only the speed.
+    """
 
     inputs: Inputs
     settings: Settings
@@ -41,43 +44,49 @@ class Job:
         given: Mapping[str, Any],
         is_text: bool = False,
     ) -> Job:
-        """`given` holds job options and packing options. No row is read yet."""
+        """Check the arguments, and list the source files. No row is read yet.
+
+        `given` holds job options and packing options.
+        """
         require_known(given, OPTIONS | JOB_OPTIONS)
         packing = {name: given[name] for name in given if name in OPTIONS}
         others = {name: given[name] for name in given if name in JOB_OPTIONS}
         options = Options.for_reading_in_order(seq_length, strategy, packing)
-        chosen = JobOptions(**checked(JOB_OPTIONS, others))
+        job_options = JobOptions(**checked(JOB_OPTIONS, others))
         sources = parse_sources(source)
-        target = Target.of(destination, chosen.scratch)
-        options.require_one_plan(chosen.window)
+        target = Target.of(destination, job_options.scratch)
+        options.require_one_plan(job_options.window)
         if target.is_one_file:
-            _require_one_writer(chosen, target)
+            _require_one_writer(job_options, target)
         require_usable(sources, target)
 
         files = find_files(sources, is_text)
-        inputs = Inputs(files, chosen.max_bad_rows, inputs_of(files))
-        earlier = None if chosen.overwrite else earlier_job(target)
-        settings = _settings(options, chosen, earlier)
-        runner = Runner(chosen.workers, chosen.executor, chosen.progress)
-        return cls(inputs, settings, runner, target, chosen.overwrite, earlier)
+        inputs = Inputs(files, job_options.max_bad_rows, inputs_of(files))
+        earlier = None if job_options.overwrite else earlier_job(target)
+        settings = _settings(options, job_options, earlier)
+        runner = Runner(job_options.workers, job_options.executor, job_options.progress)
+        return cls(inputs, settings, runner, target, job_options.overwrite, earlier)
 
 
-def _settings(options: Options, chosen: JobOptions, earlier: Manifest | None) -> Settings:
-    shard_size = chosen.shard_size or max(DEFAULT_SHARD_SIZE, 4 * (chosen.window or 0))
-    settings = Settings(options, chosen.window, shard_size, chosen.columns, holdout=chosen.holdout)
+def _settings(options: Options, job_options: JobOptions, earlier: Manifest | None) -> Settings:
+    shard_size = job_options.shard_size or max(DEFAULT_SHARD_SIZE, 4 * (job_options.window or 0))
+    settings = Settings(
+        options, job_options.window, shard_size, job_options.columns, holdout=job_options.holdout
+    )
     if earlier is None:
         return settings
-    began = earlier.settings
-    return replace(settings, splits_files=began.splits_files, rules=began.rules)
+    # A finished job of an older release is recognised only under the rules of that release.
+    stored = earlier.settings
+    return replace(settings, splits_files=stored.splits_files, rules=stored.rules)
 
 
-def _require_one_writer(chosen: JobOptions, file: Target) -> None:
-    if chosen.executor is not None:
+def _require_one_writer(job_options: JobOptions, file: Target) -> None:
+    if job_options.executor is not None:
         raise InvalidValueError(
             f"{file} is one file, which only one process can write. Give a cluster or an executor "
             "a folder as its destination."
         )
-    if chosen.holdout is not None:
+    if job_options.holdout is not None:
         raise InvalidValueError(
             Arg("holdout"), f" writes two folders, but {file} is one file. Name a folder."
         )

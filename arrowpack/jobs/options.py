@@ -21,7 +21,7 @@ JOB = "Job"
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions:
-    """Declares them, for checks and flags. `Job.parse` hands each to the part that it is for."""
+    """The options of a file job. Their checks and their flags are derived from these fields."""
 
     window: int | None = option(
         DEFAULT_WINDOW,

@@ -36,17 +36,19 @@ def prepare_files(
     text = TextOptions.parse({name: given[name] for name in given if name in TEXT_OPTIONS})
     others = {name: given[name] for name in given if name not in TEXT_OPTIONS}
     job = Job.parse(source, destination, seq_length, strategy, others, is_text=True)
-    loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
+    tokenizer = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
     text = with_defaults_of(job.settings, text)
-    stored = _to_resume(job.earlier, job.settings, text)
+    stored = _stored_choices(job.earlier, job.settings, text)
     with advising("keep" if text.keep else "columns"):
-        return _prepare(job, loaded, text, stored)
+        return _prepare(job, tokenizer, text, stored)
 
 
-def _prepare(job: Job, loaded: Tokenizer, text: TextOptions, stored: Mapping[str, Any]) -> Report:
+def _prepare(
+    job: Job, tokenizer: Tokenizer, text: TextOptions, stored: Mapping[str, Any]
+) -> Report:
     settings = job.settings
-    rows, encoder = job.inputs.text(settings, job.runner, loaded, text, stored)
-    options = _with_pad_id(for_text(settings.options, encoder), loaded)
+    rows, encoder = job.inputs.text(settings, job.runner, tokenizer, text, stored)
+    options = _with_pad_id(for_text(settings.options, encoder), tokenizer)
     if not settings.has_early_defaults:
         overflow = settings.options.overflow or ("split" if _can_split(options) else "error")
         options = replace(options, overflow=overflow, needs_targets=True)
@@ -54,18 +56,29 @@ def _prepare(job: Job, loaded: Tokenizer, text: TextOptions, stored: Mapping[str
     return pack_corpus(replace(job, settings=settings), tokenised(rows, encoder, settings))
 
 
-def _to_resume(earlier: Manifest | None, settings: Settings, text: TextOptions) -> dict[str, Any]:
-    """The date and the row formats of an earlier job. Another release might detect others."""
-    if earlier is None or (stored := earlier.settings.text) is None:
+def _stored_choices(
+    earlier: Manifest | None, settings: Settings, text: TextOptions
+) -> dict[str, Any]:
+    """What this run takes from an earlier job: its date and, if they apply, its row formats.
+
+    The formats are not detected again, because this release might detect other formats.
+    """
+    if earlier is None or earlier.settings.text is None:
         return {}
+    stored = earlier.settings.text
     named = {key: name for key, name in stored.items() if key.endswith("_column")}
-    is_same = (earlier.settings.columns, named) == (settings.columns, text.named_columns())
-    return stored if is_same and not earlier.failed else {"date": stored.get("date")}
+    has_same_columns = (
+        earlier.settings.columns == settings.columns and named == text.named_columns()
+    )
+    if has_same_columns and not earlier.failed:
+        return stored
+    return {"date": stored.get("date")}
 
 
 def for_text(options: Options, encoder: Encoder) -> Options:
-    """Fill in what follows from the row format."""
-    row_format, values = encoder.row_format, options.to_json()
+    """Fill in the packing options that follow from the row format."""
+    row_format = encoder.row_format
+    values = options.to_json()
     values.update(carry=encoder.options.keep, group_by=options.group_by or row_format.group_by)
     if row_format.mask is None and _can_split(options):
         values["overflow"] = options.overflow or "split"

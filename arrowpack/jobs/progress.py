@@ -24,7 +24,9 @@ def progress_bar(label: str, size: int) -> Iterator[Callable[[float, int], None]
         *columns, console=console, redirect_stdout=False, speed_estimate_period=300
     ) as bar:
         task = bar.add_task(label, total=size, rate="")
-        started, lock, total = time.monotonic(), threading.Lock(), 0
+        started = time.monotonic()
+        lock = threading.Lock()
+        total = 0
 
         def advance(share: float, tokens: int) -> None:
             nonlocal total

@@ -18,35 +18,39 @@ from arrowpack.util.threads import give_threads, stopped_by
 
 
 class Task(NamedTuple):
+    """Work for one worker, and its share of the progress bar."""
+
     work: Callable[[Tick], Any]
-    """It must pickle, and be safe to run twice: a cluster retries the tasks of a lost worker."""
+    """This must pickle, and be safe to run twice: a cluster retries the tasks of a lost worker."""
     size: int
 
 
 class Runner:
+    """Runs tasks on the given executor, or else on threads of this process."""
+
     def __init__(
         self, workers: int | None = 1, executor: Executor | None = None, progress: bool = False
     ) -> None:
         self.workers = workers or min(pa.cpu_count(), MAX_DEFAULT_WORKERS)
         self.executor = executor
-        self._progress = progress
+        self._shows_progress = progress
         self.claim: Claim | None = None
-        """It must be set while tasks write."""
+        """The claim on the destination. Set it before running tasks that write."""
 
     @contextmanager
-    def stage(self, label: str, size: int) -> Iterator[Tick]:
+    def progress(self, label: str, size: int) -> Iterator[Tick]:
         """A progress bar for local work. After the block ends, any thread that ticks is stopped."""
-        over = threading.Event()
+        ended = threading.Event()
         with ExitStack() as stack:
             show = None
-            if self._progress:
+            if self._shows_progress:
                 from arrowpack.jobs.progress import progress_bar
 
                 show = stack.enter_context(progress_bar(label, size))
-            stack.callback(over.set)
+            stack.callback(ended.set)
 
             def tick(share: float, tokens: int) -> None:
-                if over.is_set():
+                if ended.is_set():
                     raise CancelledError
                 if show is not None:
                     show(share, tokens)
@@ -54,11 +58,11 @@ class Runner:
             yield tick
 
     @contextmanager
-    def alone(self, label: str, size: int) -> Iterator[Tick]:
-        """`stage`, for work on this thread that all workers may help with."""
+    def on_this_thread(self, label: str, size: int) -> Iterator[Tick]:
+        """`progress`, for work that is not split into tasks. All workers may help with it."""
         give_threads(self.workers)
         try:
-            with self.stage(label, size) as tick:
+            with self.progress(label, size) as tick:
                 yield tick
         finally:
             give_threads(1)
@@ -69,22 +73,19 @@ class Runner:
     def run(
         self, label: str, tasks: Sequence[Task], on_result: Callable[[Any], object] | None = None
     ) -> list[Any]:
-        """The results in order. `on_result` gets each as soon as it is ready."""
+        """Run the tasks, and return their results in order. `on_result` gets each at once."""
         if not tasks:
             return []
         with ExitStack() as stack:
             executor = self.executor or stack.enter_context(self._threads(len(tasks)))
             # Entered last, so that it stops the threads before their pool waits for them.
-            tick = stack.enter_context(self.stage(label, sum(task.size for task in tasks)))
+            tick = stack.enter_context(self.progress(label, sum(task.size for task in tasks)))
             claim = self.claim
+            live_tick = None if self.executor else tick
             futures = []
             try:
                 for task in tasks:
-                    futures.append(
-                        executor.submit(
-                            _run_task, task.work, None if self.executor else tick, claim
-                        )
-                    )
+                    futures.append(executor.submit(_run_task, task.work, live_tick, claim))
                 for future in as_completed(futures):
                     result, share, tokens = future.result()
                     tick(share, tokens)
@@ -103,25 +104,33 @@ class Runner:
         return [future.result()[0] for future in futures]
 
     def _threads(self, tasks: int) -> Executor:
-        """Workers that have no task of their own help to parse the input of the others."""
-        each = max(self.workers // tasks, 1)
-        return ThreadPoolExecutor(self.workers, initializer=give_threads, initargs=(each,))
+        """A pool for this many tasks. Spare workers help the others to parse their input."""
+        threads_per_task = max(self.workers // tasks, 1)
+        return ThreadPoolExecutor(
+            self.workers, initializer=give_threads, initargs=(threads_per_task,)
+        )
 
 
 def _run_task(
-    work: Callable[[Tick], Any], live: Tick | None, claim: Claim | None
+    work: Callable[[Tick], Any], live_tick: Tick | None, claim: Claim | None
 ) -> tuple[Any, float, int]:
-    """A task in another process can't reach the bar, so its ticks come back with its result."""
+    """The task's result, and the progress and tokens that it couldn't report while it ran.
+
+    A task in another process can't reach the progress bar, so it has no `live_tick`.
+    """
     ticks: list[tuple[float, int]] = []
-    check = claim.watcher() if claim and (live is None or claim.marker.scheme) else None
+    check = None
+    # On a disk, the lock protects the threads of this process. Any other task watches the marker.
+    if claim is not None and (live_tick is None or claim.marker.scheme):
+        check = claim.watcher()
 
     def tick(share: float, tokens: int) -> None:
         if check is not None:
             check()
-        if live is None:
+        if live_tick is None:
             ticks.append((share, tokens))
         else:
-            live(share, tokens)
+            live_tick(share, tokens)
 
     tick(0, 0)
     with stopped_by(lambda: tick(0, 0)):

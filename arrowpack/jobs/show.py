@@ -14,7 +14,7 @@ from arrowpack.core.columns.packs import Packs
 from arrowpack.core.columns.trained import is_trained
 from arrowpack.errors import Arg, InvalidValueError, naming
 from arrowpack.jobs.pack.text_settings import stored_tokenizer
-from arrowpack.jobs.reading.foreign import ForeignPacks
+from arrowpack.jobs.reading.foreign_packs import ForeignPacks
 from arrowpack.notes import SPLIT_CHATS
 from arrowpack.sources.listing import Location, Source
 from arrowpack.storage.pack_reader import PackBatch, PackReader
@@ -47,7 +47,7 @@ class ShownPack:
 def decode_pack(
     location: Location, number: int, tokenizer_name: str | None, **loading: Any
 ) -> ShownPack:
-    """`loading` has the other arguments of `Tokenizer.load`."""
+    """Decode the pack with this number. `loading` has more arguments for `Tokenizer.load`."""
     source = Source.parse(location)
     packed = PackedOutput.find(source)
     if tokenizer_name is not None:
@@ -59,7 +59,7 @@ def decode_pack(
             f"{source} doesn't name its tokenizer. Pass ", Arg("tokenizer"), "."
         )
     reader = PackReader.of(packed) if packed else ForeignPacks(source.files())
-    (file, _, table), count = _find(reader, number)
+    (file, _, table), count = _find_pack(reader, number)
     if packed is not None:
         packed.require_intact([file.path.rpartition("/")[2]])
     column = (packed and packed.settings.options.column) or "input_ids"
@@ -73,19 +73,23 @@ def decode_pack(
     ]
     if packed and packed.input_rows and SPLIT_CHATS not in packed.report.notes:
         pieces = [replace(piece, origin=_origin(piece, packed)) for piece in pieces]
-    return ShownPack(number, count, len(table[column][0]) - int(packs.fills[0]), pieces)
+    padding = len(table[column][0]) - int(packs.fills[0])
+    return ShownPack(number, count, padding, pieces)
 
 
 def _origin(piece: ShownPiece, packed: PackedOutput) -> tuple[str, int]:
-    settings, row = packed.settings, piece.carried[packed.settings.options.row_index or ""]
+    """The input file of a piece, and its row in that file."""
+    settings = packed.settings
+    row = piece.carried[settings.options.row_index or ""]
     if settings.text is not None:
         row //= stored_formats(settings.text["row_format"], TextOptions())[0].sequences_per_row
     firsts = list(accumulate((rows for _, rows in packed.input_rows), initial=0))
-    at = bisect_right(firsts, row) - 1
-    return packed.input_rows[at][0], row - firsts[at]
+    file_number = bisect_right(firsts, row) - 1
+    file_name, _ = packed.input_rows[file_number]
+    return file_name, row - firsts[file_number]
 
 
-def _find(reader: PackReader, number: int) -> tuple[PackBatch, int]:
+def _find_pack(reader: PackReader, number: int) -> tuple[PackBatch, int]:
     """One pack, and the number of packs. Only its row group is decoded."""
     units = reader.units()
     if any(unit.rows is None for unit in units):
@@ -93,12 +97,13 @@ def _find(reader: PackReader, number: int) -> tuple[PackBatch, int]:
     firsts = np.cumsum([0, *(unit.rows or 0 for unit in units)]).tolist()
     if not firsts[-1]:
         raise InvalidValueError(f"{reader.files[0].name} has no packs.")
-    at = bisect_right(firsts, integer("pack", number, 0, firsts[-1] - 1)) - 1
-    row = units[at].first_row + number - firsts[at]
-    batch = next(
-        read for read in reader.batches([units[at]]) if row < read.first_row + len(read.table)
-    )
-    return PackBatch(batch.file, row, batch.table.slice(row - batch.first_row, 1)), firsts[-1]
+    count = firsts[-1]
+    unit_number = bisect_right(firsts, integer("pack", number, 0, count - 1)) - 1
+    unit = units[unit_number]
+    row = unit.first_row + number - firsts[unit_number]
+    batches = reader.batches([unit])
+    batch = next(batch for batch in batches if row < batch.first_row + len(batch.table))
+    return PackBatch(batch.file, row, batch.table.slice(row - batch.first_row, 1)), count
 
 
 def _decoded(

@@ -25,6 +25,8 @@ _MAX_EXTRA_BYTES = 96 << 20
 
 
 class Segment(NamedTuple):
+    """The bytes of a spill file that hold some rows of one bucket."""
+
     bucket: int
     path: Source
     start: int
@@ -45,7 +47,10 @@ def spill(
     edges: Ints,
     wanted: Collection[int] | None = None,
 ) -> list[Segment]:
-    """Each table comes with its rows' new positions, ascending. `edges` bound the buckets."""
+    """Write the rows of the `wanted` buckets, or of all buckets, to one file.
+
+    Each table comes with its rows' new positions, ascending. `edges` bound the buckets.
+    """
     segments = []
     with path.create(durable=False) as created, arrow_sink(created) as file:
         for table, positions in tables:
@@ -63,7 +68,7 @@ def spill(
 
 @contextmanager
 def table_writer(path: Target, schema: pa.Schema) -> Iterator[pa.ipc.RecordBatchStreamWriter]:
-    """For a temporary file that is read from start to end."""
+    """A writer for a temporary file that will be read from start to end."""
     with (
         path.create(durable=False) as file,
         arrow_sink(file) as sink,

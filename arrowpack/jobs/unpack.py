@@ -17,7 +17,7 @@ from arrowpack.core.columns.sizes import Columns, extra_bytes, is_wide
 from arrowpack.core.unpack import by_input_row, require_index_to_keep
 from arrowpack.errors import Arg, InvalidValueError, Placeholder, first_few, naming, warn
 from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
-from arrowpack.jobs.reading.foreign import ForeignPacks
+from arrowpack.jobs.reading.foreign_packs import ForeignPacks
 from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.spill import bucket_edges, by_bucket, load, spill
 from arrowpack.sources.base import Tick, Unit, runs_of
@@ -44,7 +44,7 @@ def unpack_files(
     runner: Runner,
     pieces: bool = False,
 ) -> int:
-    """Returns the number of rows. The destination appears complete or not at all."""
+    """Unpack to Parquet, and return the number of rows. The output appears whole or not at all."""
     require_index_to_keep(row_index, keep_index)
     if pieces and row_index is not None:
         raise InvalidValueError(Arg("row_index"), " can't be used with ", Arg("pieces"), ".")
@@ -68,7 +68,8 @@ def unpack_files(
             f"{jobs[0].source} and {jobs[1].source} are from different jobs, whose row numbers "
             "would join unrelated sequences. Unpack them one by one."
         )
-    unpacker, rows = _Unpacker(reader, row_index, keep_index), 0
+    unpacker = _Unpacker(reader, row_index, keep_index)
+    rows = 0
 
     def counted(batches: RowBatches) -> RowBatches:
         nonlocal rows
@@ -82,10 +83,12 @@ def unpack_files(
 
     with claimed(path, inside=False) as claim:
         path.require_unused()
-        with runner.stage("Unpacking", unpacker.size * (1 if row_index is None else 3)) as tick:
-            parts = (
-                unpacker.in_order(claim.scratch, tick) if row_index else unpacker.as_stored(tick)
-            )
+        passes = 1 if row_index is None else 3  # to find the order, to sort, and to join
+        with runner.progress("Unpacking", unpacker.size * passes) as tick:
+            if row_index:
+                parts = unpacker.in_order(claim.scratch, tick)
+            else:
+                parts = unpacker.as_stored(tick)
             if path.is_one_file:
                 write(path, chain.from_iterable(parts))
                 return rows
@@ -99,16 +102,19 @@ def _jobs_of(reader: PackReader, source: Source) -> list[PackedOutput]:
     """The jobs that wrote these files. A job's parts are in one folder, and have its settings."""
     jobs: dict[str, PackedOutput] = {}
     for file in reader.files:
-        if footer := read_footer(path := replace(source, path=file.path)):
-            path = path.parent if footer.part else path
-            earlier = jobs.get(key := digest(str(path), footer.settings.identity()))
-            report = earlier.report + footer.report if earlier else footer.report
-            jobs[key] = PackedOutput(path, footer.settings, report, ())
+        path = replace(source, path=file.path)
+        footer = read_footer(path)
+        if footer is None:
+            continue
+        output = path.parent if footer.part else path
+        key = digest(str(output), footer.settings.identity())
+        report = jobs[key].report + footer.report if key in jobs else footer.report
+        jobs[key] = PackedOutput(output, footer.settings, report, ())
     return list(jobs.values())
 
 
 def _index_to_join_by(jobs: list[PackedOutput]) -> str | None:
-    """The jobs' own row index, if they have split any sequence."""
+    """The row index that the jobs stored, if they have split any sequence."""
     splitting = [job for job in jobs if job.report.sequences_split]
     unjoinable = [job for job in splitting if job.settings.options.row_index is None]
     if not unjoinable:
@@ -129,24 +135,38 @@ def _index_to_join_by(jobs: list[PackedOutput]) -> str | None:
     return None
 
 
-class _Unpacker:
-    def __init__(self, reader: PackReader, row_index: str | None, keep_index: bool) -> None:
-        self._reader, self._units, self._row_index = reader, reader.units(), row_index
-        self.size = sum(unit.size for unit in self._units)
-        # The first batch with a piece of several tokens shows which columns hold tokens.
-        first = reader.schema.empty_table()
-        for _, _, table in reader.batches(self._units):
-            with naming(reader.files[0].name):
-                require_packed(table.schema)
-                is_clear = Packs(table.select([SEQ_LENGTHS])).lengths.max(initial=0) > 1
-            first = table if is_clear or not len(first) else first
-            if is_clear:
-                break
+def _table_that_shows_tokens(reader: PackReader, units: list[Unit]) -> pa.Table:
+    """The first batch with a piece of several tokens, or else the first batch with any rows.
+
+    Only such a piece tells a token column from a column with one value for each piece.
+    """
+    first = reader.schema.empty_table()
+    for _, _, table in reader.batches(units):
         with naming(reader.files[0].name):
-            packs = Packs(first)
+            require_packed(table.schema)
+            longest = Packs(table.select([SEQ_LENGTHS])).lengths.max(initial=0)
+        if longest > 1:
+            return table
+        if not len(first):
+            first = table
+    return first
+
+
+class _Unpacker:
+    """Turns stored packs into batches of rows, divided into parts."""
+
+    def __init__(self, reader: PackReader, row_index: str | None, keep_index: bool) -> None:
+        self._reader = reader
+        self._units = reader.units()
+        self._row_index = row_index
+        self.size = sum(unit.size for unit in self._units)
+        sample = _table_that_shows_tokens(reader, self._units)
+        with naming(reader.files[0].name):
+            packs = Packs(sample)
             if row_index is not None:
                 require_column(reader.schema.names, row_index, "row_index")
-        self._tokens, self._streams = packs.tokens, list(packs.streams)
+        self._tokens = packs.tokens
+        self._streams = list(packs.streams)
         self.schema = packs.unpacked_schema(without=None if keep_index else row_index)
 
     def _packs(
@@ -165,6 +185,8 @@ class _Unpacker:
             yield packs
 
     def as_stored(self, tick: Tick) -> list[RowBatches]:
+        """One row for each piece, in the stored order."""
+
         def part(units: list[Unit]) -> RowBatches:
             for packs in self._packs(units, tick):
                 yield from packs.pieces(self.schema).to_batches()
@@ -187,10 +209,10 @@ class _Unpacker:
         def sorted_pieces() -> Iterator[tuple[pa.Table, Ints]]:
             first = 0
             for packs in self._packs(self._units, tick):
-                theirs = positions[first : first + len(packs.lengths)]
-                ascending = np.argsort(theirs)
-                yield packs.pieces(self.schema, ascending), theirs[ascending]
-                first += len(theirs)
+                new_positions = positions[first : first + len(packs.lengths)]
+                ascending = np.argsort(new_positions)
+                yield packs.pieces(self.schema, ascending), new_positions[ascending]
+                first += len(new_positions)
 
         segments = spill(scratch.child("pieces.arrows"), sorted_pieces(), offsets[edges])
         buckets = by_bucket(segments, len(edges) - 1)
@@ -204,24 +226,27 @@ class _Unpacker:
         return [part(number) for number in range(len(buckets))]
 
     def _joins(self, tick: Tick) -> tuple[Ints, Ints, Ints, Ints]:
-        """What `by_input_row` gives, and the length and the extra bytes of each piece."""
-        name, found = self._row_index or "", [(np.empty(0, np.int64),) * 4]
+        """The order and offsets that join pieces into rows, and each piece's length and bytes."""
+        row_index = self._row_index or ""
+        found = [(np.empty(0, np.int64),) * 4]
         tokens = [name for name in self.schema.names if name in self._tokens]
         # A second stream's bytes count like those of a carried list.
         roles = Columns(tokens, [name for name in self.schema.names if name not in tokens])
         wide = is_wide(self.schema, roles)
-        only = None if wide else [SEQ_LENGTHS, name]
+        only = None if wide else [SEQ_LENGTHS, row_index]
         for packs in self._packs(self._units, lambda share, _: tick(share, 0), only):
             extra = np.zeros_like(packs.lengths)
             if wide:
                 per_row, per_token = extra_bytes(packs.pieces(self.schema), roles, packs.lengths)
                 extra = per_row + per_token * packs.lengths
-            found.append((packs.integers(name), packs.lengths, packs.counts, extra))
+            found.append((packs.integers(row_index), packs.lengths, packs.counts, extra))
         rows, lengths, counts, extra = map(np.concatenate, zip(*found, strict=True))
-        return *by_input_row(rows, lengths, offsets_of(counts), name), lengths, extra
+        order, offsets = by_input_row(rows, lengths, offsets_of(counts), row_index)
+        return order, offsets, lengths, extra
 
     def _joined(self, pieces: pa.Table, order: Ints, offsets: Ints) -> RowBatches:
-        columns, lengths = {}, {}
+        columns = {}
+        lengths = {}
         for name in self.schema.names:
             if name in (*self._tokens, *self._streams):
                 columns[name], lengths[name] = index_lists(name, pieces.column(name))

@@ -1,1 +1,1 @@
-"""Sources, destinations, the manifest, and a read-only view of packed output."""
+"""What a job writes: its destination and its manifest, and the readers of that output."""

@@ -21,12 +21,15 @@ from arrowpack.storage.manifest import PART, digest
 from arrowpack.storage.target import MANIFEST, Target
 from arrowpack.util.atomic import partial_files, writing
 
-LOCK, SCRATCH = ".arrowpack.lock", ".arrowpack.scratch"
+LOCK = ".arrowpack.lock"
+SCRATCH = ".arrowpack.scratch"
 _SECONDS_BETWEEN_REQUESTS = 2
 
 
 @dataclass(frozen=True)
 class Claim:
+    """A job's right to write to its destination."""
+
     marker: Target
     """A file at the destination. The job's tasks stop when it is gone."""
     scratch: Target
@@ -40,8 +43,9 @@ class Claim:
             )
 
     def watcher(self) -> Callable[[], None]:
-        """`require_held`, for calling often."""
-        pause, next_check = _SECONDS_BETWEEN_REQUESTS * bool(self.marker.scheme), 0.0
+        """A `require_held` that can be called often, because it rarely asks an object store."""
+        pause = _SECONDS_BETWEEN_REQUESTS if self.marker.scheme else 0
+        next_check = 0.0
 
         def check() -> None:
             nonlocal next_check
@@ -54,39 +58,57 @@ class Claim:
 
 @contextmanager
 def claimed(destination: Target, inside: bool) -> Iterator[Claim]:
-    """The claim's files are `inside` a destination that is written part by part, else beside it."""
-    folder, prefix = (destination, "") if inside else (destination.parent, f".{destination.name}")
+    """Claim the destination until the block ends.
+
+    The claim's files are `inside` a destination that is written part by part. Otherwise they are
+    beside it, and their names start with the destination's name.
+    """
+    if inside:
+        folder = destination
+        prefix = ""
+    else:
+        folder = destination.parent
+        prefix = f".{destination.name}"
     with ExitStack() as stack:
         if not destination.scheme:
             stack.enter_context(_locked(Path(destination.path), Path(folder.path or "/"), prefix))
-        scratch = own = stack.enter_context(_own_folder(folder.child(prefix + SCRATCH)))
+        run_folder = stack.enter_context(_folder_for_run(folder.child(prefix + SCRATCH)))
+        scratch = run_folder
         if destination.scratch is not None:
             name = f"{SCRATCH}-{digest(str(destination))}"
-            scratch = stack.enter_context(_own_folder(destination.scratch.child(name)))
-        with own.child("running").create(durable=False):
+            scratch = stack.enter_context(_folder_for_run(destination.scratch.child(name)))
+        marker = run_folder.child("running")
+        with marker.create(durable=False):
             pass
-        yield Claim(own.child("running"), scratch)
+        yield Claim(marker, scratch)
 
 
 @contextmanager
-def _own_folder(shared: Target) -> Iterator[Target]:
-    """It has a new name, so that a job that is still stopping can't write into it."""
-    own = shared.child(secrets.token_hex(4))
-    shared.remove()
+def _folder_for_run(parent: Target) -> Iterator[Target]:
+    """Empty `parent`, and make a temporary folder in it.
+
+    The folder has a new name, so that a job that is still stopping can't write into it.
+    """
+    folder = parent.child(secrets.token_hex(4))
+    parent.remove()
     try:
-        own.make_folder()
-        yield own
+        folder.make_folder()
+        yield folder
     finally:
         with suppress(OSError):
-            own.remove()
-            if not shared.sizes():
-                shared.remove()
+            folder.remove()
+            if not parent.sizes():
+                parent.remove()
 
 
 @contextmanager
 def _locked(destination: Path, folder: Path, prefix: str) -> Iterator[None]:
-    """The lock is the operating system's where it has one, so a killed job leaves none behind."""
-    made, lock = not folder.exists(), FileLock(folder / (prefix + LOCK))
+    """Hold a lock file in `folder`, and remove the destination's half-written files.
+
+    The lock is the operating system's where it has one, so a killed job leaves no lock behind.
+    """
+    is_new_folder = not folder.exists()
+    lock = FileLock(folder / (prefix + LOCK))
     with writing(destination):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -97,21 +119,24 @@ def _locked(destination: Path, folder: Path, prefix: str) -> Iterator[None]:
                 remedy += f" If that job was killed, delete {lock.lock_file}."
             raise FileError(f"Another job is writing to {destination}. {remedy}") from None
 
-    def clean_up() -> None:
+    def remove_partial_files() -> None:
         for path, name in partial_files(folder):
-            is_in_folder = PART.fullmatch(name) or name in (MANIFEST, UNFINISHED)
-            if name == destination.name if prefix else is_in_folder:
+            if prefix:  # the folder is the destination's parent, which other jobs may use too
+                is_ours = name == destination.name
+            else:
+                is_ours = bool(PART.fullmatch(name)) or name in (MANIFEST, UNFINISHED)
+            if is_ours:
                 path.unlink(missing_ok=True)
 
     try:
         with writing(destination):
-            clean_up()
+            remove_partial_files()
         yield
     finally:
         with suppress(OSError):
-            clean_up()
+            remove_partial_files()
             Path(lock.lock_file).unlink()
         lock.release()
-        if made:
+        if is_new_folder:
             with suppress(OSError):
                 folder.rmdir()  # only if nothing was written

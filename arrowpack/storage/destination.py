@@ -23,12 +23,12 @@ from arrowpack.sources.listing import Source
 from arrowpack.storage.claim import LOCK, SCRATCH
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import PART, Manifest
-from arrowpack.storage.settings import SPLITS, Settings
+from arrowpack.storage.settings import SPLITS, TRAIN, VALIDATION, Settings
 from arrowpack.storage.target import MANIFEST, Target
 
 
 def require_usable(sources: Sequence[Source], destination: Target) -> None:
-    """It is apart from the sources, and is not a file where a folder is wanted, or the reverse."""
+    """Refuse a destination that overlaps a source, or is a file or folder of the wrong kind."""
     written = destination if destination.is_one_file else destination.child("part-00000.parquet")
     for source in sources:
         if source.covers(written):
@@ -42,8 +42,10 @@ def require_usable(sources: Sequence[Source], destination: Target) -> None:
                 "destination of its own."
             )
     is_folder = destination.file_type() == pafs.FileType.Directory
-    if is_folder == destination.is_one_file and destination.exists():
-        found, wanted = ("a folder", "a file") if is_folder else ("a file", "a folder")
+    wants_folder = not destination.is_one_file
+    if is_folder != wants_folder and destination.exists():
+        found = "a folder" if is_folder else "a file"
+        wanted = "a folder" if wants_folder else "a file"
         raise ExistsError(
             f"{destination} is {found}, but this job writes {wanted}. Choose another destination. "
             "One that ends in .parquet is a file, and any other is a folder."
@@ -54,8 +56,9 @@ def earlier_job(destination: Target) -> Manifest | None:
     """The job at the destination. Of one file, only the settings are known."""
     with suppress(ArrowpackError):
         if destination.is_one_file:
-            return Manifest(footer.settings, []) if (footer := read_footer(destination)) else None
-        return Manifest.load(destination) or Manifest.load(destination.child(SPLITS[0]))
+            footer = read_footer(destination)
+            return None if footer is None else Manifest(footer.settings, [])
+        return Manifest.load(destination) or Manifest.load(destination.child(TRAIN))
     return None
 
 
@@ -71,10 +74,13 @@ def resume_or_start(folder: Target, job: Manifest, overwrite: bool) -> Manifest:
 
 
 def find_earlier(folder: Target, job: Manifest, overwrite: bool) -> tuple[Manifest | None, bool]:
-    """The folder's manifest, and whether `job` resumes it. It refuses what `job` can't replace."""
+    """The folder's manifest, and whether `job` resumes it. Raises if `job` can't write there."""
     earlier = _load(folder, overwrite)
-    _refuse_others(folder, [MANIFEST, *_own_parts(folder, earlier)], overwrite)
-    return earlier, not (earlier is None or overwrite or _is_replaced(earlier, job, folder))
+    _refuse_foreign_files(folder, [MANIFEST, *_written_parts(folder, earlier)], overwrite)
+    if earlier is None or overwrite or _replaces_failed_job(job, earlier):
+        return earlier, False
+    _require_same_job(folder, job, earlier)
+    return earlier, True
 
 
 def report_of_same_file(
@@ -100,17 +106,18 @@ def report_of_same_file(
 
 
 def make_room_for_splits(folder: Target, overwrite: bool) -> None:
+    """Prepare the folder that holds the two splits of a holdout."""
     earlier = _load(folder, overwrite)
     if earlier is not None and not (overwrite or earlier.failed):
         raise another_job(folder, "it had no holdout")
-    _refuse_others(folder, [MANIFEST, *_own_parts(folder, earlier), *SPLITS], overwrite)
+    _refuse_foreign_files(folder, [MANIFEST, *_written_parts(folder, earlier), *SPLITS], overwrite)
     if folder.child(MANIFEST).exists():
         discard(folder, earlier)
     if overwrite or not all(_is_finished(folder.child(name)) for name in SPLITS):
         folder.mark_unfinished()
     if overwrite:
         # Now, so that a new training set never stands beside an old validation set.
-        validation = folder.child(SPLITS[1])
+        validation = folder.child(VALIDATION)
         discard(validation, _load(validation, overwrite))
 
 
@@ -120,6 +127,7 @@ def _is_finished(folder: Target) -> bool:
 
 
 def _load(folder: Target, overwrite: bool) -> Manifest | None:
+    """The folder's manifest. With `overwrite`, a damaged manifest counts as none."""
     try:
         return Manifest.load(folder)
     except InvalidValueError as error:
@@ -128,7 +136,7 @@ def _load(folder: Target, overwrite: bool) -> Manifest | None:
         return None
 
 
-def _refuse_others(folder: Target, ours: Sequence[str], overwrite: bool) -> None:
+def _refuse_foreign_files(folder: Target, ours: Sequence[str], overwrite: bool) -> None:
     others = sorted(folder.sizes().keys() - {LOCK, SCRATCH, UNFINISHED, *ours})
     if any(name in SPLITS and folder.child(name).child(MANIFEST).exists() for name in others):
         raise ExistsError(
@@ -144,24 +152,34 @@ def _refuse_others(folder: Target, ours: Sequence[str], overwrite: bool) -> None
         )
 
 
-def _is_replaced(earlier: Manifest, job: Manifest, folder: Target) -> bool:
-    """Whether `job` starts again. An unfinished job resumes even if some inputs have changed."""
-    shares_input = {item.path for item in job.inputs} & {item.path for item in earlier.inputs}
-    is_other = job.settings.difference(earlier.settings) or not shares_input
-    if earlier.failed and is_other:
-        return True  # the remedy for bad input may be another option
+def _replaces_failed_job(job: Manifest, earlier: Manifest) -> bool:
+    """Whether another job follows one that bad input stopped. The fix may be another option."""
+    if not earlier.failed:
+        return False
+    has_other_settings = job.settings.difference(earlier.settings) is not None
+    return has_other_settings or not _share_an_input(job, earlier)
+
+
+def _require_same_job(folder: Target, job: Manifest, earlier: Manifest) -> None:
+    """Refuse other settings or inputs. An unfinished job resumes if only some inputs differ."""
     _require_same_settings(folder, job.settings, earlier.settings)
     difference = job.input_difference(earlier)
-    if difference and (earlier.report or not shares_input):
+    is_finished = earlier.report is not None
+    if difference and (is_finished or not _share_an_input(job, earlier)):
         raise another_job(folder, difference)
-    return False
+
+
+def _share_an_input(job: Manifest, earlier: Manifest) -> bool:
+    paths = {recorded.path for recorded in job.inputs}
+    return any(recorded.path in paths for recorded in earlier.inputs)
 
 
 def _require_same_settings(destination: Target, now: Settings, earlier: Settings) -> None:
     if (difference := now.difference(earlier)) is None:
         return
     seed = earlier.options.seed
-    if replace(now, options=replace(now.options, seed=seed)).difference(earlier):
+    with_earlier_seed = replace(now, options=replace(now.options, seed=seed))
+    if with_earlier_seed.difference(earlier):
         raise another_job(destination, difference)
     raise ExistsError(
         f"{destination} holds the output of this job in another order: {difference}. Pass ",
@@ -191,13 +209,17 @@ def discard(folder: Target, manifest: Manifest | None) -> None:
 
 
 def remove_parts(folder: Target, manifest: Manifest | None, keep: Sequence[str]) -> None:
-    for name in _own_parts(folder, manifest, keep):
+    for name in _written_parts(folder, manifest, keep):
         folder.child(name).remove()
 
 
-def _own_parts(folder: Target, manifest: Manifest | None, but: Sequence[str] = ()) -> list[str]:
-    """A part may have been finished after the manifest was last saved; its footer shows that."""
-    if MANIFEST not in (names := folder.sizes()):
+def _written_parts(folder: Target, manifest: Manifest | None, but: Sequence[str] = ()) -> list[str]:
+    """The names of the parts that arrowpack wrote in the folder.
+
+    A part may have been finished after the manifest was last saved. Its footer then identifies it.
+    """
+    names = folder.sizes()
+    if MANIFEST not in names:
         return []
     listed = {*manifest.parts, *manifest.origins} if manifest else set()
     return [

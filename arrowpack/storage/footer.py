@@ -16,7 +16,8 @@ from arrowpack.report import Report, report_from_json
 from arrowpack.sources.listing import Source
 from arrowpack.storage.settings import Settings
 
-_JOB_KEY, _REPORT_KEY = "arrowpack.job", "arrowpack.report"
+_JOB_KEY = "arrowpack.job"
+_REPORT_KEY = "arrowpack.report"
 
 
 class Footer(NamedTuple):
@@ -31,7 +32,10 @@ class Footer(NamedTuple):
 
 
 def with_job(schema: pa.Schema, settings: Settings, **identity: Any) -> pa.Schema:
-    """`identity` is `part`, or `inputs` and any `input_rows`."""
+    """The schema with the job's settings in its metadata.
+
+    For a part, `identity` is `part`. For a whole output, it is `inputs` and any `input_rows`.
+    """
     version = format_version(settings.options)
     job = {"format_version": version, "options": settings.to_json(), **identity}
     job["splits_files"] = settings.splits_files
@@ -56,17 +60,18 @@ def footer_bytes(file: BinaryIO) -> bytes:
 
 
 def read_footer(path: Source) -> Footer | None:
-    """None if the file is missing or damaged, or arrowpack didn't write it."""
+    """The file's footer. None if the file is missing or damaged, or arrowpack didn't write it."""
     try:
         with path.open() as file:
             stored = footer_bytes(file)
     except FileNotFoundError:
         return None
-    except OSError as error:  # which must not make a finished part look damaged
+    except OSError as error:  # a failed request must not make a finished part look damaged
         raise FileError(f"Can't read {path}: {error}") from None
     try:
         parquet = pq.ParquetFile(pa.BufferReader(stored))
-        schema, metadata = parquet.schema_arrow, parquet.metadata.metadata
+        schema = parquet.schema_arrow
+        metadata = parquet.metadata.metadata
         job = json.loads(metadata[_JOB_KEY.encode()])
         require_known_format(job["format_version"])
         settings = Settings.from_json(

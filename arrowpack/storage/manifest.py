@@ -24,22 +24,34 @@ from arrowpack.storage.target import MANIFEST, Target
 from arrowpack.util.fingerprint import version
 
 PART = re.compile(r"part-[0-9]{5,}\.parquet")
-_DAMAGE = msgspec.ValidationError, ValueError, TypeError, KeyError, OverflowError, RecursionError
+_ERRORS_OF_DAMAGE = (
+    msgspec.ValidationError,
+    ValueError,
+    TypeError,
+    KeyError,
+    OverflowError,
+    RecursionError,
+)
 
 
 @dataclass(frozen=True)
 class Input:
+    """A source file, as a manifest records it."""
+
     path: str
     size: int
     modified_ns: int | None
     sha256: str | None = None
-    """Only of a file that has no modification time."""
+    """Recorded only for a file that has no modification time."""
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value or name != "sha256"}
+        stored = {"path": self.path, "size": self.size, "modified_ns": self.modified_ns}
+        if self.sha256:
+            stored["sha256"] = self.sha256
+        return stored
 
     def matches(self, earlier: Input) -> bool:
-        """Release 0.1.0 stored no hash."""
+        """Whether the file is unchanged. Release 0.1.0 stored no hash to compare."""
         return self == replace(earlier, sha256=earlier.sha256 or self.sha256)
 
 
@@ -55,16 +67,17 @@ class PartRecord(msgspec.Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, name: str, file: BinaryIO, packs: int) -> PartRecord:
-        crc32, size = zlib.crc32(footer_bytes(file)), file.seek(0, os.SEEK_END)
+        crc32 = zlib.crc32(footer_bytes(file))
+        size = file.seek(0, os.SEEK_END)
         file.seek(0)
         return cls(name, size, checksum(file), packs, crc32)
 
 
-class _Version(msgspec.Struct):
+class _StoredVersion(msgspec.Struct):
     format_version: int
 
 
-class _Stored(msgspec.Struct):
+class _StoredManifest(msgspec.Struct):
     """The types that a manifest must have."""
 
     finished: bool
@@ -82,15 +95,17 @@ class _Stored(msgspec.Struct):
 
 @dataclass
 class Manifest:
+    """The state of a job that writes a folder."""
+
     settings: Settings
     inputs: list[Input]
     parts: dict[str, PartRecord] = field(default_factory=dict)
     report: Report | None = None
     """Only a finished job has one."""
     origins: dict[str, str] = field(default_factory=dict)
-    """While it is unfinished: for each part, a digest of the input that goes into it."""
+    """For each part of an unfinished job, a digest of the input that goes into it."""
     failed: bool = False
-    """Whether bad input stopped it."""
+    """Whether bad input stopped the job."""
     columns: list[str] = field(default_factory=list)
     input_rows: list[tuple[str, int]] = field(default_factory=list)
 
@@ -139,7 +154,7 @@ class Manifest:
             raise FileError(f"Can't read {path}: {error}") from None
         except NewerFormatError as error:
             raise NewerFormatError(f"{path}: {error}") from None
-        except _DAMAGE as error:
+        except _ERRORS_OF_DAMAGE as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
             raise InvalidValueError(
                 *(f"{path} is damaged: {reason}. Pack again. Pass ", Arg("overwrite", True)),
@@ -148,8 +163,8 @@ class Manifest:
 
     @classmethod
     def _from_json(cls, given: Any) -> Manifest:
-        require_known_format(msgspec.convert(given, _Version).format_version)
-        stored = msgspec.convert(given, _Stored)
+        require_known_format(msgspec.convert(given, _StoredVersion).format_version)
+        stored = msgspec.convert(given, _StoredManifest)
         settings = Settings.from_json(stored.options, stored.splits_files, stored.rules)
         report = report_from_json(stored.report) if stored.finished else None
         parts = {part.name: part for part in stored.parts}
@@ -166,15 +181,13 @@ class Manifest:
 
 
 def inputs_of(files: Sequence[File]) -> list[Input]:
-    return [
-        Input(
-            file.name,
-            file.size,
-            file.modified_ns,
-            None if file.modified_ns is not None else _listed_sha256(file) or checksum_of(file),
-        )
-        for file in files
-    ]
+    inputs = []
+    for file in files:
+        sha256 = None
+        if file.modified_ns is None:
+            sha256 = _listed_sha256(file) or checksum_of(file)
+        inputs.append(Input(file.name, file.size, file.modified_ns, sha256))
+    return inputs
 
 
 def digest_of_inputs(inputs: Sequence[Input]) -> str:
@@ -182,7 +195,7 @@ def digest_of_inputs(inputs: Sequence[Input]) -> str:
 
 
 def _listed_sha256(file: File) -> str | None:
-    """The Hugging Face Hub lists it for large files."""
+    """The checksum that the Hugging Face Hub lists for a large file."""
     with reading(file):
         lfs = file.fsspec.info(file.path).get("lfs") if file.fsspec else None
     return lfs and lfs["sha256"]
@@ -194,8 +207,9 @@ def checksum_of(file: File) -> str:
 
 
 def part_name(number: int, count: int) -> str:
-    """All numbers have the same width, so that names sort in order."""
-    return f"part-{number:0{max(len(str(count - 1)), 5)}d}.parquet"
+    """The name of one of `count` parts. All names have one length, so that they sort in order."""
+    width = max(len(str(count - 1)), 5)
+    return f"part-{number:0{width}d}.parquet"
 
 
 def checksum(stream: BinaryIO) -> str:

@@ -38,10 +38,14 @@ class PackBatch(NamedTuple):
 
 
 class Footers:
-    """Recent footers. Parsed, one takes several times its bytes, so that has a limit too."""
+    """A cache of recent footers.
+
+    A parsed footer takes several times its stored bytes, so the parsed ones have a second limit.
+    """
 
     def __init__(self, count: int = 256, parsed_bytes: int = sys.maxsize) -> None:
-        self._count, self._parsed_bytes = count, parsed_bytes
+        self._count = count
+        self._parsed_bytes = parsed_bytes
         self._stored: OrderedDict[File, bytes] = OrderedDict()
         self._parsed: dict[File, tuple[pq.FileMetaData, int]] = {}
 
@@ -49,20 +53,26 @@ class Footers:
         return Footers, (self._count, self._parsed_bytes)
 
     def get(self, file: File, read: Callable[[], bytes]) -> pq.FileMetaData:
-        """Threads may call it at once. It takes no lock, which a fork could inherit."""
-        self._stored[file] = stored = self._stored.pop(file, None) or read()
+        """The file's parsed footer. `read` gives its bytes, if they aren't in the cache.
+
+        Threads may call this at once. It takes no lock, because a fork could inherit a held lock.
+        """
+        stored = self._stored.pop(file, None) or read()
+        self._stored[file] = stored  # now it is the newest entry
         if len(self._stored) > self._count:
-            self._parsed.pop(self._stored.popitem(last=False)[0], None)
-        if (found := self._parsed.get(file)) is None:
-            found = pq.read_metadata(pa.BufferReader(stored)), len(stored)
-            # Lanes take turns, so evicting the oldest would evict the one that is needed next.
-            if sum(size for _, size in list(self._parsed.values())) < self._parsed_bytes:
-                self._parsed[file] = found
-        return found[0]
+            oldest, _ = self._stored.popitem(last=False)
+            self._parsed.pop(oldest, None)
+        if (cached := self._parsed.get(file)) is not None:
+            return cached[0]
+        metadata = pq.read_metadata(pa.BufferReader(stored))
+        # Lanes take turns, so evicting the oldest would evict the one that is needed next.
+        if sum(size for _, size in list(self._parsed.values())) < self._parsed_bytes:
+            self._parsed[file] = metadata, len(stored)
+        return metadata
 
 
 class PackReader:
-    """It reads a row group at a time, and holds no open file, so it can be forked and pickled."""
+    """Reads packs a row group at a time. It holds no open file, so it can fork and pickle."""
 
     def __init__(
         self,
@@ -71,11 +81,13 @@ class PackReader:
         footers: Footers | None = None,
     ) -> None:
         """With `packed`, the files are its parts, and are checked against its manifest."""
-        self.files, self._parts = files, packed.parts if packed else ()
+        self.files = files
+        self._parts = packed.parts if packed else ()
         self._numbers = {file: number for number, file in enumerate(files)}
         self._footers = footers or Footers()
         has_page_checksums = not packed or packed.settings.splits_files  # 0.1 wrote none
         self._unchecked = set() if has_page_checksums else set(range(len(self._parts)))
+        """The parts whose whole checksum must be compared before their first read."""
 
     @classmethod
     def of(cls, packed: PackedOutput) -> PackReader:
@@ -110,7 +122,7 @@ class PackReader:
         yield self.row_group(self._numbers[unit.file], unit.group, columns)
 
     def row_group(self, part: int, number: int, columns: Collection[str] | None) -> pa.Table:
-        """Each column has one chunk."""
+        """Read and check one row group of a part. Each column has one chunk."""
         file = self.files[part]
         if part in self._unchecked and checksum_of(file) != self._parts[part].sha256:
             raise changed(file)
@@ -127,11 +139,12 @@ class PackReader:
         return table
 
     def metadata(self, part: int) -> pq.FileMetaData:
-        with reading(file := self.files[part]):
+        file = self.files[part]
+        with reading(file):
             return self._footers.get(file, lambda: self._footer_bytes(part))
 
     def footer(self, part: int) -> pq.ParquetFile:
-        """A file's metadata and schema, without its rows. It isn't kept."""
+        """A file's metadata and schema, without its rows. This doesn't use the cache."""
         with reading(self.files[part]):
             return pq.ParquetFile(pa.BufferReader(self._footer_bytes(part)))
 
@@ -159,7 +172,7 @@ def _require_all_values(table: pa.Table, stored: pq.RowGroupMetaData, leaves: li
 
 
 def _leaf_counts(array: pa.Array) -> list[int]:
-    """As Parquet counts values: a null and an empty list are one each."""
+    """The number of values in each leaf column. Parquet counts a null or an empty list as one."""
     if isinstance(array, pa.ExtensionArray):
         return _leaf_counts(array.storage)
     if pa.types.is_struct(array.type):

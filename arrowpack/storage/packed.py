@@ -35,9 +35,9 @@ class PackedOutput:
     settings: Settings
     report: Report
     parts: Sequence[PartRecord]
-    """Empty for a single file."""
+    """The manifest's list of parts. It is empty for a single file."""
     columns: Sequence[str] = ()
-    """Manifests before 0.3 don't list them."""
+    """The names of the stored columns. Manifests before 0.3 don't list them."""
     input_rows: Sequence[tuple[str, int]] = ()
     """With `row_index`, the name of each input file, and its number of rows."""
 
@@ -57,33 +57,40 @@ class PackedOutput:
 
     @classmethod
     def find(cls, source: Source) -> PackedOutput | None:
-        """None if no job wrote it. Other programs, such as Spark, can store packs too."""
-        if source.file_type() != pafs.FileType.Directory:
-            manifest, footer = _manifest_of_part(source), read_footer(source)
-            return footer and cls(
-                source,
-                footer.settings,
-                footer.report,
-                (),
-                footer.schema.names,
-                (manifest or footer).input_rows,
-            )
+        """The output at `source`. None if no job wrote it: Spark, say, can store packs too."""
+        if source.file_type() == pafs.FileType.Directory:
+            return cls._find_folder(source)
+        return cls._find_file(source)
+
+    @classmethod
+    def _find_file(cls, source: Source) -> PackedOutput | None:
+        manifest = _manifest_of_part(source)
+        footer = read_footer(source)
+        if footer is None:
+            return None
+        input_rows = footer.input_rows if manifest is None else manifest.input_rows
+        return cls(source, footer.settings, footer.report, (), footer.schema.names, input_rows)
+
+    @classmethod
+    def _find_folder(cls, source: Source) -> PackedOutput | None:
         if (manifest := Manifest.load(source)) is None:
             if has_splits(source):
                 raise InvalidValueError(
                     f"{source} holds the splits {' and '.join(SPLITS)}. Name the folder of one."
                 )
             return None
-        if manifest.report is not None and not manifest.parts:
-            raise InvalidValueError(f"{source}/{MANIFEST} is damaged: it lists no parts.")
         if manifest.report is None:
             raise unfinished(source)
-        parts, listed = list(manifest.parts.values()), (manifest.columns, manifest.input_rows)
-        return cls(source, manifest.settings, manifest.report, parts, *listed)
+        if not manifest.parts:
+            raise InvalidValueError(f"{source}/{MANIFEST} is damaged: it lists no parts.")
+        parts = list(manifest.parts.values())
+        return cls(
+            source, manifest.settings, manifest.report, parts, manifest.columns, manifest.input_rows
+        )
 
     @cached_property
     def fingerprint(self) -> str:
-        """It tells other packs from these, and stays the same if they are moved."""
+        """A digest that identifies these packs. It stays the same if the files are moved."""
         if self.parts:
             return digest("".join([part.sha256 for part in self.parts]))
         return digest(self.settings.identity(), self.part_file(0).size, self.report.tokens_out)
@@ -100,7 +107,7 @@ class PackedOutput:
         return self.source.child(self.parts[number].name) if self.parts else self.source
 
     def part_file(self, number: int) -> File:
-        """As the manifest describes it, with no request."""
+        """A part as the manifest describes it, so that no request to the store is needed."""
         if not self.parts:
             return self.source.files()[0]
         part = self.part_source(number)
@@ -158,11 +165,17 @@ def has_splits(source: Source) -> bool:
 
 
 def _manifest_of_part(file: Source) -> Manifest | None:
-    """A part that is named alone is still checked against the manifest beside it."""
-    manifest = Manifest.load(file.parent) if PART.fullmatch(file.name) else None
-    part = manifest.parts.get(file.name) if manifest else None
-    if part is not None and checksum_of(file.files()[0]) != part.sha256:
+    """The manifest beside a part that is named alone, if it lists the part.
+
+    The part is checked against that manifest.
+    """
+    if not PART.fullmatch(file.name):
+        return None
+    manifest = Manifest.load(file.parent)
+    if manifest is None or file.name not in manifest.parts:
+        return None
+    if checksum_of(file.files()[0]) != manifest.parts[file.name].sha256:
         raise InvalidValueError(
             f"{file} has changed since it was written. Run the command that packed it again."
         )
-    return manifest if part else None
+    return manifest

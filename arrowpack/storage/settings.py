@@ -23,6 +23,7 @@ SPLITS = (TRAIN, VALIDATION)
 RULES = "rules"
 """The key for the version of the rules by which rows are read. A text job has it in `transform`."""
 CURRENT_RULES = 4
+_RULES_OF_RELEASE_3 = 2
 _RULES_OF_RELEASE_4 = 3
 _RELEASES = {1: "0.2", 2: "0.3", 3: "0.4"}
 """The last release with each earlier version of the rules."""
@@ -30,7 +31,7 @@ _RELEASES = {1: "0.2", 2: "0.3", 3: "0.4"}
 
 @dataclass(frozen=True)
 class Settings:
-    """Together with the inputs, these decide a job's output."""
+    """All that decides a job's output, besides its inputs."""
 
     options: Options
     window: int | None
@@ -40,15 +41,16 @@ class Settings:
     transform: dict[str, Any] | str | None = None
     """How text was tokenised. Release 0.1.0 stored a string, which can only be compared."""
     splits_files: bool = True
-    """Release 0.1.0 never split a JSON or IPC file, and its jobs stay so. It isn't an option."""
+    """Whether a JSON or IPC file can fill several shards. It is False for jobs of release 0.1.0."""
     holdout: float | None = None
     split: str | None = None
     """With a holdout, which of `SPLITS` this output is."""
     rules: int = CURRENT_RULES
-    """The version by which a stored job is read. It is no option."""
+    """The version of the rules by which the job reads its rows. A user can't set it."""
 
     @property
     def text(self) -> dict[str, Any] | None:
+        """How the job tokenised text, if it did and recorded that."""
         return self.transform if isinstance(self.transform, dict) else None
 
     @property
@@ -68,22 +70,22 @@ class Settings:
 
     def identity(self) -> dict[str, Any]:
         """`to_json` without the tokenizer's name: a job knows its tokenizer by content."""
-        return self._anonymous().to_json()
+        return self._without_tokenizer_name().to_json()
 
-    def _anonymous(self) -> Settings:
+    def _without_tokenizer_name(self) -> Settings:
         if not self.text:
             return self
         text = {name: value for name, value in self.text.items() if name != "revision"}
         return replace(self, transform=text | {"tokenizer": None})
 
     def to_json(self) -> dict[str, Any]:
-        """A later option is left out while it has its default.
+        """The stored form. An option that format 1 lacked is left out while it has its default.
 
-        A job that doesn't use it then keeps its part keys, and older releases can still read it.
+        A job without that option then keeps its part keys, and older releases can read it.
         """
         values = self._values()
-        plain = type(self.options)(self.options.seq_length)
-        defaults = type(self)(plain, self.window, self.shard_size)._values()
+        default_options = type(self.options)(self.options.seq_length)
+        defaults = Settings(default_options, self.window, self.shard_size)._values()
         later = values.keys() - set(_FORMAT_1_OPTIONS)
         used = sorted(name for name in later if values[name] != defaults[name])
         return {name: values[name] for name in (*_FORMAT_1_OPTIONS, *used)}
@@ -102,7 +104,8 @@ class Settings:
         values = dict(stored)
         window = parse_window("window", values.pop("window"))
         shard_size = integer("shard_size", values.pop("shard_size"), 1)
-        columns, transform = values.pop("columns"), values.pop("transform")
+        columns = values.pop("columns")
+        transform = values.pop("transform")
         holdout = split = None
         if "holdout" in values:
             holdout = share("holdout", values.pop("holdout"))
@@ -112,15 +115,18 @@ class Settings:
         if isinstance(transform, dict):
             rules = integer(RULES, transform.get(RULES, 1), 1)
             options = replace(options, needs_targets=rules >= _RULES_OF_RELEASE_4)
-        rules = integer(RULES, rules or 2, 1)
+        rules = integer(RULES, rules or _RULES_OF_RELEASE_3, 1)
         return cls(
             options, window, shard_size, kept, transform, splits_files, holdout, split, rules
         )
 
     def difference(self, earlier: Settings) -> str | None:
-        now, before = (settings._anonymous()._values() for settings in (self, earlier))
-        if self.text and earlier.text:
-            now, before = (values.pop("transform") | values for values in (now, before))
+        """Describe the first setting that differs from the earlier job's, if one does."""
+        now = self._without_tokenizer_name()._values()
+        before = earlier._without_tokenizer_name()._values()
+        if self.text and earlier.text:  # compare the options of tokenising one by one
+            now = now.pop("transform") | now
+            before = before.pop("transform") | before
         if now.get("tokenizer_sha256") != before.get("tokenizer_sha256"):
             return "it used another tokenizer, or the tokenizer's files have changed"
         for name in now | before:

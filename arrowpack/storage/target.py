@@ -21,17 +21,19 @@ from arrowpack.util.atomic import atomically, writing
 
 MANIFEST = "_arrowpack.json"
 _UPLOAD_BYTES = 32 << 20
-_AZURE = "abfs", "abfss"
+_AZURE_PREFIXES = "abfs://", "abfss://"
 
 
 @dataclass(frozen=True)
 class Target(Source):
+    """A file or folder that can be written."""
+
     scratch: Target | None = None
     """The user's folder for temporary files."""
 
     @classmethod
     def of(cls, destination: Location, scratch: Location | None) -> Target:
-        if (scheme := text_of(destination).partition("://"))[1] and scheme[0] in _AZURE:
+        if text_of(destination).startswith(_AZURE_PREFIXES):
             raise InvalidValueError(
                 "Azure can't be a destination: pyarrow shows a file there before it is complete. "
                 "Write to a disk, and copy the finished output."
@@ -46,9 +48,9 @@ class Target(Source):
 
     @contextmanager
     def create(self, durable: bool = True) -> Iterator[BinaryIO]:
-        """A local file, which can be read too. It takes this name if the block ends without error.
+        """Open a local file to write and read. It takes this name if the block has no error.
 
-        pyarrow can't abandon an upload, so one starts only when its file is complete.
+        pyarrow can't abandon an upload, so an upload starts only when its file is complete.
         """
         if not self.scheme:
             with (
@@ -84,13 +86,13 @@ class Target(Source):
             self.remove()
 
     def make_folder(self) -> None:
-        """S3 needs none, and credentials for one prefix can't make the folders above it."""
+        """Make the folder, except on S3: there, credentials may not allow the folders above it."""
         if self.filesystem.type_name != "s3":
             with writing(self):
                 self.filesystem.create_dir(self.path)
 
     def remove(self) -> None:
-        """A file, or a folder with all that it holds."""
+        """Remove the file, or the folder with all that it holds."""
         with writing(self), suppress(FileNotFoundError):
             match self.file_type():
                 case pafs.FileType.Directory:
@@ -99,10 +101,11 @@ class Target(Source):
                     self.filesystem.delete_file(self.path)
 
     def require_unused(self) -> None:
-        """An empty folder is unused, and so is one that `new_folder` didn't finish."""
+        """Refuse anything here but an empty folder, or one that `new_folder` didn't finish."""
         if self.file_type() != pafs.FileType.File:
             names = self.sizes()
-            if not names or (UNFINISHED in names and not self._holds_job()):
+            is_abandoned = UNFINISHED in names and not self._holds_job()
+            if not names or is_abandoned:
                 return
         raise ExistsError(f"{self} exists. Move it, or choose another destination.")
 

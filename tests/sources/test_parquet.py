@@ -34,13 +34,13 @@ def test_lists_as_other_writers_store_them(pack_source, cli, tmp_path, name):
 
 def test_a_footer_that_miscounts_its_rows():
     from arrowpack.jobs.reading.corpus import Corpus
-    from arrowpack.jobs.reading.shard_reader import Reader
+    from arrowpack.jobs.reading.shard_reader import ShardReader
     from arrowpack.sources.listing import find_files, parse_sources
 
     # Its only list lies inside a struct, so it can be read, but not packed.
     path = shared("parquet/repeated_no_annotation.parquet")
     [shard] = Corpus.open(find_files(parse_sources(path))).shards(100)
-    assert sum(map(len, Reader(shard, None, lambda *_: None))) == 6
+    assert sum(map(len, ShardReader(shard, None, lambda *_: None))) == 6
 
 
 def test_lists_of_int64_get_a_dictionary_only_if_they_repeat(tmp_path):

@@ -13,7 +13,7 @@ from arrowpack.errors import (
 )
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack.parts import PartPlan
-from arrowpack.jobs.reading.changes import require_same_content
+from arrowpack.jobs.reading.changed_files import require_same_content
 from arrowpack.jobs.reading.ledger import over_limit
 from arrowpack.report import Report
 from arrowpack.storage.destination import another_job

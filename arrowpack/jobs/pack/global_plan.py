@@ -29,8 +29,7 @@ from arrowpack.jobs.pack.parts import Part, PartContent
 from arrowpack.jobs.reading.corpus import Corpus, ReadOptions, Shard
 from arrowpack.jobs.reading.ledger import Tally
 from arrowpack.jobs.reading.lengths import Measured, measure
-from arrowpack.jobs.reading.scan import scan
-from arrowpack.jobs.reading.shard_reader import Reader
+from arrowpack.jobs.reading.shard_reader import ShardReader, scan
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill, table_writer
@@ -63,7 +62,7 @@ class GlobalPlan:
             self._shards, self._tallies = _tokenise_to_disk(
                 self._shards, corpus.schema, options, scratch, job.runner
             )
-        measured = measure(corpus, self._shards, options, job.runner, sizes=True)
+        measured = measure(corpus, self._shards, options, job.runner, with_bytes=True)
         self._measured = measured._replace(groups=None, extra_bytes=None)  # to free their memory
         self._plan = plan_packs(measured.lengths, options, measured.groups, measured.budgets)
         self._edges = _part_edges(self._plan, measured, settings)
@@ -174,12 +173,12 @@ class _ShardSpill:
         self, path: Target, edges: Ints, wanted: frozenset[int], tick: Tick
     ) -> tuple[list[Segment], Report]:
         reports: list[Report] = []
-        reader = Reader(self.shard, self.column, tick)
+        reader = ShardReader(self.shard, self.column, tick)
         segments = spill(path, self._sorted_pieces(reader, reports.append), edges, wanted)
         return segments, reader.ledger.tally().applied_to(summed(reports, self.options))
 
     def _sorted_pieces(
-        self, reader: Reader, on_report: OnReport
+        self, reader: ShardReader, on_report: OnReport
     ) -> Iterator[tuple[pa.Table, Ints]]:
         unread_sizes = self.sizes
         unread_positions = self.positions
@@ -253,7 +252,7 @@ def _tokenise_to_disk(
 def _write_tokens(
     shard: Shard, schema: pa.Schema, options: Options, path: Target, tick: Tick
 ) -> Tally:
-    reader = Reader(shard, "input_ids", tick)
+    reader = ShardReader(shard, "input_ids", tick)
     with table_writer(path, schema) as writer:
         # `scan` checks the rows here, where an error can still name the source file.
         for window in scan(reader, options):

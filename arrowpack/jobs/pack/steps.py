@@ -137,7 +137,7 @@ def _write_file(job: Job, corpus: Corpus) -> Report:
         size = sum(content.size for content in contents)
 
         # The end of this block commits: it gives the file its name.
-        with job.runner.alone("Packing", size) as tick, path.create() as file:
+        with job.runner.on_this_thread("Packing", size) as tick, path.create() as file:
             report = write_packs(file, schema, contents, total, tick)
             claim.require_held()
         return report

@@ -13,11 +13,11 @@ from arrowpack.text.switches import ALL_UNKNOWN
 from arrowpack.text.tokens.tokenizer import Tokenizer
 
 CUTS_ONLY_TEXT = "cuts_only_text"
-"""The key of a job that has other rows than plain text, and that wasn't given `overflow`."""
+"""A key of `transform`: the job has other rows than plain text, and wasn't given `overflow`."""
 _OLD_DEFAULTS: dict[str, Any] = {"special_tokens": "control", "reasoning": "drop"}
-"""Those of releases 0.2 and 0.3."""
+"""The defaults of releases 0.2 and 0.3."""
 _NOT_STORED = {"engine", "trust_remote_code"}
-"""The first doesn't change the ids. The second must be the choice of whoever reads the job."""
+"""`engine` doesn't change the ids. Whoever reads the job must choose `trust_remote_code` again."""
 _NOT_OPTIONS = {"tokenizer", "tokenizer_sha256", "row_format", "date", RULES, CUTS_ONLY_TEXT}
 
 
@@ -31,9 +31,12 @@ def with_defaults_of(settings: Settings, text: TextOptions) -> TextOptions:
 
 
 def transform_of(encoder: Encoder, settings: Settings) -> dict[str, Any]:
-    """`settings` have the options as they were given. Part keys depend on the order of the keys."""
+    """The record of how the job tokenises. Part keys depend on the order of its keys.
+
+    `settings` must have the packing options as the user gave them.
+    """
     defaults = vars(with_defaults_of(settings, TextOptions()))
-    transform = {
+    transform: dict[str, Any] = {
         "tokenizer": encoder.tokenizer.name,
         "tokenizer_sha256": encoder.tokenizer.sha256,
         "row_format": "+".join(row_format.name for row_format in encoder.reader.formats),
@@ -41,15 +44,19 @@ def transform_of(encoder: Encoder, settings: Settings) -> dict[str, Any]:
     for name, value in vars(encoder.options).items():
         if name not in _NOT_STORED and value != defaults[name]:
             transform[name] = value
-    later: dict[str, Any] = {"date": encoder.date} if encoder.date else {}
-    later[RULES] = settings.rules
+    if settings.old_release == "0.2":  # it stored none of the keys below
+        return transform
+    if encoder.date:
+        transform["date"] = encoder.date
+    transform[RULES] = settings.rules
     has_answers = encoder.row_format.mask is not None
     if has_answers and settings.options.overflow is None and not settings.has_early_defaults:
-        later[CUTS_ONLY_TEXT] = True
-    return transform if settings.old_release == "0.2" else transform | later
+        transform[CUTS_ONLY_TEXT] = True
+    return transform
 
 
 def stored_options(settings: Settings, **given: Any) -> TextOptions:
+    """The options with which a stored job tokenised, changed by those that are `given`."""
     stored = settings.text or {}
     options = {name: stored[name] for name in stored.keys() - _NOT_OPTIONS}
     unknown = [f"the option {name!r}" for name in options.keys() - TEXT_OPTIONS.keys()]
@@ -70,7 +77,8 @@ def stored_tokenizer(
     stored = settings.text or {}
     is_given = given is not None
     if not is_given:
-        given, revision = stored.get("tokenizer"), revision or stored.get("revision")
+        given = stored.get("tokenizer")
+        revision = revision or stored.get("revision")
     if not given:
         raise InvalidValueError("The job doesn't name its tokenizer. Pass ", Arg("tokenizer"), ".")
     try:

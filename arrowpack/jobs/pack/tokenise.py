@@ -14,7 +14,7 @@ from arrowpack.errors import Arg, InvalidValueError, RowError, counting_rows_fro
 from arrowpack.jobs.pack.text_settings import CUTS_ONLY_TEXT
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import Ledger
-from arrowpack.jobs.reading.stage import Stage
+from arrowpack.jobs.reading.stages import Stage
 from arrowpack.options import Options
 from arrowpack.sources.base import Batch, Batches
 from arrowpack.storage.settings import Settings
@@ -28,6 +28,8 @@ from arrowpack.util.arrays import offsets_of, ranges
 
 @dataclass(frozen=True)
 class Tokenise(Stage):
+    """Turns rows of text into sequences of token ids."""
+
     encoder: Encoder
     options: Options | None = None
     """How the sequences will be packed."""
@@ -67,9 +69,10 @@ class Tokenise(Stage):
             yield Batch(table, share)
 
     def _count(self, rows: list[RowFacts], ledger: Ledger) -> None:
-        formats = Counter(row.row_format for row in rows)
+        counts = Counter(row.row_format for row in rows)
+        names = [row_format.name for row_format in self.encoder.reader.formats]
         ledger.count(
-            row_formats={own.name: formats[own.name] for own in self.encoder.reader.formats},
+            row_formats={name: counts[name] for name in names},
             columns_unread=self.encoder.reader.unread,
             eos_token=self.encoder.eos_token if any(row.got_eos for row in rows) else None,
             sequences_with_special_tokens=sum(row.has_special for row in rows),
@@ -78,7 +81,7 @@ class Tokenise(Stage):
 
 
 def tokenised(rows: Corpus, encoder: Encoder, settings: Settings | None = None) -> Corpus:
-    """Without `settings`, no row is too long."""
+    """The corpus with the stage that tokenises. Without `settings`, no row is too long."""
     stage = Tokenise(replace(encoder, bounds=Bounds(may_spill=True)))
     if settings is not None:
         options = settings.options
@@ -92,10 +95,13 @@ def tokenised(rows: Corpus, encoder: Encoder, settings: Settings | None = None) 
 
 
 def _long_rows(found: Tokenised, options: Options) -> list[RowError]:
+    """An error for each row that doesn't fit a pack, and that can't be split."""
     sizes = options.aligned(lengths_of("input_ids", found.table["input_ids"]))
-    share_pack = options.group_by is not None
     needed = np.zeros(len(found.facts), np.int64)
-    (np.add if share_pack else np.maximum).at(needed, found.rows, sizes)
+    if options.group_by is None:
+        np.maximum.at(needed, found.rows, sizes)
+    else:  # the sequences of a row share one pack
+        np.add.at(needed, found.rows, sizes)
     errors = []
     for row in np.flatnonzero(needed > options.max_piece_length).tolist():
         if options.overflow == "split" and found.facts[row].row_format == PlainText.name:
@@ -115,13 +121,14 @@ def _with_kept_ends_masked(table: pa.Table, row_format: RowFormat, options: Opti
             *(Arg("keep_last"), " can't be used with ", Arg("group_by"), " on text that has a "),
             "loss mask. Leave one of the two out.",
         )
-    sequences, mask = Sequences(table, options), row_format.mask
+    mask = row_format.mask
+    sequences = Sequences(table, options)
     pieces = sequences.cut()
     truncated = pieces.take(np.flatnonzero(pieces.lengths < sequences.lengths[pieces.rows]))
-    offsets, tails = offsets_of(sequences.lengths), np.minimum(truncated.lengths, options.keep_last)
+    offsets = offsets_of(sequences.lengths)
+    tails = np.minimum(truncated.lengths, options.keep_last)
     values = as_numpy(table[mask].combine_chunks().flatten()).copy()
     values[ranges(offsets[truncated.rows + 1] - tails, tails)] = 0
-    at = table.schema.get_field_index(mask)
-    return table.set_column(
-        at, table.field(at), list_array(table[mask].type, offsets, as_arrow(values))
-    )
+    index = table.schema.get_field_index(mask)
+    masked = list_array(table[mask].type, offsets, as_arrow(values))
+    return table.set_column(index, table.field(index), masked)

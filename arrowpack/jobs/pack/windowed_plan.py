@@ -11,7 +11,7 @@ from arrowpack.core.stream import pack_windows
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack.parts import Part, PartContent
 from arrowpack.jobs.reading.corpus import Corpus, Shard
-from arrowpack.jobs.reading.shard_reader import Reader
+from arrowpack.jobs.reading.shard_reader import ShardReader
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.options import Options
 from arrowpack.report import OnReport, Report, summed
@@ -76,7 +76,7 @@ class _StreamedShard:
             tick(0, 0)
 
         reports: list[Report] = []
-        with Reader(self.shard, self.column, tick) as reader, stopped_by(stop_if_cancelled):
+        with ShardReader(self.shard, self.column, tick) as reader, stopped_by(stop_if_cancelled):
             batches = pack_windows(
                 reader,
                 self.options,

@@ -19,14 +19,15 @@ from arrowpack.core.columns.schema import (
 from arrowpack.core.columns.values import with_nested_fields
 from arrowpack.errors import InvalidValueError, naming
 from arrowpack.jobs.reading.schemas import common_schema, storable
-from arrowpack.jobs.reading.stage import Stage
+from arrowpack.jobs.reading.stages import Stage
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import Options
 from arrowpack.sources.base import Description, File, Format, Unit, reading, runs_of
 from arrowpack.storage.manifest import digest
 from arrowpack.util.threads import map_in_order
 
-_UNITS_PER_SHARD, _MAX_UNIT_SIZE = 4, 1 << 23
+_UNITS_PER_SHARD = 4
+_MAX_UNIT_SIZE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,9 @@ class Shard:
     skip: int = 0
     """Rows at the start of its units that belong to the shard before."""
     rows: int | None = None
-    """How many rows are its own, if not all that follow."""
+    """How many rows the shard has. None means all rows of its units after `skip`."""
     first_sequence: int | None = None
-    """Only if it doesn't follow from `first_row`."""
+    """The number of its first sequence. It is set only if it doesn't follow from `first_row`."""
 
     @classmethod
     def of(cls, units: Sequence[Unit], read_options: ReadOptions, *stages: Stage) -> Shard:
@@ -79,7 +80,8 @@ class Shard:
         if not set(names) <= set(given.stored.names):
             return self
         inferred = {kind: _selected(schema, names) for kind, schema in given.inferred.items()}
-        stored, records = _selected(given.stored, names), given.records and ()
+        stored = _selected(given.stored, names)
+        records = None if given.records is None else ()
         read_options = replace(
             given, stored=stored, inferred=inferred, selects=True, records=records
         )
@@ -93,12 +95,14 @@ class Shard:
 
 @dataclass(frozen=True)
 class Corpus:
+    """The rows of all source files, in order, with one schema."""
+
     files: list[File]
     units: list[Unit]
     read_options: ReadOptions
     schema: pa.Schema
     found_columns: Mapping[File, list[str]]
-    """All columns of each file, selected or not. Without a schema, those that any row has."""
+    """All columns of each file, selected or not. In an untyped file, the columns of any row."""
     stages: tuple[Stage, ...] = ()
 
     @classmethod
@@ -112,32 +116,34 @@ class Corpus:
     ) -> Corpus:
         """Read each footer, and all rows of untyped files. A `shard_size` splits large files."""
         sized = None if is_text else columns  # the columns that count towards a unit's size
-        unit_size = shard_size and min(max(shard_size // _UNITS_PER_SHARD, 1), _MAX_UNIT_SIZE)
+        unit_size = None
+        if shard_size is not None:
+            unit_size = min(max(shard_size // _UNITS_PER_SHARD, 1), _MAX_UNIT_SIZE)
         described = list(map_in_order(lambda file: _describe(file, sized, unit_size), files))
         stored = {file: schema for file, (schema, _) in zip(files, described, strict=True)}
         units = [unit for _, its_units in described for unit in its_units]
+
+        # Formats that store no types, such as JSON, find them by reading their files.
         inferred = dict[Format, pa.Schema]()
         names = {file: schema.names for file, schema in stored.items() if schema is not None}
         for kind in dict.fromkeys(file.format for file in files if stored[file] is None):
-            own = [unit for unit in units if unit.file.format == kind]
-            found = kind.infer(own, columns, (runner or Runner()).scan)
-            empty = set(own) - found.units.keys()
+            untyped_units = [unit for unit in units if unit.file.format == kind]
+            found = kind.infer(untyped_units, columns, (runner or Runner()).scan)
+            empty = set(untyped_units) - found.units.keys()
             units = [found.units.get(unit, unit) for unit in units if unit not in empty]
-            inferred |= {kind: found.schema} if found.units else {}
+            if found.units:
+                inferred[kind] = found.schema
             names |= found.columns
 
-        schemas, has_rows = {}, {unit.file for unit in units}
+        schemas = {}
+        files_with_rows = {unit.file for unit in units}
         for file, schema in stored.items():
-            if schema is not None or file in has_rows:
-                with naming(file.name):
-                    schema = inferred[file.format] if schema is None else schema
-                    schema = with_nested_fields(schema, columns or ()) if is_text else schema
-                    for name in (name for name in columns or () if name not in schema.names):
-                        others = [other for other in names.get(file, ()) if other != name]
-                        require_column(others, name, None if is_text else "columns")
-                    schema = _selected(schema, columns)
-                # In a job on text, other metadata describes the text columns.
-                schemas[file.name] = with_features_only(schema) if is_text else schema
+            if schema is None:
+                if file not in files_with_rows:
+                    continue
+                schema = inferred[file.format]
+            with naming(file.name):
+                schemas[file.name] = _schema_to_read(schema, columns, names.get(file, ()), is_text)
         if not schemas:
             raise InvalidValueError(f"{files[0].name} is empty, so there is nothing to read.")
         common = storable(common_schema(schemas.items()))
@@ -147,7 +153,7 @@ class Corpus:
         return cls(files, units, read_options, common, found_columns)
 
     def reading(self, **options: Any) -> Corpus:
-        """With other `ReadOptions`."""
+        """The same corpus, with these `ReadOptions` changed."""
         return replace(self, read_options=replace(self.read_options, **options))
 
     def then(self, stage: Stage, schema: pa.Schema | None = None) -> Corpus:
@@ -175,6 +181,21 @@ class Corpus:
 def _describe(file: File, columns: Sequence[str] | None, unit_size: int | None) -> Description:
     with reading(file):
         return file.format.describe(file, columns, unit_size)
+
+
+def _schema_to_read(
+    schema: pa.Schema, columns: Sequence[str] | None, found: Sequence[str], is_text: bool
+) -> pa.Schema:
+    """A file's schema with only the wanted `columns`. `found` has all columns of the file."""
+    if is_text:
+        schema = with_nested_fields(schema, columns or ())
+    for name in columns or ():
+        if name not in schema.names:
+            others = [other for other in found if other != name]
+            require_column(others, name, None if is_text else "columns")
+    schema = _selected(schema, columns)
+    # In a job on text, other metadata describes the text columns.
+    return with_features_only(schema) if is_text else schema
 
 
 def _selected(schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:

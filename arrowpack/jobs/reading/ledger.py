@@ -14,7 +14,7 @@ from arrowpack.report import BadRow, Report
 from arrowpack.sources.base import File
 from arrowpack.util.arrays import Ints
 
-_NOTHING = Report(seq_length=1)
+_NO_COUNTS = Report(seq_length=1)
 
 
 class Tally(NamedTuple):
@@ -37,7 +37,7 @@ class Tally(NamedTuple):
 
 @dataclass
 class Ledger:
-    """Rows and sequences are numbered as in the corpus."""
+    """The record that the stages keep of one shard. Numbers count from the corpus's first row."""
 
     shard_name: str
     first_row: int
@@ -49,24 +49,29 @@ class Ledger:
     placeholders: int = 0
     """The sequences that a stage has emptied, besides those of bad rows."""
     _starts: list[int] = field(default_factory=list)
+    """The row at which the reading of each file began."""
     _files: list[tuple[File, int]] = field(default_factory=list)
+    """Each file, and what to add to a row of the corpus to get its row in that file."""
     _errors: list[RowError] = field(default_factory=list)
-    _counts: Report = _NOTHING
+    _counts: Report = _NO_COUNTS
 
     def start_file(self, row: int, file: File, row_in_file: int) -> None:
         self._starts.append(row)
         self._files.append((file, row_in_file - row))
 
     def rows_of(self, sequences: Ints) -> Ints:
-        own = sequences - self.first_sequence - np.searchsorted(self.added, sequences, "right")
-        return self.first_row + own // self.sequences_per_row
+        """The row that each of these sequences came from."""
+        added_so_far = np.searchsorted(self.added, sequences, "right")
+        regular_before = sequences - self.first_sequence - added_so_far
+        return self.first_row + regular_before // self.sequences_per_row
 
     def origins(self, sequences: Ints) -> Iterator[tuple[File, slice, Ints]]:
         """For ascending sequences: each file, which of them it has, and their rows there."""
         rows = self.rows_of(sequences)
         cuts = [*np.searchsorted(rows, self._starts).tolist(), len(rows)]
         for index in np.flatnonzero(np.diff(cuts)):
-            (file, shift), which = self._files[index], slice(cuts[index], cuts[index + 1])
+            file, shift = self._files[index]
+            which = slice(cuts[index], cuts[index + 1])
             yield file, which, rows[which] + shift
 
     def located(self, error: RowError, *advice: str | Arg) -> InvalidValueError:
@@ -90,7 +95,7 @@ class Ledger:
 
     def clear_counts(self) -> None:
         self._errors = []
-        self._counts = _NOTHING
+        self._counts = _NO_COUNTS
         self.placeholders = 0
 
     def tally(self) -> Tally:

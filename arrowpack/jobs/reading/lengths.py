@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,7 @@ from arrowpack.core.columns.unpadding import ATTENTION_MASK
 from arrowpack.core.planning.budgets import Budgets
 from arrowpack.core.planning.groups import Groups
 from arrowpack.jobs.reading.corpus import Corpus, Shard
-from arrowpack.jobs.reading.scan import scan
-from arrowpack.jobs.reading.shard_reader import Reader
+from arrowpack.jobs.reading.shard_reader import ShardReader, scan
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.options import Options
 from arrowpack.sources.base import Tick
@@ -23,49 +22,77 @@ from arrowpack.util.arrays import Ints, offsets_of
 
 
 class Measured(NamedTuple):
+    """What a plan needs to know of each row."""
+
     lengths: Ints
     groups: Groups | None
     budgets: Budgets | None
     firsts: Ints
     """The first row of each shard, and then the number of rows."""
     extra_bytes: tuple[Ints, Ints] | None
-    """Of each row, if that was asked for and rows can be wide."""
+    """Each row's extra bytes, per row and per token. Only with `with_bytes`, for wide rows."""
 
 
 def measure(
-    corpus: Corpus, shards: Sequence[Shard], options: Options, runner: Runner, sizes: bool = False
+    corpus: Corpus,
+    shards: Sequence[Shard],
+    options: Options,
+    runner: Runner,
+    with_bytes: bool = False,
 ) -> Measured:
-    """With `sizes`, wide rows are read in full, to find their bytes."""
-    roles, key = corpus.roles(options), options.group_by
-    sizes = sizes and is_wide(corpus.schema, roles)
-    if not (sizes or shards[0].read_options.max_bad_rows):  # any column can make a row bad
+    """Read the lengths of all rows. `with_bytes` reads wide rows in full, to find their bytes."""
+    roles = corpus.roles(options)
+    key = options.group_by
+    with_bytes = with_bytes and is_wide(corpus.schema, roles)
+    skips_bad_rows = shards[0].read_options.max_bad_rows > 0  # any column can make a row bad
+    if not (with_bytes or skips_bad_rows):
         needed = {roles.column, key, ATTENTION_MASK, *dict(options.budgets)}
         names = [name for name in corpus.schema.names if name in needed]
         shards = [shard.only(names) for shard in shards]
         options = options.for_lengths(roles.column, shards[0].read_options.stored.names)
     tasks = [
-        Task(partial(_measure, shard, options, roles.column, sizes), shard.size) for shard in shards
+        Task(partial(_measure, shard, options, roles.column, with_bytes), shard.size)
+        for shard in shards
     ]
     results = runner.run("Measuring", tasks)
-    lengths, starts, others, per_row, per_token = map(np.concatenate, zip(*results, strict=True))
-    firsts = offsets_of(np.array([len(result[0]) for result in results]))
-    groups = None if key is None else Groups(starts.cumsum())
+    rows = _joined(results)
+    firsts = offsets_of(np.array([len(result.lengths) for result in results]))
+    groups = None if key is None else Groups(rows.starts_group.cumsum())
     are_counts = tuple(name not in roles.streams for name, _ in options.budgets)
-    budgets = Budgets(others, are_counts) if options.budgets else None
-    return Measured(lengths, groups, budgets, firsts, (per_row, per_token) if sizes else None)
+    budgets = Budgets(rows.budget_sizes, are_counts) if options.budgets else None
+    extra = (rows.bytes_per_row, rows.bytes_per_token) if with_bytes else None
+    return Measured(rows.lengths, groups, budgets, firsts, extra)
+
+
+class _RowSizes(NamedTuple):
+    """The sizes of adjacent rows. An array that the options don't need is empty."""
+
+    lengths: Ints
+    starts_group: NDArray[np.bool_]
+    budget_sizes: Ints
+    bytes_per_row: Ints
+    bytes_per_token: Ints
+
+
+def _joined(runs: Sequence[_RowSizes]) -> _RowSizes:
+    return _RowSizes._make(np.concatenate(arrays) for arrays in zip(*runs, strict=True))
 
 
 def _measure(
-    shard: Shard, options: Options, column: str, sizes: bool, tick: Tick
-) -> list[NDArray[Any]]:
-    nothing, no_budgets = np.empty(0, np.int64), np.empty((0, len(options.budgets)), np.int64)
-    found: list[tuple[NDArray[Any], ...]] = [
-        (nothing, np.empty(0, np.bool_), no_budgets, nothing, nothing)
-    ]
-    for _, table, sequences, _ in scan(Reader(shard, column, tick), options):
-        lengths, groups = sequences.lengths, sequences.groups
-        starts = found[0][1] if groups is None else np.diff(groups.ids, prepend=-1) > 0
-        others = no_budgets if sequences.budgets is None else sequences.budgets.sizes
-        extra = extra_bytes(table, sequences.roles, lengths) if sizes else (nothing, nothing)
-        found.append((lengths, starts, others, *extra))
-    return [np.concatenate(arrays) for arrays in zip(*found, strict=True)]
+    shard: Shard, options: Options, column: str, with_bytes: bool, tick: Tick
+) -> _RowSizes:
+    empty = np.empty(0, np.int64)
+    no_budgets = np.empty((0, len(options.budgets)), np.int64)
+    no_rows = _RowSizes(empty, np.empty(0, np.bool_), no_budgets, empty, empty)
+    runs = [no_rows]
+    for _, table, sequences, _ in scan(ShardReader(shard, column, tick), options):
+        run = no_rows._replace(lengths=sequences.lengths)
+        if sequences.groups is not None:
+            run = run._replace(starts_group=np.diff(sequences.groups.ids, prepend=-1) > 0)
+        if sequences.budgets is not None:
+            run = run._replace(budget_sizes=sequences.budgets.sizes)
+        if with_bytes:
+            per_row, per_token = extra_bytes(table, sequences.roles, sequences.lengths)
+            run = run._replace(bytes_per_row=per_row, bytes_per_token=per_token)
+        runs.append(run)
+    return _joined(runs)

@@ -14,7 +14,7 @@ _OFFSET_WIDTHS = ({pa.string(), pa.large_string()}, {pa.binary(), pa.large_binar
 
 
 def common_schema(schemas: Iterable[tuple[str, pa.Schema]]) -> pa.Schema:
-    """From each file's name and schema. Columns may differ in order and in integer width."""
+    """Merge the files' schemas, given by file name. Column order and integer width may differ."""
     (first, merged), *others = schemas
     origin = dict.fromkeys(merged.names, first)  # the file that gave each column its type
     for file, schema in others:
@@ -50,13 +50,15 @@ def storable(schema: pa.Schema) -> pa.Schema:
 
 
 def cast(column: pa.ChunkedArray, dtype: pa.DataType) -> pa.ChunkedArray:
-    """Arrow can decode a dictionary of string views only after its values are cast."""
+    """Cast a column. Arrow decodes a dictionary of string views only after its values are cast."""
     step = _replaced(column.type, pa.dictionary(pa.int64(), pa.large_string()))
-    return (column if step == column.type else column.cast(step)).cast(dtype)
+    if step != column.type:
+        column = column.cast(step)
+    return column.cast(dtype)
 
 
 def _replaced(dtype: pa.DataType, replacement: pa.DataType) -> pa.DataType:
-    """With the replacement for each dictionary of string views, at any depth."""
+    """The type with `replacement` for each dictionary of string views, at any depth."""
     if pa.types.is_dictionary(dtype) and dtype.value_type == pa.string_view():
         return replacement
     if pa.types.is_struct(dtype):
@@ -74,7 +76,7 @@ def _merged_field(a: pa.Field, b: pa.Field) -> pa.Field | None:
 
 
 def _differ_only_in_width(a: pa.DataType, b: pa.DataType) -> bool:
-    """Arrow would also promote where that changes values, such as integers to floats."""
+    """Whether the types can merge with no loss. Arrow would also merge integers and floats."""
     if a == b or pa.types.is_null(a) or pa.types.is_null(b):
         return True
     if pa.types.is_struct(a) and pa.types.is_struct(b) and a.names == b.names:

@@ -42,6 +42,8 @@ _FIRST_MASKS = {"labels", "completion_mask", "assistant_masks"}
 
 @dataclass
 class Verification:
+    """What `verify` found. The output is right if there are no problems."""
+
     problems: list[str] = field(default_factory=list)
     pieces: int = 0
     packs: int = 0
@@ -56,7 +58,10 @@ def verify(
     tokenizer: str | None = None,
     **given: Any,
 ) -> Verification:
-    """`given` has the options of tokenising that a job doesn't fix, such as `engine`."""
+    """Compare a job's output with its source. A holdout's two splits are both checked.
+
+    `given` has the options of tokenising that a job doesn't fix, such as `engine`.
+    """
     folder = Source.parse(destination)
     folders = [folder.child(name) for name in SPLITS] if has_splits(folder) else [folder]
     if len(folders) > 1 and not all(folder.child(MANIFEST).exists() for folder in folders):
@@ -80,7 +85,7 @@ def verify(
 
 
 def _naming_its_column(packed: PackedOutput) -> PackedOutput:
-    """So that the source is read by the job's column, which this release might not choose."""
+    """Put the job's token column in its options, because this release might choose another."""
     if not (parts := packed.files()):
         return packed
     column = packed.token_column(PackReader(parts).schema)
@@ -119,11 +124,14 @@ def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verificatio
     if not (parts := packed.files()):
         return Verification(problems)
     output = PackReader(parts)  # changed parts are read too, to find the wrong rows
-    expected, found = SourceSide(corpus, settings), OutputSide(output, corpus, settings.options)
+    expected = SourceSide(corpus, settings)
+    found = OutputSide(output, corpus, settings.options)
 
     shards = shards_of(corpus, settings.shard_size, settings.options, runner)
     matchers = {fact: Matcher() for fact in Fact}
-    with runner.stage("Verifying", sum(unit.size for unit in corpus.units + found.units)) as tick:
+    with runner.progress(
+        "Verifying", sum(unit.size for unit in corpus.units + found.units)
+    ) as tick:
         # Read both sides at the same pace. Most digests then match at once, and memory stays low.
         sides = [in_background(side, 2) for side in (expected.read(shards, tick), found.read(tick))]
         for digests in heapq.merge(*sides, key=lambda digests: digests.pieces):
@@ -140,7 +148,8 @@ def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verificatio
     report = replace(expected.report, packs=sum(found.packs.values()), tokens_out=found.tokens)
     if settings.options.needs_targets:
         report = replace(report, tokens_trained=found.tokens_trained)
-    if settings.has_early_defaults and LOSS_MASKS.keys() & {*output.schema.names} - _FIRST_MASKS:
+    later_masks = (LOSS_MASKS.keys() - _FIRST_MASKS) & set(output.schema.names)
+    if settings.has_early_defaults and later_masks:
         stored = packed.report
         report = replace(report, tokens_trained=stored.tokens_trained)
         report = replace(report, sequences_untrained=stored.sequences_untrained)
@@ -151,15 +160,15 @@ def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verificatio
 def _unmatched(
     matchers: Mapping[Fact, Matcher], corpus: Corpus, output: PackReader, left_out: list[Ints]
 ) -> Iterator[str]:
-    """`left_out` has the digests of the pieces that the output may lack."""
+    """Describe what only one side has. `left_out` has the digests that the output may lack."""
     absent, extra = matchers[Fact.PIECE].cancel()
     missing = absent[~np.isin(absent[:, 0], np.concatenate(left_out))] if left_out else absent
-    for file, row, piece in _first(extra):
+    for file, row, piece in _first_places(extra):
         yield (
             f"{output.files[file].name}: piece {piece} of row {row} isn't in the source, or is "
             "packed more often than it occurs there."
         )
-    for file, row, start in _first(missing):
+    for file, row, start in _first_places(missing):
         yield (
             f"{corpus.files[file].name}: the piece of row {row} that starts at token {start} isn't "
             "in the output."
@@ -168,12 +177,12 @@ def _unmatched(
         yield f"In all, {len(missing):,} pieces are missing and {len(extra):,} are extra."
     if len(absent):
         return  # an absent piece would show below too
-    for file, row, _ in _first(matchers[Fact.NEIGHBOUR].cancel()[SOURCE]):
+    for file, row, _ in _first_places(matchers[Fact.NEIGHBOUR].cancel()[SOURCE]):
         yield (
             f"{corpus.files[file].name}: row {row} doesn't follow the row before it in its group, "
             "in one pack."
         )
-    for file, row, start in _first(matchers[Fact.ORDER].cancel()[SOURCE]):
+    for file, row, start in _first_places(matchers[Fact.ORDER].cancel()[SOURCE]):
         yield (
             f"{corpus.files[file].name}: the piece of row {row} that starts at token {start} is "
             "stored out of order."
@@ -181,6 +190,7 @@ def _unmatched(
 
 
 def _false_counts(packed: PackedOutput, report: Report, packs: Mapping[File, int]) -> Iterator[str]:
+    """Describe each stored count that differs from the data's `report` and `packs`."""
     for name, stored in vars(packed.report).items():
         if name == "lower_bound":
             if stored is not None and stored > report.packs:
@@ -207,6 +217,7 @@ def _false_counts(packed: PackedOutput, report: Report, packs: Mapping[File, int
             yield f"The manifest lists {stored:,} packs for {file.name}, but it has {found:,}."
 
 
-def _first(entries: Ints) -> list[list[int]]:
+def _first_places(entries: Ints) -> list[list[int]]:
+    """The file, row and piece of the first few entries of a `Matcher`, in that order."""
     indices = entries[:, 1:]
     return list(indices[np.lexsort(indices.T[::-1])[:_MAX_SHOWN]].tolist())

@@ -11,11 +11,15 @@ _MIN_TO_CANCEL = 1 << 20
 
 
 class Matcher:
-    """An entry is a digest, then a file's number, a row in that file, and a piece of that row."""
+    """The entries of the source and of the output that have no match yet.
+
+    An entry is a digest, then a file's number, a row in that file, and a piece of that row.
+    """
 
     def __init__(self) -> None:
         self._sides: list[list[Ints]] = [[np.empty((0, 4), np.int64)] for _ in (SOURCE, OUTPUT)]
-        self._held, self._cancel_at = 0, _MIN_TO_CANCEL
+        self._held = 0
+        self._cancel_at = _MIN_TO_CANCEL
 
     def add(self, side: int, digests: Ints, file: int, rows: Ints, pieces: Ints) -> None:
         self._sides[side].append(
@@ -41,8 +45,10 @@ def _by_digest(entries: Ints) -> Ints:
 
 def _unmatched(entries: Ints, others: Ints) -> Ints:
     """The entries that remain after each one in `others` cancels one with the same digest."""
-    mine, theirs = entries[:, 0].copy(), others[:, 0].copy()
-    rank = np.arange(len(mine)) - np.searchsorted(mine, mine)
-    matched = np.searchsorted(theirs, mine, "right") - np.searchsorted(theirs, mine)
+    digests = entries[:, 0].copy()
+    other_digests = others[:, 0].copy()
+    rank = np.arange(len(digests)) - np.searchsorted(digests, digests)
+    first_match = np.searchsorted(other_digests, digests)
+    matched = np.searchsorted(other_digests, digests, "right") - first_match
     left: Ints = entries[rank >= matched]
     return left

@@ -20,10 +20,9 @@ from arrowpack.core.pack import cutting_report
 from arrowpack.core.planning.pieces import Pieces
 from arrowpack.errors import InvalidValueError
 from arrowpack.jobs.reading.corpus import Corpus, Shard
-from arrowpack.jobs.reading.scan import scan
-from arrowpack.jobs.reading.shard_reader import Reader
+from arrowpack.jobs.reading.shard_reader import ShardReader, scan
 from arrowpack.jobs.verify.matcher import OUTPUT, SOURCE
-from arrowpack.jobs.verify.rules import broken_rules
+from arrowpack.jobs.verify.pack_rules import broken_rules
 from arrowpack.options import Options
 from arrowpack.report import summed
 from arrowpack.sources.base import File, Tick
@@ -33,6 +32,8 @@ from arrowpack.util.arrays import Ints, ranges
 
 
 class Fact(Enum):
+    """What a digest states about a piece."""
+
     PIECE = auto()
     """This piece is there."""
     NEIGHBOUR = auto()
@@ -43,7 +44,7 @@ class Fact(Enum):
 
 class Digests(NamedTuple):
     pieces: int
-    """How many its side has read so far."""
+    """How many pieces its side has read so far."""
     fact: Fact
     entries: tuple[int, Ints, int, Ints, Ints]
     """The arguments of `Matcher.add`."""
@@ -58,14 +59,18 @@ def _joins_pieces(options: Options) -> bool:
 
 
 def _pairs(digests: Ints) -> Ints:
+    """A digest of each piece together with the piece before it."""
     return combined([np.roll(digests, 1), digests])
 
 
 class SourceSide:
+    """Reads the source, and cuts its rows into the pieces that the output must hold."""
+
     def __init__(self, corpus: Corpus, settings: Settings) -> None:
-        self._corpus, self._settings = corpus, settings
+        self._corpus = corpus
+        self._settings = settings
         self.report = summed([], settings.options)
-        """What packing the source gives, but for the packs."""
+        """The report that packing the source gives, without the number of packs."""
         self.without_target: list[Ints] = []
         """The digests of the pieces that a job may leave out."""
 
@@ -77,11 +82,17 @@ class SourceSide:
             if self._settings.window is not None:
                 tokens_before = 0  # each shard was a stream of its own
             shard = replace(shard, read_options=replace(shard.read_options, checked=True))
-            reader = Reader(shard, self._corpus.roles(options).column, tick)
+            reader = ShardReader(shard, self._corpus.roles(options).column, tick)
             for first, _, sequences, pieces in scan(reader, options, tokens_before=tokens_before):
-                for fact, digests, some in self._facts(sequences, pieces, first, count):
-                    for file, which, rows in reader.ledger.origins(some.rows + first):
-                        entries = SOURCE, digests[which], numbers[file], rows, some.starts[which]
+                for fact, digests, selected in self._facts(sequences, pieces, first, count):
+                    for file, which, rows in reader.ledger.origins(selected.rows + first):
+                        entries = (
+                            SOURCE,
+                            digests[which],
+                            numbers[file],
+                            rows,
+                            selected.starts[which],
+                        )
                         yield Digests(count, fact, entries)
                 count += len(pieces.rows)
                 tokens_before += int(options.aligned(sequences.lengths).sum())
@@ -91,13 +102,14 @@ class SourceSide:
     def _facts(
         self, sequences: Sequences, pieces: Pieces, first: int, count: int
     ) -> Iterator[tuple[Fact, Ints, Pieces]]:
-        options, parts = self._settings.options, []
+        options = self._settings.options
+        batch_digests = []
         for batch in sequences.in_batches(pieces):
             rows = sequences.extract(pieces.take(batch))
             if options.row_index is not None:
                 rows = rows.append_column(options.row_index, as_arrow(pieces.rows[batch] + first))
-            parts.append(digest_rows(rows))
-        digests = np.concatenate(parts)
+            batch_digests.append(digest_rows(rows))
+        digests = np.concatenate(batch_digests)
         yield Fact.PIECE, digests, pieces
         if options.needs_targets:
             self.without_target.append(digests[~has_target(sequences, pieces)])
@@ -113,15 +125,20 @@ class SourceSide:
 
 
 class OutputSide:
+    """Reads the packs, counts them, and checks them against the job's options."""
+
     def __init__(self, output: PackReader, source: Corpus, options: Options) -> None:
-        self._output, self._options, self._roles = output, options, source.roles(options)
+        self._output = output
+        self._options = options
+        self._roles = source.roles(options)
         if output.schema.names != self._roles.packed.names:
             raise InvalidValueError(
                 f"{output.files[0].name} has the columns {output.schema.names}, but packing "
                 f"{source.files[0].name} gives {self._roles.packed.names}."
             )
         self.problems: list[str] = []
-        self.units, self.packs = output.units(), dict.fromkeys(output.files, 0)
+        self.units = output.units()
+        self.packs = dict.fromkeys(output.files, 0)
         self.pieces = self.tokens = self.tokens_trained = 0
         self._order = _SplitOrder(options.max_piece_length)
 
@@ -154,12 +171,13 @@ class OutputSide:
     def _facts(
         self, packs: Packs, pieces: pa.Table, indices: Ints
     ) -> Iterator[tuple[Fact, Ints, Ints]]:
-        options, digests, every = self._options, digest_rows(pieces), np.arange(len(pieces))
+        options = self._options
+        digests = digest_rows(pieces)
+        every = np.arange(len(pieces))
         yield Fact.PIECE, digests, every
         if options.group_by is not None:
-            follows = np.flatnonzero(
-                (indices > 0) & ~starts_group(keys_of(pieces, options.group_by))
-            )
+            is_group_start = starts_group(keys_of(pieces, options.group_by))
+            follows = np.flatnonzero((indices > 0) & ~is_group_start)
             yield Fact.NEIGHBOUR, _pairs(digests)[follows], follows
         if _is_in_input_order(options):
             yield Fact.ORDER, combined([digests, self.pieces + every]), every
@@ -168,12 +186,12 @@ class OutputSide:
             yield Fact.ORDER, combined([digests[full], ranks]), full
 
     def _as_packed(self, table: pa.Table, file: File) -> pa.Table:
-        """Parquet stores some types as others, such as seconds as milliseconds."""
+        """Cast the table to the source's types. Parquet stores seconds as milliseconds, say."""
         packed = self._roles.packed
         try:
-            return (
-                table if table.schema == packed else table.cast(packed)
-            ).replace_schema_metadata(packed.metadata)
+            if table.schema != packed:
+                table = table.cast(packed)
+            return table.replace_schema_metadata(packed.metadata)
         except (pa.ArrowException, ValueError) as error:
             raise InvalidValueError(
                 f"{file.name} doesn't have the source's types: {error}"
@@ -187,7 +205,8 @@ class _SplitOrder:
         self._full_length = full_length
         self._rows = self._counts = np.empty(0, np.int64)  # the rows that had a full piece, sorted
         self._last = np.array([[-1], [full_length]])
-        self._is_ascending, self._ends_early = True, False
+        self._is_ascending = True
+        self._ends_early = False
 
     @property
     def would_join_wrongly(self) -> bool:
@@ -195,9 +214,10 @@ class _SplitOrder:
         return self._is_ascending and self._ends_early
 
     def ranks(self, rows: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-        """The full-length pieces, and how many of its own sequence came before each."""
+        """The full-length pieces, and for each, how many such pieces of its row came before."""
         both = np.concatenate([self._last, [rows, lengths]], axis=1)
-        steps, self._last = np.diff(both[0]), both[:, -1:]
+        steps = np.diff(both[0])
+        self._last = both[:, -1:]
         self._is_ascending &= bool((steps >= 0).all())
         self._ends_early |= bool(((steps == 0) & (both[1, :-1] < self._full_length)).any())
 

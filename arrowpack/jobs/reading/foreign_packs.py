@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from arrowpack.jobs.reading.corpus import Corpus, Shard
-from arrowpack.jobs.reading.shard_reader import Reader
+from arrowpack.jobs.reading.shard_reader import ShardReader
 from arrowpack.sources.base import File, Tick, Unit
 from arrowpack.storage.pack_reader import Columns, PackReader
 
 
 class ForeignPacks(PackReader):
+    """A `PackReader` for files that have no manifest, and need not be Parquet."""
+
     def __init__(self, files: Sequence[File]) -> None:
         super().__init__(files)
         self._corpus = Corpus.open(list(files))
@@ -23,5 +25,5 @@ class ForeignPacks(PackReader):
 
     def _tables(self, unit: Unit, columns: Columns, tick: Tick) -> Iterator[pa.Table]:
         shard = Shard.of([unit], self._corpus.read_options)
-        with Reader(shard.only(columns) if columns else shard, None, tick) as tables:
+        with ShardReader(shard.only(columns) if columns else shard, None, tick) as tables:
             yield from tables

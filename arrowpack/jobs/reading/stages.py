@@ -15,13 +15,15 @@ from arrowpack.sources.base import Batch, Batches
 
 
 class Stage(ABC):
+    """One change to the rows of a corpus. A row that it leaves out becomes an empty row."""
+
     @property
     def sequences_per_row(self) -> int:
         return 1
 
     @property
     def adds_sequences(self) -> bool:
-        """Whether a row may give more than that."""
+        """Whether a row may give more sequences than `sequences_per_row`."""
         return False
 
     @abstractmethod
@@ -29,7 +31,7 @@ class Stage(ABC):
         """Change the rows of one shard. A `RowError` has the number of a sequence."""
 
     def only(self, names: Sequence[str]) -> Stage | None:
-        """The stage for reading only these stored columns, if they need it."""
+        """The stage to use when only these stored columns are read. None if they need no stage."""
         return None
 
 
@@ -47,6 +49,6 @@ class SkipInvalid(Stage):
             first += len(table)
             emptied = with_null_rows(table, errors)
             if (key := self.options.group_by) is not None:  # so that the group shows its loss
-                at = table.schema.get_field_index(key)
-                emptied = emptied.set_column(at, table.field(at), table[key])
+                index = table.schema.get_field_index(key)
+                emptied = emptied.set_column(index, table.field(index), table[key])
             yield Batch(emptied, share)

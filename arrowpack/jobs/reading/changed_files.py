@@ -15,7 +15,7 @@ _SECOND_NS = 10**9
 
 
 def require_unchanged(files: Sequence[File]) -> None:
-    """Compare each file's size and time with the listed ones. Call it after reading them."""
+    """Compare each file's size and time with the listed ones. Call this after reading."""
     for file, is_same in zip(files, map_in_order(_is_unchanged, files), strict=True):
         if not is_same:
             raise _changed(file)
