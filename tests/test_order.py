@@ -116,7 +116,7 @@ def stored_ids(folder):
 @pytest.mark.filterwarnings("ignore:Planning a window")
 @pytest.mark.parametrize("run", [1 << 21, 10_000])
 def test_the_readers_of_a_job_mix_its_sources(tmp_path, monkeypatch, run):
-    monkeypatch.setattr("arrowpack.jobs.export_order._TOKENS_PER_RUN", run)
+    monkeypatch.setattr("arrowpack.jobs.export._TOKENS_PER_RUN", run)
     sources = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
     for path, rows in zip(sources, (ROWS[:2000], ROWS[2000:]), strict=True):
         pq.write_table(rows, path, row_group_size=50)

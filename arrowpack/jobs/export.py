@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,27 +19,28 @@ from arrowpack.core.columns.schema import (
     require_column,
     streams_in,
 )
-from arrowpack.errors import Arg, InvalidValueError, MissingExtraError, first_few, warn
+from arrowpack.errors import Arg, InvalidValueError, MissingExtraError, RowError, first_few, warn
 from arrowpack.exports.base import LARGE_IDS, Export, Read, changes_training, is_large
 from arrowpack.exports.bridge import Bridge
 from arrowpack.exports.mds import Mds
 from arrowpack.exports.megatron import Megatron
-from arrowpack.jobs.export_order import needs_shuffle, runs_in_order, selections
 from arrowpack.jobs.pack.text_settings import stored_tokenizer
 from arrowpack.jobs.runner import Runner
+from arrowpack.loading.order import permutation
 from arrowpack.options import INT32_MAX
-from arrowpack.sources.base import Tick, Unit
+from arrowpack.sources.base import Tick, Unit, runs_of
 from arrowpack.sources.listing import Location
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.manifest import checksum
-from arrowpack.storage.pack_reader import PackReader
+from arrowpack.storage.pack_reader import PackBatch, PackReader
 from arrowpack.storage.packed import PackedOutput
 from arrowpack.storage.target import Target
-from arrowpack.util.arrays import offsets_of
+from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.checks import column_name, column_names, integer, one_of
 from arrowpack.util.threads import map_in_order
 
 FORMATS: dict[str, type[Export]] = {"megatron": Megatron, "bridge": Bridge, "mds": Mds}
+_TOKENS_PER_RUN = 1 << 21
 
 
 def export_packs(
@@ -76,7 +77,7 @@ def export_packs(
     columns = _columns(export, schema, tokens, drop)
     drops_ids = LARGE_IDS in drop
     if seed is not None:
-        seed = integer("seed", seed, 0) if needs_shuffle(packed) else None
+        seed = integer("seed", seed, 0) if _needs_shuffle(packed) else None
     names = export.files(destination.name)
     targets = {name: destination.parent.child(real) for name, real in names.items()}
     with ExitStack() as stack:
@@ -177,12 +178,12 @@ def _encoded(
     drops_ids: bool,
     tick: Tick,
 ) -> Iterator[Any]:
-    runs = runs_in_order(units, seed)
+    runs = _runs_in_order(units, seed)
 
     def encode(run: int) -> tuple[list[Any], int]:
         encoded = []
         left_out = 0
-        for selection in selections(reader.batches(runs[run], columns, tick), seed, run):
+        for selection in _selections(reader.batches(runs[run], columns, tick), seed, run):
             with selection.locating_errors():
                 packs = Packs(selection.table())
             if drops_ids:
@@ -203,3 +204,52 @@ def _encoded(
         total += left_out
     if total:
         warn(f"Packs left out for an id that {export.name} can't hold: {total:,}.")
+
+
+def _needs_shuffle(packed: PackedOutput) -> bool:
+    """False if the job shuffled all its packs together, or was told not to shuffle them."""
+    options = packed.settings.options
+    if options.seed is None:
+        return packed.settings.has_early_defaults and not options.keeps_order
+    return packed.settings.window is not None and packed.report.lower_bound is None
+
+
+def _runs_in_order(units: list[Unit], seed: int | None) -> list[list[Unit]]:
+    """The row groups that are read together."""
+    if seed is not None:
+        units = [units[number] for number in permutation(len(units), seed, 0)]
+    return runs_of(units, _TOKENS_PER_RUN)
+
+
+class _Selection(NamedTuple):
+    """Packs from several batches, in any order."""
+
+    batches: Sequence[PackBatch]
+    rows: Ints
+    """The numbers of the packs, counted through all the batches."""
+
+    def table(self) -> pa.Table:
+        table = pa.concat_tables(batch.table for batch in self.batches)
+        is_whole = np.array_equal(self.rows, np.arange(len(table)))
+        return table if is_whole else table.take(self.rows)
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Give an error about a row of `table` its file, and its number there."""
+        try:
+            yield
+        except RowError as error:
+            firsts = offsets_of(np.array([len(batch.table) for batch in self.batches]))
+            row = int(self.rows[error.row])
+            number = int(np.searchsorted(firsts, row, "right")) - 1
+            with self.batches[number].locating_errors():
+                raise error.at(row - int(firsts[number])) from None
+
+
+def _selections(batches: Iterator[PackBatch], seed: int | None, run: int) -> Iterator[_Selection]:
+    """The packs of one run: batch by batch, or with a seed, all shuffled together."""
+    if seed is None:
+        for batch in batches:
+            yield _Selection([batch], np.arange(len(batch.table)))
+    elif held := list(batches):
+        yield _Selection(held, permutation(sum(len(batch.table) for batch in held), seed, run + 1))

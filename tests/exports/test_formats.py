@@ -51,7 +51,7 @@ def pieces_of(folder):
 
 @pytest.mark.parametrize(("last_id", "dtype"), [(65_535, "<u2"), (65_536, "<i4")])
 def test_the_largest_id_decides_the_width(packed, tmp_path, monkeypatch, last_id, dtype):
-    monkeypatch.setattr("arrowpack.jobs.export_order._TOKENS_PER_RUN", 100)
+    monkeypatch.setattr("arrowpack.jobs.export._TOKENS_PER_RUN", 100)
     rows = [*documents(), [last_id, EOD]]
     folder = packed({"input_ids": rows}, strategy="sequential")
     ap.export(folder, tmp_path / "out", "megatron", eod=EOD, seed=None)
