@@ -12,7 +12,6 @@ from datasets import Dataset
 
 import arrowpack as ap
 from tests.helpers import CORPUS, SMALL, contents, random_table, read_packs
-from tests.storage.test_format import identities
 from tests.storage.test_release_2 import STORED, stop
 
 ROWS = random_table(4000, 60).drop_columns("labels")
@@ -86,19 +85,28 @@ def test_the_state_of_a_stream_is_refused_under_another_seed():
         next(iter(second))
 
 
-@pytest.mark.parametrize("failed", [False, True])
-def test_an_unshuffled_job_of_release_3_is_refused_with_the_argument(tmp_path, failed):
+def test_an_unshuffled_job_of_release_3_is_refused_with_the_argument(tmp_path):
     stored = STORED.with_name("release-0.3")
-    folder, source = shutil.copytree(stored / "tokens", tmp_path / "job"), stored / "tokens.jsonl"
-    resume = stop(folder, source)
+    folder = shutil.copytree(stored / "tokens", tmp_path / "job")
+    before = contents(folder)
+    with pytest.raises(FileExistsError, match="Pass seed=None"):
+        ap.pack_files(stored / "tokens.jsonl", folder, 16, shard_size=150)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("failed", [False, True])
+def test_an_unfinished_job_of_release_3_is_refused_in_either_order(tmp_path, failed):
+    stored = STORED.with_name("release-0.3")
+    folder = shutil.copytree(stored / "tokens", tmp_path / "job")
+    source = stored / "tokens.jsonl"
+    stop(folder, source)
     manifest = json.loads((folder / "_arrowpack.json").read_text())
     (folder / "_arrowpack.json").write_text(json.dumps(manifest | {"failed": failed}))
-    before, finished = contents(folder), identities(folder)
-    with pytest.raises(FileExistsError, match="Pass seed=None"):
-        ap.pack_files(source, folder, 16, shard_size=150)
-    assert contents(folder) == before
-    resume()
-    assert identities(folder) > finished
+    before = contents(folder)
+    for order in ({}, {"seed": None}):
+        with pytest.raises(FileExistsError, match=r"release 0\.3 began it.*overwrite=True"):
+            ap.pack_files(source, folder, 16, shard_size=150, **order)
+        assert contents(folder) == before
 
 
 def exported_ids(folder, **options):
