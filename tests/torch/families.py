@@ -5,7 +5,6 @@
 
 import atexit
 import copy
-import hashlib
 import re
 import sys
 import tempfile
@@ -13,7 +12,6 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 from inspect import signature
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -50,10 +48,11 @@ LAYERS = 4
 PAGE = ROOT / "docs" / "families.md"
 _saved = tempfile.TemporaryDirectory()
 atexit.register(_saved.cleanup)
+_folders = {}
 
 _SIZES = {
     128: "vocab_size decoder_vocab_size vocab_size_per_layer_input max_position_embeddings "
-    "n_positions",
+    "n_positions unpadded_vocab_size",
     64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim "
     "word_embed_proj_dim lru_width attention_hidden_size out_hidden_size pooler_hidden_size "
     "input_embedding_size output_embedding_size",
@@ -166,24 +165,25 @@ def tiny_model(
     family, group="Causal", attention=None, dtype=torch.float32, loading=None, **changes
 ):
     """It is loaded as users load theirs: only `from_pretrained` installs transformers' kernels."""
-    folder = Path(_saved.name) / hashlib.sha256(repr((family, group, changes)).encode()).hexdigest()
-    if not folder.exists():
-        _save(_random_model(family, group, changes), folder)
+    key = repr((family, group, changes))
+    if key not in _folders:
+        model = _random_model(family, group, changes)
+        _folders[key] = type(model), _save(model)
+    kind, folder = _folders[key]
     torch.manual_seed(0)
-    return GROUPS[group][0].from_pretrained(
-        folder, attn_implementation=attention, dtype=dtype, **loading or {}
-    )
+    return kind.from_pretrained(folder, attn_implementation=attention, dtype=dtype, **loading or {})
 
 
 def reloaded(model, **options):
     """A model that was built from a config, saved and loaded again."""
-    _save(model, folder := tempfile.mkdtemp(dir=_saved.name))
-    return type(model).from_pretrained(folder, **options)
+    return type(model).from_pretrained(_save(model), **options)
 
 
-def _save(model, folder):
+def _save(model):
+    folder = tempfile.mkdtemp(dir=_saved.name)
     with mock.patch("torch.distributed.is_initialized", bool):  # each rank saves its own copy
         model.save_pretrained(folder)
+    return folder
 
 
 def quantised_model(family, **changes):

@@ -41,7 +41,8 @@ def refuse_work_of_old_release(job: Job) -> None:
 
 def _is_finished_and_intact(output: Target) -> bool:
     try:
-        return not any(PackedOutput.open(output).damage())
+        packed = PackedOutput.open(output)
+        return not packed.strays() and not any(packed.damage())
     except ArrowpackError:
         return False
 

@@ -134,7 +134,8 @@ class ModelState:
             self._remember(profile)
         is_new = self.is_enabled and profile.packing is None
         if is_new:
-            profile.hooks = self._proved_hooks()
+            if self.profile is not None:  # otherwise this is the proof that the user asked for
+                profile.hooks = self._proved_hooks()
             with only_hooks(model, profile.hooks):
                 profile.packing = _prove_in_call(model, profile)
         self.profile = profile
