@@ -19,7 +19,7 @@ def read_with(reader, path):
     need("torch")
     if not READERS.exists() and not os.environ.get("ARROWPACK_ALL_TESTS"):
         pytest.skip("the readers come with ./scripts/test --all")
-    result = python(ROOT / "tests" / "formats" / "readers.py", reader, path, LENGTH, EOD)
+    result = python(ROOT / "tests" / "exports" / "readers.py", reader, path, LENGTH, EOD)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
 

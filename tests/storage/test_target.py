@@ -79,7 +79,7 @@ def test_every_command_gives_the_bytes_of_a_disk(cli, s3, corpus, tmp_path, name
                 at("m"),
                 "--format=megatron",
                 "--eod=0",
-                "--drop=labels,boundaries",
+                "--drop=labels",
             ),
         ]:
             result = cli(*command)

@@ -24,10 +24,15 @@ TEXTS = {
 
 @pytest.fixture(autouse=True)
 def _short_sections(monkeypatch):
-    for module in ("columns.values", "formats.text", "formats.json.columns", "text.rows.plain"):
+    for module in (
+        "core.columns.values",
+        "sources.text",
+        "sources.json.columns",
+        "text.rows.plain",
+    ):
         monkeypatch.setattr(f"arrowpack.{module}.LONG", 10_000)
     monkeypatch.setattr("arrowpack.sources.json.long_strings.LONG", 10_000)
-    for module in ("util.long_text", "formats.json.long_strings"):
+    for module in ("util.long_text", "sources.json.long_strings"):
         monkeypatch.setattr(f"arrowpack.{module}.CHUNK", 3001)
 
 

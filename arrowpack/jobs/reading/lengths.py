@@ -75,7 +75,7 @@ class _RowSizes(NamedTuple):
 
 
 def _joined(runs: Sequence[_RowSizes]) -> _RowSizes:
-    return _RowSizes._make(np.concatenate(arrays) for arrays in zip(*runs, strict=True))
+    return _RowSizes(*map(np.concatenate, zip(*runs, strict=True)))
 
 
 def _measure(
