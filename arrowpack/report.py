@@ -8,9 +8,25 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from arrowpack.errors import Advice, Arg, InvalidValueError, warn
-from arrowpack.notes import EQUAL_PAIRS, UNTRAINED_PACKS
 from arrowpack.options import NO_LIMIT, Options
 from arrowpack.util.checks import integer
+
+# The kinds of note. A key of `Report.notes` is a kind, or what `note` makes of one.
+PADDING = "padding tokens that the attention mask marks"
+TURN_KEY = "turn key"
+SWITCHED_OFF = "rows that the data switches off"
+DROPPED_REASONING = "turns whose reasoning is dropped"
+SPLIT_CHATS = "chats that are split to train their reasoning"
+LAST_TURNS = "chats whose untrained last turns are left out"
+EMPTY_PROMPTS = "rows with an empty prompt"
+EQUAL_PAIRS = "pairs with equal sides"
+UNTRAINED_PACKS = "packs with no trained token"
+LEFT_OUT_PACKS = "packs that are left out, with no trained token"
+
+
+def note(kind: str, name: object) -> str:
+    """The key of a note that names something, such as `"turn key: score"`."""
+    return f"{kind}: {name!s:.80}"
 
 
 @dataclass(frozen=True)
@@ -83,7 +99,7 @@ class Report:
     eos_token: str | None = field(default=None, compare=False)
     """The token that was added to text without a chat template."""
     notes: dict[str, int] = field(default_factory=dict, compare=False)
-    """What else was left out, and how often. See `arrowpack.notes`."""
+    """What else was left out, and how often."""
     rows_skipped: int = field(init=False, compare=False)
     bad_rows: list[BadRow] = field(default_factory=list, compare=False, repr=False)
     """Those that `max_bad_rows` skipped. They are not among `sequences`."""

@@ -12,7 +12,7 @@ from tests.helpers import ROOT, python
 
 # From the bottom up. A module imports from its own part, and from those before it.
 PARTS = [
-    *["errors", "util", "options", "notes", "report", "core", "layouts", "sources", "exports"],
+    *["errors", "util", "options", "report", "core", "layouts", "sources", "exports"],
     *["storage", "loading", "text", "hf", "torch", "testing", "jobs", "api", "cli"],
     *["__main__", "__init__"],
 ]

@@ -15,7 +15,7 @@ from arrowpack.core.columns.trained import is_trained
 from arrowpack.errors import Arg, InvalidValueError, naming
 from arrowpack.jobs.pack.text_settings import stored_tokenizer
 from arrowpack.jobs.reading.foreign_packs import ForeignPacks
-from arrowpack.notes import SPLIT_CHATS
+from arrowpack.report import SPLIT_CHATS
 from arrowpack.sources.listing import Location, Source
 from arrowpack.storage.pack_reader import PackBatch, PackReader
 from arrowpack.storage.packed import PackedOutput

@@ -33,7 +33,7 @@ from arrowpack.jobs.reading.shard_reader import ShardReader, scan
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill, table_writer
-from arrowpack.notes import LEFT_OUT_PACKS
+from arrowpack.report import LEFT_OUT_PACKS
 from arrowpack.options import DEFAULT_WINDOW, Options
 from arrowpack.report import OnReport, Report, summed
 from arrowpack.sources.base import Tick, Unit

@@ -23,7 +23,7 @@ from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stages import Stage
 from arrowpack.jobs.spill import table_writer
-from arrowpack.notes import PADDING
+from arrowpack.report import PADDING
 from arrowpack.options import Options
 from arrowpack.sources.base import Batch, Batches, reading
 from arrowpack.storage.settings import VALIDATION, Settings

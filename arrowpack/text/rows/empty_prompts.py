@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from arrowpack.errors import Arg, UnusableOutputError
-from arrowpack.notes import EMPTY_PROMPTS, note
+from arrowpack.report import EMPTY_PROMPTS, note
 from arrowpack.text.chat.messages import Chat, texts_of
 from arrowpack.text.rows.base import Completion, Sample
 

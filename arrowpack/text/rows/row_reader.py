@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from arrowpack.core.columns.schema import require_column
 from arrowpack.errors import Arg, BadRowError, InvalidValueError, NewerFormatError
-from arrowpack.notes import EMPTY_PROMPTS, SWITCHED_OFF, note
+from arrowpack.report import EMPTY_PROMPTS, SWITCHED_OFF, note
 from arrowpack.text.chat.messages import Chat, arguments_of
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows import FORMATS
