@@ -13,7 +13,7 @@ from rich.table import Table
 from arrowpack.cli.messages import printable
 from arrowpack.report import Report
 from arrowpack.sources.listing import Source
-from arrowpack.storage.packed import PackedOutput, has_splits
+from arrowpack.storage.packed_output import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS
 
 if TYPE_CHECKING:

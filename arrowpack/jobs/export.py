@@ -33,7 +33,7 @@ from arrowpack.sources.listing import Location
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.manifest import checksum
 from arrowpack.storage.pack_reader import PackBatch, PackReader
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.checks import column_name, column_names, integer, one_of

@@ -28,7 +28,7 @@ from arrowpack.report import BudgetUse, Report
 from arrowpack.sources.advice import LEAVE_OUT
 from arrowpack.sources.base import File
 from arrowpack.sources.listing import Location, Source, find_files, parse_sources
-from arrowpack.storage.packed import PackedOutput, has_splits
+from arrowpack.storage.packed_output import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.tokenizer import Tokenizer

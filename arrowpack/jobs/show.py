@@ -18,7 +18,7 @@ from arrowpack.jobs.reading.foreign_packs import ForeignPacks
 from arrowpack.report import SPLIT_CHATS
 from arrowpack.sources.listing import Location, Source
 from arrowpack.storage.pack_reader import PackBatch, PackReader
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows.row_reader import stored_formats
 from arrowpack.text.tokens.tokenizer import Tokenizer

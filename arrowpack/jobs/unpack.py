@@ -28,7 +28,7 @@ from arrowpack.storage.destination import require_usable
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import digest, part_name
 from arrowpack.storage.pack_reader import PackReader
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.threads import in_background

@@ -12,7 +12,7 @@ from arrowpack.core.columns.schema import SEGMENT_IDS, SEQ_LENGTHS, added_name, 
 from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.loading.row_groups import Pack
 from arrowpack.options import IGNORE_INDEX
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 
 
 def require_mixable(outputs: Sequence[PackedOutput]) -> None:

@@ -22,7 +22,7 @@ from arrowpack.loading.share_order import ShareOrder, quotas_of
 from arrowpack.sources.listing import Location
 from arrowpack.sources.locations import without_credentials
 from arrowpack.storage.manifest import digest
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import integer
 

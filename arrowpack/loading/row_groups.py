@@ -20,7 +20,7 @@ from arrowpack.core.columns.schema import (
 from arrowpack.core.columns.sizes import fixed_size
 from arrowpack.sources.base import reading
 from arrowpack.storage.pack_reader import PackReader, changed
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.util.jit import kernel
 from arrowpack.util.threads import map_in_order
 

@@ -19,7 +19,7 @@ from arrowpack.errors import InvalidValueError, counting_rows_from, naming
 from arrowpack.sources.base import File, Tick, Unit, reading
 from arrowpack.storage.footer import footer_bytes
 from arrowpack.storage.manifest import checksum_of
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.util.threads import map_in_order
 
 Columns = Sequence[str] | None

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import arrowpack as ap
 from arrowpack.loading.mix.schedule import Schedule
 from arrowpack.loading.mix.source import MixSource
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from tests.helpers import ROOT
 from tests.loading.naive_mix import naive_order
 

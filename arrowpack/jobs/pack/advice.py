@@ -16,7 +16,7 @@ from arrowpack.core.planning.plans import STRATEGIES
 from arrowpack.errors import Arg, warn
 from arrowpack.options import MAX_SEQ_LENGTH, Options
 from arrowpack.storage.pack_reader import PackReader
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import offsets_of
 

@@ -17,7 +17,7 @@ from arrowpack.jobs.reading.changed_files import require_same_content
 from arrowpack.jobs.reading.ledger import over_limit
 from arrowpack.report import Report
 from arrowpack.storage.destination import another_job
-from arrowpack.storage.packed import PackedOutput, has_splits
+from arrowpack.storage.packed_output import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS, VALIDATION
 from arrowpack.storage.target import Target
 from arrowpack.text.rows.empty_prompts import require_prompts

@@ -33,7 +33,7 @@ from arrowpack.storage.claim import claimed
 from arrowpack.storage.destination import make_room_for_splits, report_of_same_file
 from arrowpack.storage.footer import with_job
 from arrowpack.storage.manifest import digest_of_inputs
-from arrowpack.storage.packed import PackedOutput, has_splits
+from arrowpack.storage.packed_output import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS, TRAIN
 from arrowpack.storage.target import Target
 

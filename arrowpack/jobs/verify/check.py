@@ -29,7 +29,7 @@ from arrowpack.report import Report
 from arrowpack.sources.base import File
 from arrowpack.sources.listing import Location, Source, find_files, parse_sources
 from arrowpack.storage.pack_reader import PackReader
-from arrowpack.storage.packed import PackedOutput, UnfinishedError, has_splits, unfinished
+from arrowpack.storage.packed_output import PackedOutput, UnfinishedError, has_splits, unfinished
 from arrowpack.storage.settings import SPLITS
 from arrowpack.storage.target import MANIFEST
 from arrowpack.util.arrays import Ints

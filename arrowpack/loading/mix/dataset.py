@@ -29,7 +29,7 @@ from arrowpack.loading.mix.source import MixSource
 from arrowpack.loading.row_groups import Pack
 from arrowpack.sources.listing import Location, parse_sources
 from arrowpack.storage.pack_reader import PackReader
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.util.checks import column_names, integer
 from arrowpack.util.threads import map_in_order
 

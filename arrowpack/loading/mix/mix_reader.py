@@ -17,7 +17,7 @@ from arrowpack.loading.mix.source import MixSource
 from arrowpack.loading.row_groups import Pack, RowGroup, decoded_columns
 from arrowpack.sources.base import reading
 from arrowpack.storage.pack_reader import Footers, PackReader, changed
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 
 _SLAB_TOKENS = 1 << 17
 _MAX_SLAB_TOKENS = 1 << 19

@@ -17,7 +17,7 @@ from itertools import accumulate, chain
 from arrowpack.errors import InvalidValueError
 from arrowpack.loading.mix.random_choices import permutation, random_below, stride
 from arrowpack.storage.manifest import digest
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 
 _CHUNK_TOKENS = 1 << 15
 _CHUNK_BYTES = 1 << 18

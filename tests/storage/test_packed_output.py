@@ -1,5 +1,5 @@
 import arrowpack as ap
-from arrowpack.storage.packed import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput
 from tests.helpers import SMALL, contents
 
 
