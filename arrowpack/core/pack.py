@@ -19,9 +19,16 @@ from arrowpack.core.columns.trained import count_trained, has_target, untrained_
 from arrowpack.core.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.core.planning.pieces import Pieces, count_cuts
 from arrowpack.errors import Arg, InvalidValueError, counting_rows_from
-from arrowpack.report import EQUAL_PAIRS, LEFT_OUT_PACKS, PADDING, UNTRAINED_PACKS
 from arrowpack.options import Keywords, Options, Strategy
-from arrowpack.report import OnReport, Report, deliver_report
+from arrowpack.report import (
+    EQUAL_PAIRS,
+    LEFT_OUT_PACKS,
+    PADDING,
+    UNTRAINED_PACKS,
+    OnReport,
+    Report,
+    deliver_report,
+)
 from arrowpack.util.fingerprint import versioned
 from arrowpack.util.in_map import is_in_map
 

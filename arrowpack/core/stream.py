@@ -18,9 +18,8 @@ from arrowpack.core.planning.pieces import cut
 from arrowpack.core.stream_input import ArrowStream, tables_of
 from arrowpack.core.windows import byte_limit, row_limit, windows
 from arrowpack.errors import InvalidTypeError, counting_rows_from
-from arrowpack.report import EQUAL_PAIRS, UNTRAINED_PACKS
 from arrowpack.options import DEFAULT_WINDOW, NO_LIMIT, Keywords, Options, Strategy, parse_window
-from arrowpack.report import OnReport, Report, deliver_report, summed
+from arrowpack.report import EQUAL_PAIRS, UNTRAINED_PACKS, OnReport, Report, deliver_report, summed
 from arrowpack.util.arrays import Ints
 
 if TYPE_CHECKING:

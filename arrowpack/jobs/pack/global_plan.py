@@ -33,9 +33,8 @@ from arrowpack.jobs.reading.shard_reader import ShardReader, scan
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill, table_writer
-from arrowpack.report import LEFT_OUT_PACKS
 from arrowpack.options import DEFAULT_WINDOW, Options
-from arrowpack.report import OnReport, Report, summed
+from arrowpack.report import LEFT_OUT_PACKS, OnReport, Report, summed
 from arrowpack.sources.base import Tick, Unit
 from arrowpack.storage.manifest import digest, digest_of_inputs, part_name
 from arrowpack.storage.settings import Settings

@@ -23,8 +23,8 @@ from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.ledger import Ledger
 from arrowpack.jobs.reading.stages import Stage
 from arrowpack.jobs.spill import table_writer
-from arrowpack.report import PADDING
 from arrowpack.options import Options
+from arrowpack.report import PADDING
 from arrowpack.sources.base import Batch, Batches, reading
 from arrowpack.storage.settings import VALIDATION, Settings
 from arrowpack.storage.target import Target

@@ -25,8 +25,7 @@ from arrowpack.jobs.pack.windowed_plan import WindowedPlan
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.shards import rows_of_files
 from arrowpack.jobs.runner import Task
-from arrowpack.report import SPLIT_CHATS
-from arrowpack.report import Report, deliver_report, summed
+from arrowpack.report import SPLIT_CHATS, Report, deliver_report, summed
 from arrowpack.sources.folders import UNFINISHED
 from arrowpack.sources.parquet import require_writable
 from arrowpack.storage.claim import claimed

@@ -24,8 +24,7 @@ from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.verify.matcher import SOURCE, Matcher
 from arrowpack.jobs.verify.sides import Fact, OutputSide, SourceSide
-from arrowpack.report import LEFT_OUT_PACKS
-from arrowpack.report import Report
+from arrowpack.report import LEFT_OUT_PACKS, Report
 from arrowpack.sources.base import File
 from arrowpack.sources.listing import Location, Source, find_files, parse_sources
 from arrowpack.storage.pack_reader import PackReader

@@ -9,7 +9,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from arrowpack.errors import Arg, BadRowError, InvalidValueError
-from arrowpack.report import DROPPED_REASONING, LAST_TURNS, SPLIT_CHATS, SWITCHED_OFF, TURN_KEY, note
+from arrowpack.report import (
+    DROPPED_REASONING,
+    LAST_TURNS,
+    SPLIT_CHATS,
+    SWITCHED_OFF,
+    TURN_KEY,
+    note,
+)
 from arrowpack.text import sentinels
 from arrowpack.text.chat.ending import ended, length_without_end
 from arrowpack.text.chat.messages import Chat, is_blank, strings_in, with_strings
