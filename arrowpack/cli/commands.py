@@ -16,6 +16,7 @@ from arrowpack.cli.flags import (
     AsJson,
     Command,
     Destination,
+    GroupedHelp,
     NoShuffle,
     Packed,
     Sources,
@@ -23,7 +24,6 @@ from arrowpack.cli.flags import (
     split_names,
     with_flags,
 )
-from arrowpack.cli.help import GroupedHelp
 from arrowpack.cli.messages import plain_messages
 from arrowpack.errors import FileError, InvalidValueError, import_extra
 from arrowpack.jobs.options import JOB, ExportFormat, JobOptions
@@ -184,7 +184,7 @@ def show(
     **options: Any,
 ) -> None:
     """Print a pack as text, with its trained tokens marked."""
-    from arrowpack.cli.show import show_pack
+    from arrowpack.cli.display import show_pack
     from arrowpack.jobs.show import decode_pack
 
     show_pack(decode_pack(packed, pack, tokenizer, **options))

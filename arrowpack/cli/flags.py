@@ -1,4 +1,4 @@
-"""Flags, derived from the declared options, and how messages spell them."""
+"""Flags, derived from the declared options, and how messages and `--help` show them."""
 
 import inspect
 import json
@@ -11,6 +11,7 @@ from types import EllipsisType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from arrowpack.errors import NO_SHUFFLE, Arg, FileError, InvalidValueError
 from arrowpack.options import PLANNING
@@ -157,3 +158,25 @@ def spell(arg: Arg) -> str:
         case _:
             text = str(arg.value)
     return f"{flag} {shlex.quote(text)}"
+
+
+class GroupedHelp(TyperCommand):
+    """The layout of `--help`. It is plain text, because typer's panels are slow to load."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        parameters: list[Any] = self.get_params(ctx)
+        for parameter in parameters:
+            if parameter.param_type_name == "argument":
+                group, record = "Arguments", (parameter.metavar, parameter.help or "")
+            else:
+                group = getattr(parameter, "rich_help_panel", None) or "Other"
+                record = parameter.get_help_record(ctx)
+            groups.setdefault(group, []).append(record)
+        for group in sorted(groups, key="Other".__eq__):
+            with formatter.section(group):
+                formatter.write_dl(groups[group], col_max=24)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        """On one line, so that it can be copied."""
+        formatter.write(f"\nExample:\n  arrowpack {self.name} {self.epilog}\n")

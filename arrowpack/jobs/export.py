@@ -24,7 +24,7 @@ from arrowpack.exports.base import LARGE_IDS, Export, Read, changes_training, is
 from arrowpack.exports.bridge import Bridge
 from arrowpack.exports.mds import Mds
 from arrowpack.exports.megatron import Megatron
-from arrowpack.jobs.pack.text_settings import stored_tokenizer
+from arrowpack.jobs.pack.tokenise import stored_tokenizer
 from arrowpack.jobs.runner import Runner
 from arrowpack.loading.order import permutation
 from arrowpack.options import INT32_MAX

@@ -10,8 +10,7 @@ from arrowpack.errors import Arg, InvalidValueError, Placeholder
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.options import JOB_OPTIONS
 from arrowpack.jobs.pack.steps import pack_corpus
-from arrowpack.jobs.pack.text_settings import transform_of, with_defaults_of
-from arrowpack.jobs.pack.tokenise import tokenised
+from arrowpack.jobs.pack.tokenise import tokenised, transform_of, with_defaults_of
 from arrowpack.options import OPTIONS, Options
 from arrowpack.report import Report
 from arrowpack.sources.advice import advising

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack, contextmanager, suppress
@@ -44,9 +45,7 @@ class Runner:
         with ExitStack() as stack:
             show = None
             if self._shows_progress:
-                from arrowpack.jobs.progress import progress_bar
-
-                show = stack.enter_context(progress_bar(label, size))
+                show = stack.enter_context(_progress_bar(label, size))
             stack.callback(ended.set)
 
             def tick(share: float, tokens: int) -> None:
@@ -136,3 +135,37 @@ def _run_task(
     with stopped_by(lambda: tick(0, 0)):
         result = work(tick)
     return result, sum(share for share, _ in ticks), sum(tokens for _, tokens in ticks)
+
+
+@contextmanager
+def _progress_bar(label: str, size: int) -> Iterator[Callable[[float, int], None]]:
+    """A bar on stderr. rich is slow to load, so only a job that shows a bar imports it."""
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[rate]}"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+    )
+    console = Console(stderr=True)
+    with progress.Progress(
+        *columns, console=console, redirect_stdout=False, speed_estimate_period=300
+    ) as bar:
+        task = bar.add_task(label, total=size, rate="")
+        started = time.monotonic()
+        lock = threading.Lock()
+        total = 0
+
+        def advance(share: float, tokens: int) -> None:
+            nonlocal total
+            with lock:
+                total += tokens
+                rate = total / max(time.monotonic() - started, 1e-3)
+            bar.update(task, advance=share, rate=f"{rate / 1e6:,.2f}M tokens/s" if total else "")
+
+        yield advance
+        bar.update(task, completed=size)

@@ -13,7 +13,7 @@ from arrowpack.core.columns.names import LOSS_MASKS
 from arrowpack.core.columns.packs import Packs
 from arrowpack.core.columns.trained import is_trained
 from arrowpack.errors import Arg, InvalidValueError, naming
-from arrowpack.jobs.pack.text_settings import stored_tokenizer
+from arrowpack.jobs.pack.tokenise import stored_tokenizer
 from arrowpack.jobs.reading.foreign_packs import ForeignPacks
 from arrowpack.report import SPLIT_CHATS
 from arrowpack.sources.listing import Location, Source

@@ -27,10 +27,10 @@ from arrowpack.errors import InvalidValueError
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack.parts import Part, PartContent
 from arrowpack.jobs.reading.corpus import Corpus, ReadOptions, Shard
-from arrowpack.jobs.reading.ledger import Tally
 from arrowpack.jobs.reading.lengths import Measured, measure
 from arrowpack.jobs.reading.shard_reader import ShardReader, scan
 from arrowpack.jobs.reading.shards import shards_of
+from arrowpack.jobs.reading.stages import Tally
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill, table_writer
 from arrowpack.options import DEFAULT_WINDOW, Options

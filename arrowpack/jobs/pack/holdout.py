@@ -20,8 +20,7 @@ from arrowpack.core.planning.pieces import Pieces
 from arrowpack.core.windows import SMALL_WINDOW, windows
 from arrowpack.errors import counting_rows_from
 from arrowpack.jobs.reading.corpus import Corpus
-from arrowpack.jobs.reading.ledger import Ledger
-from arrowpack.jobs.reading.stages import Stage
+from arrowpack.jobs.reading.stages import Ledger, Stage
 from arrowpack.jobs.spill import table_writer
 from arrowpack.options import Options
 from arrowpack.report import PADDING

@@ -16,7 +16,7 @@ from functools import partial
 
 from arrowpack.errors import ArrowpackError
 from arrowpack.jobs.job import Job
-from arrowpack.jobs.pack import advice, checks
+from arrowpack.jobs.pack import checks
 from arrowpack.jobs.pack.folder import OutputFolder, open_folder
 from arrowpack.jobs.pack.global_plan import GlobalPlan
 from arrowpack.jobs.pack.holdout import choose_split
@@ -65,8 +65,8 @@ def pack_corpus(job: Job, corpus: Corpus) -> Report:
     checks.refuse_earlier_truncation(job, report)
 
     shards = corpus.shards(settings.shard_size)
-    advice.warn_of_windows(PackedOutput.open(output), len(shards))
-    deliver_report(report, settings.options, None, advice.TO_PACK_AGAIN)
+    checks.warn_of_windows(PackedOutput.open(output), len(shards))
+    deliver_report(report, settings.options, None, checks.TO_PACK_AGAIN)
     return report
 
 
@@ -165,7 +165,7 @@ def _write_splits(job: Job, corpus: Corpus) -> Report:
     total = summed(reports, job.settings.options)
     for name, report in zip(SPLITS, reports, strict=True):
         if total.packs and not report.packs:
-            advice.warn_of_empty_split(parent.child(name), job.settings.holdout, total.sequences)
+            checks.warn_of_empty_split(parent.child(name), job.settings.holdout, total.sequences)
     return total
 
 

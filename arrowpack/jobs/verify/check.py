@@ -17,8 +17,7 @@ from arrowpack.core.columns.names import LOSS_MASKS
 from arrowpack.errors import InvalidValueError
 from arrowpack.jobs.inputs import Inputs
 from arrowpack.jobs.pack.holdout import choose_split
-from arrowpack.jobs.pack.text_settings import stored_options, stored_tokenizer
-from arrowpack.jobs.pack.tokenise import tokenised
+from arrowpack.jobs.pack.tokenise import stored_options, stored_tokenizer, tokenised
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
