@@ -39,17 +39,17 @@ _DEFAULT_SEED = _DefaultSeed(0)
 
 
 class PackedDataset(Dataset):
-    """The packs of one or more jobs. `dataset[i]` is a dict of NumPy arrays.
+    """The packs of one job. `dataset[i]` is a dict of NumPy arrays.
 
     That pack depends only on the stored packs, the seed, the epoch and `i`. The order is already
     shuffled, so read the indices in rising order: a random index decodes a whole row group.
 
     Args:
-        source: A packed folder or file, local or remote. Or a dict from each of several to its
-            share of the tokens, but `Mix` does that better.
+        source: A packed folder or file, local or remote. To mix several, use `Mix`. A dict of
+            shares is accepted only so that a run that began with one can resume.
         seed: Shuffles the packs, differently in each epoch. None keeps the stored order.
-        tokens: The size of an epoch. A source that runs out starts again in a new order. By
-            default, the epoch ends when the first source runs out.
+        tokens: The size of an epoch. If the packs run out, they start again in a new order. By
+            default, an epoch has each pack once.
     """
 
     _epochs: _DatasetEpochs
