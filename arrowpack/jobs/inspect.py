@@ -14,7 +14,14 @@ from arrowpack.core.planning.budgets import Budgets
 from arrowpack.core.planning.groups import Groups
 from arrowpack.core.planning.pack_plan import plan_packs
 from arrowpack.core.planning.pieces import count_cuts
-from arrowpack.errors import Arg, ArrowpackError, InvalidValueError, NotTokenisedError, Placeholder
+from arrowpack.errors import (
+    LEAVE_OUT,
+    Arg,
+    ArrowpackError,
+    InvalidValueError,
+    NotTokenisedError,
+    Placeholder,
+)
 from arrowpack.jobs.inputs import Inputs
 from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.pack.tokenise import tokenised
@@ -25,7 +32,6 @@ from arrowpack.jobs.reading.shards import shards_of
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
 from arrowpack.report import BudgetUse, Report
-from arrowpack.sources.advice import LEAVE_OUT
 from arrowpack.sources.base import File
 from arrowpack.sources.listing import Location, Source, find_files, parse_sources
 from arrowpack.storage.packed_output import PackedOutput, has_splits

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
-from arrowpack.errors import Arg, InvalidValueError, Placeholder
+from arrowpack.errors import Arg, InvalidValueError, Placeholder, advising
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.options import JOB_OPTIONS
 from arrowpack.jobs.pack.steps import pack_corpus
 from arrowpack.jobs.pack.tokenise import tokenised, transform_of, with_defaults_of
 from arrowpack.options import OPTIONS, Options
 from arrowpack.report import Report
-from arrowpack.sources.advice import advising
 from arrowpack.sources.listing import Location
 from arrowpack.storage.manifest import Manifest
 from arrowpack.storage.settings import Settings

@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.util.arrays import Ints, integers, offsets_of
-from arrowpack.util.intrinsics import memcpy
-from arrowpack.util.jit import kernel, unsigned
+from arrowpack.util.jit import kernel, memcpy, unsigned
 
 
 def lengths_from_batch_sizes(batch_sizes: ArrayLike) -> Ints:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.sources import DOCUMENTS, format_of
-from arrowpack.sources.globs import Listing
+from arrowpack.sources.locations import Listing
 
 UNFINISHED = "UNFINISHED.parquet"
 """A folder holds this file while it is being written. No reader can open it, and its name sorts

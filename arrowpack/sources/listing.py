@@ -22,9 +22,11 @@ from arrowpack.sources.folders import (
     refuse_tables,
     refuse_unfinished,
 )
-from arrowpack.sources.globs import WILDCARD, Listing, matches
 from arrowpack.sources.locations import (
+    WILDCARD,
+    Listing,
     listed_path,
+    matches,
     open_uri,
     require_utf8,
     text_of,

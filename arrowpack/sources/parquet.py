@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from arrowpack.core.columns.index import as_numpy, is_list
-from arrowpack.errors import InvalidTypeError
-from arrowpack.sources.advice import LEAVE_OUT
+from arrowpack.errors import LEAVE_OUT, InvalidTypeError
 from arrowpack.sources.base import Batch, Batches, Description, File, Format, Unit
 from arrowpack.util.atomic import arrow_sink
 

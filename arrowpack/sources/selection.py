@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from pathlib import PurePosixPath
+from typing import Any
+
+import pyarrow as pa
 
 from arrowpack.errors import InvalidValueError, RowError, first_few
 from arrowpack.sources import DOCUMENTS, SHEETS, format_of
 from arrowpack.sources.base import CODECS, File, Format, reading
-from arrowpack.sources.globs import Listing
-from arrowpack.sources.json.descriptions import holds_rows, only_object
+from arrowpack.sources.locations import Listing
 from arrowpack.util.threads import map_in_order
 
 _NOT_DATA = {
@@ -31,6 +34,12 @@ _DESCRIPTION = re.compile(
     r"|(README|LICEN[CS]E|COPYING|NOTICE|CHANGES|AUTHORS|CITATION|CONTRIBUTING|CODE_OF_CONDUCT"
     r"|DATASHEET|VERSION)([-_.]|$)"
 )
+SAMPLE_KEYS = frozenset(
+    {"input_ids", "text", "messages", "conversations", "completion", "instruction", "chosen"}
+    | {"preferred_output"}
+)
+"""A row of any row format has one of these, unless the user names other columns."""
+_READ_SIZES = 1 << 16, 1 << 21, 1 << 26
 
 
 class _Kind(Enum):
@@ -144,11 +153,14 @@ def _kind_of(name: str) -> _Kind:
 def _json_with_rows(
     names: Sequence[str], other_data: Sequence[str], file: Callable[[str], File]
 ) -> list[str]:
-    """The JSON files that hold rows. The columns of the other data decide in doubtful cases."""
+    """The JSON files that hold rows, unlike a description such as `dataset_info.json`.
+
+    The columns of the other data decide in doubtful cases.
+    """
 
     def has_rows(name: str, columns: Sequence[str] = ()) -> bool:
-        content = only_object(file(name))
-        return content is None or holds_rows(content, columns)
+        content = _only_object(file(name))
+        return content is None or _holds_rows(content, columns)
 
     answers = dict(zip(names, map_in_order(has_rows, names), strict=True))
     data = [*other_data, *(name for name in names if answers[name])]
@@ -166,3 +178,59 @@ def _columns_of(file: File) -> list[str]:
             return file.format.column_names(file) or []
     except RowError:  # the job reports it, with its row
         return []
+
+
+def _only_object(file: File) -> dict[str, Any] | None:
+    """The file's content if that is one object, of up to 64 MiB. No more is read than needed."""
+    data = b""
+    with reading(file), file.open() as raw:
+        stream = pa.input_stream(raw, compression=file.codec)
+        for size in _READ_SIZES:
+            data += stream.read(size - len(data))
+            text = data.decode("utf-8-sig", errors="replace").strip()
+            if not text.startswith("{"):
+                return None
+            try:
+                value, end = json.JSONDecoder().raw_decode(text)
+            except (ValueError, RecursionError):
+                continue
+            if end < len(text):
+                return None
+            if len(data) < size:
+                return dict(value)
+    return None
+
+
+def _holds_rows(content: dict[str, Any], columns: Collection[str]) -> bool:
+    """Whether an object is a row, or wraps rows as `{"data": [...]}` does.
+
+    `columns` are the columns of the data files beside it.
+    """
+    if _is_row(content, columns):
+        return True
+    values = content.values()
+    has_rows_by_id = bool(values) and all(_is_row(value, columns) for value in values)
+    return has_rows_by_id or any(_is_row(_first_item(value), columns) for value in values)
+
+
+def _first_item(value: Any) -> Any:
+    if isinstance(value, dict):
+        return next(iter(value.values()), None)
+    return value[0] if isinstance(value, list) and value else None
+
+
+def _is_row(value: Any, columns: Collection[str]) -> bool:
+    if not isinstance(value, dict):
+        return False
+    keys = {key for key, item in value.items() if _may_be_data(item)}
+    if keys & SAMPLE_KEYS:
+        return True
+    shared = value.keys() & {*columns}
+    is_alike = len(shared) == len(columns) or 2 * len(shared) >= len(value)
+    return is_alike and bool(keys & shared)
+
+
+def _may_be_data(value: Any) -> bool:
+    if isinstance(value, dict):  # pandas writes a column as {"0": ..., "1": ...}
+        return str(next(iter(value), "")).isdigit()
+    return isinstance(value, str | list)

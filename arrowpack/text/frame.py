@@ -17,10 +17,9 @@ from arrowpack.core.columns.index import as_arrow, list_array
 from arrowpack.layouts.ragged import copy_runs
 from arrowpack.text.chat.renderer import Rendered
 from arrowpack.text.options import TextOptions
-from arrowpack.text.tokens.documents import Ids
+from arrowpack.text.tokens.documents import Ids, joined
 from arrowpack.text.tokens.engines import Encoded
 from arrowpack.text.tokens.masks import Mask
-from arrowpack.text.tokens.spilled import joined
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.long_text import CHUNK

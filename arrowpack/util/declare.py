@@ -47,10 +47,11 @@ def declarations(owner: Any) -> dict[str, Declaration]:
 def checked(declared: Mapping[str, Declaration], given: Mapping[str, Any]) -> dict[str, Any]:
     """Check each given option. An option whose default is None also accepts None."""
     require_known(given, declared)
-    return {
-        name: None if value is declared[name].default is None else declared[name].check(name, value)
-        for name, value in given.items()
-    }
+    values = {}
+    for name, value in given.items():
+        is_unset = value is None and declared[name].default is None
+        values[name] = None if is_unset else declared[name].check(name, value)
+    return values
 
 
 def require_known(given: Collection[str], known: Collection[str]) -> None:

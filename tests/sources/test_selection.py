@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from arrowpack.sources.json.descriptions import SAMPLE_KEYS
 from arrowpack.sources.listing import find_files, parse_sources
+from arrowpack.sources.selection import SAMPLE_KEYS
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows import FORMATS
 

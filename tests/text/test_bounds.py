@@ -166,7 +166,7 @@ def test_digits_that_are_read_in_threes_are_tokenised_in_short_sections(monkeypa
 def test_ids_in_a_temporary_file_give_the_same_packs(tmp_path, monkeypatch, cli):
     source = write_rows(tmp_path / "rows.jsonl", [{"messages": CHAT}, {"text": BOOK}])
     ap.prepare(source, tmp_path / "held", 512, tokenizer=SMOL)
-    monkeypatch.setattr("arrowpack.text.tokens.spilled.MAX_HELD", 100_000)
+    monkeypatch.setattr("arrowpack.text.tokens.documents.MAX_HELD", 100_000)
     ap.prepare(source, tmp_path / "spilled", 512, tokenizer=SMOL)
     assert read_packs(tmp_path / "spilled") == read_packs(tmp_path / "held")
     assert cli("verify", source, tmp_path / "spilled").code == 0

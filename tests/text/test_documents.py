@@ -31,8 +31,7 @@ def _short_sections(monkeypatch):
         "text.rows.plain",
     ):
         monkeypatch.setattr(f"arrowpack.{module}.LONG", 10_000)
-    monkeypatch.setattr("arrowpack.sources.json.long_strings.LONG", 10_000)
-    for module in ("util.long_text", "sources.json.long_strings"):
+    for module in ("util.long_text", "sources.json.columns"):
         monkeypatch.setattr(f"arrowpack.{module}.CHUNK", 3001)
 
 

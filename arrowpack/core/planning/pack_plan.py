@@ -16,8 +16,7 @@ from arrowpack.core.planning.plans import LazyBound, place
 from arrowpack.core.planning.strategies.vectors.items import Vectors
 from arrowpack.options import Options
 from arrowpack.util.arrays import Ints, offsets_of, ranges
-from arrowpack.util.intrinsics import prefetch
-from arrowpack.util.jit import kernel, unsigned
+from arrowpack.util.jit import kernel, prefetch, unsigned
 
 _PIECES_AHEAD = 32
 

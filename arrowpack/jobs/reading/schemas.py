@@ -6,8 +6,7 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from arrowpack.errors import InvalidValueError
-from arrowpack.sources.advice import LEAVE_OUT
+from arrowpack.errors import LEAVE_OUT, InvalidValueError
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _OFFSET_WIDTHS = ({pa.string(), pa.large_string()}, {pa.binary(), pa.large_binary()})

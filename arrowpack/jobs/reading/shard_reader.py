@@ -15,13 +15,18 @@ from arrowpack.core.columns.index import lengths_of
 from arrowpack.core.columns.sequences import Sequences
 from arrowpack.core.planning.pieces import Pieces
 from arrowpack.core.windows import SMALL_WINDOW, windows
-from arrowpack.errors import ArrowpackError, InvalidValueError, RowError, counting_rows_from
+from arrowpack.errors import (
+    LEAVE_OUT,
+    ArrowpackError,
+    InvalidValueError,
+    RowError,
+    counting_rows_from,
+)
 from arrowpack.jobs.reading.changed_files import require_unchanged
 from arrowpack.jobs.reading.corpus import ReadOptions, Shard
 from arrowpack.jobs.reading.schemas import cast
 from arrowpack.jobs.reading.stages import Ledger
 from arrowpack.options import Options
-from arrowpack.sources.advice import LEAVE_OUT
 from arrowpack.sources.base import Batch, Batches, File, Tick, Unit, reading
 
 

@@ -6,15 +6,16 @@ all rows, and `read` then converts them. Other columns are only checked to be va
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import pyarrow as pa
 
 from arrowpack.errors import RowError
 from arrowpack.sources.base import Batch, Batches, Description, File, Format, Inferred, Scan, Unit
 from arrowpack.sources.json.columns import converted, parse_line, with_empty_rows
-from arrowpack.sources.json.compare import compare_with_text
 from arrowpack.sources.json.inference import infer
 from arrowpack.sources.json.lines import JsonLayout, layout_of, map_lines, read_lines
 
@@ -60,7 +61,7 @@ class Json(Format):
     def read_checked(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
         def batch(lines: list[bytes], share: float) -> Batch:
             table, errors = converted(lines, lambda block: block.table(schema, selects))
-            compare_with_text(table, with_empty_rows(lines, errors), selects)
+            _compare_with_text(table, with_empty_rows(lines, errors), selects)
             return Batch(table, share, (), errors)
 
         return _batches(batch, units)
@@ -84,3 +85,26 @@ def _can_split(file: File) -> bool:
 def _batches(batch: Callable[[list[bytes], float], Batch], units: Sequence[Unit]) -> Batches:
     for unit in units:
         yield from map_lines(batch, unit)
+
+
+def _compare_with_text(table: pa.Table, lines: Sequence[bytes], selects: bool) -> None:
+    """For `verify`: compare a converted table with what Python's parser reads from the text."""
+    for row, (line, found) in enumerate(zip(lines, table.to_pylist(), strict=True)):
+        written = parse_line(line, row)
+        names = found if selects else {**found, **written}
+        for name in names:
+            if not _is_same(written.get(name), found.get(name)):
+                after = " as another value than the file has. Please report this."
+                raise RowError(f"arrowpack read column {name!r} of", row, after)
+
+
+def _is_same(written: Any, found: Any) -> bool:
+    if written == found:
+        return True
+    if isinstance(written, dict) and isinstance(found, dict):
+        return all(_is_same(written.get(key), found.get(key)) for key in {**written, **found})
+    if isinstance(written, list) and isinstance(found, list):
+        return len(written) == len(found) and all(map(_is_same, written, found))
+    if isinstance(written, float) and isinstance(found, float):
+        return math.isnan(written) and math.isnan(found)
+    return isinstance(written, str) and type(found) is int and int(written) == found

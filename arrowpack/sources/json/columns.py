@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -24,16 +24,16 @@ from arrowpack.core.columns.index import as_numpy
 from arrowpack.core.columns.values import root_of
 from arrowpack.errors import RowError, failing_rows
 from arrowpack.sources.json.integer_lists import INT64_LIST, IntegerLists, is_worth_searching
-from arrowpack.sources.json.long_strings import long_string
 from arrowpack.sources.json.types import INTEGER_COLUMNS, Seen, spells_integer
 from arrowpack.util.jit import kernel
-from arrowpack.util.long_text import LONG
+from arrowpack.util.long_text import CHUNK, LONG, LongText
 
 _ROW = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _OPEN, _CLOSE = b"[]"
 _QUOTE, _BACKSLASH, _OPEN_OBJECT, _CLOSE_OBJECT = b'"\\{}'
 _MAX_DEPTH = 40  # Arrow and Parquet have limits of their own
 _T = TypeVar("_T")
+_LONGEST_ESCAPE = 12  # bytes of a surrogate pair
 
 
 def parse_line(line: bytes, row: int) -> dict[str, Any]:
@@ -156,7 +156,7 @@ class LineBlock:
         if not self._has_long_line:
             return self._values(self._text(name))
         texts = (row.get(name, b"null") for row in self._rows)
-        return [long_string(text) or self._values(text)[0] for text in texts]
+        return [_long_string(text) or self._values(text)[0] for text in texts]
 
     def _text(self, name: str) -> bytes:
         text = _text_of(self._short_rows, name)
@@ -234,3 +234,32 @@ def _depth(text: NDArray[np.uint8]) -> int:
             depth += (byte in (_OPEN, _OPEN_OBJECT)) - (byte in (_CLOSE, _CLOSE_OBJECT))
             deepest = max(deepest, depth)
     return deepest
+
+
+def _long_string(raw: Any) -> LongText | None:
+    """The string that this JSON text spells. None unless that is a long and valid string."""
+    data = memoryview(raw)
+    if len(data) <= LONG or data[0] != ord('"'):
+        return None
+    text = LongText(partial(_string_chunks, data[1:-1]))
+    with suppress(ValueError):
+        return text.checked()
+    return None
+
+
+def _string_chunks(data: memoryview) -> Iterator[str]:
+    while data:
+        text, size = _longest_start(data[:CHUNK])
+        yield text
+        data = data[size:]
+
+
+def _longest_start(data: memoryview) -> tuple[str, int]:
+    """The longest start of `data` that is a valid string, and its size in bytes.
+
+    A start that ends inside a character or an escape is not valid.
+    """
+    for size in range(len(data), max(len(data) - _LONGEST_ESCAPE, 0), -1):
+        with suppress(ValueError):
+            return msgspec.json.decode(b'"%b"' % bytes(data[:size])), size
+    raise ValueError("invalid string")

@@ -8,8 +8,7 @@ from functools import partial, reduce
 from operator import or_
 from typing import NamedTuple, NoReturn
 
-from arrowpack.errors import InvalidValueError, RowError, naming
-from arrowpack.sources.advice import LEAVE_OUT
+from arrowpack.errors import LEAVE_OUT, InvalidValueError, RowError, naming
 from arrowpack.sources.base import File, Inferred, Scan, Tick, Unit, reading
 from arrowpack.sources.json.columns import converted
 from arrowpack.sources.json.lines import map_lines, read_lines

@@ -23,8 +23,7 @@ from numpy.typing import NDArray
 from arrowpack.core.columns.copying.gather import Runs, gatherer_for, offsets_buffer
 from arrowpack.core.columns.index import as_arrow
 from arrowpack.util.arrays import Ints
-from arrowpack.util.intrinsics import load_byte
-from arrowpack.util.jit import inlined, kernel, unsigned
+from arrowpack.util.jit import inlined, kernel, load_byte, unsigned
 from arrowpack.util.long_text import LONG
 
 INT64_LIST = pa.list_(pa.int64())

@@ -12,9 +12,9 @@ from operator import itemgetter
 from arrowpack.errors import BadRowError
 from arrowpack.text import sentinels
 from arrowpack.text.chat.boundaries import Boundaries, Header
-from arrowpack.text.chat.calls import left_out
 from arrowpack.text.chat.messages import Message, reasoning_keys, texts_of
 from arrowpack.text.chat.template import ANOTHER_TEMPLATE, Template, probe
+from arrowpack.text.chat.unread import left_out
 from arrowpack.text.sentinels import CLOSE, MARK_END, MARK_START, NUMBER_END, OPEN, wrapped
 
 Range = tuple[int, int]

@@ -25,12 +25,12 @@ from arrowpack.text.chat.switched import (
     Span,
     is_off,
     may_have_switch,
+    require_decisions,
     require_no_stray_switch,
     spans_off,
 )
 from arrowpack.text.chat.template import ANOTHER_TEMPLATE, PROBE_TOOLS, Template, variables_of
 from arrowpack.text.chat.turns import Split, TurnFinder
-from arrowpack.text.chat.undecided import require_decisions
 from arrowpack.text.chat.unread import require_known_arguments, without_metadata
 from arrowpack.text.options import TextOptions
 from arrowpack.text.switches import Switches

@@ -15,7 +15,6 @@ from typing import NamedTuple
 from arrowpack.errors import BadRowError
 from arrowpack.text import sentinels
 from arrowpack.text.chat.boundaries import TAG, Boundaries, outer_tags
-from arrowpack.text.chat.calls import left_out, require_calls
 from arrowpack.text.chat.marked import Kind, MarkedRender, stop_of, text_number
 from arrowpack.text.chat.messages import (
     Chat,
@@ -26,6 +25,7 @@ from arrowpack.text.chat.messages import (
     with_texts,
 )
 from arrowpack.text.chat.template import ANOTHER_TEMPLATE, Template
+from arrowpack.text.chat.unread import left_out, require_calls
 from arrowpack.text.sentinels import SLOT, wrapped
 
 _TAGS = re.compile(f"({TAG})")

@@ -15,8 +15,15 @@ from arrowpack.text.options import TextOptions
 from arrowpack.text.rows import FORMATS
 from arrowpack.text.rows.base import Record, Row, RowFormat, Sample
 from arrowpack.text.rows.empty_prompts import lacks_prompt
-from arrowpack.text.rows.switch_columns import WEIGHT, has_weight_zero, is_switched_off
-from arrowpack.text.rows.unread import PROMPTS, SAMPLE_COLUMNS, first_unread, require_answer
+from arrowpack.text.rows.unread import (
+    PROMPTS,
+    SAMPLE_COLUMNS,
+    WEIGHT,
+    first_unread,
+    has_weight_zero,
+    is_switched_off,
+    require_answer,
+)
 from arrowpack.text.switches import as_flag, is_about_training
 from arrowpack.util.long_text import LongText
 

@@ -1,7 +1,8 @@
-"""Tokenising a long text in sections, with the ids that it has as a whole.
+"""A very long text: tokenising it in sections, and keeping its tokens in a temporary file.
 
-Each section starts with the end of the one before. In that overlap, the ids near an edge may be
-wrong. Two sections are joined where both give the same ids as the overlap alone:
+The ids are those that the text has as a whole. Each section starts with the end of the one before.
+In that overlap, the ids near an edge may be wrong. Two sections are joined where both give the same
+ids as the overlap alone:
 
     section 1   ....................|=========xx
     overlap                       xx|===========
@@ -10,16 +11,28 @@ wrong. Two sections are joined where both give the same ids as the overlap alone
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import mmap
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from arrowpack.errors import FileError
 
 Ids = NDArray[np.int32]
 
 _OVERLAP = 2000  # characters
 _MIN_AGREEMENT = 32  # tokens
 _SHIFTS = 32
+MAX_HELD = 1 << 27
+"""The bytes of one column that a job holds in memory."""
+_RELEASE_SECONDS = 0.01
 
 
 def ids_in_sections(chunks: Iterator[str], encode: Callable[[str], Ids]) -> Iterator[Ids]:
@@ -64,3 +77,50 @@ def _at_least(length: int, chunks: Iterator[str]) -> str:
     while len(text) < length and (chunk := next(chunks, "")):
         text += chunk
     return text
+
+
+def joined(sections: Iterable[Any], may_spill: bool) -> bytearray | mmap.mmap:
+    """The bytes of these arrays, one after the other, without a second copy."""
+    arrays = iter(sections)
+    held = bytearray()
+    for array in arrays:
+        held += array.data
+        if may_spill and len(held) > MAX_HELD:
+            return _in_file(held, arrays)
+    return held
+
+
+def _in_file(start: bytearray, rest: Iterator[Any]) -> mmap.mmap:
+    with tempfile.TemporaryFile(buffering=0) as file:
+        for data in chain([start], rest):
+            _write(file, data)
+            start.clear()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if hasattr(mmap, "MADV_DONTNEED"):
+        threading.Thread(target=_release_pages, args=[weakref.ref(mapped)], daemon=True).start()
+    return mapped
+
+
+def _write(file: Any, data: Any) -> None:
+    with memoryview(data) as whole, whole.cast("B") as view:
+        written = 0
+        try:
+            while written < len(view):
+                written += file.write(view[written:])
+        except OSError as error:
+            raise FileError(
+                f"Can't write the tokens of a very long text to {tempfile.gettempdir()}: {error}. "
+                "Set TMPDIR to a folder with room for 4 bytes a token."
+            ) from None
+
+
+def _release_pages(reference: weakref.ref[mmap.mmap]) -> None:
+    """Unmap the pages that were read, for as long as the file is in use.
+
+    The system could drop them at any time. But Dask and Slurm count them as the worker's memory,
+    and end a worker that has too much.
+    """
+    while (mapped := reference()) is not None:
+        mapped.madvise(mmap.MADV_DONTNEED)
+        del mapped
+        time.sleep(_RELEASE_SECONDS)

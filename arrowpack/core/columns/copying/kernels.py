@@ -9,17 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrowpack.util.arrays import Ints
-from arrowpack.util.intrinsics import (
+from arrowpack.util.jit import (
     copy_line,
     fence,
+    inlined,
+    kernel,
     load_byte,
     load_int32,
     load_int64,
     memcpy,
     prefetch,
     stream_line,
+    unsigned,
 )
-from arrowpack.util.jit import inlined, kernel, unsigned
 
 INDEX_BITS = 40
 INDEX_MASK = (1 << INDEX_BITS) - 1

@@ -7,8 +7,7 @@ row says whether one word of the row below is non-zero. Four rows cover 2^24 val
 import numpy as np
 
 from arrowpack.util.arrays import Ints
-from arrowpack.util.intrinsics import lowest_bit
-from arrowpack.util.jit import inlined, unsigned
+from arrowpack.util.jit import inlined, lowest_bit, unsigned
 
 
 def empty_tree(largest: int) -> Ints:

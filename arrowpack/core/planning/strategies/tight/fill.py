@@ -7,8 +7,7 @@ import numpy as np
 
 from arrowpack.core.planning.strategies.tight.patterns import Patterns
 from arrowpack.util.arrays import Ints
-from arrowpack.util.intrinsics import lowest_bit
-from arrowpack.util.jit import kernel, unsigned
+from arrowpack.util.jit import kernel, lowest_bit, unsigned
 
 
 def fill(
