@@ -149,6 +149,7 @@ def _plan(state: ModelState, call: Call, reader: OuterCall) -> Decision:
         plan = plan_call(call, backbone, rules, reader, is_trial=bool(judge and judge.is_on_trial))
         if judge and "padding" in plan.layout.arrays:
             plan.layout.on_padding = judge.permit(state, reader)
+            plan.layout.recording = judge.recording_of(call)
         return PackedRun(plan, reader, hooks)
     except CantPackError as error:
         return _without_packing(state, call, reader, error.with_traceback(None))

@@ -19,7 +19,7 @@ import torch
 from arrowpack.torch.engine.gather import repeat_rows
 from arrowpack.torch.engine.host import to_device
 from arrowpack.torch.engine.prefixes import Places
-from arrowpack.torch.engine.reads import OnPadding
+from arrowpack.torch.engine.reads import OnPadding, Recording
 from arrowpack.torch.engine.sequences import CellRuns
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 
@@ -44,6 +44,7 @@ class Layout:
         """The names of those that have run."""
         self.on_padding: OnPadding | None = None
         """Set if the batch has padding, and a trainer answers for what reads it."""
+        self.recording: Recording | None = None
         self.arrays: dict[str, Ints] = {
             "positions": ranges(first_positions + lengths - own, own),
             "own_offsets": offsets_of(self.own),

@@ -15,6 +15,8 @@ from arrowpack.torch.engine.sequences import CantPackError
 @internals.uncompiled
 def unpack_output(output: Any, layout: Layout, backbone: Any) -> None:
     """Change the fields of a `ModelOutput` in place."""
+    if layout.recording:
+        layout.recording.keep(output)
     done: dict[int, torch.Tensor] = {}  # the last hidden state stands twice
     for name, value in list(output.items()):
         if name not in ("pooler_output", "loss"):

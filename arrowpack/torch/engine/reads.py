@@ -18,7 +18,7 @@ from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch import internals
 from arrowpack.torch.engine.host import Host
 from arrowpack.torch.engine.sequences import CantPackError
-from arrowpack.torch.engine.wrapper import argument_names
+from arrowpack.torch.engine.wrapper import Call, argument_names
 from arrowpack.util.arrays import Ints
 
 LABELS = "labels", "shift_labels"
@@ -36,6 +36,15 @@ OnPadding = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
 """It gets the rows of an output, the numbers of those that are padding, and the packed rows."""
 
 
+class Recording(Protocol):
+    """The packed output of one call. With it, a trial needs no second run of the model."""
+
+    def replay(self) -> Any:
+        """A copy of the output, or None if the model must run."""
+
+    def keep(self, output: Any) -> None: ...
+
+
 class PaddingJudge(Protocol):
     @property
     def is_on_trial(self) -> bool:
@@ -43,6 +52,8 @@ class PaddingJudge(Protocol):
 
     def permit(self, patch: Any, reader: OuterCall) -> OnPadding:
         """What to do with the padding of a call's outputs. It may raise `CantPackError`."""
+
+    def recording_of(self, call: Call) -> Recording | None: ...
 
 
 def ignored_label(given: Mapping[str, Any]) -> int:

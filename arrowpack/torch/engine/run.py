@@ -28,7 +28,9 @@ def run_packed(call: Call, plan: PackedCall, hooks: Sequence[Hook] = ()) -> Any:
         for hook in hooks:
             stack.enter_context(hook.watched())
         stack.callback(set_on_row, set_on_row(True))
-        output = call.ordinary(**arguments)
+        output = layout.recording.replay() if layout.recording else None
+        if output is None:
+            output = call.ordinary(**arguments)
     unpack_output(output, layout, call.module)
     if plan.images and "image_outputs" in output:
         output["image_outputs"] = tower.for_caller

@@ -24,6 +24,7 @@ from arrowpack.torch import internals
 from arrowpack.torch.engine.patch import Patch
 from arrowpack.torch.engine.reads import OnPadding, OuterCall, has_gradient
 from arrowpack.torch.engine.sequences import CantPackError
+from arrowpack.torch.engine.wrapper import Call
 from arrowpack.torch.trainers.methods import (
     Override,
     TrainerReference,
@@ -125,6 +126,9 @@ class PaddingCheck:
         if internals.gives_only_scores(reader.model, reader.given) and not patch.is_head_watched:
             return self._watch
         raise _padding_is_computed("code outside the trainer's compute_loss may read")
+
+    def recording_of(self, call: Call) -> None:
+        return None
 
     def _watch(self, cells: Tensor, padding: Tensor, _tokens: Tensor) -> None:
         if self._phase is not self._training:
