@@ -12,8 +12,7 @@ import transformers
 
 import arrowpack as ap
 from arrowpack.torch import Collator, enable_packing
-from arrowpack.torch.engine.layout import Layout
-from arrowpack.torch.engine.prefixes import shared_places
+from arrowpack.torch.engine.layout import Layout, shared_places
 from arrowpack.torch.engine.sequences import default_positions, padded_sequences
 from benchmarks.measure import (
     best,

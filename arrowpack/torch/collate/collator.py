@@ -23,8 +23,8 @@ from arrowpack.torch.collate.batching.segments import BOUNDARY_COLUMNS
 from arrowpack.torch.collate.batching.targets import SHIFT_LABELS
 from arrowpack.torch.engine.costs import is_worth_sharing
 from arrowpack.torch.engine.host import Hint
+from arrowpack.torch.engine.layout import shared_places
 from arrowpack.torch.engine.patch import patch_of, patched
-from arrowpack.torch.engine.prefixes import shared_places
 from arrowpack.torch.engine.sequences import packed_sequences
 from arrowpack.torch.proof.choice import choose_recipe, usual_recipe
 from arrowpack.torch.proof.packing_proof import problem_with
@@ -107,7 +107,8 @@ class Collator(_NeedsForm):
             require_isolating_versions()
 
     def __call__(self, rows: Any) -> dict[str, Any]:
-        given, recipe = PackedRows(rows), _recipe_of(self)
+        given = PackedRows(rows)
+        recipe = _recipe_of(self)
         if not isinstance(recipe.form, Padded):
             refuse_cut_rows(self._inputs is None and recipe.form == Flat())
         check_running_trainer(self, has_packs=True)
@@ -124,8 +125,9 @@ class Collator(_NeedsForm):
         refuse_second_split()
         if self._inputs is not None:
             _add_hint(batch, self.causal)
+        is_first_worker = worker is None or worker.id == 0
         for text in warnings:
-            if text not in self._told and not (worker and worker.id):
+            if is_first_worker and text not in self._told:
                 self._told.add(text)
                 warn(text)
         return batch
@@ -158,11 +160,12 @@ class Collator(_NeedsForm):
 
 
 def _add_hint(batch: dict[str, Any], causal: bool) -> None:
-    """Unless the model should look for shared prefixes, it then needs no value from its device."""
+    """If the batch has no prefix to share, say so. The model then needs no device read."""
     name = BOUNDARIES[2]
     if name not in batch or batch[POSITION_IDS].ndim != 2:
         return
-    ids, positions = batch["input_ids"].numpy(), batch[POSITION_IDS].numpy()
+    ids = batch["input_ids"].numpy()
+    positions = batch[POSITION_IDS].numpy()
     distinct = shared_places(ids, packed_sequences(positions)).own.sum() if causal else ids.size
     if not is_worth_sharing(int(ids.size - distinct), ids.size):
         batch[name] = Hint(batch[name])

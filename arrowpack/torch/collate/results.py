@@ -44,7 +44,7 @@ def split_sequences(values: torch.Tensor, batch: Mapping[str, Any]) -> list[torc
 
 
 def _count(batch: Mapping[str, Any]) -> int:
-    """A target may be empty, but a source can't."""
+    """The number of sequences. A target may be empty, but a source can't."""
     return int(batch[SEQUENCE_IDS].max()) + 1
 
 

@@ -27,16 +27,18 @@ _REST_OF_LAYER = 0.4
 
 
 class Bucket(NamedTuple):
-    """Its tensors are `(sequences, cells)`. A cell of padding repeats the last token."""
+    """One padded batch. Its tensors are `(sequences, cells)`, and padding repeats a last token."""
 
     queries: Tensor
     """The index in its path of each token that gets a result."""
     keys: Tensor
-    """The same, of the whole path. Only for tails is it another tensor than `queries`."""
+    """The indices of the whole path. It is `queries` itself, except in a bucket of tails."""
     is_padded: bool
 
 
 class Buckets:
+    """The paths of a layout, in the buckets that are cheapest for one kind of layer."""
+
     def __init__(self, layout: Layout, device: torch.device, cost: float, attends: bool) -> None:
         """`cost` is that of a cell, or of a score if the layer `attends`. 0 gives one bucket."""
         order_name = "tails_last" if attends else "by_length"
@@ -44,26 +46,29 @@ class Buckets:
         lengths = layout.lengths[order]
         queries = np.where(layout.is_tail & attends, layout.own, layout.lengths)[order]
         first_tail = int((queries == lengths).sum())
+
         depths = queries + _GATHER if attends else np.ones_like(queries)
-        call = costs_on(device).call / cost if cost else np.inf
-        rest = layout.size * (_REST_OF_LAYER * cost if attends else 1)
-        call = max(call, _LEAST_GAIN * (float((lengths * depths).sum()) + rest))
+        rest_of_layer = layout.size * (_REST_OF_LAYER * cost if attends else 1)
+        work = float((lengths * depths).sum()) + rest_of_layer
+        call = max(costs_on(device).call / cost, _LEAST_GAIN * work) if cost else np.inf
         cuts = [0]
         for kind in (slice(0, first_tail), slice(first_tail, len(order))):
             cuts += (kind.start + stop for stop in best_cuts(lengths[kind], depths[kind], call))
 
         arrays = layout.on(device)
         numbers = arrays[order_name]
-        own = arrays["own_offsets"].diff()
+        own_lengths = arrays["own_offsets"].diff()
         lasts = arrays["path_offsets"].diff() - 1
-        shared = lasts + 1 - own
+        shared = lasts + 1 - own_lengths
         steps = torch.arange(int(lengths.max()), device=device)
         self.buckets: list[Bucket] = []
         key_places, query_places, results = [], [], []
         cells = 0
         for start, stop in pairwise(cuts):
             chosen = numbers[start:stop, None]
-            last, skipped, first = lasts[chosen], shared[chosen], arrays["path_offsets"][chosen]
+            first = arrays["path_offsets"][chosen]
+            last = lasts[chosen]
+            skipped = shared[chosen]
             width = int(queries[start:stop].max())
             keys = asked = steps[: lengths[stop - 1]].minimum(last)
             if start >= first_tail:
@@ -82,7 +87,7 @@ class Buckets:
         if self._is_shared:
             self._keys = arrays["paths"][self._keys]
             self._queries = arrays["paths"][self._queries]
-        firsts = torch.empty_like(own).scatter_(0, numbers, torch.cat(results))
+        firsts = torch.empty_like(own_lengths).scatter_(0, numbers, torch.cat(results))
         self._results = spans(firsts, arrays["own_offsets"], layout.size)
 
     def paths(self, row: Tensor) -> list[Tensor]:
@@ -102,9 +107,8 @@ class Buckets:
         places = places.to(row.device)
         cells = repeat_rows(row, places) if self._is_shared else row.index_select(0, places)
         # The backward pass of `split` is one `cat`. That of each slice would fill a whole row.
-        parts = (
-            torch.split(cells, [like.numel() for like in shapes]) if len(shapes) > 1 else [cells]
-        )
+        sizes = [like.numel() for like in shapes]
+        parts = torch.split(cells, sizes) if len(sizes) > 1 else [cells]
         pairs = zip(parts, shapes, strict=True)
         return [torch.unflatten(part, 0, like.shape) for part, like in pairs]
 
@@ -125,8 +129,10 @@ def best_cuts(lengths: Ints, depths: Ints, call: float) -> list[int]:
     A bucket costs `call`, and for each sequence its greatest length times its greatest depth. Cuts
     are tried only between lengths that differ by about a tenth.
     """
-    if not len(lengths) or call == np.inf:
-        return [len(lengths)] if len(lengths) else []
+    if not len(lengths):
+        return []
+    if call == np.inf:
+        return [len(lengths)]
     starts = np.flatnonzero(np.diff(np.floor(10 * np.log(lengths)), prepend=-1))
     stops = [*starts[1:].tolist(), len(lengths)]
     deepest = np.maximum.reduceat(depths, starts)

@@ -33,7 +33,7 @@ from arrowpack.torch.engine.run import run_ordinary, run_packed
 from arrowpack.torch.engine.sequences import CantPackError, pack_lengths
 from arrowpack.torch.engine.state import ModelState
 from arrowpack.torch.engine.wrapper import Call
-from arrowpack.torch.proof.problems import Problem
+from arrowpack.torch.proof.probe import Problem
 from arrowpack.torch.trainers.callers import refuse_callers
 
 _SKIPS_BACKBONE = "The model doesn't call the forward that its backbone had at enable_packing."
@@ -70,7 +70,7 @@ class PackedRun:
     plan: PackedCall
     reader: OuterCall
     hooks: list[Hook]
-    """Those that may watch the call, but not edit it."""
+    """The hooks that may watch the call, but not edit it."""
 
 
 Decision = UntouchedRun | HeadRun | OrdinaryRun | PackedRun

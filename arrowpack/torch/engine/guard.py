@@ -5,18 +5,16 @@ A packed batch goes on only in a form that a trial has shown to be right for the
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from arrowpack.errors import InvalidValueError, warn
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES, Flat, Form, Masked, boundaries
 from arrowpack.torch.collate.batching.masks import encoding_of, with_dtype
 from arrowpack.torch.engine.host import Host
-from arrowpack.torch.engine.sequences import pack_lengths
+from arrowpack.torch.engine.sequences import is_padded, pack_lengths
 from arrowpack.torch.engine.wrapper import Call, argument_names
 from arrowpack.torch.proof.profile import ModelProfile
 from arrowpack.torch.trainers.settings import LEAK, refuse_cut_rows
@@ -40,7 +38,7 @@ class Guard:
         """
         given = dict(call.given)
         lengths = pack_lengths(given, host)
-        has_blocks = given.get("attention_mask") is not None and not _is_padded(given)
+        has_blocks = given.get("attention_mask") is not None and not is_padded(given)
         if lengths is None and not (has_collator and has_blocks):
             _refuse_numbered_mask(call, host, profile)
             return _without_needless_boundaries(given, host)
@@ -79,13 +77,8 @@ class Guard:
             )
 
 
-def _is_padded(given: Mapping[str, Any]) -> bool:
-    mask = given.get("attention_mask")
-    return isinstance(mask, torch.Tensor) and mask.ndim == 2
-
-
 def _refuse_numbered_mask(call: Call, host: Host, profile: ModelProfile) -> None:
-    if not _is_padded(call.given) or call.given["attention_mask"].is_meta:
+    if not is_padded(call.given) or call.given["attention_mask"].is_meta:
         return
     mask = host[call.given["attention_mask"]]
     has_packs = ((mask > 0) & (mask < mask.max(axis=1, keepdims=True, initial=0))).any()
@@ -98,8 +91,9 @@ def _refuse_numbered_mask(call: Call, host: Host, profile: ModelProfile) -> None
 
 
 def _without_needless_boundaries(given: dict[str, Any], host: Host) -> dict[str, Any]:
-    """Rows of one sequence need none, and a layer that has no kernel for them would raise."""
-    edges, ids = given.get(BOUNDARIES[0]), given.get("input_ids")
+    """Drop the boundaries of rows of one sequence: a layer with no kernel for them would raise."""
+    edges = given.get(BOUNDARIES[0])
+    ids = given.get("input_ids")
     if edges is None or ids is None or ids.is_meta or internals.sequence_parallelism():
         return given
     if not np.array_equal(host[edges], np.arange(len(ids) + 1) * ids.shape[-1]):
@@ -120,8 +114,8 @@ def _refuse_other_direction(call: Call, uses_flash: bool) -> None:
 
 
 def _refuse_mask_and_cache(call: Call, given: dict[str, Any], uses_flash: bool) -> None:
-    """With either, transformers ignores the boundaries. Flash attention does so with padding."""
-    if _is_padded(given) and not (uses_flash and given["attention_mask"].all()):
+    """With a 2-D mask or a cache, transformers ignores the packs. Flash does so with padding."""
+    if is_padded(given) and not (uses_flash and given["attention_mask"].all()):
         raise InvalidValueError(
             f"This batch has packs in its position_ids, and also an attention_mask, {LEAK}. Make "
             "the batches with Collator.for_model(model), or remove the mask."

@@ -28,7 +28,7 @@ class Hook(NamedTuple):
         )
 
     def watched(self) -> AbstractContextManager[None]:
-        """It raises if the hook gives a new value, or writes to one."""
+        """Inside this context, the hook raises if it gives a new value, or writes to one."""
 
         def watch(hook: Any, module: torch.nn.Module, *values: Any) -> Any:
             before = internals.leaves_and_versions(values)
@@ -43,7 +43,7 @@ class Hook(NamedTuple):
         return self._wrapped(watch)
 
     def compared(self) -> AbstractContextManager[None]:
-        """It notes whether the hook changes a number. One that adds 0 is not proved by that."""
+        """Note whether the hook changes a number. A hook that adds 0 is not proved by a trial."""
 
         def compare(hook: Any, module: torch.nn.Module, *values: Any) -> Any:
             before = [tensor.clone() for tensor in _tensors(values)]
@@ -98,7 +98,7 @@ class HookWatch:
             self._obstacle = "a backward hook, which would get the packed row"
 
     def unproved(self, proved: Set[int]) -> list[Hook]:
-        """Raises if one of them is known to need the caller's rows."""
+        """The hooks that may only watch. It raises if a hook is known to need the caller's rows."""
         if self._obstacle is not None:
             raise CantPackError(self._obstacle)
         hooks = [hook for hook in self._hooks if hook.key not in proved]
@@ -109,7 +109,7 @@ class HookWatch:
 
 
 def hook_keys(model: torch.nn.Module) -> frozenset[int]:
-    """Of the user's forward hooks on the layers of a model."""
+    """The keys of the user's forward hooks on the layers of a model."""
     return frozenset(hook.key for hook in _forward_hooks(model, set()))
 
 
@@ -136,7 +136,7 @@ def only_hooks(model: torch.nn.Module, keys: Set[int]) -> Iterator[None]:
 
 
 def _forward_hooks(model: torch.nn.Module, editing: set[int]) -> Iterator[Hook]:
-    """The user's, on the layers inside a model and on all modules."""
+    """The user's forward hooks on the layers inside a model, and on all modules."""
     places = [("every module", internals.global_hooks())]
     places += [(name, internals.forward_hooks(layer)) for name, layer in model.named_modules()]
     for name, dicts in places:

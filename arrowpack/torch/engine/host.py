@@ -25,8 +25,9 @@ class Hint(int):
 
 
 def hinted_positions(given: Mapping[str, Any]) -> Ints | None:
-    """None also if the batch was sliced, or was given a mask."""
-    hint, positions = given.get(BOUNDARIES[2]), given.get("position_ids")
+    """The positions that a `Hint` brings. None if the batch was since sliced, or given a mask."""
+    hint = given.get(BOUNDARIES[2])
+    positions = given.get("position_ids")
     if not isinstance(hint, Hint) or positions is None or given.get("attention_mask") is not None:
         return None
     return hint.positions if hint.positions.shape == positions.shape else None
@@ -44,7 +45,7 @@ class Host:
         self._known: dict[int, tuple[torch.Tensor, Ints]] = {}
 
     def __getitem__(self, tensor: torch.Tensor) -> Ints:
-        """A fraction becomes -1."""
+        """The tensor as integers. A fraction becomes -1."""
         if id(tensor) not in self._known:
             tensors = {id(value): value for value in (tensor, *self._waiting)}.values()
             self._waiting = []
@@ -67,8 +68,9 @@ def to_device(arrays: Mapping[str, Ints], device: torch.device) -> dict[str, tor
 
 
 def in_one_copy(arrays: Mapping[str, Ints], device: torch.device) -> dict[str, torch.Tensor]:
-    """From pinned memory, the host doesn't wait for it."""
-    sizes, is_pinned = _sizes(list(arrays.values())), device.type == "cuda"
+    """Send all arrays together. They leave from pinned memory, so the host doesn't wait."""
+    sizes = _sizes(list(arrays.values()))
+    is_pinned = device.type == "cuda"
     joined = torch.empty(sizes.sum(), dtype=torch.int64, device="cpu", pin_memory=is_pinned)
     np.concatenate(list(arrays.values()), out=joined.numpy())
     parts = torch.split(joined.to(device, non_blocking=is_pinned), sizes.tolist())

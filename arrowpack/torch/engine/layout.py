@@ -11,17 +11,90 @@ places of all its tokens in the row:
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from arrowpack.torch.engine.gather import repeat_rows
 from arrowpack.torch.engine.host import to_device
-from arrowpack.torch.engine.prefixes import Places
 from arrowpack.torch.engine.reads import OnPadding, Recording
 from arrowpack.torch.engine.sequences import CellRuns
 from arrowpack.util.arrays import Ints, offsets_of, ranges
+from arrowpack.util.jit import kernel
+
+
+class Places(NamedTuple):
+    """Where the tokens of a batch go in the row."""
+
+    cells: Ints
+    """Each cell's place in the row, or -1."""
+    own: Ints
+    """For each sequence, the number of tokens that no earlier one starts with."""
+
+
+def separate_places(cells: int, sequences: CellRuns) -> Places:
+    places = np.full(cells, -1)
+    places[ranges(sequences.starts, sequences.lengths)] = np.arange(sequences.lengths.sum())
+    return Places(places, sequences.lengths)
+
+
+def shared_places(
+    keys: Ints, sequences: CellRuns, separates_twins: Callable[[], bool] = bool
+) -> Places:
+    """Give each shared prefix one place. Tokens with equal `keys` are equal.
+
+    A twin is a copy of a whole sequence. `separates_twins` is asked only if there is one.
+    """
+    starts, lengths, _ = sequences
+    is_twin = np.zeros(len(starts), np.bool_)
+    cells, own = _share_prefixes(keys.ravel(), *sequences, is_twin)
+    if not own.all():
+        _, firsts = np.unique(cells[starts + lengths - 1], return_index=True)
+        is_twin = ~np.isin(np.arange(len(starts)), firsts)
+    if is_twin.any() and separates_twins():
+        cells, own = _share_prefixes(keys.ravel(), *sequences, is_twin)
+    return Places(cells, own)
+
+
+@kernel
+def _share_prefixes(
+    ids: Ints, starts: Ints, lengths: Ints, first_positions: Ints, is_alone: NDArray[np.bool_]
+) -> tuple[Ints, Ints]:
+    """Each cell's place in the row, or -1; and each sequence's number of own tokens.
+
+    The row is a radix tree. A token is followed by the next one of the same sequence, and by the
+    `branches` that later sequences start there. Each first position has a root, below 0.
+    """
+    places = np.full(len(ids), -1)
+    own = np.zeros_like(lengths)
+    row = np.empty_like(ids)
+    continues = np.zeros(len(ids) + 1, np.bool_)
+    branches = {(len(ids), 0): 0}  # a place past the end, from which numba infers the types
+    size = 0
+    lowest = first_positions.min()
+    for number, cell in enumerate(starts):
+        stop = cell + lengths[number]
+        last = lowest - first_positions[number] - 1
+        while cell < stop and not is_alone[number]:
+            if last >= 0 and continues[last + 1] and row[last + 1] == ids[cell]:
+                last += 1
+            elif (last, ids[cell]) in branches:
+                last = branches[last, ids[cell]]
+            else:
+                branches[last, ids[cell]] = size
+                break
+            places[cell] = last
+            cell += 1
+        own[number] = stop - cell
+        for at in range(cell, stop):
+            places[at] = size
+            row[size] = ids[at]
+            continues[size] = at > cell
+            size += 1
+    return places, own
+
 
 Made = TypeVar("Made")
 
@@ -37,11 +110,11 @@ class Layout:
         self.tokens = int(lengths.sum())
         self.own = own[own > 0]
         self.lengths = lengths[own > 0]
-        """Like `own`, only of the sequences that have tokens of their own."""
+        """Of each path. Like `own`, it leaves out the sequences that have no own token."""
         self.is_tail = 2 * self.own <= self.lengths
-        """For each of those, whether most of it is shared."""
+        """For each path, whether most of it is shared."""
         self.kernels: set[str] = set()
-        """The names of those that have run."""
+        """The names of the kernels that have run."""
         self.on_padding: OnPadding | None = None
         """Set if the batch has padding, and a trainer answers for what reads it."""
         self.recording: Recording | None = None
@@ -63,7 +136,7 @@ class Layout:
         self._made: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
-        """For what all layers of a call share."""
+        """Make a value at its first use, and keep it for the other layers of the call."""
         if key not in self._made:
             self._made[key] = make()
         made: Made = self._made[key]
@@ -99,7 +172,7 @@ class Layout:
         return torch.unflatten(self.select("cells", row), 0, self.shape)
 
     def select(self, name: str, values: torch.Tensor, axis: int = 0) -> torch.Tensor:
-        """An array that would select everything in order is left out."""
+        """Index `values` by one of the `arrays`. A missing array selects everything in order."""
         if name not in self.arrays:
             return values
         rows = self.on(values.device)[name]

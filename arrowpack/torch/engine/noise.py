@@ -21,7 +21,8 @@ _LENGTHS = "arrowpack_sequence_lengths"
 
 
 def has_noise(backbone: torch.nn.Module) -> bool:
-    """Each module has its own mode: a new LoRA trains inside a model in evaluation mode."""
+    """Whether a call would have dropout or other noise."""
+    # Each module has its own mode: a new LoRA trains inside a model in evaluation mode.
     is_any_training = any(module.training for module in backbone.modules())
     if not is_any_training:
         return False
@@ -30,7 +31,7 @@ def has_noise(backbone: torch.nn.Module) -> bool:
 
 
 def has_neftune(model: torch.nn.Module) -> bool:
-    """`Trainer`'s NEFTune divides its noise by the square root of the row's width."""
+    """Whether `Trainer`'s NEFTune is on. It divides its noise by the root of the row's width."""
     embedding = internals.embedding_with_neftune(model)
     return embedding is not None and embedding.training
 

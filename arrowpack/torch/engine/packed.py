@@ -37,7 +37,8 @@ class Packed:
         self.head_rows: torch.Tensor | None = None
         """The token that each row of the head reads, if a token has several targets."""
         holder = np.array([id(layout)]).view(_LayoutArray)
-        holder.layout = _layouts[id(layout)] = layout
+        holder.layout = layout
+        _layouts[id(layout)] = layout
         self.handle = torch.from_numpy(holder)
         """It stands for the layout in a compiled graph. Its memory keeps the layout alive."""
 
@@ -60,7 +61,7 @@ def is_our_mask(value: Any) -> bool:
 
 
 def packed_in(args: Iterable[Any], kwargs: Mapping[str, Any]) -> Packed | None:
-    """None in an ordinary call."""
+    """The `Packed` among a layer's arguments. None in an ordinary call."""
     packed: Packed | None = kwargs.get(PACKED)
     if packed is not None:
         return packed

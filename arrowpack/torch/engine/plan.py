@@ -14,13 +14,18 @@ from arrowpack.torch.engine import costs, noise
 from arrowpack.torch.engine.adapters import head
 from arrowpack.torch.engine.adapters.images import IMAGE_INPUTS, PIXELS, Images
 from arrowpack.torch.engine.host import Host, hinted_positions
-from arrowpack.torch.engine.layout import Layout
+from arrowpack.torch.engine.layout import Layout, Places, separate_places, shared_places
 from arrowpack.torch.engine.packed import PACKED, Packed
-from arrowpack.torch.engine.prefixes import Places, separate_places, shared_places
 from arrowpack.torch.engine.reads import LABELS, OuterCall, require_unread_padding
-from arrowpack.torch.engine.rows import padding_mask, sequences_of, with_axes
 from arrowpack.torch.engine.rules import Rules
-from arrowpack.torch.engine.sequences import CantPackError, CellRuns, packed_sequences
+from arrowpack.torch.engine.sequences import (
+    CantPackError,
+    CellRuns,
+    packed_sequences,
+    padding_mask,
+    sequences_of,
+    with_axes,
+)
 from arrowpack.torch.engine.wrapper import Call, argument_names
 from arrowpack.util.arrays import Ints
 
@@ -40,7 +45,7 @@ class PackedCall(NamedTuple):
 def plan_call(
     call: Call, backbone: Any, rules: Rules, reader: OuterCall | None, is_trial: bool = False
 ) -> PackedCall:
-    """For a call of the backbone, or of the whole model. The proof's has no `reader`.
+    """Plan a call of the backbone, or of the whole model. A call of the proof has no `reader`.
 
     A trial of a trainer's loss is packed even if that saves too little.
     """
@@ -93,8 +98,9 @@ def plan_call(
     arguments["position_ids"] = _packed_positions(layout, backbone, given, has_images)
     if is_hinted:
         _require_true_hint(layout, arguments["position_ids"])
-    arguments[PACKED] = packed = Packed(layout, causal, rules.images)
+    packed = Packed(layout, causal, rules.images)
     packed.head_rows = layout.on(device).get("head_rows")
+    arguments[PACKED] = packed
     arguments["attention_mask"] = packed.mask(device)
     if causal or "use_cache" in named:
         arguments["use_cache"] = uses_cache
@@ -149,7 +155,8 @@ def _per_token_inputs(
     found = []
     for name, value in given.items():
         is_tensor = isinstance(value, torch.Tensor)
-        if name in _KNOWN or not (is_tensor or (value and isinstance(value, list | tuple | dict))):
+        may_hold_tensors = isinstance(value, list | tuple | dict) and len(value) > 0
+        if name in _KNOWN or not (is_tensor or may_hold_tensors):
             continue
         if images and name in IMAGE_INPUTS:
             continue
@@ -190,7 +197,7 @@ def _require_plain_call(backbone: Any, causal: bool, given: Mapping[str, Any]) -
 
 
 def _uses_cache(backbone: Any, given: Mapping[str, Any]) -> bool:
-    """Many configs default to a cache, which a training step has no use for."""
+    """Whether to fill a cache. Many configs default to one, which a training step doesn't use."""
     wanted = given.get("use_cache")
     if wanted is None:
         config = backbone.config.get_text_config()

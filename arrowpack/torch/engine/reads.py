@@ -57,7 +57,7 @@ class PaddingJudge(Protocol):
 
 
 def ignored_label(given: Mapping[str, Any]) -> int:
-    """transformers passes `ignore_index` on to its loss."""
+    """The label that the call's loss skips. transformers passes `ignore_index` on to it."""
     return int(given.get("ignore_index", IGNORE_INDEX))
 
 
@@ -66,7 +66,9 @@ def is_predicting(given: Mapping[str, Any], host: Host, causal: bool) -> NDArray
     shifted = given.get("shift_labels")
     labels = given["labels"] if shifted is None else shifted
     is_target: NDArray[np.bool_] = host[labels] != ignored_label(given)
-    return np.pad(is_target[:, 1:], ((0, 0), (0, 1))) if causal and shifted is None else is_target
+    if causal and shifted is None:
+        return np.pad(is_target[:, 1:], ((0, 0), (0, 1)))
+    return is_target
 
 
 def require_unread_padding(
@@ -99,7 +101,7 @@ def require_unread_padding(
 
 
 def has_gradient(gradient: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """Whether it isn't 0 in these rows. The answer stays on the device."""
+    """Whether a gradient isn't 0 in these rows. The answer stays on the device."""
     by_row = gradient.detach().reshape(len(gradient), -1)
     largest = torch.maximum(by_row.amax(1), -by_row.amin(1))[rows]
     # NaN passes: under loss scaling, it is what a mask makes of an overflow.

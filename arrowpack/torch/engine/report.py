@@ -27,7 +27,7 @@ class PackingReport:
     cells: int = 0
     """Cells of their batches, padding included."""
     tokens: int = 0
-    """Real tokens among those."""
+    """Real tokens among the cells."""
     computed: int = 0
     """Tokens that went through the layers. A call on the ordinary path adds all its cells."""
     kernels: dict[str, int] = field(default_factory=dict)
@@ -51,6 +51,8 @@ class PackingReport:
 
 
 class Totals:
+    """The running counts of one model."""
+
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         """The fields of `PackingReport` that are numbers."""
@@ -77,7 +79,8 @@ class Totals:
         self.counts.update(calls=1, cells=cells, tokens=tokens, computed=cells)
         self.skipped[reason] += 1
         self._missed[reason] += could_save_time
-        calls, missed = self.counts["calls"], self._missed.total()
+        calls = self.counts["calls"]
+        missed = self._missed.total()
         if calls >= _CALLS_BEFORE_WARNING and 2 * missed > calls and not self._has_warned:
             self._has_warned = True
             [(commonest, _)] = self._missed.most_common(1)
@@ -97,10 +100,12 @@ def report_of(totals: Sequence[Totals], notes: Sequence[str] = ()) -> PackingRep
 
 
 def _cells_and_tokens(given: Mapping[str, Any], host: Host) -> tuple[int, int]:
-    ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
-    if ids is None and embeddings is None:
+    if given.get("input_ids") is not None:
+        shape = given["input_ids"].shape
+    elif given.get("inputs_embeds") is not None:
+        shape = given["inputs_embeds"].shape[:-1]
+    else:
         return 0, 0
-    shape = embeddings.shape[:-1] if ids is None else ids.shape  # type: ignore[union-attr]
     mask = given.get("attention_mask")
     if isinstance(mask, torch.Tensor) and mask.ndim == len(shape) and not mask.is_meta:
         return shape.numel(), int(np.count_nonzero(host[mask][..., -shape[-1] :]))

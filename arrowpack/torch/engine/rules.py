@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from arrowpack.torch.collate.batching.recipe import ModelInputs
-from arrowpack.torch.engine.sequences import Counting
 
+Counting = Literal["cells", "mask", "ids"]
+"""What a model counts when it gets no `position_ids`: all cells of a row (Llama, BERT), those in
+the mask (OPT), or those that don't hold the pad id (RoBERTa)."""
 ImageAttention = Literal["causal", "blocks", "sliding blocks"]
 """The tokens of an image may see each other in all layers, or in those that have a window."""
 

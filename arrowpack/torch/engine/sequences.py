@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from arrowpack.torch import internals
+from arrowpack.torch.collate.batching.forms import BOUNDARIES
+from arrowpack.torch.collate.batching.masks import Attention, attention_mask, layer_types
 from arrowpack.torch.engine.host import Host
+from arrowpack.torch.engine.rules import Counting, Rules
 from arrowpack.util.arrays import Ints
-
-Counting = Literal["cells", "mask", "ids"]
-"""What a model counts when it gets no `position_ids`: all cells of a row (Llama, BERT), those in
-the mask (OPT), or those that don't hold the pad id (RoBERTa)."""
 
 
 class CellRuns(NamedTuple):
@@ -29,15 +29,21 @@ class CantPackError(Exception):
     """The call must take the ordinary path. Its text is the reason in the report."""
 
     def __init__(self, what: str, remedy: str = "", could_save_time: bool = True) -> None:
-        """Without `could_save_time`, packing would have saved nothing."""
+        """`could_save_time` is False if packing would have saved nothing."""
         super().__init__(f"The call has {what}. {remedy}".rstrip())
         self.what = what
         self.could_save_time = could_save_time
 
 
+def is_padded(given: Mapping[str, Any]) -> bool:
+    """Whether the call has a 2-D mask, which marks padding."""
+    mask = given.get("attention_mask")
+    return isinstance(mask, torch.Tensor) and mask.ndim == 2
+
+
 def pack_lengths(given: Mapping[str, Any], host: Host) -> Ints | None:
     """If a row of the call has several sequences, the lengths of those of all rows."""
-    found, mask = given.get("position_ids"), given.get("attention_mask")
+    found = given.get("position_ids")
     if not isinstance(found, torch.Tensor) or found.is_meta or found.ndim not in (2, 3):
         return None
     if found.is_floating_point():
@@ -48,7 +54,7 @@ def pack_lengths(given: Mapping[str, Any], host: Host) -> Ints | None:
             return None
         positions = positions[0]
     is_real = np.ones(positions.shape, np.bool_)
-    has_mask = isinstance(mask, torch.Tensor) and mask.ndim == 2
+    has_mask = is_padded(given)
     if has_mask and host[given["attention_mask"]].max(initial=0) > 1:
         return None  # LLaMA-Factory and axolotl number the sequences there, for their own attention
     if has_mask:
@@ -77,7 +83,8 @@ def default_positions(counting: Counting, ids: Ints, mask: NDArray[Any] | None, 
 def padded_sequences(mask: NDArray[Any], positions: Ints) -> CellRuns:
     """One sequence for each row that isn't all padding."""
     is_real = mask == 1
-    lengths, firsts = np.count_nonzero(is_real, axis=1), is_real.argmax(axis=1)
+    lengths = np.count_nonzero(is_real, axis=1)
+    firsts = is_real.argmax(axis=1)
     if lengths.sum() != np.count_nonzero(mask):
         raise CantPackError("a mask with other values than 0 and 1")
     stops = mask.shape[1] - is_real[:, ::-1].argmax(axis=1)
@@ -97,3 +104,98 @@ def packed_sequences(positions: Ints) -> CellRuns:
         raise CantPackError("positions that jump, but don't restart")
     starts = np.flatnonzero(np.insert(restarts, 0, True, axis=1))
     return CellRuns(starts, np.diff(starts, append=positions.size), positions.flat[starts])
+
+
+def padding_mask(
+    backbone: Any, causal: bool, given: Mapping[str, Any], host: Host
+) -> NDArray[Any] | None:
+    """The call's 2-D mask. None without a mask, or if it only repeats what the positions say."""
+    mask = given.get("attention_mask")
+    shape = given["input_ids"].shape
+    if mask is None:
+        return None
+    if isinstance(mask, torch.Tensor) and mask.shape == shape:
+        return host[mask]
+    positions = given.get("position_ids")
+    if positions is not None and positions.shape == shape:
+        positions = positions - positions.min()
+        segments = (positions == 0).cumsum(1)
+        layers = layer_types(internals.text_config(backbone), causal)
+        attention = Attention(causal, layers, torch.bool)
+        if _sees(mask, attention_mask(segments, segments, positions, attention, "boolean")):
+            return None
+    raise CantPackError("a mask of its own design")
+
+
+def _sees(mask: Any, expected: Any) -> bool:
+    """Whether a mask of any encoding equals a boolean one."""
+    if isinstance(mask, dict) and isinstance(expected, dict):
+        return all(_sees(mask.get(name), layer_mask) for name, layer_mask in expected.items())
+    if not (isinstance(mask, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        return False
+    if mask.numel() != expected.numel():
+        return False
+    mask = mask.reshape(expected.shape)
+    if mask.is_floating_point():
+        return bool(torch.where(expected, mask == 0, mask < -1e4).all())
+    return torch.equal(mask != 0, expected)
+
+
+def sequences_of(
+    rules: Rules,
+    ids: NDArray[Any],
+    mask: NDArray[Any] | None,
+    given: Mapping[str, Any],
+    host: Host,
+    uses_cache: bool,
+) -> CellRuns:
+    """The sequences of a call, with the positions that the model would give them."""
+    if mask is not None and not rules.packs_left and (mask.argmax(axis=1) > 0).any():
+        raise CantPackError("padding on the left, which this model reads", "Pad on the right.")
+    positions = _text_positions(given, host, ids.shape, has_images=rules.images is not None)
+    if positions is None:
+        # Counted from each first token, rows with unequal left padding can share a prefix.
+        is_relative = ids.shape[1] <= rules.relative_up_to and not uses_cache
+        counting = "mask" if is_relative else rules.counting
+        positions = default_positions(counting, ids, mask, rules.inputs.pad)
+        if mask is None:
+            mask = np.ones(ids.shape, np.bool_)
+    found = packed_sequences(positions) if mask is None else padded_sequences(mask, positions)
+
+    end = (found.first_positions + found.lengths).max()
+    if rules.scales_with_width and positions.max() >= max(rules.relative_up_to, end):
+        raise CantPackError("padding that changes the rotary frequencies")
+    for name in BOUNDARIES[:2]:
+        edges = given.get(name)
+        # TRL ends them with empty sequences. Slicing a batch leaves only some.
+        if edges is not None and not np.isin(host[edges], [*found.starts, ids.size]).all():
+            raise CantPackError(f"{name} that differ from the positions")
+    return found
+
+
+def _text_positions(
+    given: Mapping[str, Any], host: Host, shape: tuple[int, ...], has_images: bool
+) -> Ints | None:
+    """The call's positions on one axis, if it has such.
+
+    Qwen-VL has three axes, which are equal on text. A fourth, before them, counts tokens.
+    """
+    if given.get("position_ids") is None:
+        return None
+    positions = host[given["position_ids"]]
+    if positions.ndim == 3 and has_images and len(positions) == 3:
+        return None
+    if positions.ndim == 3 and (has_images or (positions == positions[0]).all()):
+        positions = positions[0]
+    if positions.shape not in (shape, (1, shape[1])):
+        raise CantPackError("position_ids that aren't shaped like input_ids")
+    return np.broadcast_to(positions, shape)
+
+
+def with_axes(keys: Ints, given: Mapping[str, Any], host: Host) -> Ints:
+    """Keys that are equal only where the caller's positions are, on each further axis."""
+    positions = given.get("position_ids")
+    for axis in host[positions][-3:] if positions is not None and positions.ndim == 3 else ():
+        numbers = np.unique(keys, return_inverse=True)[1].reshape(keys.shape)
+        keys = numbers + keys.size * axis
+    return keys

@@ -21,7 +21,7 @@ from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.wrapper import is_installed
 from arrowpack.torch.proof.changes import Snapshot, Structure
 from arrowpack.torch.proof.packing_proof import problem_with, prove_packing
-from arrowpack.torch.proof.problems import Problem
+from arrowpack.torch.proof.probe import Problem
 from arrowpack.torch.proof.profile import ModelProfile
 from arrowpack.torch.proof.runnable import NotRunnableError, UncheckedError
 
@@ -38,11 +38,11 @@ class ModelState:
         """Whether `enable_packing` was called."""
         self.share_prefixes = share_prefixes
         self.columns: Sequence[str] = columns
-        """Those that the model's collators read. Empty if it has none."""
+        """The columns that the model's collators read. Empty if it has no collator."""
         self.profile: ModelProfile | None = None
         """None until the proof has run."""
         self.unproved: list[Recipe] = []
-        """Of the collators that were made before the model could run."""
+        """The recipes of the collators that were made before the model could run."""
         self.totals = Totals()
         self.guard = Guard()
         self.padding_judge: PaddingJudge | None = None
@@ -69,7 +69,7 @@ class ModelState:
 
     @property
     def backbone(self) -> Any:
-        """That of the confirmed model, or None."""
+        """The backbone of the confirmed model, or None."""
         return self._backbone() if self._backbone else None
 
     def unproved_hooks(self) -> list[Hook]:
@@ -185,7 +185,7 @@ class ModelState:
 
 
 def _prove_in_call(model: torch.nn.Module, profile: ModelProfile) -> Rules | Problem:
-    """The call itself may still run if no trial can."""
+    """Prove packing. A trial that can't run is no error, since the call itself still may."""
     if setting := internals.sequence_parallelism():
         return Problem(f"under {setting} above 1, a trial would need the other ranks")
     if problem := profile.foreign_backend(model):

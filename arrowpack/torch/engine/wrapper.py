@@ -19,6 +19,8 @@ from arrowpack.torch.pickles import restore
 
 
 class Call(NamedTuple):
+    """One call of a module's `forward`."""
+
     module: Any
     given: dict[str, Any]
     """All arguments, by name."""
@@ -33,7 +35,7 @@ class Call(NamedTuple):
 class Handler(Protocol):
     @property
     def columns(self) -> Sequence[str]:
-        """They are added to the signature, by which `Trainer` chooses the columns to keep."""
+        """Names to add to the signature, by which `Trainer` chooses the columns to keep."""
 
     @property
     def is_active(self) -> bool: ...
@@ -105,7 +107,7 @@ class Forward:
 
 
 class Replicator:
-    """`DataParallel` copies attributes, so each replica would call the first device's module."""
+    """Gives each replica of `DataParallel` a `Forward`. A copy would call the original module."""
 
     def __init__(self, module: Any, handler: Handler) -> None:
         self._module = weakref.ref(module)

@@ -14,12 +14,10 @@ from arrowpack.torch.collate.batching.batch import PADDING_COST
 from arrowpack.torch.collate.batching.forms import Flat, Masked, Padded
 from arrowpack.torch.collate.batching.recipe import ModelInputs, Recipe
 from arrowpack.torch.engine.rules import Rules
-from arrowpack.torch.proof.heads import head_by_name, head_of
 from arrowpack.torch.proof.images import find_examples, vision_of
-from arrowpack.torch.proof.inputs import measure_inputs
+from arrowpack.torch.proof.inputs import head_by_name, head_of, measure_inputs
 from arrowpack.torch.proof.packing_proof import packing_on
-from arrowpack.torch.proof.probe import Probe
-from arrowpack.torch.proof.problems import Crash
+from arrowpack.torch.proof.probe import Crash, Probe
 from arrowpack.torch.proof.profile import ModelProfile
 from arrowpack.torch.proof.runnable import open_trial
 from arrowpack.torch.proof.trials import IsolationError, MediaTrial, Trial
@@ -84,7 +82,7 @@ def _cheapest_recipe(
 
 
 def usual_recipe(model: torch.nn.Module, options: Mapping[str, Any]) -> Recipe:
-    """The one that is right for most causal models. It still needs a trial."""
+    """The recipe that is right for most causal models. It still needs a trial."""
     probe = Probe(model)
     has_router = hasattr(probe.config, "output_router_logits")
     inputs = ModelInputs(probe.inputs, True, 0, 0, probe.dtype, probe.real_layers[True], has_router)

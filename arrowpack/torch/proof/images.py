@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from arrowpack.torch.collate.batching.media import Array
 from arrowpack.torch.collate.batching.vision import (
     TOKEN_TYPES,
+    Array,
     Modality,
     MultiAxisPositions,
     Vision,
@@ -37,9 +37,12 @@ class MediaExample(NamedTuple):
     def sequence(self, probe: Probe, before: int, after: int) -> dict[str, Array]:
         """The model's inputs for new random pixels, between so many tokens of text."""
         marker = getattr(probe.root_config, "vision_start_token_id", None)
-        opening = probe.tokens(before) + [marker] * (marker in range(probe.vocabulary_size))
+        opening = probe.tokens(before)
+        if marker is not None and marker in range(probe.vocabulary_size):
+            opening.append(marker)
         ids = np.array([opening + [self.modality.token] * self.tokens + probe.tokens(after)])
-        types, pixels = (ids == self.modality.token).astype(np.int64), self.modality.required[0]
+        types = (ids == self.modality.token).astype(np.int64)
+        pixels = self.modality.required[0]
         per_token = {TOKEN_TYPES: types * self.modality.type_id, "token_type_ids": types}
         return {
             "input_ids": ids,
@@ -85,7 +88,8 @@ def _examples(probe: Probe, name: str, type_id: int) -> Iterator[MediaExample]:
 
 def _layouts(probe: Probe, name: str) -> Iterator[tuple[dict[str, Array], bool]]:
     """What processors give for one image or video, and whether items have equally many tokens."""
-    config, pixels = probe.root_config.vision_config, _PIXELS[name]
+    config = probe.root_config.vision_config
+    pixels = _PIXELS[name]
     if f"{name}_grid_thw" in probe.inputs:  # a list of patches, as in Qwen-VL
         merge = getattr(config, "spatial_merge_size", 1)
         grid = np.array([[1, 2 * merge, 3 * merge]])

@@ -9,26 +9,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
+import numpy as np
 import torch
 
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import Flat
 from arrowpack.torch.collate.batching.recipe import Recipe
 from arrowpack.torch.engine import adapters
+from arrowpack.torch.engine.adapters.images import FEATURES, GRID, PIXELS
 from arrowpack.torch.engine.hooks import editing_hooks
 from arrowpack.torch.engine.plan import plan_call
-from arrowpack.torch.engine.rules import Rules
+from arrowpack.torch.engine.rules import Counting, ImageAttention, Rules
 from arrowpack.torch.engine.run import run_packed
-from arrowpack.torch.engine.sequences import CantPackError, Counting
+from arrowpack.torch.engine.sequences import CantPackError
 from arrowpack.torch.engine.wrapper import Call, argument_names
-from arrowpack.torch.proof.blame import described
 from arrowpack.torch.proof.changes import users_parts
-from arrowpack.torch.proof.image_proof import prove_images
-from arrowpack.torch.proof.images import find_examples
+from arrowpack.torch.proof.images import MediaExample, find_examples
 from arrowpack.torch.proof.inputs import measure_inputs
-from arrowpack.torch.proof.padded_trial import PaddedTrial, tree_of_prefixes
-from arrowpack.torch.proof.probe import Probe
-from arrowpack.torch.proof.problems import Crash, Problem
+from arrowpack.torch.proof.padded_trial import PaddedTrial, described, tree_of_prefixes
+from arrowpack.torch.proof.probe import Crash, Probe, Problem
 from arrowpack.torch.proof.runnable import UncheckedError, open_trial, open_twin_trial
 from arrowpack.torch.proof.state import restoring
 from arrowpack.torch.proof.trials import Collate, MediaTrial, Trial
@@ -54,7 +53,7 @@ def prove_packing(model: torch.nn.Module) -> Rules | Problem:
 
 
 def _open(model: torch.nn.Module, in_float32: bool = True) -> AbstractContextManager[Trial]:
-    """A flash kernel is checked at its first use, so it need not run yet."""
+    """A trial on the backbone. It avoids flash kernels, which are checked at their first use."""
     return open_trial(model, part=internals.backbone_of, avoids_flash=True, in_float32=in_float32)
 
 
@@ -98,7 +97,7 @@ def _find_rules(text: Trial, structure: Rules | None = None) -> Rules | Problem:
 
 
 def _proved_hooks(text: Trial) -> frozenset[int]:
-    """Those that edited values in a trial that would have shown a fault in them."""
+    """The hooks that edited values in a trial that would have shown a fault in them."""
     probe = text.probe
     if probe.is_twin or not probe.is_float32:
         return frozenset()
@@ -111,7 +110,8 @@ def _proved_hooks(text: Trial) -> frozenset[int]:
 
 def _without_unseen_parts(model: torch.nn.Module, probe: Probe, rules: Rules) -> Rules | Problem:
     """A twin lacks the user's own layers, and low precision would hide a fault in them."""
-    outer, backbone = internals.pretrained_in(model), internals.backbone_of(model)
+    outer = internals.pretrained_in(model)
+    backbone = internals.backbone_of(model)
     stock = classes_of(outer)
     for name in users_parts(backbone, stock):
         why = "is sharded or has no weights" if probe.is_twin else "can't run in float32"
@@ -184,7 +184,7 @@ def problem_with(
 
 @contextmanager
 def packing_on(model: Any, rules: Rules, has_images: bool = False) -> Iterator[None]:
-    """For a trial, in which the model's own patch is inactive."""
+    """Pack the model's calls during a trial, in which its own patch is inactive."""
     backbone = internals.backbone_of(model)
     ordinary = backbone.forward
     if has_images and isinstance(found := prove_images(backbone, rules), Rules):
@@ -212,3 +212,46 @@ def packing_on(model: Any, rules: Rules, has_images: bool = False) -> Iterator[N
         adapters.attach(backbone, rules)
         backbone.forward = forward
         yield
+
+
+def prove_images(model: torch.nn.Module, rules: Rules) -> Rules | Problem:
+    """The rules for calls with images, from those for text.
+
+    This proof waits for the first call with images, because towers are slow.
+    """
+    if FEATURES not in argument_names(internals.backbone_of(model)):
+        return Problem(f"the model takes no {FEATURES}")
+    with open_trial(model, part=internals.backbone_of, avoids_flash=True) as text:
+        probe = text.probe
+        example = next(iter(find_examples(probe, ["image"])), None)
+        if example is None or example.inputs.keys() - {PIXELS, GRID}:
+            return Problem("only the model can count the tokens of an image")
+        adapters.attach(probe.model, rules)
+        trial = _image_trial(probe, example, rules)
+        # Below float32 a wrong choice may pass too, so the nearest one is taken.
+        choices = [replace(rules, images=choice) for choice in get_args(ImageAttention)]
+        has_types = any(name.endswith("token_type_ids") for name in probe.inputs)
+        found = min(choices, key=trial.gap_under) if has_types else choices[0]
+        if problem := probe.in_both_modes(partial(trial.problem, found)):
+            return problem
+        return replace(found, packs_head=rules.packs_head and not trial.head_problem(found))
+
+
+def _image_trial(probe: Probe, example: MediaExample, rules: Rules) -> PaddedTrial:
+    """One image in a shared prefix, another after the same text, a row of text, and both images."""
+    first, second = (example.sequence(probe, 2, 1) for _ in range(2))
+    second["input_ids"] = first["input_ids"]
+    columns = [name for name in first if name.endswith("_ids")]
+
+    def text(length: int) -> dict[str, np.ndarray]:
+        zeros = {name: np.zeros((1, length), np.int64) for name in columns}
+        return zeros | {"input_ids": np.array([probe.tokens(length)])}
+
+    rows = [[first, text(4)], [first, text(2)], [text(7)], [text(1), first, second], [second]]
+    tokens = [
+        {name: np.concatenate([part[name][0] for part in row]).tolist() for name in columns}
+        for row in rows
+    ]
+    images = [part for row in rows for part in row if PIXELS in part]
+    pixels = {name: np.concatenate([image[name] for image in images]) for name in example.inputs}
+    return PaddedTrial(probe, rules.inputs.pad, tokens, rules.packs_left, **pixels)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -12,30 +13,30 @@ import torch
 
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch import internals
-from arrowpack.torch.collate.batching.media import Array
+from arrowpack.torch.collate.batching.vision import Array
 from arrowpack.torch.engine.plan import OUTPUTS, plan_call
-from arrowpack.torch.engine.rules import Rules
+from arrowpack.torch.engine.rules import Counting, Rules
 from arrowpack.torch.engine.run import run_packed
-from arrowpack.torch.engine.sequences import CantPackError, Counting, default_positions
+from arrowpack.torch.engine.sequences import CantPackError, default_positions
 from arrowpack.torch.engine.wrapper import Call, argument_names
-from arrowpack.torch.proof import blame
-from arrowpack.torch.proof.probe import Probe, errors
-from arrowpack.torch.proof.problems import Crash, Problem, crash
+from arrowpack.torch.proof.probe import Crash, Probe, Problem, crash, errors
 
 _TREE = ((0, 17), (12, 5), (2, 11), (0, 4), (9, 0), (14, 2))
 """For each row: how many tokens it repeats from the start of the first, and how many follow."""
 Row = Mapping[str, Sequence[int]]
 """The columns of one sequence that have a value for each token."""
+Record = dict[str, tuple[torch.Tensor | None, torch.Tensor | None]]
+"""The first input and output of each layer, by its name, in the order in which the layers ended."""
 
 
 def tree_of_prefixes(probe: Probe) -> list[Row]:
     first = probe.tokens(_TREE[0][1])
-    others = [first[:shared] + probe.tokens(own) for shared, own in _TREE[1:]]
+    others = [first[:shared] + probe.tokens(rest) for shared, rest in _TREE[1:]]
     return [{"input_ids": ids} for ids in (first, *others)]
 
 
 class PaddedTrial:
-    """The probe is on the backbone."""
+    """Rows that are padded on one side. The probe is on the backbone."""
 
     def __init__(
         self, probe: Probe, pad: int, rows: Sequence[Row], is_left: bool, **pixels: Array
@@ -71,7 +72,7 @@ class PaddedTrial:
         return self._problem(self._backbone_call(rules, use_cache), rules)
 
     def head_problem(self, rules: Rules) -> Problem | None:
-        """Targets differ by row, so that a shared token has several."""
+        """What is wrong with the head on the packed row, where a shared token has many targets."""
         model = internals.pretrained_in(self.probe.whole)
         has_head = "labels" in argument_names(model) and model is not self.probe.model
         if not has_head or internals.has_pooling_head(model):
@@ -90,12 +91,14 @@ class PaddedTrial:
 
     def wrong_layer(self, rules: Rules) -> str:
         """The name of the first layer at which a packed call goes wrong. The backbone's is ""."""
-        call, backbone = self._backbone_call(rules), self.probe.model
+        call = self._backbone_call(rules)
+        backbone = self.probe.model
 
         def differ(packed: Any, ordinary: Any) -> bool:
             if packed is None or ordinary is None or not packed.is_floating_point():
                 return False
-            layout, width = plan.layout, packed.shape[-1:]
+            layout = plan.layout
+            width = packed.shape[-1:]
             if (packed.shape, ordinary.shape) != ((1, layout.size, *width), layout.shape + width):
                 return False
             gaps = errors(layout.unpack(packed[0]).float().cpu(), ordinary.float().cpu())
@@ -104,11 +107,11 @@ class PaddedTrial:
         try:
             with torch.no_grad():
                 plan = plan_call(call, backbone, rules, None)
-                packed = blame.recorded(backbone, partial(run_packed, call, plan))
-                ordinary = blame.recorded(backbone, partial(call.ordinary, **call.given))
+                packed = _recorded(backbone, partial(run_packed, call, plan))
+                ordinary = _recorded(backbone, partial(call.ordinary, **call.given))
         except Exception as error:
-            return blame.failing_layer(backbone, error)
-        return blame.differing_layer(packed, ordinary, differ)
+            return _failing_layer(backbone, error)
+        return _differing_layer(packed, ordinary, differ)
 
     def _backbone_call(self, rules: Rules, use_cache: bool = False) -> Call:
         backbone = self.probe.model
@@ -125,21 +128,20 @@ class PaddedTrial:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            layer = blame.described(backbone, blame.failing_layer(backbone, error))
-            is_refusal = isinstance(error, CantPackError)
-            return (
-                Crash(f"{layer} has {vars(error)['what']}") if is_refusal else crash(layer, error)
-            )
+            layer = described(backbone, _failing_layer(backbone, error))
+            if isinstance(error, CantPackError):
+                return Crash(f"{layer} has {error.what}")
+            return crash(layer, error)
         for output, right in expected.items():
             ours = found.get(output)
             is_alike = ours is not None and ours.shape == right.shape
             if not (is_alike and self._gap(found[output], right) <= self.probe.tolerance):
-                layer = blame.described(backbone, self.wrong_layer(rules))
+                layer = described(backbone, self.wrong_layer(rules))
                 return Problem(f"{layer} gives a token another {output} than in a padded batch")
         return None
 
     def _outputs(self, call: Call, rules: Rules) -> tuple[dict[str, torch.Tensor], ...]:
-        """Those of the packed call, and of the ordinary one."""
+        """The outputs of the packed call, and of the ordinary one."""
         with torch.no_grad():
             plan = plan_call(call, self.probe.model, rules, None)
             return self._values(run_packed(call, plan)), self._values(call.ordinary(**call.given))
@@ -165,3 +167,47 @@ class PaddedTrial:
         if gaps.size % self.is_real.size == 0:
             gaps = gaps.reshape(-1, self.is_real.size)[:, self.is_real.ravel()]
         return self.probe.typical(torch.from_numpy(gaps))
+
+
+def _failing_layer(backbone: torch.nn.Module, error: Exception) -> str:
+    names = {id(module): name for name, module in backbone.named_modules()}
+    owners: list[Any] = [
+        frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    inside = [owner for owner in owners if id(owner) in names]
+    # A projection fails because of what the layer around it gave it.
+    parents = [owner for owner in inside if next(owner.children(), None) is not None]
+    return names[id(parents[-1])] if parents else ""
+
+
+def _recorded(backbone: torch.nn.Module, run: Callable[[], object]) -> Record:
+    record: Record = {}
+
+    def note(name: str, _module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        outputs = output if isinstance(output, tuple) else [output]
+        record.setdefault(name, (_first([*args, *kwargs.values()]), _first(outputs)))
+
+    with ExitStack() as stack:
+        for name, module in backbone.named_modules():
+            stack.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
+        run()
+    return record
+
+
+def _differing_layer(packed: Record, ordinary: Record, differ: Callable[[Any, Any], bool]) -> str:
+    """The first layer that gets the right input, and gives another output."""
+    for name, (given, output) in packed.items():
+        right_input, right_output = ordinary.get(name, (None, None))
+        if differ(output, right_output) and not differ(given, right_input):
+            return name
+    return ""
+
+
+def _first(values: Any) -> torch.Tensor | None:
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return next((tensor.detach().clone() for tensor in tensors), None)
+
+
+def described(backbone: torch.nn.Module, name: str) -> str:
+    kind = type(backbone.get_submodule(name)).__name__
+    return f"its layer {name} ({kind})" if name else kind

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from arrowpack.torch.collate.results import DECODER_SEQUENCE_IDS, SEQUENCE_IDS
 from arrowpack.torch.engine.wrapper import argument_names
 from arrowpack.torch.internals import pretrained_in, text_config
 from arrowpack.torch.proof.precision import float32_tolerance, lowest_tolerance
-from arrowpack.torch.proof.problems import Problem
 from arrowpack.torch.proof.state import changed, in_training
 
 # A short probe can't reach a real window or chunk, so these are lowered while it runs.
@@ -31,11 +30,31 @@ IDS = 4096
 """Random tokens are below this."""
 
 
+@dataclass(frozen=True)
+class Problem:
+    """Why a trial failed. The text is a clause for a message."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Crash(Problem):
+    """The batch can't be made, or the model can't run on it."""
+
+
+def crash(name: str, error: Exception) -> Crash:
+    return Crash(f"{name} fails: {type(error).__name__}: {str(error).rstrip('.'):.300}")
+
+
 class Probe:
+    """A model, and the means to run small random batches through it."""
+
     def __init__(self, model: Any, whole: Any = None) -> None:
         self.model = model
         self.whole = model if whole is None else whole
-        """The model of which that is a part."""
+        """The model of which `model` is a part."""
         # PEFT wraps the transformers model.
         inner: Any = pretrained_in(model) or model
         self.inner = inner
@@ -84,7 +103,7 @@ class Probe:
         return self.is_float32 and self.device.type == "cpu"
 
     def typical(self, gaps: torch.Tensor) -> float:
-        """Of the errors of tokens. Below float32, a near tie sends a few to other experts."""
+        """The usual error of a token. Below float32, a near tie sends a few to other experts."""
         return float(gaps.mean() if self.is_float32 else gaps.median())
 
     def tokens(self, count: int) -> list[int]:
@@ -165,9 +184,9 @@ class Probe:
             return embedded[-1].clone()
 
         # If both sides share one module, the encoder calls it first.
-        embedding, call = (
-            (self.embedding, 0) if column == "input_ids" else (self._decoder_embedding, -1)
-        )
+        is_source = column == "input_ids"
+        embedding = self.embedding if is_source else self._decoder_embedding
+        call = 0 if is_source else -1
         with embedding.register_forward_hook(track), torch.enable_grad():
             try:
                 output = self._forward(batch).float()

@@ -11,9 +11,9 @@ from arrowpack.torch.collate.batching.forms import Flat, Form
 from arrowpack.torch.engine.hooks import hook_keys
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.proof.changes import Structure
-from arrowpack.torch.proof.image_proof import prove_images
 from arrowpack.torch.proof.inputs import measure_inputs
-from arrowpack.torch.proof.problems import Problem
+from arrowpack.torch.proof.packing_proof import prove_images
+from arrowpack.torch.proof.probe import Problem
 from arrowpack.torch.proof.runnable import open_trial
 
 
@@ -22,7 +22,7 @@ class ModelProfile:
     structure: Structure
     hooks: frozenset[int]
     backend: str
-    """That of the model when the user last asked for a proof."""
+    """The model's back end when the user last asked for a proof."""
     packing: Rules | Problem | None = None
     """The rules under which the model can compute only its distinct tokens, or why it can't."""
     forms: dict[tuple[str, Form], Problem | None] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class ModelProfile:
 
     @classmethod
     def of(cls, model: torch.nn.Module, earlier: ModelProfile | None = None) -> ModelProfile:
-        """With nothing proved yet. `earlier` is the model's profile before it changed."""
+        """A profile with nothing proved yet. `earlier` is the model's before it changed."""
         backend = earlier.backend if earlier else internals.backend_of(model)
         return cls(Structure.of(model), hook_keys(model), backend)
 
@@ -67,7 +67,7 @@ class ModelProfile:
         return self.forms[backend, form]
 
     def reads_numbered_masks(self, model: torch.nn.Module) -> bool:
-        """LLaMA-Factory and axolotl patch transformers to read masks such as 1, 1, 2, 2, 3."""
+        """Whether a mask such as 1, 1, 2, 2 marks sequences, as in LLaMA-Factory and axolotl."""
         backend = internals.backend_of(model)
         if backend not in self.numbered_masks:
             if self.foreign_backend(model):

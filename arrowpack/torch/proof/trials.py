@@ -14,13 +14,11 @@ import torch
 from arrowpack.core.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
 from arrowpack.errors import ArrowpackError, InvalidValueError
 from arrowpack.torch.collate.batching.batch import make_batch
-from arrowpack.torch.collate.batching.media import Array
 from arrowpack.torch.collate.batching.recipe import Recipe
 from arrowpack.torch.collate.batching.rows import PackedRows
-from arrowpack.torch.collate.batching.vision import TOKEN_TYPES
+from arrowpack.torch.collate.batching.vision import TOKEN_TYPES, Array
 from arrowpack.torch.proof.images import MediaExample
-from arrowpack.torch.proof.probe import Probe, errors
-from arrowpack.torch.proof.problems import Crash, Problem, crash
+from arrowpack.torch.proof.probe import Crash, Probe, Problem, crash, errors
 
 Collate = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 Inputs = Mapping[str, Array]
@@ -59,7 +57,8 @@ class Trial:
 
     def is_sensitive(self) -> bool:
         """Whether outputs depend on earlier tokens. If not, no leak would show."""
-        inputs, right = self.sequences[LONGEST], self.alone[LONGEST]
+        inputs = self.sequences[LONGEST]
+        right = self.alone[LONGEST]
         ids = inputs["input_ids"].copy()
         ids[0, :-1] = self.probe.tokens(ids.size - 1)
         last = self.probe.run({**inputs, "input_ids": ids})[0, -1]
@@ -88,7 +87,8 @@ class Trial:
         batch = collate([_row(pack, self.columns) for pack in self._packs])
         places = self._places(batch, self.probe.output_column)
         try:
-            output, fault = self.probe.run(batch), self._fault(collate, batch)
+            output = self.probe.run(batch)
+            fault = self._fault(collate, batch)
         except (torch.OutOfMemoryError, IsolationError):
             raise
         except Exception as error:
@@ -110,9 +110,8 @@ class Trial:
 
     def _leak(self, batch: Mapping[str, Any], column: str, cells_of: str) -> Problem | None:
         """Whether the watched sequences depend on what the others have in a column."""
-        outputs, inputs = (
-            self._places(batch, column) for column in (self.probe.output_column, cells_of)
-        )
+        outputs = self._places(batch, self.probe.output_column)
+        inputs = self._places(batch, cells_of)
         others = [number for number in range(len(inputs)) if number not in _WATCHED]
         if self.probe.depends(batch, outputs[[*_WATCHED]].any(0), inputs[others].any(0), column):
             name = self.probe.name
@@ -124,8 +123,9 @@ class Trial:
         return torch.stack([_find(inputs[column][0], batch, column) for inputs in self.sequences])
 
     def _for_probe(self, recipe: Recipe) -> Collate:
-        """With the short windows, and without what the trial's rows lack."""
-        inputs, shortened = recipe.inputs, self.probe.shortened
+        """The recipe's collator, with the short windows, and without what the rows lack."""
+        inputs = recipe.inputs
+        shortened = self.probe.shortened
         if inputs is not None:
             decoder = inputs.decoder
             inputs = replace(
@@ -198,7 +198,7 @@ def _random_packs(
 
 
 def _row(pack: Sequence[Inputs], columns: set[str]) -> dict[str, Any]:
-    """As `arrowpack.pack` makes it."""
+    """The packed row, as `arrowpack.pack` makes it."""
     row: dict[str, Any] = {}
     for name in sorted(columns):
         if name not in _TOKEN_COLUMNS:

@@ -14,9 +14,9 @@ _FEED_FORWARD = 64
 
 
 def twin_of(model: Any) -> Any:
-    """It keeps all that relates tokens to each other, and is the same on every rank.
+    """A small model of the same architecture, on the CPU and in float32.
 
-    It is on the CPU, in float32.
+    It keeps all that relates tokens to each other, and is the same on every rank.
     """
     with torch.random.fork_rng([]):
         twin = _without_weights(model)
@@ -31,7 +31,7 @@ def twin_of(model: Any) -> Any:
 
 
 def classes_of(model: Any) -> set[type]:
-    """Those of the layers that the model's class builds by itself."""
+    """The classes of the layers that the model's class builds by itself."""
     return {type(module) for module in _without_weights(model).modules()}
 
 
@@ -40,9 +40,9 @@ def _without_weights(model: Any) -> Any:
     _narrow(config)
     setattr(config, BACKEND, plain_backend(model))
     # FSDP2 gives a module a new class.
-    own_class = next(base for base in type(model).__mro__ if "fsdp" not in base.__module__)
+    model_class = next(base for base in type(model).__mro__ if "fsdp" not in base.__module__)
     with torch.random.fork_rng([]), torch.device("meta"):
-        return own_class(config)
+        return model_class(config)
 
 
 def _narrow(config: Any) -> None:

@@ -12,8 +12,7 @@ torch, _ = need("torch"), need("transformers")
 from arrowpack.torch import internals  # noqa: E402
 from arrowpack.torch.engine.kernels import BUCKETS, FLASH, FLEX, KERNELS, VARLEN  # noqa: E402
 from arrowpack.torch.engine.kernels.base import Layer  # noqa: E402
-from arrowpack.torch.engine.layout import Layout  # noqa: E402
-from arrowpack.torch.engine.prefixes import separate_places, shared_places  # noqa: E402
+from arrowpack.torch.engine.layout import Layout, separate_places, shared_places  # noqa: E402
 from arrowpack.torch.engine.sequences import packed_sequences  # noqa: E402
 from tests.torch import stand_ins  # noqa: E402
 

@@ -11,8 +11,7 @@ from tests.helpers import need
 torch, _ = need("torch"), need("transformers")
 
 from arrowpack.torch.engine.buckets import Buckets, best_cuts  # noqa: E402
-from arrowpack.torch.engine.layout import Layout  # noqa: E402
-from arrowpack.torch.engine.prefixes import separate_places, shared_places  # noqa: E402
+from arrowpack.torch.engine.layout import Layout, separate_places, shared_places  # noqa: E402
 from arrowpack.torch.engine.sequences import padded_sequences  # noqa: E402
 
 WIDTH = 14

@@ -30,8 +30,9 @@ PADDING_COST = (
 def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
     """The batch, and the texts of any warnings about it. It depends on nothing else."""
     inputs = recipe.inputs
+    warnings: list[str] = []
     if inputs and inputs.decoder:
-        batch, warnings = seq2seq_batch(given, recipe, inputs), list[str]()
+        batch = seq2seq_batch(given, recipe, inputs)
     else:
         batch, warnings = _single_stream_batch(given, recipe)
     if "labels" in batch and pairs.has_rejected(given.rows):
@@ -41,7 +42,10 @@ def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[
 
 
 def _single_stream_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
-    settings, form, inputs, vision = recipe.settings, recipe.form, recipe.inputs, recipe.vision
+    settings = recipe.settings
+    form = recipe.form
+    inputs = recipe.inputs
+    vision = recipe.vision
     warnings = []
     handled = vision.columns | {TOKEN_TYPES} if vision else set()
     keep = [name for name in settings.keep if name not in handled]
@@ -108,7 +112,8 @@ def _lay_out(
     if keeps_padding:
         segments = Segments(*map(np.concatenate, zip(*given.segments, strict=True)))
         counts = np.array([len(row.lengths) for row in given.segments])
-        return (grid := Grid(segments, segments_by_row(form, counts), width)), grid.place
+        grid = Grid(segments, segments_by_row(form, counts), width)
+        return grid, grid.place
     if not len(given.lengths):
         raise InvalidValueError("The batch has only padding.")
     grid = Grid(Segments.of(given.lengths), segments_by_row(form, np.array(given.counts)), width)
@@ -116,7 +121,7 @@ def _lay_out(
 
 
 def _labels(given: PackedRows, recipe: Recipe, media: Media | None) -> Ints | None:
-    """None if the model takes no labels, or takes classes that the rows don't have."""
+    """The labels. None if the model takes none, or takes classes that the rows don't have."""
     labels = targets.labels_of(given, recipe.shifts_labels)
     if not recipe.takes("labels"):
         return None

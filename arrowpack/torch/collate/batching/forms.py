@@ -67,7 +67,7 @@ def segments_by_row(form: Form, counts: Ints) -> Ints:
 
 
 def boundaries(lengths: Ints, device: torch.device | None = None) -> dict[str, Any]:
-    """Of the sequences of all rows, end to end."""
+    """Flash attention's arguments, for the sequences of all rows end to end."""
     offsets = [torch.tensor(offsets_of(lengths), dtype=torch.int32, device=device) for _ in "qk"]
     longest = int(lengths.max())
     return dict(zip(BOUNDARIES, (*offsets, longest, longest), strict=True))

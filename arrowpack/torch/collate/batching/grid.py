@@ -18,13 +18,14 @@ Place = Callable[[NDArray[Any], int], torch.Tensor]
 
 
 class Grid:
-    """Its cells, row after row, are segments: each is a sequence or a run of padding."""
+    """The cells of a batch. Row after row, they are segments: sequences, and runs of padding."""
 
     def __init__(
         self, given: Segments, counts: Ints, width: int | None, slots: Ints | None = None
     ) -> None:
         """Row `j` gets `counts[j]` segments. Segment `i` takes `slots[i]` cells, or its length."""
-        edges, ends = offsets_of(given.lengths if slots is None else slots), offsets_of(counts)
+        edges = offsets_of(given.lengths if slots is None else slots)
+        ends = offsets_of(counts)
         longest = int(np.diff(edges[ends]).max(initial=1))
         if width is not None and longest > width:
             raise InvalidValueError(
@@ -40,7 +41,8 @@ class Grid:
         self._cells = None if is_full else ranges(starts, given.lengths)
 
         cuts = np.unique(np.concatenate([row_starts, starts, starts + given.lengths]))
-        self.lengths, self.numbers = np.diff(cuts), np.full(len(cuts) - 1, -1)
+        self.lengths = np.diff(cuts)
+        self.numbers = np.full(len(self.lengths), -1)
         """For each segment, the number of its sequence, or -1."""
         has_tokens = ~given.is_padding & (given.lengths > 0)
         numbers = np.cumsum(~given.is_padding) - 1

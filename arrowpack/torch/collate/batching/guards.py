@@ -22,7 +22,7 @@ _MODEL_INPUT = re.compile(
 )
 _LOSS_WEIGHTS = re.compile(r"(.*_)?masks?|(loss|token|label)s?_(weights?|scales?)|weights?")
 WEIGHTS = "mask", "prompt_mask", "weight", "weights", "loss_weight", "loss_weights", "loss_scale"
-"""The usual names among those."""
+"""The usual names of columns that weight the loss."""
 TARGETS = "label_ids", "labels_ids", "shifted_labels", "target_ids", "targets"
 """Names that other programs give to labels."""
 _NOT_FOR_THE_LOSS = re.compile(r".*(attention|special_tokens|image|pixel|video|audio).*")

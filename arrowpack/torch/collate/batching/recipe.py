@@ -58,7 +58,8 @@ class Decoder:
     def shifted(self, labels: Ints, lengths: Ints) -> Ints:
         """The labels of each sequence, moved one step to the right."""
         tokens = np.where(labels == IGNORE_INDEX, self.pad, labels)
-        firsts, inputs = offsets_of(lengths)[:-1][lengths > 0], np.roll(tokens, 1)
+        firsts = offsets_of(lengths)[:-1][lengths > 0]
+        inputs = np.roll(tokens, 1)
         if self.start == "last":
             counts = np.add.reduceat(tokens != self.pad, firsts, dtype=np.int64)
             inputs[firsts] = tokens[firsts + np.maximum(counts - 1, 0)]
@@ -72,7 +73,7 @@ class ModelInputs:
     """What a model needs in any form of batch."""
 
     names: frozenset[str]
-    """Those of the arguments of its `forward`."""
+    """The names of the arguments of its `forward`."""
     causal: bool
     position_start: int
     pad: int
@@ -88,7 +89,7 @@ class ModelInputs:
     """False for a token classifier, whose labels are classes."""
 
     def recipe(self, form: Form, options: Mapping[str, Any] = {}) -> Recipe:
-        """For batches of that form, as far as `options`, which are `CollatorSettings`, allow it."""
+        """The recipe for a form, as far as `options`, which are `CollatorSettings`, allow it."""
         values: dict[str, Any] = {
             "causal": self.causal,
             "position_start": self.position_start,

@@ -19,7 +19,7 @@ from arrowpack.util.arrays import Ints, offsets_of
 
 
 class PackedRows:
-    """A row that isn't packed counts as a pack of one sequence."""
+    """The rows of one batch. A row that isn't packed counts as a pack of one sequence."""
 
     def __init__(self, given: Any) -> None:
         self.rows = rows = _as_rows(given)
@@ -66,7 +66,7 @@ class PackedRows:
 
     @cached_property
     def lengths(self) -> Ints:
-        """Of each sequence."""
+        """The length of each sequence."""
         return np.concatenate(
             [segments.lengths[~segments.is_padding] for segments in self.segments]
         )
@@ -116,13 +116,15 @@ class PackedRows:
 
     def stream(self, name: str) -> tuple[NDArray[Any], Ints]:
         """A second stream's values without padding, and the length of each sequence in it."""
-        lengths_name, ids_name = added_name(name, SEQ_LENGTHS), added_name(name, SEGMENT_IDS)
+        lengths_name = added_name(name, SEQ_LENGTHS)
+        ids_name = added_name(name, SEGMENT_IDS)
         self._require(name)
         if not self.has_packs:
             whole = [_stream_values(row, name) for row in self.rows]
             return _joined(whole), np.array([len(values) for values in whole])
         self._require(lengths_name)
-        parts, lengths = [], [integers_of(row, lengths_name) for row in self.rows]
+        lengths = [integers_of(row, lengths_name) for row in self.rows]
+        parts = []
         for row, pieces, count in zip(self.rows, lengths, self.counts, strict=True):
             values = _stream_values(row, name)
             if ids_name in row:
@@ -138,7 +140,8 @@ class PackedRows:
 
     def entries(self, number: int, name: str) -> Sequence[Any]:
         """A carried column of one row. Where the row lacks it, each sequence has None."""
-        count, values = self.counts[number], self.rows[number].get(name)
+        count = self.counts[number]
+        values = self.rows[number].get(name)
         if values is None:
             return [None] * count
         if not is_packed(self.rows[number]):

@@ -19,7 +19,7 @@ BOUNDARY_COLUMNS = SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS
 
 
 def is_packed(row: Row) -> bool:
-    """Any other row is one sequence."""
+    """Whether the row is a pack. Any other row is one sequence."""
     return any(name in row for name in BOUNDARY_COLUMNS)
 
 
@@ -44,7 +44,7 @@ def integers_of(row: Row, name: str, count: int | None = None) -> Ints:
 
 
 def segments_of(row: Row, width: int) -> Segments:
-    """Padding is found from lengths and segment ids, never from token values."""
+    """A row's sequences and padding, from lengths and segment ids, never from token values."""
     if not is_packed(row):
         return _single_sequence(row, width)
     for name in (POSITION_IDS, SEGMENT_IDS):
@@ -86,7 +86,7 @@ def segments_of(row: Row, width: int) -> Segments:
 
 
 def _single_sequence(row: Row, width: int) -> Segments:
-    """A tokenizer may have padded it on either side."""
+    """The segments of a row that isn't packed. A tokenizer may have padded it on either side."""
     if "attention_mask" in row:
         mask = integers_of(row, "attention_mask", width)
     else:

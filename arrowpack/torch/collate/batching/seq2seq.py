@@ -27,7 +27,9 @@ from arrowpack.torch.collate.results import DECODER_SEQUENCE_IDS, SEQUENCE_IDS
 
 
 def seq2seq_batch(given: PackedRows, recipe: Recipe, inputs: ModelInputs) -> dict[str, Any]:
-    settings, form, decoder = recipe.settings, recipe.form, inputs.decoder
+    settings = recipe.settings
+    form = recipe.form
+    decoder = inputs.decoder
     assert decoder is not None
     check_two_streams(given)
     refuse_dropped_inputs(given, set(settings.keep), inputs.names)
@@ -44,21 +46,21 @@ def seq2seq_batch(given: PackedRows, recipe: Recipe, inputs: ModelInputs) -> dic
     if isinstance(form, Masked):
         # Padding after a source or a target sees that sequence, and no token sees the padding.
         sources, targets = source.sequence_ids(), target.sequence_ids()
-        positions = source.positions() * (sources >= 0), target.positions() * (targets >= 0)
-        owners, cells = torch.maximum(sources, targets), torch.maximum(*positions)
-        for prefix, keys, own, attention in (
-            ("", sources, positions[0], Attention(False, inputs.layers, settings.mask_dtype)),
-            (
-                "decoder_",
-                owners,
-                positions[1],
-                Attention(True, decoder.layers, settings.mask_dtype),
-            ),
-        ):
+        owners = torch.maximum(sources, targets)
+        source_positions = source.positions() * (sources >= 0)
+        target_positions = target.positions() * (targets >= 0)
+        cells = torch.maximum(source_positions, target_positions)
+        encoding = Attention(False, inputs.layers, settings.mask_dtype)
+        decoding = Attention(True, decoder.layers, settings.mask_dtype)
+        sides = [
+            ("", sources, source_positions, encoding),
+            ("decoder_", owners, target_positions, decoding),
+        ]
+        for prefix, keys, positions, attention in sides:
             mask = attention_mask(owners, keys, cells, attention, form.encoding)
             batch[f"{prefix}attention_mask"] = mask
             if recipe.takes(prefix + POSITION_IDS):
-                batch[prefix + POSITION_IDS] = own
+                batch[prefix + POSITION_IDS] = positions
     else:
         batch |= Padded().inputs(source)
     if decoder.start is not None:

@@ -16,7 +16,7 @@ SHIFT_LABELS = "shift_labels"
 
 
 def has_labels(given: PackedRows) -> bool:
-    """If not, the targets are the tokens themselves."""
+    """Whether a column holds the targets. If not, they are the tokens themselves."""
     return not given.names.isdisjoint({"labels", SHIFT_LABELS})
 
 
@@ -52,7 +52,7 @@ def masks_of(given: PackedRows) -> dict[str, Ints]:
 
 
 def excluded_by(name: str, values: Ints) -> NDArray[np.bool_]:
-    """For a column of `masks_of`."""
+    """The tokens that a column of `masks_of` takes out of the loss."""
     excluded: NDArray[np.bool_] = values == LOSS_MASKS.get(name, IGNORE_INDEX)
     return excluded
 
@@ -63,7 +63,7 @@ def shifted(labels: Ints) -> Ints:
 
 
 def _unshifted(given: PackedRows) -> Ints:
-    """Every loss reads `labels`, but only some read `shift_labels`."""
+    """The rows' `shift_labels` as `labels`, which every loss reads."""
     targets = np.where(given.is_token, given.integers(SHIFT_LABELS), IGNORE_INDEX)
     labels = np.roll(targets, 1)
     if (labels[given.is_first] != IGNORE_INDEX).any():

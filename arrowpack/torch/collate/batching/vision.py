@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 
-from arrowpack.errors import InvalidValueError
-from arrowpack.torch.collate.batching.media import Array, arrays_of, joined
+from arrowpack.core.batches import to_numpy
+from arrowpack.core.columns.index import is_list
+from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.util.arrays import Ints, offsets_of
 
 TOKEN_TYPES = "mm_token_type_ids"
+Array = NDArray[Any]
 SequenceMedia = dict[str, list[Array]]
 """The arrays of one sequence, by column."""
 
@@ -99,7 +104,7 @@ class Vision:
             pads = modality.name == "image" and modality.tokens_per_item is None
             for name in modality.axes:
                 if arrays := [array for inputs in sequences for array in inputs.get(name, ())]:
-                    values = torch.from_numpy(joined(name, arrays, pads))
+                    values = torch.from_numpy(_joined(name, arrays, pads))
                     found[name] = values.to(self._dtype_of(name))
         return found
 
@@ -113,8 +118,10 @@ class Media:
     """The images and videos of packed rows."""
 
     def __init__(self, vision: Vision, given: PackedRows) -> None:
-        self.vision, self._ids = vision, given.input_ids
-        self.is_placeholder = (types := vision.token_types(given.input_ids)) != 0
+        self.vision = vision
+        self._ids = given.input_ids
+        types = vision.token_types(given.input_ids)
+        self.is_placeholder = types != 0
         self.token_types = given.integers(TOKEN_TYPES) if TOKEN_TYPES in given.names else types
         self._sequences: list[tuple[slice, SequenceMedia]] = []
         if self.is_placeholder.any() or vision.columns & given.names:
@@ -144,7 +151,8 @@ class Media:
         assert self.vision.positions is not None
         offsets = np.zeros((len(self._ids), 4), np.int64)
         for at, inputs in self._sequences:
-            ids, types = torch.tensor(self._ids[None, at]), torch.tensor(self.token_types[None, at])
+            ids = torch.tensor(self._ids[None, at])
+            types = torch.tensor(self.token_types[None, at])
             grids = {name: inputs[name] for name in inputs if not name.startswith("pixel_")}
             try:
                 positions = self.vision.positions(
@@ -164,11 +172,84 @@ class Media:
             edges = row_starts[number] + offsets_of(lengths)
             entries = {name: given.entries(number, name) for name in self.vision.columns}
             for piece, segment in enumerate(np.flatnonzero(~is_padding)):
-                at, inputs = slice(edges[segment], edges[segment + 1]), {}
+                at = slice(edges[segment], edges[segment + 1])
+                inputs = {}
                 for modality in self.vision.modalities:
                     for name, axes in modality.axes.items():
-                        if arrays := list(arrays_of(name, entries[name][piece], axes)):
+                        if arrays := list(_arrays_of(name, entries[name][piece], axes)):
                             inputs[name] = arrays
                     tokens = int(np.count_nonzero(self._ids[at] == modality.token))
                     modality.check(inputs, tokens, f"Sequence {piece} of the batch's row {number}")
                 yield at, inputs
+
+
+def _arrays_of(name: str, entry: Any, axes: int) -> Iterator[Array]:
+    """One sequence's value, as arrays of `axes` axes. There are none for a null or empty value.
+
+    The value may lack the first axis, have more leading axes, or be a list of uneven arrays.
+    """
+    if isinstance(entry, pa.ExtensionScalar):
+        entry = _storage(entry)
+    array = _dense(entry)
+    if array is None:
+        for part in entry:
+            yield from _arrays_of(name, part, axes)
+    elif not array.size:
+        return
+    elif array.dtype.kind not in "biuf" or array.ndim < axes - 1:
+        raise InvalidTypeError(
+            f"Column {name!r} must hold numbers with {axes} axes for each sequence, but it has "
+            f"{array.dtype} of the shape {array.shape}. Store what the model's processor returns, "
+            f"and pack with carry=[{name!r}]."
+        )
+    elif array.ndim or not np.isnan(array):  # NumPy formats turn a null into NaN
+        yield array.reshape(-1, *array.shape[array.ndim - axes + 1 :])
+
+
+def _joined(name: str, arrays: Sequence[Array], pads: bool) -> Array:
+    """Concatenated. If `pads`, the other axes are filled with zeros up to the largest."""
+    shapes = {array.shape[1:] for array in arrays}
+    if len(shapes) == 1:
+        return np.concatenate(arrays)
+    if not pads:
+        raise InvalidValueError(
+            f"Column {name!r} has items of the shapes {sorted(shapes)}, and the model needs one "
+            "shape. Process them all with the same settings."
+        )
+    largest = np.max(list(shapes), axis=0)
+    gaps = [[(0, 0), *((0, gap) for gap in largest - array.shape[1:])] for array in arrays]
+    return np.concatenate([np.pad(array, gap) for array, gap in zip(arrays, gaps, strict=True)])
+
+
+def _dense(entry: Any) -> Array | None:
+    """The entry as one array, or None if its parts differ in shape."""
+    if isinstance(entry, pa.Scalar):
+        if entry.is_valid and is_list(entry.type):
+            return _dense_arrow(entry.values)
+        entry = entry.as_py()
+    if entry is None:
+        return np.empty(0)
+    try:
+        array = to_numpy(entry)
+    except (TypeError, ValueError):
+        return None
+    return None if array.dtype == object and array.ndim else array
+
+
+def _dense_arrow(values: pa.Array) -> Array | None:
+    """Like `_dense`, without a Python object for each number."""
+    shape = [len(values)]
+    while is_list(values.type) and len(values):
+        sizes = pc.unique(pc.list_value_length(values)).to_pylist()
+        if len(sizes) > 1 or None in sizes:
+            return None
+        shape += sizes
+        values = values.flatten()
+    if isinstance(values, pa.ExtensionArray):
+        return None
+    return np.reshape(values.to_numpy(zero_copy_only=False), shape)
+
+
+def _storage(entry: pa.ExtensionScalar) -> Any:
+    """Arrow stores a tensor flat, and `datasets` as nested lists."""
+    return entry.to_numpy() if entry.is_valid and hasattr(entry, "to_numpy") else entry.value

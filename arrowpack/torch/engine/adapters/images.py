@@ -30,6 +30,8 @@ Image = dict[str, Tensor]
 
 
 class Images:
+    """The images of one call, and the cells of their placeholders."""
+
     def __init__(self, backbone: Any, given: Mapping[str, Any], host: Host) -> None:
         self._backbone = backbone
         self._inputs = {name: given[name] for name in IMAGE_INPUTS if given.get(name) is not None}
@@ -52,7 +54,7 @@ class Images:
         return bool((self._equals != np.arange(len(self._equals))).any())
 
     def keys(self, ids: Ints) -> Ints:
-        """Equal for equal tokens. Those of images are negative."""
+        """A number for each cell, which is equal for equal tokens, and negative in images."""
         features = offsets_of(self._tokens)[self._equals[self._images]] + self._steps
         return np.where(self.is_placeholder, -1 - features.reshape(ids.shape), ids)
 
@@ -78,7 +80,8 @@ class Images:
 
     def run_tower(self, layout: Layout) -> tuple[Any, Any]:
         """The features of the row's placeholders, and the `image_outputs` for the caller."""
-        inputs, is_whole = self._inputs, len(self._computed) == len(self._parts)
+        inputs = self._inputs
+        is_whole = len(self._computed) == len(self._parts)
         if not is_whole:
             chosen = [self._parts[number] for number in self._computed]
             inputs = {name: torch.cat([image[name] for image in chosen]) for name in inputs}
@@ -162,7 +165,8 @@ def _split(inputs: Mapping[str, Tensor], host: Host) -> tuple[list[Image], Ints]
 
 def _first_equals(images: Sequence[Image]) -> Ints:
     """For each image, the first that is equal. A checksum only finds candidates."""
-    firsts, pixels = np.arange(len(images)), [image[PIXELS] for image in images]
+    firsts = np.arange(len(images))
+    pixels = [image[PIXELS] for image in images]
     if len(images) == 1 or pixels[0].requires_grad:  # equal values then have gradients of their own
         return firsts
     bits = torch.int16 if pixels[0].element_size() > 1 else torch.uint8

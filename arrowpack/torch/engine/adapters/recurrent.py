@@ -22,7 +22,7 @@ from arrowpack.torch.engine import costs, wrapper
 from arrowpack.torch.engine.adapters.attention import type_of_layer
 from arrowpack.torch.engine.buckets import Buckets, buckets_of, spans
 from arrowpack.torch.engine.gather import repeat_rows
-from arrowpack.torch.engine.layout import Layout
+from arrowpack.torch.engine.layout import Layout, separate_places
 from arrowpack.torch.engine.packed import (
     PACKED,
     Packed,
@@ -31,7 +31,6 @@ from arrowpack.torch.engine.packed import (
     packed_for,
     packed_in,
 )
-from arrowpack.torch.engine.prefixes import separate_places
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.sequences import packed_sequences
 from arrowpack.torch.engine.wrapper import Call
@@ -39,7 +38,7 @@ from arrowpack.torch.pickles import restore
 from arrowpack.torch.proof.state import in_training
 
 _KERNEL_CALLS = 30
-"""About how many one call of such a layer makes."""
+"""About how many kernels one call of such a layer runs."""
 _CHECKED = 70, 5, 130
 """The lengths in the check of boundaries. Kernels scan in chunks of 64."""
 _verdicts: dict[Any, bool] = {}
@@ -113,18 +112,19 @@ class _OneRow:
 @internals.uncompiled
 @off_row()
 def _run_packed(call: Call, packed: Packed) -> Any:
-    module, layout = call.module, packed.layout
+    module = call.module
+    layout = packed.layout
     given = {name: value for name, value in call.given.items() if name != PACKED}
     attends = internals.has_attention(module)
     device = next(value.device for value in given.values() if isinstance(value, Tensor))
 
-    is_shared = internals.has_sharded_parts(module)  # each rank must then call it equally often
+    is_sharded = internals.has_sharded_parts(module)  # each rank must then call it equally often
     rows: Buckets | _OneRow
-    if not (attends or is_shared) and _takes_boundaries(call, given, layout.size, device):
+    if not (attends or is_sharded) and _takes_boundaries(call, given, layout.size, device):
         rows = layout.once(("one row", device), lambda: _OneRow(layout, device))
     else:
         per_token = 6 * sum(weight.numel() for weight in module.parameters()) + 1
-        rows = buckets_of(layout, device, 0 if is_shared else per_token / _KERNEL_CALLS, False)
+        rows = buckets_of(layout, device, 0 if is_sharded else per_token / _KERNEL_CALLS, False)
     way = "with boundaries" if isinstance(rows, _OneRow) else "in buckets"
     layout.kernels.add(f"{type(module).__name__} {way}")
     return _run_on(rows, call, given, layout.size)
@@ -168,7 +168,7 @@ def _mask(module: torch.nn.Module, hidden: Tensor) -> Tensor | None:
 
 
 def _run(call: Call, given: dict[str, Any]) -> Any:
-    """A reentrant checkpoint gives gradients only to arguments that are passed by position."""
+    # A reentrant checkpoint gives gradients only to arguments that are passed by position.
     [(_, first), *others] = given.items()
     return call.ordinary(first, **dict(others)) if call.is_positional else call.ordinary(**given)
 
@@ -194,7 +194,7 @@ def _per_token(given: dict[str, Any], size: int, change: Callable[[Tensor, int],
 
 
 def _joined(rows: Buckets | _OneRow, results: list[Any]) -> Any:
-    """What isn't a hidden state, such as attention's weights, becomes None."""
+    """The results as one row. What isn't a hidden state, such as attention's weights, is None."""
     if isinstance(results[0], tuple):
         return tuple(_joined(rows, list(parts)) for parts in zip(*results, strict=True))
     is_hidden = isinstance(results[0], Tensor) and results[0].ndim == 3
@@ -202,7 +202,10 @@ def _joined(rows: Buckets | _OneRow, results: list[Any]) -> Any:
 
 
 def _takes_boundaries(call: Call, given: dict[str, Any], size: int, device: torch.device) -> bool:
-    """Only GPU kernels do, and not every layer passes the boundaries on to all of its kernels."""
+    """Whether the layer keeps the sequences of one row apart, if it gets their boundaries.
+
+    Only GPU kernels do, and not every layer passes the boundaries on to all of its kernels.
+    """
     if costs.costs_on(device) is not costs.GPU:
         return False
     dtypes = tuple(value.dtype for value in given.values() if isinstance(value, Tensor))
@@ -217,7 +220,7 @@ def _takes_boundaries(call: Call, given: dict[str, Any], size: int, device: torc
 def _boundaries_are_right(
     call: Call, given: dict[str, Any], size: int, device: torch.device
 ) -> bool:
-    """As in buckets, and exactly the same after a change to the first sequence."""
+    """Whether the output is that of buckets, and a change to one sequence reaches no other."""
     positions = np.concatenate([np.arange(length) for length in _CHECKED])[None]
     sequences = packed_sequences(positions)
     layout = Layout(positions.shape, sequences, separate_places(positions.size, sequences))
@@ -231,8 +234,10 @@ def _boundaries_are_right(
         hidden: Tensor = result[0] if isinstance(result, tuple) else result
         return hidden[0].float()
 
-    row, first = _OneRow(layout, device), _CHECKED[0]
-    found, expected = output(row, tokens), output(Buckets(layout, device, 0, False), tokens)
+    row = _OneRow(layout, device)
+    first = _CHECKED[0]
+    found = output(row, tokens)
+    expected = output(Buckets(layout, device, 0, False), tokens)
     changed = output(row, tokens + (tokens < first))
     is_near = (found - expected).norm() < 0.03 * expected.norm()
     is_sensitive = not torch.equal(changed[:first], found[:first])

@@ -12,8 +12,7 @@ import torch
 from arrowpack.errors import warn
 from arrowpack.torch.engine.kernels.base import SOFTMAX_OPTIONS, Kernel, Layer
 from arrowpack.torch.engine.kernels.in_buckets import BUCKETS
-from arrowpack.torch.engine.layout import Layout
-from arrowpack.torch.engine.prefixes import separate_places, shared_places
+from arrowpack.torch.engine.layout import Layout, separate_places, shared_places
 from arrowpack.torch.engine.sequences import packed_sequences
 
 _CHECKED = ((0, 300), (270, 3), (2, 15), (130, 140), (9, 1))
@@ -42,7 +41,8 @@ def _fault(kernel: Kernel, layer: Layer, like: tuple[torch.Tensor, ...]) -> str 
     """Compare outputs and gradients with those of buckets, on random rows with shared prefixes."""
     sequences = [np.r_[0:shared, 1000 * shared + np.arange(own)] for shared, own in _CHECKED]
     positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])[None]
-    ids, device = np.concatenate(sequences)[None], like[0].device
+    ids = np.concatenate(sequences)[None]
+    device = like[0].device
     found = packed_sequences(positions)
     places = shared_places(ids, found) if layer.causal else separate_places(ids.size, found)
     layout = Layout(ids.shape, found, places)

@@ -23,7 +23,7 @@ _NUMBERS = "scaling", "dropout", "softcap"
 
 
 def can_compile(layer: Layer) -> bool:
-    """The operator would lose the gradient of any other tensor than the sinks."""
+    """False if an option other than the sinks needs a gradient, which the operator would lose."""
     tensors = [value for name, value in layer.options.items() if name != "s_aux"]
     return not any(isinstance(value, Tensor) and value.requires_grad for value in tensors)
 
@@ -34,9 +34,8 @@ def compiled_attention(layer: Layer, handle: Tensor, *rows: Tensor) -> Tensor:
         (layer.home, layer.backend, layer.causal, layer.reach, layer.chunk, layer.has_blocks)
     )
     numbers = [float(layer.options.get(name) or 0) for name in _NUMBERS]
-    output: Tensor = _forward(
-        [*rows] if sinks is None else [*rows, sinks], handle, settings, numbers
-    )[0]
+    tensors = [*rows] if sinks is None else [*rows, sinks]
+    output: Tensor = _forward(tensors, handle, settings, numbers)[0]
     return output
 
 

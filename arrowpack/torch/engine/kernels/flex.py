@@ -31,10 +31,10 @@ def _block_mask(layer: Layer, layout: Layout, device: torch.device) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
 
     offsets, edges = (layout.on(device)[name] for name in ("own_offsets", "path_offsets"))
-    own = offsets.diff()
-    places = spans(edges[1:] - own, offsets, layout.size)
-    first = edges[:-1].repeat_interleave(own, output_size=layout.size)
-    last = edges[1:].repeat_interleave(own, output_size=layout.size) - 1
+    counts = offsets.diff()
+    places = spans(edges[1:] - counts, offsets, layout.size)
+    first = edges[:-1].repeat_interleave(counts, output_size=layout.size)
+    last = edges[1:].repeat_interleave(counts, output_size=layout.size) - 1
     if layer.causal:
         last = places
     if layer.reach is not None:
