@@ -78,7 +78,9 @@ from arrowpack.torch.internals.tracing import (
     is_in_place,
     is_recording_graph,
     random_state_size,
+    set_version,
     uncompiled,
+    version_of,
 )
 from arrowpack.torch.internals.trainers import (
     LOG_PROBABILITIES,
@@ -186,10 +188,12 @@ __all__ = [
     "sampled_log_probabilities",
     "sdpa_takes_groups",
     "sequence_parallelism",
+    "set_version",
     "text_config",
     "ulysses_uses_flash",
     "uncompiled",
     "unwrapped",
     "uses_attention_interface",
     "variable_length_attention",
+    "version_of",
 ]

@@ -19,6 +19,16 @@ def is_in_place(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
 
 
+def version_of(tensor: Tensor) -> int:
+    """autograd's count of the writes to a tensor."""
+    return tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    """Only for a tensor that has the values of that version again."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def is_in_function_transform() -> bool:
     """Whether `vmap`, `grad` or another function of `torch.func` led to this call."""
     return bool(torch._C._are_functorch_transforms_active())

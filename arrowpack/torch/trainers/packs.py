@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from itertools import chain
@@ -24,6 +23,7 @@ from arrowpack.torch.collate.batching.targets import SHIFT_LABELS
 from arrowpack.torch.engine.wrapper import handler_of
 from arrowpack.torch.trainers import samples
 from arrowpack.torch.trainers.other_collators import OtherCollator
+from arrowpack.torch.trainers.saved_state import RandomState
 from arrowpack.torch.trainers.settings import LEAK, rejected_answers_error
 
 _MASKS = LOSS_MASKS.keys() - {"labels"}
@@ -90,14 +90,11 @@ def _may_read(trainer: Any, dataset: Any, has_packs: bool) -> bool:
 @contextmanager
 def _same_random_state() -> Iterator[None]:
     """A dataset or a collator may draw random numbers."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()  # noqa: NPY002
+    state = RandomState(torch.device("cpu"))
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
+        state.restore()
 
 
 def _check_noise(trainer: Any) -> None:

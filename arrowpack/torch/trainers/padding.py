@@ -22,7 +22,7 @@ from torch import Tensor
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.engine.patch import Patch
-from arrowpack.torch.engine.reads import OnPadding, OuterCall, has_gradient
+from arrowpack.torch.engine.reads import OnPadding, OuterCall, Recording, has_gradient
 from arrowpack.torch.engine.sequences import CantPackError
 from arrowpack.torch.engine.wrapper import Call
 from arrowpack.torch.trainers.methods import (
@@ -111,7 +111,7 @@ class PaddingCheck:
         call = id(patch), self._switches
         if self._trial is not None:
             self._trial.calls.add(call)
-            return self._trial.on_padding
+            return self._watch if self._trial.is_in_real_call else self._trial.on_padding
         phase = self._phase
         # A loss may run the model again in the backward pass, and that must take the same path.
         if phase is not None and (self._is_in_loss or internals.is_in_backward_pass()):
@@ -127,8 +127,10 @@ class PaddingCheck:
             return self._watch
         raise _padding_is_computed("code outside the trainer's compute_loss may read")
 
-    def recording_of(self, call: Call) -> None:
-        return None
+    def recording_of(self, call: Call) -> Recording | None:
+        if self._trial is None or self._trial.tape is None:
+            return None
+        return self._trial.tape.recording_of(call)
 
     def _watch(self, cells: Tensor, padding: Tensor, _tokens: Tensor) -> None:
         if self._phase is not self._training:
@@ -221,15 +223,23 @@ class PaddingCheck:
         trainer = self._trainer()
         self._switches = _switches_of(trainer) - self._counters
         with self._within(_is_in_loss=True):
-            if phase.calls_to_wait and phase.why_computed is None:
-                phase.calls_to_wait -= 1
-                has_padding = _has_padding([args, kwargs])
-                is_due = phase.wants_trial if has_padding is None else has_padding
-                can_pack = any(patch.is_enabled for patch in self._patches)
-                if self._agree(is_due and can_pack):
-                    trial = PaddingTrial(trainer, compute, args, kwargs, phase.with_outputs)
-                    self._run_trial(phase, trial)
+            if self._is_trial_due(phase, [args, kwargs]):
+                patches = list(self._patches)
+                trial = PaddingTrial(trainer, patches, compute, (args, kwargs), phase.with_outputs)
+                self._run_trial(phase, trial)
+                if trial.real_result is not None:
+                    return trial.real_result
             return compute(*args, **kwargs)
+
+    def _is_trial_due(self, phase: _Phase, arguments: Any) -> bool:
+        """For a call of the loss with these arguments. All ranks get the same answer."""
+        if not phase.calls_to_wait or phase.why_computed is not None:
+            return False
+        phase.calls_to_wait -= 1
+        has_padding = _has_padding(arguments)
+        is_due = phase.wants_trial if has_padding is None else has_padding
+        can_pack = any(patch.is_enabled for patch in self._patches)
+        return self._agree(is_due and can_pack)
 
     def _run_trial(self, phase: _Phase, trial: PaddingTrial) -> None:
         phase.trials += 1
@@ -239,7 +249,7 @@ class PaddingCheck:
         failure = None
         try:
             with self._within(_trial=trial):
-                is_read = trial.reads_padding(list(self._patches))
+                is_read = trial.reads_padding()
         except Exception as error:  # if the loss itself is at fault, its real call raises again
             failure = f"{type(error).__name__}: {error}".rstrip(".")
         is_read, has_failed = on_any_rank(self._trainer(), is_read, failure is not None)

@@ -2,14 +2,24 @@
 
 Both passes are packed, and start from the same state. If the results differ at all, the loss reads
 padding. This needs no backward pass, so it also covers frozen models and evaluation.
+
+The models run only in the first pass. The second pass replays their outputs:
+
+    first pass    batch --> models --> packed outputs --> usual padding --> loss
+                                             |                               | equal?
+    second pass                              +----------> other padding --> loss
+
+A replay skips what else the models do, such as their hooks. So it can only clear a loss. If the
+results differ, both passes are made again, and the models run in each.
 """
 
 from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +30,8 @@ from arrowpack.torch import internals
 from arrowpack.torch.engine.patch import Patch
 from arrowpack.torch.engine.report import Totals
 from arrowpack.torch.trainers.methods import has_stock_loss, on_any_rank
-from arrowpack.torch.trainers.saved_state import SavedState, without_trace
+from arrowpack.torch.trainers.replay import Tape
+from arrowpack.torch.trainers.saved_state import SavedState, copied, without_trace
 
 _LARGE = 256.0
 """With values this many times too large, one cell of padding shows even in a loss in bf16."""
@@ -31,22 +42,37 @@ _LATER = 0.5, 1.0
 
 
 class PaddingTrial:
-    """`compute` is the trainer's `compute_loss`. Each rank makes the same calls of it."""
+    """One trial, on one call of `compute_loss`. Each rank makes the same passes."""
 
     def __init__(
-        self, trainer: Any, compute: Callable[..., Any], args: Any, kwargs: Any, with_outputs: bool
+        self,
+        trainer: Any,
+        patches: Sequence[Patch],
+        compute_loss: Callable[..., Any],
+        arguments: tuple[Any, Any],
+        with_outputs: bool,
     ) -> None:
         self.calls: set[Hashable] = set()
         """The packed calls with padding that the loss has made."""
+        self.counters: list[tuple[Any, str, int]] = []
+        """Each integer attribute that a call of the loss raises: its owner, name and increase."""
+        self.tape: Tape | None = None
+        self.is_in_real_call = False
+        self.real_result: Any = None
+        """What the trainer's real call gave, if it was the first pass and needs no padding."""
         self._trainer = trainer
-        self._compute = compute
-        self._arguments = args, kwargs
+        self._patches = patches
+        self._compute_loss = compute_loss
+        self._arguments = arguments
         self._with_outputs = with_outputs
         self._scale: float | None = None
         self._random = np.random.default_rng(0)
         self._reads_step = False
-        self.counters: list[tuple[Any, str, int]] = []
-        """Each integer attribute that a call of the loss raises: its owner, name and increase."""
+
+    @cached_property
+    def _start(self) -> SavedState:
+        """The state before the first pass."""
+        return SavedState(self._trainer, is_thorough=True)
 
     def on_padding(self, cells: Tensor, padding: Tensor, tokens: Tensor) -> None:
         """Each cell of padding gets a multiple of a random token's values."""
@@ -54,53 +80,119 @@ class PaddingTrial:
             chosen = torch.from_numpy(self._random.integers(len(tokens), size=len(padding)))
             cells[padding] = self._scale * tokens[chosen.to(tokens.device)]
 
-    def reads_padding(self, patches: Sequence[Patch]) -> bool:
-        """On this rank."""
-        saved = SavedState(self._trainer, is_thorough=True)
-        if saved.has_iterator:
+    def reads_padding(self) -> bool:
+        """Whether the loss reads padding on this rank."""
+        if self._start.has_iterator:
             raise RuntimeError("it may draw from an iterator, which can't be put back")
-        with _on_trial(self._trainer.model, patches):
-            first = self._result(saved)
-            if not self._on_any_rank(bool(self.calls)):
-                return False
-            differs = self._differs(first, saved)
-            changes_later = bool(self._reads_step or self.counters)
-            if self._on_any_rank(changes_later and not has_stock_loss(self._trainer)):
-                for share in _LATER:
-                    differs |= self._differs(self._result(saved, share), saved, share)
+        if self._is_cleared_by_replay():
+            return False
+        with _on_trial(self._trainer.model, self._patches):
+            first = self._trial_pass()
+            is_read = self._depends_on_padding(first)
         if not _is_finite(first[:1]):
             self.calls.clear()  # such a loss would be the same with any padding
+        return is_read
+
+    def _is_cleared_by_replay(self) -> bool:
+        trainer = self._trainer
+        # The ranks of a sharded model must all run its layers, and one may have nothing to replay.
+        if internals.is_sharded(trainer.model):
+            return False
+        self.tape = Tape(trainer.accelerator.device)
+        try:
+            with suppress(Exception):  # the passes without a replay will show whose fault it is
+                if _can_take_back_real_call(trainer):
+                    return self._clears_real_call()
+                with _on_trial(trainer.model, self._patches):
+                    return self._replay_agrees(self._trial_pass())
+            return False
+        finally:
+            self.tape = None
+
+    def _clears_real_call(self) -> bool:
+        """Make the real call the first pass. It is taken back unless the replay agrees with it."""
+        with ExitStack() as take_back:
+            take_back.callback(self._start.restore)
+            for patch in self._patches:
+                take_back.callback(setattr, patch, "totals", copy.deepcopy(patch.totals))
+            result = self._real_call()
+
+            end = SavedState(self._trainer, is_thorough=True)
+            self._start.restore()
+            with _on_trial(self._trainer.model, self._patches):
+                if not self._replay_agrees(self._compared_part(result)):
+                    return False
+            end.restore()
+            take_back.pop_all()
+        self.real_result = result
+        return True
+
+    def _replay_agrees(self, first: list[Tensor]) -> bool:
+        """Whether it does on all ranks. A replay that fails must fail on all of them."""
+        if self._on_any_rank(not self.calls or not _is_finite(first[:1])):
+            return not self._on_any_rank(bool(self.calls))
+        return not self._on_any_rank(self._depends_on_padding(first))
+
+    def _depends_on_padding(self, first: list[Tensor]) -> bool:
+        if not self._on_any_rank(bool(self.calls)):
+            return False
+        differs = self._differs(first)
+        changes_later = bool(self._reads_step or self.counters)
+        if self._on_any_rank(changes_later and not has_stock_loss(self._trainer)):
+            for share in _LATER:
+                differs |= self._differs(self._trial_pass(share), share)
         return differs
 
-    def _differs(self, first: list[Tensor], saved: SavedState, later: float = 0) -> bool:
-        second = self._result(saved, later, _LARGE)
+    def _differs(self, first: list[Tensor], later: float = 0) -> bool:
+        second = self._trial_pass(later, _LARGE)
         if self._on_any_rank(not _is_finite(second)):
-            second = self._result(saved, later, _SMALL)
+            second = self._trial_pass(later, _SMALL)
         return not _is_same(first, second)
+
+    def _real_call(self) -> Any:
+        self.is_in_real_call = True
+        try:
+            return self._call_loss()
+        finally:
+            self.is_in_real_call = False
+
+    def _trial_pass(self, later: float = 0, scale: float | None = None) -> list[Tensor]:
+        """The loss after the share `later` of the remaining steps, with padding of that scale."""
+        trainer = self._trainer
+        self._scale = scale
+        remaining_steps = max(trainer.state.max_steps - 1 - trainer.state.global_step, 0)
+        steps = round(later * remaining_steps)
+        calls = steps * trainer.args.gradient_accumulation_steps
+        with without_trace(trainer, self._start):
+            state = trainer.state = _StateAfter(trainer.state, steps)
+            for owner, name, increase in self.counters:
+                setattr(owner, name, getattr(owner, name) + increase * calls)
+            before = _integers_of(trainer)
+            result = self._call_loss()
+            self._reads_step |= state.was_step_read
+            self.counters = self.counters or _increases(before)
+        return self._compared_part(result)
+
+    def _call_loss(self) -> Any:
+        if self.tape is not None:
+            self.tape.rewind()
+        args, kwargs = copied(self._arguments, Tensor.clone)
+        return self._compute_loss(*args, **kwargs)
+
+    def _compared_part(self, result: Any) -> list[Tensor]:
+        if isinstance(result, tuple) and not self._with_outputs:
+            result = result[0]
+        return [tensor.detach().cpu() for tensor in _tensors_in(result)]
 
     def _on_any_rank(self, flag: bool) -> bool:
         return on_any_rank(self._trainer, flag)[0]
 
-    def _result(
-        self, saved: SavedState, later: float = 0, scale: float | None = None
-    ) -> list[Tensor]:
-        trainer = self._trainer
-        self._scale = scale
-        args, kwargs = copied(self._arguments, Tensor.clone)
-        steps = round(later * max(trainer.state.max_steps - 1 - trainer.state.global_step, 0))
-        with without_trace(trainer, saved):
-            state = trainer.state = _StateAfter(trainer.state, steps)
-            calls = steps * trainer.args.gradient_accumulation_steps
-            for owner, name, increase in self.counters:
-                setattr(owner, name, getattr(owner, name) + increase * calls)
-            before = _integers_of(trainer)
-            result = self._compute(*args, **kwargs)
-            self._reads_step |= state.was_step_read
-            if not later:
-                self.counters = _increases(before)
-        if isinstance(result, tuple) and not self._with_outputs:
-            result = result[0]
-        return [tensor.detach().cpu() for tensor in _tensors_in(result)]
+
+def _can_take_back_real_call(trainer: Any) -> bool:
+    """With gradients, a user's loss may train a model itself. DeepSpeed counts forward passes."""
+    if not has_stock_loss(trainer) or trainer.is_deepspeed_enabled:
+        return False
+    return not _zeros_of_head(trainer.model)  # a trial must give those other values
 
 
 class _StateAfter:
@@ -176,20 +268,6 @@ def _zeros_of_head(model: torch.nn.Module) -> list[Tensor]:
     inside = set() if backbone is None else set(backbone.parameters())
     trained = (weight for weight in model.parameters() if weight.requires_grad)
     return [weight for weight in trained if weight not in inside and not weight.any()]
-
-
-def copied(value: Any, of_tensor: Callable[[Tensor], Tensor] | None = None) -> Any:
-    """Nested containers are copied, because a loss may take the labels out of its batch."""
-    if isinstance(value, Tensor):
-        return of_tensor(value) if of_tensor else value
-    if type(value) in (list, tuple):
-        return type(value)(copied(part, of_tensor) for part in value)
-    if isinstance(value, MutableMapping):
-        twin = copy.copy(value)
-        for name, part in value.items():
-            twin[name] = copied(part, of_tensor)
-        return twin
-    return value
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

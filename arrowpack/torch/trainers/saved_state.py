@@ -7,12 +7,13 @@ the user's functions name. It doesn't look into the objects of other libraries.
 
 from __future__ import annotations
 
+import copy
 import inspect
 import random
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from types import FunctionType, MethodType
@@ -31,11 +32,40 @@ _ITEMS = {True: 1_000_000, False: 2000}
 _ELEMENTS = 1 << 26
 """How many elements of tensors and arrays are copied, if saving is thorough."""
 _MANY_ITEMS = 1000
-"""A longer container is data or a history. Only the length of a list is saved then."""
+"""A longer container is data or a history. Only the end of a list is saved then."""
 _CONSTANTS = {bool, float, int, str, type(None)}
 _NOT_STATE = ("train_dataset", "eval_dataset", "data_collator", "processing_class")
 _FRAMEWORKS = {"arrowpack", "builtins", "peft", "torch", "transformers"}
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class RandomState:
+    """The global random states of Python, NumPy and torch."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()  # noqa: NPY002
+        self._cpu = torch.get_rng_state()
+        self._backend = torch.get_device_module(device)
+        self._by_device = {
+            used: self._backend.get_rng_state(used) for used in _accelerators(device)
+        }
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)  # noqa: NPY002
+        torch.set_rng_state(self._cpu)
+        for device, state in self._by_device.items():
+            self._backend.set_rng_state(state, device)
+
+
+def _accelerators(device: torch.device) -> list[torch.device]:
+    """Those that this process uses. A single process may run its model on all GPUs."""
+    if device.type == "cpu":
+        return []
+    if device.type == "cuda" and not torch.distributed.is_initialized():
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return [device]
 
 
 class SavedState:
@@ -52,7 +82,7 @@ class SavedState:
         self._packages = {_package_of(base) for base in type(trainer).__mro__}
         self._steps: list[Callable[[], object]] = []
         self._seen = {id(trainer), *(id(getattr(trainer, name, None)) for name in _NOT_STATE)}
-        self._save_random_state(trainer.accelerator.device)
+        self._on_restore(RandomState(trainer.accelerator.device).restore)
         methods = [method_of(trainer, name) for name in ("compute_loss", "training_step")]
         self._save([vars(trainer), *methods])
 
@@ -63,18 +93,6 @@ class SavedState:
 
     def _on_restore(self, step: Callable[..., object], *arguments: Any) -> None:
         self._steps.append(partial(step, *arguments))
-
-    def _save_random_state(self, device: torch.device) -> None:
-        self._on_restore(random.setstate, random.getstate())
-        self._on_restore(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        self._on_restore(torch.set_rng_state, torch.get_rng_state())
-        if device.type == "cpu":
-            return
-        backend = torch.get_device_module(device)
-        is_spread = device.type == "cuda" and not torch.distributed.is_initialized()
-        # A single process may run its model on all GPUs.
-        for used in range(backend.device_count()) if is_spread else [device]:
-            self._on_restore(backend.set_rng_state, backend.get_rng_state(used), used)
 
     def _save(self, roots: list[Any]) -> None:
         items_left = _ITEMS[self._is_thorough]
@@ -134,7 +152,8 @@ class SavedState:
     def _save_container(self, values: Any) -> list[Any]:
         if len(values) > _MANY_ITEMS and not isinstance(values, deque):
             if isinstance(values, list):
-                self._on_restore(values.__delitem__, slice(len(values), None))
+                end = slice(len(values) - _MANY_ITEMS, None)
+                self._on_restore(values.__setitem__, end, values[end])
             return []
         if isinstance(values, dict):
             self._on_restore(_refill_dict, values, dict(values))
@@ -147,8 +166,13 @@ class SavedState:
     def _save_tensor(self, tensor: Tensor) -> None:
         is_plain = type(tensor) is Tensor and not tensor.is_meta and not tensor.is_inference()
         is_state = is_plain and not tensor.requires_grad and tensor.layout == torch.strided
-        if is_state and self._has_room(tensor.numel()):
+        if not is_state:
+            return
+        if self._has_room(tensor.numel()):
             self._on_restore(_refill_tensor, tensor, tensor.clone())
+        # A graph that has saved the tensor refuses it after a write, even of the same values.
+        if self._is_thorough:
+            self._on_restore(internals.set_version, tensor, internals.version_of(tensor))
 
     def _save_modules(self, root: torch.nn.Module) -> list[Any]:
         """Weights and `forward` are left alone, because sharding replaces them in a call."""
@@ -187,6 +211,20 @@ def without_trace(trainer: Any, saved: SavedState) -> Iterator[None]:
         yield
     finally:
         saved.restore()
+
+
+def copied(value: Any, of_tensor: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """Nested containers are copied, because a loss may take the labels out of its batch."""
+    if isinstance(value, Tensor):
+        return of_tensor(value) if of_tensor else value
+    if type(value) in (list, tuple):
+        return type(value)(copied(part, of_tensor) for part in value)
+    if isinstance(value, MutableMapping):
+        twin = copy.copy(value)
+        for name, part in value.items():
+            twin[name] = copied(part, of_tensor)
+        return twin
+    return value
 
 
 def _package_of(kind: type) -> str:
@@ -232,8 +270,7 @@ def _refill(values: Any, saved: list[Any]) -> None:
 
 
 def _refill_tensor(tensor: Tensor, saved: Tensor) -> None:
-    # A needless write would spoil a graph that has saved the tensor for its backward pass.
-    if tensor.shape == saved.shape and not torch.equal(tensor, saved):
+    if tensor.shape == saved.shape and not torch.equal(tensor, saved):  # it may be read-only
         tensor.copy_(saved)
 
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from arrowpack.errors import InvalidValueError
-from arrowpack.torch.trainers.padding_trial import copied
-from arrowpack.torch.trainers.saved_state import SavedState
+from arrowpack.torch.trainers.saved_state import SavedState, copied
 
 
 class _MicroBatch(NamedTuple):

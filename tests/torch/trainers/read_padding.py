@@ -1,8 +1,10 @@
 """Models and trainers whose losses read padding, or take care not to."""
 
+import pytest
 import torch
 import transformers
 
+from arrowpack.torch import enable_packing, packing_report
 from tests.torch.families import tiny_model
 
 SETTINGS = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
@@ -10,6 +12,7 @@ SETTINGS |= {"max_steps": 4, "logging_steps": 1, "learning_rate": 0.1, "optim": 
 SETTINGS |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
 SETTINGS |= {"train_sampling_strategy": "sequential", "remove_unused_columns": False}
 WIDTH = 48
+READ = "The call has padding that the trainer's loss reads."
 
 
 def rows(count=32, unpadded=0):
@@ -56,6 +59,33 @@ class Classifier(torch.nn.Module):
 def trainer_of(folder, model, data=None, base=transformers.Trainer, **settings):
     arguments = transformers.TrainingArguments(folder, **SETTINGS | settings)
     return base(model, arguments, None, data or rows(), rows(8))
+
+
+def report_of_same(make):
+    """The report of a trainer from `make`, whose history must be that of an unchanged one."""
+    expected = history(make())
+    trainer = enable_packing(make())
+    assert history(trainer) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    return packing_report(trainer)
+
+
+def always(_):
+    return True
+
+
+def never(_):
+    return False
+
+
+def with_first_label(number):
+    """Rows with padding on the left. Only this one has a label on its first token."""
+    found = []
+    for at, row in enumerate(rows(48)):
+        ids, mask = row["input_ids"].flip(0), row["attention_mask"].flip(0)
+        is_target = mask if at == number else mask * mask.roll(1)
+        labels = ids.where(is_target == 1, -100)
+        found.append({"input_ids": ids, "attention_mask": mask, "labels": labels})
+    return found
 
 
 def history(trainer):

@@ -1,8 +1,6 @@
 """`enable_packing(trainer)` computes the padding that anything reads, and only that."""
 
-import collections
 import copy
-import itertools
 import json
 import os
 import sys
@@ -15,26 +13,21 @@ from tests.helpers import ONLY_OURS, need, on_ranks
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import enable_packing, packing_report  # noqa: E402
 from tests.torch.families import tiny_model  # noqa: E402
-from tests.torch.trainers.read_padding import Classifier, history, mean, rows, trainer_of  # noqa: E402
+from tests.torch.trainers.read_padding import (  # noqa: E402
+    READ,
+    Classifier,
+    always,
+    history,
+    mean,
+    never,
+    report_of_same,
+    rows,
+    trainer_of,
+    with_first_label,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(*ONLY_OURS)]
-READ = "The call has padding that the trainer's loss reads."
 FROZEN_OR_NOT = pytest.mark.parametrize("is_frozen", [True, False], ids=["frozen", "trained"])
-
-
-def report_of_same(make):
-    expected = history(make())
-    trainer = enable_packing(make())
-    assert history(trainer) == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    return packing_report(trainer)
-
-
-def always(_):
-    return True
-
-
-def never(_):
-    return False
 
 
 @FROZEN_OR_NOT
@@ -170,17 +163,6 @@ def test_a_teacher_whose_weight_a_callback_turns_on(tmp_path):
     assert len({len(trainer.state.log_history) for trainer in trainers}) == 1
 
 
-def with_first_label(number):
-    """Rows with padding on the left. Only this one has a label on its first token."""
-    found = []
-    for at, row in enumerate(rows(48)):
-        ids, mask = row["input_ids"].flip(0), row["attention_mask"].flip(0)
-        is_target = mask if at == number else mask * mask.roll(1)
-        labels = ids.where(is_target == 1, -100)
-        found.append({"input_ids": ids, "attention_mask": mask, "labels": labels})
-    return found
-
-
 @pytest.mark.parametrize("micro_batches", [1, 3])
 def test_a_later_batch_whose_padding_is_read_is_trained_again(tmp_path, micro_batches):
     settings = {"label_smoothing_factor": 0.1, "gradient_accumulation_steps": micro_batches}
@@ -274,51 +256,6 @@ def test_a_routers_loss_does_not_count_as_a_read(tmp_path):
 
     report = report_of_same(make)
     assert (report.calls, report.skipped) == (4, {})
-
-
-class Remembers(transformers.Trainer):
-    """Its loss depends on all that it has seen."""
-
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.queue = collections.deque([0.0], maxlen=3)
-        self.total = torch.zeros(())
-        self.generator = torch.Generator().manual_seed(0)
-
-    def compute_loss(self, model, inputs, **_):
-        loss = model(**inputs)["loss"]
-        self.queue.append(loss.item())
-        self.total += loss.detach()
-        return loss * (sum(self.queue) + self.total + torch.rand((), generator=self.generator))
-
-
-def test_a_trial_leaves_no_trace_in_a_loss_with_a_state(tmp_path):
-    report = report_of_same(lambda: trainer_of(tmp_path, Classifier(never, False), base=Remembers))
-    assert (report.calls, report.computed) == (4, report.tokens)
-
-
-class Draws(transformers.Trainer):
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.weights = itertools.count(1)
-
-    def compute_loss(self, model, inputs, **_):
-        return model(**inputs)["loss"] * next(self.weights)
-
-
-class Penalises(transformers.Trainer):
-    def compute_loss(self, model, inputs, **_):
-        loss = model(**inputs)["loss"]
-        [gradient] = torch.autograd.grad(loss, model.head[-1].weight, create_graph=True)
-        return loss + gradient.square().sum()
-
-
-@pytest.mark.parametrize("base", [Draws, Penalises])
-def test_a_loss_that_cannot_be_tried_gets_its_padding(tmp_path, base):
-    report = report_of_same(lambda: trainer_of(tmp_path, Classifier(never, True), base=base))
-    [(reason, calls)] = report.skipped.items()
-    assert "can't be tried" in reason
-    assert calls == 4
 
 
 def test_two_ranks_decide_together(tmp_path):
