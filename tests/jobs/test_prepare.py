@@ -17,6 +17,7 @@ from tests.text.chats import (
     SMOL,
     answer,
     call,
+    columns_of,
     load,
     read_rows,
     template,
@@ -48,10 +49,6 @@ def sequences(tmp_path):
         return ap.unpack(read_packs(out), row_index="row").to_pydict()
 
     return run
-
-
-def columns_of(rows):
-    return {key: [row.get(key) for row in rows] for row in rows for key in row}
 
 
 @pytest.fixture

@@ -46,6 +46,19 @@ def result(text, name="lamp"):
     return {"role": "tool", "content": text, "name": name, "tool_call_id": "call00001"}
 
 
+def part(text, **more):
+    return {"type": "text", "text": text, **more}
+
+
+def detail(begin, end, train):
+    return {"begin_offset": begin, "end_offset": end, "train": train}
+
+
+def two(first, second, question=None):
+    questions = [user(text) | (question or {}) for text in ("Q1", "Q2")]
+    return {"messages": [questions[0], answer("A1", **first), questions[1], answer("A2", **second)]}
+
+
 def tool(name, **properties):
     described = {key: {"type": value, "description": "Any."} for key, value in properties.items()}
     parameters = {"type": "object", "properties": described, "required": list(properties)}
@@ -77,16 +90,26 @@ END = "<|im_end|>"
 CHAT = [user("Q1"), answer("A1"), user("Q2"), answer("A2")]
 
 
-def tokenised(*rows, name=SMOL, chat_template=None, **options):
-    """The text and the trained runs of each sequence."""
-    tokenizer = load(name)
-    columns = {key: [row.get(key) for row in rows] for row in rows for key in row}
-    source = chat_template and (chat_template if "{{" in chat_template else template(chat_template))
-    found = ap.tokenize(columns, tokenizer, chat_template=source, **options)
-    masks = found.get("assistant_masks") or found["completion_mask"]
+def columns_of(rows):
+    return {key: [row.get(key) for row in rows] for row in rows for key in row}
+
+
+def tokenised(*rows, name=SMOL, tokenizer=None, chat_template=None, **options):
+    """The text and the trained runs of each sequence. A template is a source, or a name in TRL."""
+    tokenizer = tokenizer or load(name)
+    if chat_template and "{{" not in chat_template:
+        chat_template = template(chat_template)
+    found = ap.tokenize(columns_of(rows), tokenizer, chat_template=chat_template, **options)
+    return decoded(tokenizer, found)
+
+
+def decoded(tokenizer, columns):
+    """The text and the trained runs of each sequence. Without a mask, every token is trained."""
+    ones = [[1] * len(ids) for ids in columns["input_ids"]]
+    masks = columns.get("assistant_masks") or columns.get("completion_mask") or ones
     return [
         (tokenizer.decode(ids), trained_runs(tokenizer, ids, mask))
-        for ids, mask in zip(found["input_ids"], masks, strict=True)
+        for ids, mask in zip(columns["input_ids"], masks, strict=True)
     ]
 
 

@@ -18,15 +18,16 @@ from tests.text.chats import (
     answer,
     call,
     load,
+    part,
     result,
     template,
-    trained_runs,
+    tokenised,
     user,
     write_rows,
 )
 
 pytestmark = pytest.mark.slow
-PARTS = [{"type": "text", "text": "Bad.", "train": False}, {"type": "text", "text": " Good."}]
+PARTS = [part("Bad.", train=False), part(" Good.")]
 EXCHANGES = {
     "plain": [user("Q"), answer("A")],
     "calls": [user("Q"), call("lamp", {"room": "hall"}), result("on"), answer("A")],
@@ -87,15 +88,26 @@ def test_a_tokenizer_without_offsets_reads_a_chat_in_linear_steps(seen):
 
     def characters(times):
         seen.clear()
-        found = ap.tokenize({"messages": [CHAT * times]}, tokenizer, chat_template=source)
-        [ids], [mask] = found.values()
-        assert trained_runs(tokenizer, ids, mask) == ["A1</s>", "A2</s>"] * times
+        row = {"messages": CHAT * times}
+        [(_, runs)] = tokenised(row, tokenizer=tokenizer, chat_template=source)
+        assert runs == ["A1</s>", "A2</s>"] * times
         return seen["characters"]
 
     assert characters(300) < 12 * characters(30)
 
 
 BOOK = "One more line of the long book. " * 300_000
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    """Writes rows to `rows.jsonl`, and prepares them into a folder beside that file."""
+
+    def run(rows, folder="out", **options):
+        source = write_rows(tmp_path / "rows.jsonl", rows)
+        return ap.prepare(source, tmp_path / folder, 512, tokenizer=SMOL, **options)
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -110,11 +122,9 @@ BOOK = "One more line of the long book. " * 300_000
         ({"text": BOOK}, {"overflow": "error"}),
     ],
 )
-def test_a_row_that_cannot_fit_is_refused_after_its_start(tmp_path, seen, row, options):
-    source = write_rows(tmp_path / "rows.jsonl", [row])
-    options |= {"tokenizer": SMOL, "chat_template": template("qwen3")}
+def test_a_row_that_cannot_fit_is_refused_after_its_start(prepare, seen, row, options):
     with pytest.raises(ValueError, match=r"row 0.*tokens, but a pack holds 512.*overflow='drop'"):
-        ap.prepare(source, tmp_path / "out", 512, **options)
+        prepare([row], chat_template=template("qwen3"), **options)
     assert 0 < seen["characters"] < len(BOOK) / 8
 
 
@@ -127,19 +137,17 @@ def test_a_row_that_cannot_fit_is_refused_after_its_start(tmp_path, seen, row, o
         (answer("A1", reasoning_content=BOOK[:700_000], weight=0), {}),
     ],
 )
-def test_long_text_that_is_not_rendered_does_not_count(tmp_path, turn, options):
-    source = write_rows(tmp_path / "rows.jsonl", [{"messages": [CHAT[0], turn, *CHAT[2:]]}])
+def test_long_text_that_is_not_rendered_does_not_count(prepare, turn, options):
     options = options | {"chat_template": template(options.get("chat_template", "qwen3"))}
-    assert ap.prepare(source, tmp_path / "out", 512, tokenizer=SMOL, **options).sequences == 1
+    assert prepare([{"messages": [CHAT[0], turn, *CHAT[2:]]}], **options).sequences == 1
 
 
-def test_a_row_that_is_refused_early_can_be_skipped_or_cut(tmp_path, cli):
+def test_a_row_that_is_refused_early_can_be_skipped_or_cut(prepare, tmp_path, cli):
     rows = [{"messages": CHAT}, {"messages": [user("Q"), answer(BOOK)]}]
-    source = write_rows(tmp_path / "rows.jsonl", rows)
-    skipped = ap.prepare(source, tmp_path / "skip", 512, tokenizer=SMOL, max_bad_rows=1)
+    skipped = prepare(rows, "skip", max_bad_rows=1)
     assert [bad.row for bad in skipped.bad_rows] == [1]
-    assert cli("verify", source, tmp_path / "skip").code == 0
-    cut = ap.prepare(source, tmp_path / "cut", 512, tokenizer=SMOL, overflow="truncate")
+    assert cli("verify", tmp_path / "rows.jsonl", tmp_path / "skip").code == 0
+    cut = prepare(rows, "cut", overflow="truncate")
     assert cut.tokens_out == skipped.tokens_out + 512
 
 
@@ -163,13 +171,13 @@ def test_digits_that_are_read_in_threes_are_tokenised_in_short_sections(monkeypa
     assert max(sizes) < 6000
 
 
-def test_ids_in_a_temporary_file_give_the_same_packs(tmp_path, monkeypatch, cli):
-    source = write_rows(tmp_path / "rows.jsonl", [{"messages": CHAT}, {"text": BOOK}])
-    ap.prepare(source, tmp_path / "held", 512, tokenizer=SMOL)
+def test_ids_in_a_temporary_file_give_the_same_packs(prepare, tmp_path, monkeypatch, cli):
+    rows = [{"messages": CHAT}, {"text": BOOK}]
+    prepare(rows, "held")
     monkeypatch.setattr("arrowpack.text.tokens.documents.MAX_HELD", 100_000)
-    ap.prepare(source, tmp_path / "spilled", 512, tokenizer=SMOL)
+    prepare(rows, "spilled")
     assert read_packs(tmp_path / "spilled") == read_packs(tmp_path / "held")
-    assert cli("verify", source, tmp_path / "spilled").code == 0
+    assert cli("verify", tmp_path / "rows.jsonl", tmp_path / "spilled").code == 0
     for thread in threading.enumerate():
         if "_release_pages" in thread.name:
             thread.join(10)

@@ -1,7 +1,7 @@
 """Each test causes an error, follows its advice as worded, and checks what is then trained."""
 
 import copy
-import functools
+from functools import cache, partial
 
 import pytest
 
@@ -15,15 +15,16 @@ from tests.text.chats import (
     SMOL,
     answer,
     call,
+    detail,
     load,
+    part,
     result,
-    template,
+    tokenised,
     tool,
-    trained_runs,
+    two,
     user,
     write_rows,
 )
-from tests.text.test_switches import detail, part, two
 
 pytestmark = pytest.mark.slow
 SIDES = {"chosen": " yes", "rejected": " no"}
@@ -40,24 +41,20 @@ def chat(*turns):
 
 
 def trained(row, tokenizer=None, **options):
-    """Those of `WORDS` that are trained, and any special token other than the end of a turn."""
-    tokenizer = tokenizer or load(SMOL)
-    if "{{" not in options.get("chat_template", "{{"):
-        options["chat_template"] = template(options["chat_template"])
-    found = ap.tokenize({name: [row[name]] for name in row}, tokenizer, **options)
-    ones = [[1] * len(ids) for ids in found["input_ids"]]
-    masks = found.get("assistant_masks") or found.get("completion_mask") or ones
-    pairs = zip(found["input_ids"], masks, strict=True)
-    text = " ".join(run for pair in pairs for run in trained_runs(tokenizer, *pair))
+    """The `WORDS` that are trained."""
+    sequences = tokenised(row, tokenizer=tokenizer, **options)
+    text = " ".join(run for _, runs in sequences for run in runs)
     return " ".join(word for word in WORDS if word in text)
 
 
-def advised(error, remedy):
-    """The options of `remedy`. The error must name each, with that value if it gives any."""
-    named = [part for part in error.parts if isinstance(part, Arg)]
+def as_advised(work, remedy, match=None, **options):
+    """`work` with `remedy`. Without it, `work` must fail, and advise each option of `remedy`."""
+    with pytest.raises(ap.ArrowpackError, match=match) as caught:
+        work(**options)
+    named = [part for part in caught.value.parts if isinstance(part, Arg)]
     for name, value in remedy.items():
-        assert {name} & {arg.name for arg in named if arg.value in (None, ..., value)}, str(error)
-    return remedy
+        assert name in {arg.name for arg in named if arg.value in (None, ..., value)}, caught.value
+    return work(**options | remedy)
 
 
 # The row, the first options, the options that the error advises, and what is then trained.
@@ -137,9 +134,7 @@ OPTIONS = [
 
 @pytest.mark.parametrize(("row", "options", "remedy", "expected"), OPTIONS)
 def test_an_advised_option_gives_the_right_data(row, options, remedy, expected):
-    with pytest.raises(ap.ArrowpackError) as caught:
-        trained(row, **options)
-    assert trained(row, **options | advised(caught.value, remedy)) == expected
+    assert as_advised(partial(trained, row), remedy, **options) == expected
 
 
 # The row, the advice, the row after it is followed, and what is then trained.
@@ -213,15 +208,13 @@ def test_reasoning_is_not_advised_where_it_would_fail(row, options):
 @pytest.mark.parametrize(("choice", "count"), [("text", 0), ("control", 1)])
 def test_a_special_tokens_string_becomes_what_is_chosen(choice, count):
     rows = {"text": ["a<|endoftext|>b"]}
-    with pytest.raises(ap.ArrowpackError) as caught:
-        ap.tokenize(rows, load(SMOL))
-    remedy = advised(caught.value, {"special_tokens": choice})
-    [ids] = ap.tokenize(rows, load(SMOL), **remedy)["input_ids"]
+    tokenize = partial(ap.tokenize, rows, load(SMOL))
+    [ids] = as_advised(tokenize, {"special_tokens": choice})["input_ids"]
     assert load(SMOL).decode(ids) == rows["text"][0] + END
     assert ids.count(load(SMOL).convert_tokens_to_ids("<|endoftext|>")) == count
 
 
-@functools.cache
+@cache
 def without_eos():
     tokenizer = copy.deepcopy(load(GPT2))
     tokenizer.eos_token = None
@@ -230,18 +223,14 @@ def without_eos():
 
 @pytest.mark.parametrize("rows", [{"text": ["A1"]}, {"messages": [CHAT[:2]]}])
 def test_a_tokenizer_without_an_eos_gets_the_named_one(rows):
-    with pytest.raises(ap.ArrowpackError) as caught:
-        ap.tokenize(rows, without_eos(), chat_template=LINES)
-    remedy = advised(caught.value, {"eos_token": "<|endoftext|>"})
-    [ids] = ap.tokenize(rows, without_eos(), chat_template=LINES, **remedy)["input_ids"]
+    tokenize = partial(ap.tokenize, rows, without_eos(), chat_template=LINES)
+    [ids] = as_advised(tokenize, {"eos_token": "<|endoftext|>"})["input_ids"]
     assert load(GPT2).decode(ids).endswith("A1<|endoftext|>")
 
 
 def test_a_tokenizer_without_a_template_gets_the_named_one():
-    with pytest.raises(ap.ArrowpackError) as caught:
-        trained(chat(*CHAT), load(GPT2))
-    remedy = advised(caught.value, {"chat_template": "smollm2"})
-    assert trained(chat(*CHAT), load(GPT2), **remedy) == "A1 A2"
+    train = partial(trained, chat(*CHAT), load(GPT2))
+    assert as_advised(train, {"chat_template": "smollm2"}) == "A1 A2"
 
 
 @pytest.mark.parametrize(
@@ -255,9 +244,7 @@ def test_a_tokenizer_without_a_rust_back_end_gets_advice_that_works(row, options
     tokenizer = need("transformers").ByT5Tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<unk>"]})
     options = options | {"chat_template": LINES.replace("{% endfor", "</s>{% endfor")}
-    with pytest.raises(ap.ArrowpackError) as caught:
-        trained(row, tokenizer, **options)
-    assert trained(row, tokenizer, **options | advised(caught.value, remedy)) == "A1 A2"
+    assert as_advised(partial(trained, row, tokenizer), remedy, **options) == "A1 A2"
 
 
 LONG = "word " * 100
@@ -280,9 +267,7 @@ LONG = "word " * 100
 )
 def test_each_choice_for_a_long_row_works(tmp_path, short, long, remedy, rows):
     source = write_rows(tmp_path / "rows.jsonl", [short | {"id": 0}, long | {"id": 1}])
-    options = {"seq_length": 64, "tokenizer": SMOL, "keep": ["id"]}
-    with pytest.raises(ap.ArrowpackError, match=r"rows.jsonl.* row 1") as caught:
-        ap.prepare(source, tmp_path / "out", **options)
-    report = ap.prepare(source, tmp_path / "out", **options | advised(caught.value, remedy))
+    prepare = partial(ap.prepare, source, tmp_path / "out", tokenizer=SMOL, keep=["id"])
+    report = as_advised(prepare, remedy, match=r"rows.jsonl.* row 1", seq_length=64)
     assert set(ap.unpack(read_packs(tmp_path / "out"))["id"].to_pylist()) == set(range(rows))
     assert (report.tokens_dropped == 0) == ("seq_length" in remedy)

@@ -13,11 +13,15 @@ from tests.text.chats import (
     SMOL,
     answer,
     call,
+    decoded,
+    detail,
     load,
+    part,
     result,
     template,
     tokenised,
     trained_runs,
+    two,
     user,
     write_rows,
 )
@@ -26,23 +30,15 @@ from tests.text.test_turns import KNOWN, LISTED, characters
 pytestmark = pytest.mark.slow
 
 
-def part(text, **more):
-    return {"type": "text", "text": text, **more}
-
-
-def detail(begin, end, train):
-    return {"begin_offset": begin, "end_offset": end, "train": train}
-
-
 def runs(*turns, **options):
     return [run for _, own in tokenised({"messages": list(turns)}, **options) for run in own]
 
 
 def exact_runs(chat, source, **options):
     """The text and the trained runs, with one token for each byte."""
-    options |= {"chat_template": template(source), "engine": "tokenizers"}
-    [ids], [mask] = ap.tokenize({"messages": [chat]}, characters(), **options).values()
-    return characters().decode(ids), trained_runs(characters(), ids, mask)
+    options |= {"tokenizer": characters(), "chat_template": source, "engine": "tokenizers"}
+    [sequence] = tokenised({"messages": chat}, **options)
+    return sequence
 
 
 @pytest.mark.parametrize(
@@ -119,18 +115,8 @@ def test_parts_are_obeyed_in_arrow_rows_and_in_pairs():
     rows = pa.Table.from_pylist(
         [{"prompt": "Q", "chosen": side, "rejected": [answer([part("No")])]}]
     )
-    found = ap.tokenize(rows, load(SMOL)).to_pylist()
-    assert [
-        trained_runs(load(SMOL), row["input_ids"], row["completion_mask"]) for row in found
-    ] == [
-        [" Good." + END],
-        ["No" + END],
-    ]
-
-
-def two(first, second, question=None):
-    questions = [user(text) | (question or {}) for text in ("Q1", "Q2")]
-    return {"messages": [questions[0], answer("A1", **first), questions[1], answer("A2", **second)]}
+    found = decoded(load(SMOL), ap.tokenize(rows, load(SMOL)).to_pydict())
+    assert [runs for _, runs in found] == [[" Good." + END], ["No" + END]]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 import arrowpack as ap
 from tests.helpers import ROOT, need, read_packs
-from tests.text.chats import CHAT, answer, trained_runs, user, write_rows
+from tests.text.chats import CHAT, answer, decoded, user, write_rows
 
 TINY = ROOT / "tests" / "storage" / "release-0.2" / "text" / "tokenizer"
 
@@ -16,9 +16,7 @@ def tokenizer():
 
 def runs_of(tokenizer, rows, **options):
     found = ap.tokenize(rows, tokenizer, **options).to_pydict()
-    masks = found.get("assistant_masks") or found["completion_mask"]
-    pairs = zip(found["input_ids"], masks, strict=True)
-    return [trained_runs(tokenizer, ids, mask) for ids, mask in pairs]
+    return [runs for _, runs in decoded(tokenizer, found)]
 
 
 def test_plain_text_gets_the_tokenizers_ids_and_an_end(tokenizer):
