@@ -1,11 +1,9 @@
 """The output in other engines, and the job on real clusters."""
 
-import os
 import re
 import signal
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import pyarrow as pa
@@ -15,17 +13,8 @@ import pytest
 import arrowpack as ap
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.target import Target
-from tests.helpers import (
-    CORPUS,
-    SMALL,
-    SMALL_FLAGS,
-    contents,
-    examples,
-    need,
-    random_table,
-    read_packs,
-    table_of,
-)
+from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, contents, examples, need, read_packs, table_of
+from tests.interrupted import interrupt_a_part
 
 
 @pytest.fixture
@@ -137,24 +126,12 @@ def test_dask_workers_get_the_callers_tokenizer(cluster, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_a_dask_worker_is_killed_in_mid_job(cli, cluster, tmp_path):
-    source, out = tmp_path / "in.parquet", tmp_path / "there"
-    pq.write_table(random_table(20_000, 40), source, row_group_size=100)
+def test_a_dask_worker_is_killed_in_mid_job(cli, cluster, corpus, tmp_path):
     flags = ["--seq-length", 64, *SMALL_FLAGS]
     with need("distributed").Client(cluster) as client:
-        victim = next(iter(client.run(os.getpid).values()))
-
-    def kill():
-        for _ in range(60_000):
-            if len(list(out.glob("part-*"))) >= 5:
-                break
-            time.sleep(0.001)
-        os.kill(victim, signal.SIGKILL)
-        return len(list(out.glob("part-*")))
-
-    with ThreadPoolExecutor() as thread:
-        parts_at_the_kill = thread.submit(kill)
-        assert cli("pack", source, out, *flags, "--scheduler", cluster.scheduler_address).code == 0
-    assert 5 <= parts_at_the_kill.result() < len(contents(out)) - 5
-    assert cli("pack", source, tmp_path / "here", *flags).code == 0
-    assert contents(out) == contents(tmp_path / "here")
+        client.run(interrupt_a_part, signal.SIGKILL, marker=tmp_path / "killed")
+    address = cluster.scheduler_address
+    assert cli("pack", corpus, tmp_path / "there", *flags, "--scheduler", address).code == 0
+    assert (tmp_path / "killed").exists()
+    assert cli("pack", corpus, tmp_path / "here", *flags).code == 0
+    assert contents(tmp_path / "there") == contents(tmp_path / "here")

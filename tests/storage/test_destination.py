@@ -3,11 +3,7 @@
 import json
 import os
 import signal
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import filelock
 import pyarrow.parquet as pq
@@ -19,7 +15,8 @@ import arrowpack as ap
 from arrowpack.sources.listing import Source
 from arrowpack.storage.manifest import Manifest
 from arrowpack.storage.target import Target
-from tests.helpers import CORPUS, SMALL, contents, python, random_table, read_packs
+from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, contents, python, read_packs
+from tests.interrupted import FINISHED_PARTS, run_interrupted
 
 
 @pytest.fixture
@@ -40,46 +37,30 @@ def is_finished(folder):
     return json.loads((folder / "_arrowpack.json").read_text())["finished"]
 
 
-@pytest.fixture
-def interrupted(tmp_path, out):
-    """Starts a job of many parts in a process of its own, and signals it after the second part."""
-    pq.write_table(random_table(10_000, 40), tmp_path / "in.parquet", row_group_size=100)
-
-    def run(number, window):
-        flags = ["--seq-length", "64", "--window", window, "--shard-size", "2000"]
-        command = ["pack", str(tmp_path / "in.parquet"), str(out), *flags]
-        # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
-        restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-        arguments = [sys.executable, "-m", "arrowpack", *command]
-        with subprocess.Popen(arguments, preexec_fn=restore) as process:
-            while len(inodes(out)) < 2 and process.poll() is None:
-                time.sleep(0.001)
-            process.send_signal(number)
-        assert not is_finished(out)
-        return command, process.returncode
-
-    return run
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("window", ["700", "all"])
-def test_a_killed_job_resumes_from_its_finished_parts(interrupted, cli, out, tmp_path, window):
-    command, _ = interrupted(signal.SIGKILL, window)
+@pytest.mark.parametrize("window", [700, "all"])
+def test_a_killed_job_resumes_from_its_finished_parts(cli, corpus, out, tmp_path, window):
+    flags = ["--seq-length", 64, *SMALL_FLAGS, "--window", window]
+    assert run_interrupted(signal.SIGKILL, "pack", corpus, out, *flags) == -signal.SIGKILL
     before = inodes(out)
-    assert cli(*command).code == 0
+    assert sorted(before) == FINISHED_PARTS
+    assert not is_finished(out)
+    assert cli("pack", corpus, out, *flags).code == 0
     assert inodes(out).items() > before.items()
-    assert cli(*command[:2], tmp_path / "fresh", *command[3:]).code == 0
+    assert cli("pack", corpus, tmp_path / "fresh", *flags).code == 0
     assert contents(out) == contents(tmp_path / "fresh")
 
 
 @pytest.mark.slow
-def test_ctrl_c_stops_the_job_and_leaves_only_whole_parts(interrupted, out):
-    _, code = interrupted(signal.SIGINT, "700")
-    assert code == 130
-    others = {path.name for path in out.iterdir()} - {*inodes(out)}
-    assert others == {"_arrowpack.json", "UNFINISHED.parquet"}
-    assert len(inodes(out)) < 50
-    assert len(read_packs(out)) > 0
+def test_ctrl_c_stops_the_job_and_leaves_only_whole_parts(pack, corpus, out, tmp_path):
+    flags = ["--seq-length", 64, *SMALL_FLAGS]
+    assert run_interrupted(signal.SIGINT, "pack", corpus, out, *flags) == 130
+    assert not is_finished(out)
+    left = contents(out)
+    assert left.keys() == {*FINISHED_PARTS, "_arrowpack.json", "UNFINISHED.parquet"}
+    pack(to=tmp_path / "fresh")
+    for name in FINISHED_PARTS:
+        assert left[name] == (tmp_path / "fresh" / name).read_bytes()
 
 
 @pytest.mark.parametrize("window", [700, "all"])

@@ -1,8 +1,7 @@
 """Object stores as destinations, against a real S3 server."""
 
 import json
-import subprocess
-import sys
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import arrowpack as ap
 from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.target import Target
 from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, contents, random_table
+from tests.interrupted import FINISHED_PARTS, run_interrupted
 from tests.jobs.test_changed_source import assert_refused_and_resumes
 from tests.storage.s3 import KEY, LIMITED, SECRET, WEED, Server
 
@@ -97,12 +97,10 @@ def test_every_command_gives_the_bytes_of_a_disk(cli, s3, corpus, tmp_path, name
 
 def test_a_killed_job_resumes(cli, s3, large, tmp_path, name):
     command = ["pack", large, s3.uri(name), *FLAGS]
-    with subprocess.Popen([sys.executable, "-m", "arrowpack", *map(str, command)]) as process:
-        while len(parts(s3, name)) < 3 and process.poll() is None:
-            time.sleep(0.005)
-        process.kill()
+    assert run_interrupted(signal.SIGKILL, *command) == -signal.SIGKILL
     assert "isn't finished" in cli("verify", large, s3.uri(name)).err
     before = parts(s3, name)
+    assert sorted(before) == FINISHED_PARTS
     time.sleep(1)  # times are in whole seconds
     assert cli(*command).code == cli("pack", large, tmp_path / "fresh", *FLAGS).code == 0
     assert parts(s3, name).items() > before.items()
