@@ -30,7 +30,7 @@ def test_help_lists_each_flag_in_a_group_and_its_example_parses(cli, name):
     assert "Options:" not in text
     _, given, *args = shlex.split(text.partition("Example:")[2])
     assert given == name
-    assert command.make_context(name, args).params
+    assert command.make_context(name, args).args == []  # no word of the example is left over
 
 
 @pytest.mark.parametrize(

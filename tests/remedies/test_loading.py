@@ -31,8 +31,8 @@ def mix(stages=((20, {"a": 1}), (20, {"b": 1})), sources=None, **options):
     return ap.Mix(sources or {"a": "a", "b": "b"}, stages, **options)
 
 
-def has_all_packs(dataset):
-    return sorted(firsts(dataset)) == [*FIRSTS["a"], *FIRSTS["b"]]
+def assert_has_all_packs(dataset):
+    assert sorted(firsts(dataset)) == [*FIRSTS["a"], *FIRSTS["b"]]
 
 
 @pytest.mark.parametrize(
@@ -43,18 +43,18 @@ def test_folders_are_packed_with_the_same_options(other):
     pack("b", **other)
     message_of("Pack both with the same options", mix)
     pack("a", **other)
-    assert has_all_packs(mix())
+    assert_has_all_packs(mix())
 
 
 def test_the_columns_to_keep_are_named():
     pack("b", columns={"id": list(range(20))})
     message = message_of("has no 'id'", mix)
-    assert has_all_packs(mix(**advised(message, "columns", ["input_ids"])))
+    assert_has_all_packs(mix(**advised(message, "columns", ["input_ids"])))
 
 
 def test_a_folder_is_named_once():
     message_of("Name it once", mix, sources={"a": ["a", "a"], "b": "b"})
-    assert has_all_packs(mix())
+    assert_has_all_packs(mix())
 
 
 def test_a_source_without_packs_is_left_out():
@@ -111,7 +111,7 @@ def test_a_new_folder_gets_a_source_of_its_own():
     message_of("Give new folders a source of their own", grown.load_state_dict, state)
     resumed = mix([(20, {"a": 1}), (20, {"b": 1})])
     resumed.load_state_dict(state)
-    assert has_all_packs(resumed)
+    assert_has_all_packs(resumed)
 
 
 def test_the_earlier_stages_stay_in_the_list():
@@ -119,7 +119,7 @@ def test_the_earlier_stages_stay_in_the_list():
     message_of("Keep the earlier stages", mix([(5, {"b": 1})]).load_state_dict, state)
     resumed = mix([(20, {"a": 1}), (20, {"b": 1})])
     resumed.load_state_dict(state)
-    assert has_all_packs(resumed)
+    assert_has_all_packs(resumed)
 
 
 @pytest.mark.parametrize("option", [{"seed": 3}, {"lanes": 4}])

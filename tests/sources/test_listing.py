@@ -39,7 +39,8 @@ def test_a_file_that_cannot_be_read_is_refused_by_name(pack_source, corpus):
 
 def test_a_saved_dataset_is_read_without_its_cache_files(pack_source, tmp_path):
     DatasetDict(train=Dataset(CORPUS)).save_to_disk(tmp_path / "in", num_shards={"train": 3})
-    assert Dataset.load_from_disk(tmp_path / "in/train").map(dict).cache_files
+    Dataset.load_from_disk(tmp_path / "in/train").map(dict)
+    assert len(list(tmp_path.glob("in/train/cache-*.arrow"))) == 1
     assert pack_source(tmp_path / "in/train").to_pylist() == EXPECTED
     with pytest.raises(ap.ArrowpackError, match="holds the splits train"):
         pack_source(tmp_path / "in")

@@ -9,7 +9,6 @@ import pytest
 
 import arrowpack as ap
 from arrowpack.sources.listing import find_files, parse_sources
-from arrowpack.sources.selection import SAMPLE_KEYS
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows import FORMATS
 
@@ -161,8 +160,9 @@ def test_an_object_with_the_columns_of_the_data_is_a_row(folder, read, first):
 
 
 @pytest.mark.parametrize("row_format", FORMATS)
-def test_an_object_of_each_row_format_is_known_as_a_row(row_format):
-    assert SAMPLE_KEYS & {*row_format(TextOptions()).required}
+def test_an_object_of_each_row_format_is_known_as_a_row(folder, read, row_format):
+    row = dict.fromkeys(row_format(TextOptions()).required, "a")
+    assert read(folder(a=row, info={"version": "1"})) == ["a.json"]
 
 
 @pytest.mark.parametrize("pattern", ["", "/**"])

@@ -196,11 +196,10 @@ def test_any_change_to_a_manifest_is_read_or_refused(finished, data):
     try:
         manifest = Manifest.load(Source.parse(folder))
     except ap.ArrowpackError as error:
-        outcome = "_arrowpack.json" in str(error)
+        assert "_arrowpack.json" in str(error)  # noqa: PT017
     else:
         manifest.save(Target.parse(folder))
-        outcome = all("/" not in name for name in Manifest.load(Source.parse(folder)).parts)
-    assert outcome
+        assert [name for name in Manifest.load(Source.parse(folder)).parts if "/" in name] == []
 
 
 def test_a_destination_of_another_file_system_is_not_a_local_folder(corpus, tmp_path, monkeypatch):

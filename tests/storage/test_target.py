@@ -132,7 +132,7 @@ def test_a_second_job_takes_over_unless_it_is_refused(s3, corpus, tmp_path, name
 
     with Interfering(rival) as executor:
         ap.pack_files(corpus, s3.uri(name), 64, executor=executor, **SMALL)
-    assert refused
+    assert len(refused) == 1
 
     def replacing():
         ap.pack_files(corpus, s3.uri(f"{name}2"), 128, overwrite=True, **SMALL)
@@ -234,7 +234,7 @@ def test_other_programs_fail_on_an_unfinished_folder(s3, tmp_path, name):
     with pytest.raises(ValueError, match="row 600"):
         ap.pack_files(source, s3.uri(name), 64, workers=1, **SMALL)
     finished = parts(s3, name)
-    assert finished
+    assert "part-00000.parquet" in finished
     with pytest.raises(pa.ArrowInvalid, match="UNFINISHED"):
         pq.read_table(f"bucket/{name}", filesystem=s3.client)
 

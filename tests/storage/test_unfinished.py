@@ -47,7 +47,7 @@ def pack(tmp_path):
 def stopped(pack, tmp_path):
     with pytest.raises(ValueError, match="row 600"):
         pack()
-    assert identities(tmp_path / "out")
+    assert (tmp_path / "out" / "part-00000.parquet").exists()
     return tmp_path / "out"
 
 

@@ -32,7 +32,7 @@ def test_a_job_whose_prompts_are_all_empty_can_be_run_again_as_advised(tmp_path,
     source = write_rows(tmp_path / "rows.jsonl", [EMPTY[0] | {"q": "Q\n"}] * 3)
     command = "prepare", source, tmp_path / "out", "--tokenizer", SMOL, "--seq-length", 64
     refused = cli(*command)
-    assert refused.code
+    assert refused.code == 1
     assert "rows.jsonl" in refused.err
     assert "--prompt-column" in refused.err
     assert cli(*command, "--prompt-column", "q").code == 0
