@@ -1,6 +1,7 @@
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -37,9 +38,24 @@ def pytest_ignore_collect(collection_path):
     return None
 
 
-def pytest_collection_modifyitems(items):
-    """Property tests draw tiny windows and tiny packs, which warn."""
+def pytest_addoption(parser):
+    """With these two, `.ci/run` runs each test once, although it runs pytest in two places."""
+    parser.addoption("--record-passed", type=Path, help="write the passed tests to this file")
+    parser.addoption("--leave-out", type=Path, help="leave out the tests that this file lists")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("--record-passed"):
+        passed = [report.nodeid for report in terminalreporter.getreports("passed")]
+        path.write_text("\n".join(passed), encoding="utf-8")
+
+
+def pytest_collection_modifyitems(config, items):
+    if path := config.getoption("--leave-out"):
+        left_out = set(path.read_text(encoding="utf-8").splitlines())
+        items[:] = [item for item in items if item.nodeid not in left_out]
     for item in items:
+        # Property tests draw tiny windows and tiny packs, which warn.
         if is_hypothesis_test(getattr(item, "obj", None)):
             item.add_marker(pytest.mark.filterwarnings("ignore:Planning a window at a time"))
             item.add_marker(pytest.mark.filterwarnings("ignore:Splitting left packs"))
