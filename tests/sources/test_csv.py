@@ -50,7 +50,7 @@ def test_a_file_that_is_ambiguous_is_refused_with_the_cause(tmp_path, data, mess
 
 @pytest.mark.parametrize("block", [40, 1 << 20])
 def test_bad_rows_keep_their_numbers(tmp_path, monkeypatch, block):
-    monkeypatch.setattr("arrowpack.sources.csv.blocks._BLOCK_BYTES", block)
+    monkeypatch.setattr("arrowpack.sources.csv._BLOCK_LENGTH", block)
     bad = [0, 1, *range(7, 30), 41, 58, 59]
     lines = ("x\n" if n in bad else f'"a\nb",{n}\n' + "\n" * (n % 3) for n in range(60))
     (tmp_path / "a.csv").write_text("text,id\n" + "".join(lines))

@@ -1,4 +1,4 @@
-"""Splitting the bytes of a CSV file into rows."""
+"""Splitting a CSV file into rows."""
 
 import csv
 import io
@@ -7,9 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arrowpack.sources.csv.rows import Dialect, cell_bytes, split_rows
+from arrowpack.sources.csv.rows import Dialect, Fault, cell_bytes, lines_of, split_rows
 
 COMMAS = Dialect(",")
+
+
+def rows_of(data, dialect=COMMAS):
+    with lines_of(io.BytesIO(data), None) as lines:
+        return list(split_rows(lines, dialect))
 
 
 def filled(rows):
@@ -20,16 +25,13 @@ def filled(rows):
     st.lists(st.lists(st.text('a é,;\t"\r\n', max_size=5), min_size=1, max_size=3), max_size=6),
     st.sampled_from(",;\t"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    st.integers(0, 60),
 )
-def test_any_cut_of_a_written_file_gives_its_rows(written, separator, quoting, cut):
+def test_a_written_file_gives_its_rows(written, separator, quoting):
     text = io.StringIO()
     csv.writer(text, delimiter=separator, quoting=quoting).writerows(written)
-    data = text.getvalue().encode()
-    first_rows, first_size = split_rows(data[:cut], Dialect(separator))
-    later_rows, later_size = split_rows(data[first_size:], Dialect(separator))
-    assert first_size + later_size == len(data)
-    assert filled(row.cells for row in first_rows + later_rows) == filled(written)
+    rows = rows_of(text.getvalue().encode(), Dialect(separator))
+    assert [row for row in rows if row.fault] == []
+    assert filled(row.cells for row in rows) == filled(written)
 
 
 @pytest.mark.parametrize(
@@ -43,27 +45,34 @@ def test_any_cut_of_a_written_file_gives_its_rows(written, separator, quoting, c
     ],
 )
 def test_a_cell_keeps_its_bytes(data, dialect, expected):
-    [row], _ = split_rows(data, dialect)
+    [row] = rows_of(data, dialect)
     assert [cell_bytes(cell) for cell in row.cells] == expected
 
 
 def test_a_malformed_row_ends_after_its_last_cell():
-    rows, _ = split_rows(b'"a" "b","c\nd"\ne,f\n', COMMAS)
-    assert [row.is_malformed for row in rows] == [True, False]
-    assert rows[1].cells == ["e", "f"]
+    rows = rows_of(b'"a" "b","c\nd"\ne,f\n')
+    assert [row.fault for row in rows] == [Fault.TEXT_AFTER_QUOTE, None]
+    assert (rows[1].cells, rows[1].lines) == (["e", "f"], range(2, 3))
 
 
-def test_a_row_with_an_open_quote_is_left_for_the_next_block():
-    rows, size = split_rows(b'a,b\nc, "d\ne\n', COMMAS)
-    assert [row.cells for row in rows] == [["a", "b"]]
-    assert size == len(b"a,b\n")
+def test_a_row_with_an_open_quote_is_the_last():
+    rows = rows_of(b'a,b\nc, "d\ne\n')
+    assert [(row.cells, row.fault) for row in rows] == [
+        (["a", "b"], None),
+        ([], Fault.UNCLOSED_QUOTE),
+    ]
+
+
+def test_a_line_that_is_too_long_is_the_last_row():
+    rows = rows_of(b"a\n" + b"b" * 5_000_000 + b"\nc\n")
+    assert [row.fault for row in rows] == [None, Fault.TOO_LONG]
 
 
 @pytest.mark.parametrize("users_limit", [10, 1 << 30])
 def test_a_long_cell_is_read_and_the_users_limit_is_not_lowered(users_limit):
     original_limit = csv.field_size_limit(users_limit)
     try:
-        [row], _ = split_rows(b"a" * 200_000 + b"\n", COMMAS)
+        [row] = rows_of(b"a" * 200_000 + b"\n")
         assert row.cells == ["a" * 200_000]
         assert csv.field_size_limit() >= users_limit
     finally:

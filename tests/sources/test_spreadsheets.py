@@ -103,6 +103,13 @@ def test_a_name_that_is_given_exactly_wins(prepare, name, text):
     assert prepare("Text,text\na,b\n", text_column=name) == prepare(texts(text))
 
 
+def test_one_column_with_bare_commas_is_read_once_the_separator_is_named(prepare):
+    content = 'text\nTwo, with a comma\n"a; b"\n'
+    with pytest.raises(ap.ArrowpackError, match=r"row 0: .*start the file with the line 'sep=;'"):
+        prepare(content)
+    assert prepare(f"sep=;\n{content}") == prepare(texts("Two, with a comma", "a; b"))
+
+
 def test_a_value_that_spells_a_column_name_is_data(prepare):
     assert prepare("text\na\ntext\nmessages\n") == prepare(texts("a", "text", "messages"))
     with pytest.raises(ap.ArrowpackError, match=r"columns \['kind', 'body'\]"):
@@ -141,7 +148,7 @@ def test_an_unclear_header_is_refused_with_the_cause(prepare, content, message):
 def test_an_unclosed_quote_is_refused_even_if_bad_rows_are_skipped(
     prepare, monkeypatch, block, content, message
 ):
-    monkeypatch.setattr("arrowpack.sources.csv.blocks._BLOCK_BYTES", block)
+    monkeypatch.setattr("arrowpack.sources.csv._BLOCK_LENGTH", block)
     with pytest.raises(ap.ArrowpackError, match=rf"a\.csv: .*{message}"):
         prepare(content, max_bad_rows=9)
 
@@ -166,7 +173,7 @@ def test_a_tsv_without_quoting_keeps_its_quotes(prepare, lines):
 
 
 def test_a_tsv_may_have_its_first_quote_late(prepare, monkeypatch):
-    monkeypatch.setattr("arrowpack.sources.csv.blocks._BLOCK_BYTES", 40)
+    monkeypatch.setattr("arrowpack.sources.csv._BLOCK_LENGTH", 40)
     lines = ["plain"] * 20 + ['"Hello," she said.']
     assert prepare("\n".join(["text", *lines]), "a.tsv") == prepare(texts(*lines))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -10,11 +10,18 @@ import pyarrow as pa
 from arrowpack.core.columns.values import python_values, with_null_rows
 from arrowpack.errors import RowError, failing_rows
 from arrowpack.sources.base import Batch, Batches, ColumnNames, Description, File, Format, Unit
-from arrowpack.sources.csv.blocks import RowBlock, read_blocks
 from arrowpack.sources.csv.header import HeaderRow, find_header
-from arrowpack.sources.csv.rows import cell_bytes
+from arrowpack.sources.csv.rows import (
+    CsvRow,
+    Fault,
+    cell_bytes,
+    lines_of,
+    split_rows,
+    tsv_has_quotes,
+)
 
 _BYTES_PER_TOKEN = 4
+_BLOCK_LENGTH = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -39,13 +46,19 @@ class Csv(Format):
         [unit] = units
         file = unit.file
         header = find_header(file, self.usual_separator, self.wanted)
+        dialect = header.dialect
+        first_line = header.row.lines.stop
+        if dialect.separator == "\t":
+            with file.open() as raw, lines_of(raw, file.codec, first_line) as lines:
+                dialect = dialect._replace(has_quotes=tsv_has_quotes(header.row, lines))
+
         done = 0
-        with file.open() as raw:
-            stream = pa.input_stream(raw, compression=file.codec)
-            for block in read_blocks(stream, header):
-                table = _table(block, header, schema.names)
+        with file.open() as raw, lines_of(raw, file.codec, first_line) as lines:
+            for rows in _blocks(split_rows(lines, dialect, first_line)):
+                errors = _errors(rows, header)
+                table = _table(rows, header, schema.names, errors)
                 not_utf8 = _rows_not_utf8(table)
-                errors = sorted(block.errors + not_utf8, key=lambda error: error.row)
+                errors = sorted(errors + not_utf8, key=lambda error: error.row)
                 share = unit.size * (raw.tell() - done) / file.size
                 done = raw.tell()
                 yield Batch(with_null_rows(table, not_utf8), share, (), errors)
@@ -56,17 +69,59 @@ class Tsv(Csv):
     usual_separator = "\t"
 
 
-def _table(block: RowBlock, header: HeaderRow, names: Sequence[str]) -> pa.Table:
-    """The named columns. A bad row holds nulls, so that later rows keep their numbers."""
+def _blocks(rows: Iterator[CsvRow]) -> Iterator[list[CsvRow]]:
+    block = []
+    length = 0
+    for row in rows:
+        block.append(row)
+        length += len(row.text)
+        if length >= _BLOCK_LENGTH:
+            yield block
+            block = []
+            length = 0
+    if block:
+        yield block
+
+
+def _errors(rows: Sequence[CsvRow], header: HeaderRow) -> list[RowError]:
+    """An error for each bad row. One that hides where the next row starts is raised."""
+    widths = header.widths
+    errors = []
+    for number, row in enumerate(rows):
+        if row.fault is not None:
+            cause = row.fault.value
+        elif len(row.cells) not in widths:
+            cause = (
+                f"it has {len(row.cells)} cells, but the header has {len(header.names)}. "
+                "Put quotes around a cell with a separator."
+            )
+            if len(header.names) == 1 and header.dialect.separator == ",":
+                # The header can't show the separator, and R leaves out the name of an index.
+                cause += " Or, if commas are text, start the file with the line 'sep=;'."
+        else:
+            continue
+        line = row.lines.start + 1
+        errors.append(RowError("Can't read", number, f": {cause} The row starts on line {line}."))
+        if row.fault in (Fault.RUNAWAY_QUOTE, Fault.UNCLOSED_QUOTE, Fault.TOO_LONG):
+            raise errors[-1]
+    return errors
+
+
+def _table(
+    rows: Sequence[CsvRow], header: HeaderRow, names: Sequence[str], errors: Sequence[RowError]
+) -> pa.Table:
+    """The named columns, which may not be UTF-8. Bad rows are null, so rows keep their numbers."""
     if not names:
-        return pa.table([pa.nulls(len(block.rows))], [""]).select([])  # keeps the number of rows
-    return pa.table([_column(block, header.names.index(name)) for name in names], names)
-
-
-def _column(block: RowBlock, position: int) -> pa.StringArray:
-    """The cells at this position of each row. They aren't checked to be UTF-8."""
-    cells = [None if row is None else cell_bytes(row[position]) for row in block.rows]
-    return pa.array(cells, pa.binary()).view(pa.string())
+        return pa.table([pa.nulls(len(rows))], [""]).select([])  # keeps the number of rows
+    bad = {error.row for error in errors}
+    columns = []
+    for position in map(header.names.index, names):
+        cells = [
+            None if number in bad else cell_bytes(row.cells[position])
+            for number, row in enumerate(rows)
+        ]
+        columns.append(pa.array(cells, pa.binary()).view(pa.string()))
+    return pa.table(columns, names)
 
 
 def _rows_not_utf8(table: pa.Table) -> list[RowError]:

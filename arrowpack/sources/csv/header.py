@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 import re
-from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
-import pyarrow as pa
+from itertools import islice
+from typing import NamedTuple
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.sources.base import ColumnNames, File
-from arrowpack.sources.csv.quotes import quote_use
-from arrowpack.sources.csv.rows import Dialect, cell_bytes, split_rows
+from arrowpack.sources.csv.rows import CsvRow, Dialect, Fault, cell_bytes, lines_of, split_rows
 
-_HEAD_BYTES = 1 << 18
+_HEAD_LENGTH = 1 << 18
 _MAX_TITLE_ROWS = 10
 _SEPARATORS = ",;\t|"
-_SEPARATOR_LINE = re.compile(rb'"?sep=([\t!#-~])"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
+_SEPARATOR_LINE = re.compile(r'"?sep=([\t!#-~])"?[,;\s]*', re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class HeaderRow:
+class HeaderRow(NamedTuple):
     names: list[str]
     """One for each cell. An empty cell has an empty name."""
     dialect: Dialect
-    is_quoted: bool
-    stop: int
-    """The first byte after the header."""
-    line_end: bytes
-    """The byte by which lines are counted."""
+    row: CsvRow
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -38,125 +30,104 @@ class HeaderRow:
         return len(self.names), max(named, default=0) + 1
 
 
-@dataclass(frozen=True)
-class _Candidate:
+class _Candidate(NamedTuple):
     """One of the first rows, as one separator splits it."""
 
-    cells: list[bytes]
+    row: CsvRow
     separator: str
-    is_malformed: bool
-    start: int
-    stop: int
-
-    @property
-    def texts(self) -> list[str]:
-        # It may be a row of data. If that isn't UTF-8, it is refused later, as a bad row.
-        return [cell.decode(errors="replace") for cell in self.cells]
-
-    @property
-    def filled(self) -> int:
-        """The number of cells that aren't empty."""
-        return sum(bool(cell.strip()) for cell in self.cells)
+    found: set[str]
+    """The wanted names among its cells."""
+    filled: int
+    """The number of cells that aren't empty."""
 
 
 def find_header(file: File, usual_separator: str, wanted: ColumnNames) -> HeaderRow:
     """The row that names the columns of a sample. Without one, it is the first row."""
-    with file.open() as raw:
-        head = pa.input_stream(raw, compression=file.codec).read(_HEAD_BYTES)
-    if len(head) < _HEAD_BYTES:
-        head += b"\n"
-    start = len(BOM_UTF8) if head.startswith(BOM_UTF8) else 0
-    if head.startswith(b"```", start):  # it would pass as a title, and its end as a row
+    head = _first_lines(file)
+    if head[0].startswith("```"):  # it would pass as a title, and its end as a row
         raise InvalidValueError(f"{file.name} is a Markdown code block. Remove its ``` lines.")
     separators = list(dict.fromkeys(usual_separator + _SEPARATORS))
-    if declared := _SEPARATOR_LINE.match(head, start):
-        separators = [declared[1].decode()]
-        start = declared.end()
+    if declared := _SEPARATOR_LINE.fullmatch(head[0]):
+        separators = [declared[1]]
+        head[0] = "\n"
 
-    tables = [_first_rows(head, start, separator) for separator in separators]
-    fitting = [row for rows in tables for row in _possible_headers(rows, wanted)]
+    tables = [list(_candidates(head, separator, wanted)) for separator in separators]
+    fitting = [fit for table in tables for fit in _possible_headers(table, wanted)]
     # A header of one cell is the same with any separator.
-    fitting = [row for row in fitting if len(row.cells) > 1 or row.separator == separators[0]]
-    row = _only_header(file, fitting, wanted) if fitting else _first_row(file, tables)
+    fitting = [fit for fit in fitting if len(fit.row.cells) > 1 or fit.separator == separators[0]]
+    chosen = _only_header(file, fitting) if fitting else _first_row(file, tables)
 
     try:
-        cells = [cell.decode() for cell in row.cells]
+        cells = [cell_bytes(cell).decode() for cell in chosen.row.cells]
     except UnicodeError as error:
         raise InvalidValueError(f"{file.name} isn't UTF-8 ({error}). Save it as UTF-8.") from None
-    line = head[row.start : row.stop]
-    return HeaderRow(
-        names=_names(file, cells, wanted),
-        dialect=Dialect(row.separator, skips_spaces=_has_spaces(line, row)),
-        is_quoted=quote_use(line, row.separator).has_quoted_cell,
-        stop=row.stop,
-        line_end=line[-1:],
-    )
+    dialect = Dialect(chosen.separator, _has_spaces(chosen.row.text, chosen.separator))
+    return HeaderRow(_names(file, cells, wanted), dialect, chosen.row)
 
 
-def _first_rows(head: bytes, start: int, separator: str) -> list[_Candidate]:
-    rows, _ = split_rows(head[start:], Dialect(separator), max_rows=_MAX_TITLE_ROWS + 1)
-    return [
-        _Candidate(
-            cells=[cell_bytes(cell) for cell in row.cells],
-            separator=separator,
-            is_malformed=row.is_malformed,
-            start=start + row.start,
-            stop=start + row.stop,
-        )
-        for row in rows
-    ]
+def _first_lines(file: File) -> list[str]:
+    head = []
+    length = 0
+    with file.open() as raw, lines_of(raw, file.codec) as lines:
+        for line in lines:
+            head.append(line)
+            length += len(line)
+            if length > _HEAD_LENGTH:
+                break
+    return head or ["\n"]
 
 
-def _possible_headers(rows: Sequence[_Candidate], wanted: ColumnNames) -> Iterator[_Candidate]:
+def _candidates(head: list[str], separator: str, wanted: ColumnNames) -> Iterator[_Candidate]:
+    for row in islice(split_rows(head, Dialect(separator)), _MAX_TITLE_ROWS + 1):
+        if row.cells:
+            found = {_name_of(cell, wanted) for cell in row.cells} & {*wanted.known, *wanted.given}
+            filled = sum(bool(cell.strip()) for cell in row.cells)
+            yield _Candidate(row, separator, found, filled)
+
+
+def _possible_headers(table: Sequence[_Candidate], wanted: ColumnNames) -> Iterator[_Candidate]:
     widest_above = 0
-    for row in rows:
-        found = _wanted_names(row, wanted)
-        has_sample = any(found.issuperset(names) for names in wanted.samples)
+    for candidate in table:
+        has_sample = any(candidate.found.issuperset(names) for names in wanted.samples)
         # Below a row that is as wide, one cell such as "text" is more likely a value than a name.
-        is_value = len(found) == 1 and widest_above >= max(row.filled, 2)
-        if has_sample and not is_value and not row.is_malformed:
-            yield row
-        widest_above = max(widest_above, row.filled)
+        is_value = len(candidate.found) == 1 and widest_above >= max(candidate.filled, 2)
+        if has_sample and not is_value and candidate.row.fault in (None, Fault.BARE_QUOTE):
+            yield candidate
+        widest_above = max(widest_above, candidate.filled)
 
 
-def _only_header(file: File, fitting: Sequence[_Candidate], wanted: ColumnNames) -> _Candidate:
+def _only_header(file: File, fitting: Sequence[_Candidate]) -> _Candidate:
     """The first fitting row. Raises if two separators fit it, or if a later row fits better."""
 
-    def likeness(row: _Candidate) -> tuple[int, bool]:
-        return len(_wanted_names(row, wanted)), row.filled > 1
+    def likeness(candidate: _Candidate) -> tuple[int, bool]:
+        return len(candidate.found), candidate.filled > 1
 
-    first, *others = sorted(fitting, key=lambda row: row.start)
+    first, *others = sorted(fitting, key=lambda candidate: candidate.row.lines.start)
     for other in others:
-        if other.start == first.start or likeness(other) > likeness(first):
+        if other.row.lines.start == first.row.lines.start or likeness(other) > likeness(first):
             raise InvalidValueError(
-                f"The header of {file.name} could be {first.texts!s:.200} or "
-                f"{other.texts!s:.200}. Remove any rows above the header, and name the separator "
-                "in a first line such as sep=;"
+                f"The header of {file.name} could be {first.row.cells!s:.200} or "
+                f"{other.row.cells!s:.200}. Remove any rows above the header, and name the "
+                "separator in a first line such as sep=;"
             )
     return first
 
 
 def _first_row(file: File, tables: Sequence[Sequence[_Candidate]]) -> _Candidate:
     """The first row, split by the separator that gives it the most cells."""
-    first_rows = [rows[0] for rows in tables if rows]
+    first_rows = [table[0] for table in tables if table]
     if not first_rows:
         raise InvalidValueError(
             f"{file.name} has no header: it is empty, or a quote in its first row never closes. "
             "Start it with the names of its columns, and save it as UTF-8."
         )
-    return max(first_rows, key=lambda row: row.filled)
+    return max(first_rows, key=lambda candidate: candidate.filled)
 
 
-def _has_spaces(line: bytes, row: _Candidate) -> bool:
+def _has_spaces(header: str, separator: str) -> bool:
     """Whether the header has a space after each separator, as in `prompt, completion`."""
-    separator = row.separator.encode()
-    line = line.rstrip(separator + b" \r\n")
-    return 0 < line.count(separator) == line.count(separator + b" ")
-
-
-def _wanted_names(row: _Candidate, wanted: ColumnNames) -> set[str]:
-    """The wanted names that the row has."""
-    return {_name_of(cell, wanted) for cell in row.texts} & {*wanted.known, *wanted.given}
+    header = header.rstrip(separator + " \r\n")
+    return 0 < header.count(separator) == header.count(separator + " ")
 
 
 def _names(file: File, cells: Sequence[str], wanted: ColumnNames) -> list[str]:
