@@ -178,12 +178,23 @@ class PaddingCheck:
                 phase.why_computed = phase.reader
                 loss = step.repeat(run)
         self._steps += 1
-        if self._steps == self._next_review:
-            self._next_review *= 4
+        if self._is_review_due():
             self._is_reviewing = True
             phase.wants_trial = bool(phase.cleared)
             phase.calls_to_wait = _CALLS_TO_WAIT
         return loss
+
+    def _is_review_due(self) -> bool:
+        """Whether the next step tries the loss again. All ranks get the same answer."""
+        if self._steps == self._next_review:
+            self._next_review *= 4
+            return True
+        # No backward pass watches a frozen model, so a run must not end without another trial.
+        trainer = self._trainer()
+        steps_left = trainer.state.max_steps - trainer.state.global_step - 1
+        if steps_left != 1 or has_stock_loss(trainer):
+            return False
+        return self._agree(self._has_unwatched_calls)
 
     def _prediction_step(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # compute_metrics, and the caller of predict, may read any cell of the predictions.

@@ -188,16 +188,18 @@ def test_a_step_that_has_changed_the_weights_raises_instead(tmp_path):
     trainer.accelerator.gradient_state.active_dataloader.end()
 
 
-def test_a_read_that_nothing_announced_is_found_by_a_later_trial(tmp_path):
+@pytest.mark.parametrize(("steps", "found_in"), [(70, 64), (30, 29)])
+def test_a_read_that_nothing_announced_is_found_by_a_later_trial(tmp_path, steps, found_in):
     seen = []
 
     def after_a_while(_):
         seen.append(None)
         return len(seen) > 20
 
-    trainer = trainer_of(tmp_path, Classifier(after_a_while, True), max_steps=70)
+    trainer = trainer_of(tmp_path, Classifier(after_a_while, True), max_steps=steps)
     with pytest.raises(ap.ArrowpackError, match="earlier steps may be wrong"):
         enable_packing(trainer).train()
+    assert trainer.state.global_step == found_in
     trainer.accelerator.gradient_state.active_dataloader.end()
 
 
