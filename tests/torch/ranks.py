@@ -8,10 +8,11 @@ import datasets
 import torch
 import transformers
 from datasets.distributed import split_dataset_by_node
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import arrowpack as ap
-from arrowpack.torch import BalancedSampler, Collator
+from arrowpack.torch import BalancedSampler, Collator, enable_packing
 from tests.torch.families import SEQUENCES, alone, tiny_model
 
 PACKS = ap.pack({"input_ids": SEQUENCES, "id": list(range(7))}, 44, "sequential")
@@ -58,6 +59,34 @@ def streamed(is_split, shards):
         accelerate.state.GradientState._reset_state()
 
 
+def trained_on_share(folder, split, line):
+    """The calls of the model, if each rank gives `Trainer` that part of the packs."""
+    packs = ap.pack({"input_ids": [[number, 1, 2] for number in range(16)]}, 6)
+    dataset = split(datasets.Dataset.from_dict(packs), torch.distributed.get_rank())
+    model = tiny_model("llama")
+    if line == "for_model":
+        collator = Collator.for_model(model)
+    else:
+        enable_packing(model)
+        collator = DataCollatorForLanguageModeling(0, padding_free=True)
+    settings = {"use_cpu": True, "report_to": "none", "save_strategy": "no"}
+    settings |= {"per_device_train_batch_size": 1, "remove_unused_columns": False}
+    arguments = transformers.TrainingArguments(folder, **settings)
+    trainer = transformers.Trainer(model, arguments, collator, dataset)
+    try:
+        # No backward pass, in which the first rank would wait for one that has stopped.
+        return len([model(**batch) for batch in trainer.get_train_dataloader()])
+    finally:
+        accelerate.state.GradientState._reset_state()
+
+
+SPLITS = {
+    "whole": lambda dataset, _: dataset,
+    "by node": lambda dataset, rank: split_dataset_by_node(dataset, rank, 2),
+    "subset": lambda dataset, rank: Subset(dataset, range(rank, len(dataset), 2)),
+}
+
+
 def parallel(setting):
     accelerator = accelerate.Accelerator(cpu=True)
     # accelerate starts this only on GPUs, so its real config is put in place here.
@@ -87,6 +116,10 @@ if __name__ == "__main__":
         "prepared": outcome(sampled, True),
         "streamed": [outcome(streamed, False, shards) for shards in (1, 4)],
         "split twice": [outcome(streamed, True, shards) for shards in (1, 4)],
+        **{
+            name: [outcome(trained_on_share, folder, split, line) for line in ("for_model", "trl")]
+            for name, split in SPLITS.items()
+        },
         **{setting: outcome(parallel, setting) for setting in ("cp_size", "sp_size")},
     }
     torch.distributed.destroy_process_group()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any, cast
@@ -127,6 +128,29 @@ def is_stream_split_twice() -> bool:
         raise UnknownLibraryError.lacking("datasets.IterableDataset._distributed")
     is_split = dataset._distributed is not None and dataset._distributed.world_size > 1
     return is_split and state.PartialState().num_processes > 1
+
+
+def dividing_loader() -> Any:
+    """accelerate's running loader, if it divides the indices of its dataset among the ranks."""
+    state = sys.modules.get("accelerate.state")
+    if state is None or not torch.distributed.is_initialized():
+        return None
+    loader = state.GradientState().active_dataloader
+    if loader is None:
+        return None
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while not isinstance(sampler, sys.modules["accelerate.data_loader"].BatchSamplerShard):
+        sampler = getattr(sampler, "batch_sampler", None)  # a resumed loader has one around it
+        if sampler is None:
+            return None
+    return loader if sampler.num_processes > 1 else None
+
+
+def first_value_of_any_rank(key: str, value: str) -> str:
+    """The `value` of the first rank that gave this key. Unlike a collective, it waits for none."""
+    store = torch.distributed.distributed_c10d._get_default_store()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store may outlive a restart
+    return str(store.compare_set(f"arrowpack/{attempt}/{key}", "", value).decode())
 
 
 def is_sharded_again(sampler: object) -> bool:

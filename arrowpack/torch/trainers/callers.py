@@ -15,7 +15,12 @@ from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
 from arrowpack.torch.collate.batching.pairs import PairLabels
 from arrowpack.torch.trainers.packs import check_running_trainer, has_rejected_labels
-from arrowpack.torch.trainers.settings import LEAK, refuse_second_split, rejected_answers_error
+from arrowpack.torch.trainers.settings import (
+    LEAK,
+    refuse_data_of_one_rank,
+    refuse_second_split,
+    rejected_answers_error,
+)
 
 _MASKS = LOSS_MASKS.keys() - {"labels"}
 
@@ -27,6 +32,8 @@ def refuse_callers(given: Mapping[str, Any], has_collator: bool) -> None:
     _refuse_wrong_labels(given, trainer)
     if has_collator:  # a collator in a spawned worker can't see the loader
         refuse_second_split()
+    if has_packs and torch.is_grad_enabled():
+        refuse_data_of_one_rank(has_collator)
     is_padded = getattr(given.get("attention_mask"), "ndim", None) == 2
     if not is_padded and (has_collator or BOUNDARIES[0] in given):
         _refuse_row_adapter()

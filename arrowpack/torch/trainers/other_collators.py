@@ -37,19 +37,34 @@ class OtherCollator:
         self._collator = trainer.data_collator
         self._kept = internals.columns_kept_by(trainer)
         self._has_own_loss = internals.has_own_loss(trainer)
+        self._smooths_labels = trainer.label_smoother is not None
         self._is_shifted = internals.predicts_next_token(trainer.model)
 
     def check(self, row: Row) -> None:
         given = PackedRows([row])
+        if len(given.lengths) > 1:
+            self.check_boundaries(row)
         batch = self._batch_of(row)
-        if len(given.lengths) > 1 and not self._marks_boundaries(given, batch):
+        if "labels" in batch and "input_ids" in batch and not given.is_stream("labels"):
+            self._check_labels(row, batch)
+
+    def check_boundaries(self, row: Row) -> None:
+        """The model must get something else if the pack's tokens form other sequences."""
+        given = PackedRows([row])
+        if given.is_token.sum() < 2:
+            return
+        boundaries = _other_boundaries(given)
+        batch, other = self._both(row, {name: boundaries[name] for name in boundaries.keys() & row})
+        if np.shape(batch.get("input_ids", ())) != np.shape(other.get("input_ids", ())):
+            return
+        unread = {"labels"} if self._has_own_loss else {"labels", SEQ_LENGTHS, SEGMENT_IDS}
+        names = batch.keys() - unread - {"input_ids"}
+        if all(_same(batch[name], other.get(name)) for name in names):
             raise InvalidValueError(
                 f"The trainer's batches don't show where the sequences of a pack start, {LEAK}. "
                 f"{USE_OUR_COLLATOR} To let them see each other, remove {SEQ_LENGTHS!r}, "
                 f"{POSITION_IDS!r} and {SEGMENT_IDS!r} from the data."
             )
-        if "labels" in batch and "input_ids" in batch and not given.is_stream("labels"):
-            self._check_labels(row, batch)
 
     def labels_rejected_answers(self, row: Row) -> bool:
         """Whether the row has one, and nothing in its batch tells it from a chosen answer."""
@@ -57,7 +72,7 @@ class OtherCollator:
             return False
         all_chosen = {CHOSEN: np.ones(np.shape(row[CHOSEN]), np.bool_).tolist()}
         batch, other = self._both(row, all_chosen)
-        read = batch.keys() if self._has_own_loss else ["labels"]
+        read = batch.keys() if self._has_own_loss and not self._smooths_labels else ["labels"]
         return "labels" in batch and all(_same(batch[name], other.get(name)) for name in read)
 
     def _batch_of(self, row: Row) -> Batch:
@@ -76,22 +91,6 @@ class OtherCollator:
     def _both(self, row: Row, changes: Row) -> tuple[Batch, Batch]:
         """The batch of a row, and its batch with these columns changed."""
         return self._batch_of(row), self._batch_of({**row, **changes})
-
-    def _marks_boundaries(self, given: PackedRows, batch: Batch) -> bool:
-        """Whether the model gets something else than if the pack were one sequence."""
-        [row] = given.rows
-        is_token = given.is_token.astype(np.int64)
-        joined = {
-            SEQ_LENGTHS: [int(is_token.sum())],
-            POSITION_IDS: list(range(len(is_token))),
-            SEGMENT_IDS: is_token.tolist(),
-        }
-        other = self._batch_of({**row, **{name: joined[name] for name in joined.keys() & row}})
-        unread = {"labels"} if self._has_own_loss else {"labels", SEQ_LENGTHS, SEGMENT_IDS}
-        if np.shape(batch.get("input_ids", ())) != np.shape(other.get("input_ids", ())):
-            return True
-        names = batch.keys() - unread - {"input_ids"}
-        return not all(_same(batch[name], other.get(name)) for name in names)
 
     def _check_labels(self, row: Row, batch: Batch) -> None:
         skipped = {name for name in row if self._is_left_to_the_loss(row, name)}
@@ -115,6 +114,19 @@ class OtherCollator:
         flipped = (np.asarray(row[name]) == 0).astype(np.int64).tolist()
         batch, other = self._both(row, {name: flipped})
         return not all(_same(batch[key], other.get(key)) for key in batch.keys() - {"labels"})
+
+
+def _other_boundaries(given: PackedRows) -> Row:
+    """The columns that make several sequences of a pack one, and cut a single sequence in two."""
+    tokens = int(given.is_token.sum())
+    lengths = [tokens] if len(given.lengths) > 1 else [tokens // 2, tokens - tokens // 2]
+    positions = np.arange(len(given.is_token))
+    is_second = given.is_token & (given.is_token.cumsum() > lengths[0])
+    return {
+        SEQ_LENGTHS: lengths,
+        POSITION_IDS: (positions - lengths[0] * is_second).tolist(),
+        SEGMENT_IDS: (given.is_token.astype(np.int64) + is_second).tolist(),
+    }
 
 
 def _fault_of_labels(given: PackedRows, labels: Ints, is_shifted: bool) -> str | None:

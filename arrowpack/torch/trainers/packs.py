@@ -121,8 +121,10 @@ def _check_kept_columns(trainer: Any, dataset: Any) -> None:
     if not rows:
         return
     given = PackedRows(rows)
-    if has_rejected(given.rows) and not internals.has_own_loss(trainer):
-        raise rejected_answers_error()
+    if has_rejected(given.rows):
+        _require_loss_for_pairs(trainer)
+    if dataset is trainer.train_dataset and internals.packs_its_data(trainer):
+        _require_boundaries(given)
     kept = internals.columns_kept_by(trainer)
     if kept is None:
         return
@@ -132,6 +134,26 @@ def _check_kept_columns(trainer: Any, dataset: Any) -> None:
                 f"The trainer removes {name!r} from the data, {harm}. Set "
                 "remove_unused_columns=False."
             )
+
+
+def _require_loss_for_pairs(trainer: Any) -> None:
+    """Only a loss of the user's own can compare the two sides of a pair."""
+    if not internals.has_own_loss(trainer):
+        raise rejected_answers_error()
+    if trainer.label_smoother is not None:  # it takes the labels away from the model's guard
+        raise InvalidValueError(
+            "The rows are preference pairs, and the loss of label_smoothing_factor would train "
+            "their rejected answers as ordinary targets. Set label_smoothing_factor=0."
+        )
+
+
+def _require_boundaries(given: PackedRows) -> None:
+    """TRL's packing takes another collator only if it joins rows without any boundaries."""
+    if not given.has_packs:
+        raise InvalidValueError(
+            f"The trainer's packing=True has removed the boundaries of the rows, {LEAK}. Set "
+            "packing=False, and give the trainer packs from arrowpack.pack."
+        )
 
 
 def _needed_columns(given: PackedRows, kept: Set[str]) -> dict[str, str]:
@@ -165,13 +187,14 @@ def _check_other_collator(trainer: Any, dataset: Any) -> None:
         return
     collator = OtherCollator(trainer)
     if any(map(collator.labels_rejected_answers, rows)):
-        if not internals.has_own_loss(trainer):
-            raise rejected_answers_error()
+        _require_loss_for_pairs(trainer)
         _with_rejected_labels.add(trainer)
     if not are_packs:
         return
     for row in chain(rows, _rows_that_need_masks(dataset, rows)):
         collator.check(row)
+    if _has_unseen_boundaries(dataset, rows):
+        collator.check_boundaries(max(rows, key=lambda row: len(row["input_ids"])))
     # A trainer that makes the packs itself has chosen their noise too.
     if dataset is trainer.train_dataset and not internals.packs_its_data(trainer):
         _check_noise(trainer)
@@ -199,6 +222,13 @@ def _are_packs(rows: list[Row]) -> bool:
         return max(PackedRows(rows).counts) > 1
     except ArrowpackError:  # their columns aren't those of packs
         return False
+
+
+def _has_unseen_boundaries(dataset: Any, sample: list[Row]) -> bool:
+    """Whether only packs outside the sample may have several sequences. Long ones come first."""
+    if max(PackedRows(sample).counts) > 1:
+        return False
+    return not samples.is_table(dataset) or samples.has_pack_of_several(dataset)
 
 
 def _rows_that_need_masks(dataset: Any, sample: list[Row]) -> Iterator[Row]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,9 +14,10 @@ import numpy as np
 import pyarrow.compute as pc
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from arrowpack.core.columns.schema import SEQ_LENGTHS
 from arrowpack.loading.base import Dataset
 from arrowpack.options import IGNORE_INDEX
-from arrowpack.torch.collate.batching.segments import Row
+from arrowpack.torch.collate.batching.segments import Row, integers_of
 
 _SAMPLE = 16
 _ROWS_PER_SCAN = 256
@@ -35,6 +37,26 @@ def stated_columns(dataset: Any) -> set[str] | None:
         return None
     names = getattr(dataset, "column_names", None)
     return set(names) if isinstance(names, list) else None
+
+
+def columns_of(dataset: Any) -> set[str]:
+    """The columns of a dataset that is safe to read."""
+    if names := stated_columns(dataset):
+        return names
+    first = next(sample_of(dataset), None)
+    return set(first) if isinstance(first, Mapping) else set()
+
+
+def digest_of(dataset: Any) -> str:
+    """A digest of a dataset's length, and of the tokens in its sample."""
+    digest = hashlib.sha256(str(len(dataset)).encode())
+    for row in sample_of(dataset):
+        names = (
+            [name for name in row if name.endswith("input_ids")] if isinstance(row, Mapping) else []
+        )
+        for name in names:
+            digest.update(integers_of(row, name).tobytes())
+    return digest.hexdigest()
 
 
 def is_safe_to_read(dataset: Any) -> bool:
@@ -74,6 +96,13 @@ def sample_of(dataset: Any) -> Iterator[Row]:
     count = min(length, _SAMPLE)
     last = count - 1 if isinstance(dataset, Dataset) else length - 1
     return (dataset[index] for index in np.linspace(0, last, count).astype(int).tolist())
+
+
+def has_pack_of_several(dataset: Any) -> bool:
+    """Whether a row of this table of packs has more than one sequence."""
+    tables = dataset.with_format("arrow", columns=[SEQ_LENGTHS]).iter(_ROWS_PER_SCAN)
+    counts = (pc.list_value_length(table[SEQ_LENGTHS]).to_numpy() for table in tables)
+    return any(count.max() > 1 for count in counts)
 
 
 def row_that_needs(dataset: Any, mask: str) -> Row | None:

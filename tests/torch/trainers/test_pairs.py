@@ -98,6 +98,24 @@ def test_a_subclass_with_another_collator_never_trains_rejected_answers(tmp_path
         enable_packing(plain(tmp_path, *parts, **ALL_COLUMNS)).train()
 
 
+class Delegates(transformers.Trainer):
+    def compute_loss(self, *args, **options):
+        return super().compute_loss(*args, **options)
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_subclass_with_label_smoothing_never_trains_rejected_answers(tmp_path, is_ours):
+    model = enable_packing(llama())
+    if is_ours:
+        collator = Collator.for_model(model, sequence_ids=True)
+    else:
+        collator = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0)
+    settings = ALL_COLUMNS | {"label_smoothing_factor": 0.1}
+    dataset = pairs().remove_columns("completion_mask")
+    with pytest.raises(ap.ArrowpackError, match=r"rejected answers.*label_smoothing_factor=0"):
+        plain(tmp_path, model, collator, dataset, Delegates, **settings).train()
+
+
 def test_a_plain_loop_never_trains_rejected_answers():
     model = llama()
     with pytest.raises(ap.ArrowpackError, match=r"rejected answers.*sequence_ids=True"):

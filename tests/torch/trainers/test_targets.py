@@ -77,6 +77,30 @@ def test_a_mask_that_excludes_tokens_of_one_late_pack_is_found(tmp_path, form):
         trainer.train()
 
 
+@pytest.mark.parametrize("form", [lambda table: table, list, datasets.Dataset.to_iterable_dataset])
+def test_lost_boundaries_are_found_if_only_a_late_pack_has_any(tmp_path, form):
+    sequences = [[5, 6, 7, 8]] * 100 + [[5, 6], [7, 8]] + [[5, 6, 7, 8]] * 20
+    packed = ap.pack({"input_ids": sequences}, 4, "sequential")
+    dataset = form(datasets.Dataset.from_dict(packed))
+
+    def trainer(collator):
+        settings = ALL_COLUMNS | {"accelerator_config": {"dispatch_batches": False}}
+        return enable_packing(plain(tmp_path, llama(), collator, dataset, **settings))
+
+    with pytest.raises(ap.ArrowpackError, match="don't show where the sequences of a pack start"):
+        trainer(transformers.DataCollatorWithFlattening()).train()
+    marking = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(0, padding_free=True)
+    assert trainer(marking).train().global_step == 1
+
+
+def test_packs_that_trl_has_joined_are_refused_under_our_collator(tmp_path):
+    model = llama()
+    settings = {"packing": True, "packing_strategy": "wrapped"}
+    trainer = sft(tmp_path, model, Collator.for_model(model), packs(labels=LABELS), **settings)
+    with pytest.raises(ap.ArrowpackError, match="Set packing=False"):
+        trainer.train()
+
+
 def with_ids_as_labels(rows):
     batch = transformers.default_data_collator(rows)
     return batch | {"labels": batch["input_ids"].where(batch["position_ids"] > 0, -100)}

@@ -45,6 +45,14 @@ def test_a_stream_is_split_once_or_refused(results):
         assert all("Remove split_dataset_by_node" in told for told in rank["split twice"])
 
 
+@pytest.mark.parametrize("split", ["by node", "subset"])
+def test_a_dataset_that_was_split_by_rank_is_refused(results, split):
+    assert [rank["whole"] for rank in results] == [[4, 4], [4, 4]]
+    for outcomes in zip(*(rank[split] for rank in results), strict=True):
+        [told] = [outcome for outcome in outcomes if isinstance(outcome, str)]  # the later rank
+        assert "don't split it by rank" in told
+
+
 @pytest.mark.parametrize("setting", ["cp_size", "sp_size"])
 def test_cutting_rows_among_ranks_is_refused(results, setting):
     assert all(f"Set {setting}=1" in rank[setting] for rank in results)
