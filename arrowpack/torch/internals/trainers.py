@@ -18,7 +18,6 @@ from arrowpack.torch.internals.origins import origin
 
 PREPARE_INPUTS = "_prepare_inputs"
 MICRO_BATCHES = "_buffered_inputs"
-METRICS = "_metrics"
 LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
 """It gives those, the entropies, and the router's loss."""
 LOSS_METHODS = "compute_loss", "_compute_loss"
