@@ -54,6 +54,7 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     multiple_of: int
     budgets: Mapping[str, int] | None
+    share_prefixes: bool
 
 
 def parse_window(name: str, window: Any) -> int | None:
@@ -154,6 +155,9 @@ class Options:
     )
     budgets: tuple[tuple[str, int], ...] = option(
         (), _budgets, "Another limit on each pack: labels=448.", PLANNING, metavar="COLUMN=SIZE"
+    )
+    share_prefixes: bool = option(
+        False, boolean, "Make tree packs, which store each shared prefix once.", PLANNING
     )
 
     needs_targets: bool = False
@@ -277,6 +281,8 @@ class Options:
                 Arg("align", self.align),
                 ".",
             )
+        if self.share_prefixes:
+            self._refuse_conflicts_with_trees()
         if self.multiple_of > 1 and self.strategy != "balanced":
             raise InvalidValueError(Arg("multiple_of"), " needs ", Arg("strategy", "balanced"), ".")
         wrapped, split = Arg("strategy", "wrapped"), Arg("overflow", "split")
@@ -301,6 +307,17 @@ class Options:
             if is_wrapped:
                 raise _conflict(wrapped, reason, Arg("group_by"))
             raise _conflict(split, f"(or bfd_split) {reason}", Arg("group_by"))
+
+    def _refuse_conflicts_with_trees(self) -> None:
+        conflicts = [
+            (self.strategy != "bfd", Arg("strategy", self.strategy), "plans by lengths alone"),
+            (self.align > 1, Arg("align"), "puts padding between pieces"),
+            (self.keep_last > 0, Arg("keep_last"), "cuts out the middle of a sequence"),
+            (bool(self.budgets), Arg("budgets"), "plans by several sizes"),
+        ]
+        for is_set, other, reason in conflicts:
+            if is_set:
+                raise _conflict(other, reason, Arg("share_prefixes"))
 
 
 OPTIONS = declarations(Options)

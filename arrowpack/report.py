@@ -75,6 +75,8 @@ class Report:
     tokens_in: int = 0
     tokens_out: int = 0
     tokens_dropped: int = field(init=False)
+    tokens_shared: int = 0
+    """Those of `tokens_out` that a tree pack takes from an earlier piece, and doesn't store."""
     efficiency: float = field(init=False)
     """The share of `packs * seq_length` that holds tokens."""
     sequences_empty: int = 0
@@ -107,7 +109,7 @@ class Report:
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens_dropped", self.tokens_in - self.tokens_out)
         object.__setattr__(self, "rows_skipped", len(self.bad_rows))
-        filled = fill_ratio(self.tokens_out, self.packs, self.seq_length)
+        filled = fill_ratio(self.tokens_out - self.tokens_shared, self.packs, self.seq_length)
         object.__setattr__(self, "efficiency", filled)
         budgets = {
             name: replace(use, efficiency=fill_ratio(use.total_out, self.packs, use.capacity))
@@ -165,6 +167,7 @@ def summed(reports: Iterable[Report], options: Options) -> Report:
 
 def report_from_json(stored: Mapping[str, Any]) -> Report:
     """The inverse of `dataclasses.asdict`."""
+    stored = {"tokens_shared": 0, **stored}  # formats 1 and 2 share nothing
     optional = {"lower_bound": stored["lower_bound"]}
     optional |= {name: stored.get(name) for name in _LATER_COUNTS}
     counts: dict[str, Any] = {name: integer(name, stored[name], 0, NO_LIMIT) for name in _COUNTS}

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from arrowpack.core.columns import prefix_search
 from arrowpack.core.columns.copying import gather
 from arrowpack.core.columns.copying.kernels import INDEX_BITS, INDEX_MASK
 from arrowpack.layouts import marked, padded, ragged
@@ -28,6 +29,12 @@ def check_copy(gatherer, locations, lengths, buffers, places):
         require_within([data.size // gatherer.width for data in buffers], places, lengths)
 
 
+def check_match(column, rows, other, others, starts, stops):
+    for (values, locations), which in ((column, rows), (other, others)):
+        require_within(list(map(len, values.chunks)), locations[which] + starts, stops - starts)
+    assert column.values.width == other.values.width
+
+
 def check_arrays(arrays, locations, lengths):
     require_within([len(array) for array in arrays], locations, lengths)
 
@@ -46,6 +53,7 @@ def check_every_run():
         if isinstance(gatherer, type) and "gather" in vars(gatherer):
             gatherer.gather = checked(gatherer.gather, check_gather)
     gather.FixedWidth.copy = checked(gather.FixedWidth.copy, check_copy)
+    prefix_search._Comparable.match = checked(prefix_search._Comparable.match, check_match)
     copy_runs = checked(ragged.copy_runs, check_arrays)
     for module in (marked, padded):
         module.copy_runs = copy_runs

@@ -16,7 +16,7 @@ from arrowpack.core.columns.schema import has_pairs
 from arrowpack.core.columns.sequences import Sequences
 from arrowpack.core.columns.tokens import refuse_batch_dimension
 from arrowpack.core.columns.trained import count_trained, has_target, untrained_pieces
-from arrowpack.core.planning.pack_plan import PackPlan, plan_packs
+from arrowpack.core.planning.pack_plan import PackPlan
 from arrowpack.core.planning.pieces import Pieces, count_cuts
 from arrowpack.errors import Arg, InvalidValueError, counting_rows_from
 from arrowpack.options import Keywords, Options, Strategy
@@ -97,7 +97,7 @@ def pack_table(
     with counting_rows_from(first_row):
         sequences = Sequences(table, options)
         refuse_batch_dimension(table, sequences.roles.column)
-        plan = plan_packs(sequences.lengths, options, sequences.groups, sequences.budgets)
+        plan = sequences.plan()
     assembly = Assembly(sequences, plan, first_row)
     report_if_needed(assembly, on_report)
     return assembly.table()
@@ -116,7 +116,7 @@ def full_report(sequences: Sequences, plan: PackPlan, exact: bool = True) -> Rep
     """Without `exact`, the report has only what a warning needs, which is faster."""
     bound = plan.lower_bound() if plan.lower_bound and exact else None
     report = cutting_report(sequences, plan.pieces, exact=exact)
-    return replace(report, packs=len(plan), lower_bound=bound)
+    return replace(report, packs=len(plan), tokens_shared=plan.tokens_shared, lower_bound=bound)
 
 
 def cutting_report(
@@ -148,6 +148,7 @@ class LeftOut(NamedTuple):
 
     packs: int = 0
     tokens: int = 0
+    tokens_shared: int = 0
     tokens_trained: int = 0
     """A piece's first token may be marked as trained, but nothing predicts it."""
 
@@ -160,6 +161,7 @@ class LeftOut(NamedTuple):
             report,
             packs=report.packs - self.packs,
             tokens_out=report.tokens_out - self.tokens,
+            tokens_shared=report.tokens_shared - self.tokens_shared,
             tokens_trained=None if trained is None else trained - self.tokens_trained,
             notes=report.notes | {LEFT_OUT_PACKS: self.packs},
             lower_bound=None,
@@ -174,5 +176,7 @@ def without_untrained_packs(sequences: Sequences, plan: PackPlan) -> tuple[PackP
     if is_kept.all():
         return plan, LeftOut()
     others = plan.take(np.flatnonzero(~is_kept))
-    trained = count_trained(sequences, plan.pieces.take(others.order))
-    return plan.take(np.flatnonzero(is_kept)), LeftOut(len(others), others.tokens, trained)
+    pieces = plan.pieces.take(others.order)
+    trained = count_trained(sequences, pieces)
+    left_out = LeftOut(len(others), int(pieces.lengths.sum()), others.tokens_shared, trained)
+    return plan.take(np.flatnonzero(is_kept)), left_out

@@ -102,8 +102,8 @@ def pack_windows(
             groups = sequences.groups
             if groups is not None:  # leftover groups that are now adjacent may have equal keys
                 groups = groups._replace(ids=np.append(group_ids, groups.ids[old:] + old))
-            pieces = cut(sequences.lengths, options, groups, sequences.budgets)
-            plan = assign(pieces, options, groups, quick=not (is_only and is_last))
+            pieces = cut(sequences.lengths, options, groups, sequences.budgets, sequences.prefixes)
+            plan = assign(pieces, options, groups, sequences.prefixes, not (is_only and is_last))
         numbers = np.concatenate([numbers, np.arange(first_row, first_row + len(rows))])
         first_row += len(rows)
 
@@ -114,7 +114,8 @@ def pack_windows(
         if is_last and not leftover:
             report = full_report(sequences, plan, exact)
         else:
-            report = replace(cutting_report(sequences, plan.pieces, old, exact), packs=len(done))
+            report = cutting_report(sequences, plan.pieces, old, exact)
+            report = replace(report, packs=len(done), tokens_shared=done.tokens_shared)
         done, left_out = without_untrained_packs(sequences, done)
         on_report(left_out.applied_to(report))
         yield from Assembly(sequences, done, numbers).batches()
@@ -139,6 +140,8 @@ def _packs_to_plan_again(sequences: Sequences, plan: PackPlan, window: int) -> I
         # A pack that is full in one budget may still take a sequence that is empty in it.
         shares = (plan.totals(sizes) / capacities).mean(axis=1)
         fills = fills + plan.totals(budgets.tokens())
+    if plan.shared is not None:  # leftover pieces are held as whole sequences
+        fills = fills + plan.totals(plan.shared)
     unfilled = np.flatnonzero(shares < 1)
     if options.keeps_order:
         return unfilled[np.flatnonzero(unfilled == len(plan) - 1)]

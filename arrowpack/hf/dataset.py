@@ -77,9 +77,7 @@ def _plan(dataset: Dataset, options: Options, how: MapOptions) -> Assembly:
 
     count, groups = len(sequences.lengths), sequences.groups
     if how.batch_size is None or how.batch_size >= count:
-        return Assembly(
-            sequences, plan_packs(sequences.lengths, options, groups, sequences.budgets)
-        )
+        return Assembly(sequences, sequences.plan())
     plans, start = [], 0
     while start < count:
         stop = min(start + how.batch_size, count)
@@ -96,8 +94,10 @@ def _plan_batch(sequences: Sequences, start: int, stop: int) -> PackPlan:
         ids=whole.ids[start:stop], label=lambda row: whole.label(start + row)
     )
     budgets = sequences.budgets and sequences.budgets.take(slice(start, stop))
+    options = sequences.options
+    prefixes = sequences.find_prefixes(slice(start, stop)) if options.share_prefixes else None
     with counting_rows_from(start):
-        plan = plan_packs(sequences.lengths[start:stop], sequences.options, groups, budgets)
+        plan = plan_packs(sequences.lengths[start:stop], options, groups, budgets, prefixes)
     return replace(plan, pieces=plan.pieces._replace(rows=plan.pieces.rows + start))
 
 

@@ -15,6 +15,7 @@ from arrowpack.core.columns.copying.gather import Runs, gatherer_for
 from arrowpack.core.columns.copying.kernels import INDEX_BITS
 from arrowpack.core.columns.copying.scatter import Scatter
 from arrowpack.core.columns.index import as_arrow, list_array
+from arrowpack.core.columns.names import PREFIX_LENGTHS
 from arrowpack.core.columns.padding import interleaved, pads_after
 from arrowpack.core.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS, added_name
 from arrowpack.core.columns.sequences import Sequences
@@ -102,8 +103,11 @@ class Assembly:
 
         per_token = {} if scatter is None else scatter.values(int(output_offsets[0]), total)
         per_piece = {SEQ_LENGTHS: as_arrow(lengths.astype(np.int32))}
+        shared = None if plan.shared is None else plan.shared[plan.order[first:last]]
+        if shared is not None:
+            per_piece[PREFIX_LENGTHS] = as_arrow(shared.astype(np.int32))
         if len(per_token) < len(sequences.columns) or options.row_index is not None:
-            pieces = plan.pieces.take(plan.order[first:last])
+            pieces = plan.stored.take(plan.order[first:last])
             fragments = sequences.fragments(pieces)
             for name in roles.tokens:
                 if name not in per_token:
@@ -113,9 +117,12 @@ class Assembly:
             if options.row_index is not None:
                 per_piece[options.row_index] = as_arrow(self._numbers(pieces.rows))
         if roles.adds_positions:
-            per_token[POSITION_IDS] = _positions(lengths, pads, total, options.position_start)
+            per_token[POSITION_IDS] = _positions(
+                lengths, shared, pads, total, options.position_start
+            )
         if pads is not None:
             per_token[SEGMENT_IDS] = _segments(lengths, pads, piece_offsets)
+        per_token[roles.stored_column] = per_token.pop(roles.column)
 
         types, arrays = roles.packed_types, {}
         for offsets, columns in ((token_offsets, per_token), (piece_offsets, per_piece)):
@@ -133,14 +140,16 @@ class Assembly:
         return rows + self.numbers if isinstance(self.numbers, int) else self.numbers[rows]
 
 
-def _positions(lengths: Ints, pads: Ints | None, total: int, start: int) -> pa.Array:
-    """Every piece's positions are copied from the start of one `arange`.
+def _positions(
+    lengths: Ints, shared: Ints | None, pads: Ints | None, total: int, start: int
+) -> pa.Array:
+    """Every piece's positions are copied from one `arange`, after those of its shared prefix.
 
     Padding gets zeros. To a model that finds boundaries by position, each pad token is then a
     sequence of its own, which attends to nothing and has no target.
     """
-    chunks = [as_arrow(np.arange(start, start + lengths.max(), dtype=np.int32))]
-    locations = np.zeros(len(lengths), np.int64)
+    locations = np.zeros(len(lengths), np.int64) if shared is None else shared
+    chunks = [as_arrow(np.arange(start, start + (locations + lengths).max(), dtype=np.int32))]
     if pads is not None:
         chunks.append(as_arrow(np.zeros(pads.max(), np.int32)))
         locations = interleaved(locations, 1 << INDEX_BITS, len(pads))

@@ -3,6 +3,12 @@
 from arrowpack.options import IGNORE_INDEX
 
 INPUT_IDS = "input_ids"
+SHIFT_LABELS = "shift_labels"
+"""The column that holds, at each token, the target that follows it."""
+TREE = "tree_"
+"""In tree packs, this starts the name of the column of tokens. A trainer that doesn't know trees
+then finds no `input_ids` and stops. Otherwise it would train each answer without its question."""
+PREFIX_LENGTHS = "prefix_lengths"
 _TRAINED_PARTS = (
     *("completion", "assistant", "assistant_tokens", "loss", "label", "labels", "target"),
     *("train", "response", "answer", "output", "action"),

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from arrowpack.core.columns.copying.gather import Runs
 from arrowpack.core.columns.index import Column, as_numpy, index_lists, is_list, plain_list
+from arrowpack.core.columns.names import INPUT_IDS, PREFIX_LENGTHS, TREE
+from arrowpack.core.columns.paths import Paths, check_prefix_lengths, untrained_value
 from arrowpack.core.columns.rows import build_rows
 from arrowpack.core.columns.schema import (
     POSITION_IDS,
@@ -17,6 +19,7 @@ from arrowpack.core.columns.schema import (
     added_name,
     features_metadata,
     recorded_tokens,
+    renamed,
     require_unique,
     streams_in,
     tokens_metadata,
@@ -53,6 +56,7 @@ class Packs:
         self.offsets = offsets_of(self.counts)
         """Pack `p` holds the pieces from `offsets[p]` up to `offsets[p + 1]`."""
         self.lengths = self.integers(SEQ_LENGTHS)
+        """The tokens that each piece stores."""
         output_offsets = offsets_of(self.lengths)
         self.fills = np.diff(output_offsets[self.offsets])
         """The number of tokens in each pack."""
@@ -68,12 +72,21 @@ class Packs:
         self._widths = self.fills
         if SEGMENT_IDS in self.added:
             self._widths, self.starts = self.sizes[SEGMENT_IDS], self._starts_between_padding()
-        others = {*self.streams, *self.added} - set(_ADDED)
+        others = {*self.streams, *self.added, *{PREFIX_LENGTHS} & set(after)} - set(_ADDED)
         self.tokens = [
             name
             for name, sizes in self.sizes.items()
             if name != SEQ_LENGTHS and name not in others and self._holds_tokens(name, sizes)
         ]
+
+        self.tree_column = tree_column(schema, self.tokens)
+        """In tree packs, the stored name of the column of ids."""
+        self.shared = np.zeros_like(self.lengths)
+        """The tokens that each piece takes from the sequence before it."""
+        if self.tree_column is not None:
+            self.added.append(PREFIX_LENGTHS)
+            self.shared = self.integers(PREFIX_LENGTHS)
+            check_prefix_lengths(self.lengths, self.shared, self.offsets)
 
     def _stream(self, table: pa.Table, name: str, after: list[str]) -> Packs:
         names = {
@@ -83,7 +96,7 @@ class Packs:
         lengths = self.integers(added_name(name, SEQ_LENGTHS))
         stream_table = table.select([name, *names]).rename_columns([name, *names.values()])
         try:
-            stream = Packs(stream_table.replace_schema_metadata(tokens_metadata([name], None)))
+            stream = Packs(stream_table.replace_schema_metadata(tokens_metadata([name])))
         except RowError as error:
             after_row = ". One of these columns was changed after packing."
             raise RowError(
@@ -95,8 +108,32 @@ class Packs:
 
     def rows(self, schema: pa.Schema, order: Ints, offsets: Ints) -> Iterator[pa.RecordBatch]:
         """Row `r` joins the pieces `order[offsets[r]:offsets[r + 1]]`."""
+        if self.tree_column is not None:
+            return self._rows_of_trees(schema, order, offsets)
         columns = {name: self._by_piece(name) for name in schema.names}
         return build_rows(schema, columns, self.piece_lengths(), order, offsets)
+
+    def _rows_of_trees(
+        self, schema: pa.Schema, order: Ints, offsets: Ints
+    ) -> Iterator[pa.RecordBatch]:
+        """As `rows`, with the fragments of each piece's path in the place of the piece."""
+        paths = Paths.of(self.lengths, self.shared)
+        counts = np.diff(paths.offsets)
+        owners = np.repeat(np.arange(len(counts)), counts)
+        columns, lengths = {}, {}
+        stored_names = {self.unpacked_name(stored): stored for stored in self.columns}
+        for name in schema.names:
+            stored = stored_names[name]
+            gatherer, locations = self._by_piece(stored)
+            if stored not in self.tokens:
+                columns[name] = Column(gatherer, locations[owners])
+                continue
+            lengths[name] = paths.lengths
+            columns[name] = Column(gatherer, locations[paths.sources])
+            if (value := untrained_value(stored, gatherer.dtype)) is not None:
+                columns[name] = paths.with_prefixes_off(columns[name], value)
+        fragments = ranges(paths.offsets[order], counts[order])
+        return build_rows(schema, columns, lengths, fragments, offsets_of(counts[order])[offsets])
 
     def piece_lengths(self) -> dict[str, Ints]:
         """For each column that has a value per token, in any stream."""
@@ -161,7 +198,13 @@ class Packs:
         features = features_metadata(
             pa.schema(kept, self._schema.metadata), carried, lambda item: item.get("feature", item)
         )
-        return pa.schema(fields, features or None)
+        schema = pa.schema(fields, features or None)
+        if self.tree_column is None:
+            return schema
+        return renamed(schema, self.tree_column, self.unpacked_name(self.tree_column))
+
+    def unpacked_name(self, name: str) -> str:
+        return name.removeprefix(TREE) if name == self.tree_column else name
 
     def _starts_between_padding(self) -> Ints:
         edges = offsets_of(self.sizes[SEGMENT_IDS])
@@ -212,6 +255,25 @@ class Packs:
                 "a time."
             )
         return False
+
+
+def tree_column(schema: pa.Schema, tokens: Sequence[str]) -> str | None:
+    """Which of the token columns of a packed table holds the ids, if it has tree packs."""
+    after = schema.names[schema.get_field_index(SEQ_LENGTHS) :]
+    if PREFIX_LENGTHS in after:
+        found = next((name for name in tokens if name.startswith(TREE)), None)
+        if found is not None and (old_name := found.removeprefix(TREE)) in schema.names:
+            raise InvalidValueError(
+                f"Tree packs have their tokens in {found!r}, but these have {old_name!r} too. "
+                f"Remove {old_name!r}."
+            )
+        return found
+    if TREE + INPUT_IDS in tokens:
+        raise InvalidValueError(
+            f"Tree packs need the column {PREFIX_LENGTHS!r}, after {SEQ_LENGTHS!r}. Without it, "
+            "their sequences lack their starts. Keep the columns as packing made them."
+        )
+    return None
 
 
 def require_packed(schema: pa.Schema) -> None:

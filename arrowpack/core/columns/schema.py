@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from arrowpack.core.columns.budgets import streams_of
 from arrowpack.core.columns.index import is_list, plain_list
+from arrowpack.core.columns.names import PREFIX_LENGTHS, TREE
 from arrowpack.core.columns.padding import pad_values
 from arrowpack.core.columns.tokens import find_tokens, not_a_list
 from arrowpack.errors import Arg, InvalidValueError, NewerFormatError, suggest
@@ -22,7 +23,7 @@ from arrowpack.options import MAX_BUDGETS, Options
 SEQ_LENGTHS, POSITION_IDS, SEGMENT_IDS = "seq_lengths", "position_ids", "segment_ids"
 INT32_LIST, INT64_LIST = pa.list_(pa.int32()), pa.list_(pa.int64())
 METADATA_KEY = b"arrowpack"
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
 _FEATURES_KEY = b"huggingface"
 
 
@@ -32,6 +33,8 @@ class Roles:
 
     column: str
     """The token column whose lengths are planned."""
+    stored_column: str
+    """Its name in the packs."""
     tokens: tuple[str, ...]
     """Those that are as long as `column`, with `column`."""
     streams: tuple[str, ...]
@@ -99,6 +102,9 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
     fields = [f if f.name in lists else f.with_type(pa.list_(f.type)) for f in plain]
     # Added columns come after seq_lengths, so unpack can find them without metadata.
     fields.append(pa.field(SEQ_LENGTHS, INT32_LIST))
+    if options.share_prefixes:
+        _require_names_for_trees(names, tokens, column)
+        fields.append(pa.field(PREFIX_LENGTHS, INT32_LIST))
     adds_positions = options.position_ids and POSITION_IDS not in names
     if adds_positions:
         fields.append(pa.field(POSITION_IDS, INT32_LIST))
@@ -129,13 +135,38 @@ def _decide(schema: pa.Schema, options: Options) -> Roles:
             )
         fields.append(pa.field(options.row_index, INT64_LIST))
 
-    metadata = {
-        **tokens_metadata(tokens, streams if options.budgets else None),
-        **features_metadata(schema, carried, lambda item: {"feature": item, "_type": "List"}),
-    }
-    packed, pieces = pa.schema(fields, metadata), pa.schema(plain, schema.metadata)
+    features = features_metadata(schema, carried, lambda item: {"feature": item, "_type": "List"})
+    stored_column = stored_name(column, options)
+    packed = renamed(pa.schema(fields, features), column, stored_column)
+    stored_tokens = [stored_column if name == column else name for name in tokens]
+    recorded = tokens_metadata(stored_tokens, streams, format_version(options))
+    packed = packed.with_metadata(recorded | (packed.metadata or {}))
+    pieces = pa.schema(plain, schema.metadata)
     pads = pad_values(schema, lists, [column, *streams], options)
-    return Roles(column, tokens, streams, carried, adds_positions, pads, packed, pieces)
+    return Roles(
+        column, stored_column, tokens, streams, carried, adds_positions, pads, packed, pieces
+    )
+
+
+def _require_names_for_trees(names: Sequence[str], tokens: Sequence[str], column: str) -> None:
+    """A reader without metadata takes the token column that starts with `TREE` for the ids."""
+    for name in names:
+        if name in (PREFIX_LENGTHS, TREE + column) or (name in tokens and name.startswith(TREE)):
+            raise InvalidValueError(
+                Arg("share_prefixes"),
+                f" marks tree packs by the column {PREFIX_LENGTHS!r}, and by a token column whose "
+                f"name starts with {TREE!r}. Rename the input's column {name!r}.",
+            )
+
+
+def renamed(schema: pa.Schema, name: str, new_name: str) -> pa.Schema:
+    """With another name for one column, also among the `datasets` feature types."""
+    if name == new_name:
+        return schema
+    features = {new_name if key == name else key: value for key, value in _features(schema).items()}
+    index = schema.get_field_index(name)
+    schema = schema.set(index, schema.field(index).with_name(new_name))
+    return pa.schema(schema, _as_metadata(features) or None)
 
 
 def has_pairs(schema: pa.Schema) -> bool:
@@ -178,7 +209,14 @@ def require_known_format(version: int) -> None:
 
 def format_version(options: Options) -> int:
     """The oldest that holds this output."""
+    if options.share_prefixes:
+        return 3
     return 2 if options.budgets else 1
+
+
+def stored_name(planned: str, options: Options) -> str:
+    """What the planned column is called in the packs."""
+    return TREE + planned if options.share_prefixes else planned
 
 
 def added_name(stream: str, added: str) -> str:
@@ -186,11 +224,12 @@ def added_name(stream: str, added: str) -> str:
     return f"{stream}_{added.removeprefix('seq_')}"
 
 
-def tokens_metadata(tokens: Sequence[str], streams: Sequence[str] | None) -> dict[bytes, str]:
-    """`streams` is None without budgets."""
-    recorded: dict[str, Any] = {"format_version": 1, "tokens": tokens}
-    if streams is not None:
-        recorded |= {"format_version": 2, "streams": streams}
+def tokens_metadata(
+    tokens: Sequence[str], streams: Sequence[str] = (), version: int = NEWEST_FORMAT
+) -> dict[bytes, str]:
+    recorded: dict[str, Any] = {"format_version": version, "tokens": tokens}
+    if version > 1:
+        recorded["streams"] = streams
     return {METADATA_KEY: json.dumps(recorded)}
 
 
@@ -229,10 +268,18 @@ def features_metadata(
 
     All other metadata describes the input's rows (a fingerprint, a pandas index) and is dropped.
     """
-    stored = json.loads((schema.metadata or {}).get(_FEATURES_KEY, b"{}"))
     features = {
         name: change(feature) if name in changed else feature
-        for name, feature in (stored.get("info", {}).get("features") or {}).items()
+        for name, feature in _features(schema).items()
         if name in schema.names
     }
+    return _as_metadata(features)
+
+
+def _features(schema: pa.Schema) -> dict[str, Any]:
+    stored = json.loads((schema.metadata or {}).get(_FEATURES_KEY, b"{}"))
+    return stored.get("info", {}).get("features") or {}
+
+
+def _as_metadata(features: Mapping[str, Any]) -> dict[bytes, str]:
     return {_FEATURES_KEY: json.dumps({"info": {"features": features}})} if features else {}

@@ -15,6 +15,7 @@ from arrowpack.core.columns.index import Column, index_lists, index_values, is_n
 from arrowpack.core.columns.keys import keys_of, starts_group
 from arrowpack.core.columns.names import INPUT_IDS
 from arrowpack.core.columns.padding import interleaved, pad_chunk
+from arrowpack.core.columns.prefix_search import find_prefixes
 from arrowpack.core.columns.rows import build_rows
 from arrowpack.core.columns.schema import has_pairs, roles_of
 from arrowpack.core.columns.sizes import extra_bytes, is_wide, within_bytes
@@ -22,7 +23,9 @@ from arrowpack.core.columns.tokens import must_be_complete, refuse_missing_value
 from arrowpack.core.columns.unpadding import ATTENTION_MASK, is_all_ones, real_ranges
 from arrowpack.core.columns.validity import check_buffers
 from arrowpack.core.planning.groups import Groups
+from arrowpack.core.planning.pack_plan import PackPlan, plan_packs
 from arrowpack.core.planning.pieces import Pieces, cut
+from arrowpack.core.planning.prefixes import Prefixes
 from arrowpack.errors import Arg, Placeholder, RowError
 from arrowpack.options import Options
 from arrowpack.util.arrays import Ints
@@ -31,6 +34,7 @@ from arrowpack.util.threads import map_in_order
 
 _THREADED_ROWS = 1 << 17
 _BATCH_BYTES = 16 << 20
+_ALL = slice(None)
 
 
 class Sequences:
@@ -42,7 +46,7 @@ class Sequences:
         check_buffers(table)
         self.table = table
         self.columns: dict[str, Column] = {}
-        self._selection = slice(None) if selection is None else selection
+        self._selection = _ALL if selection is None else selection
 
         names = [roles.column, *(name for name in roles.tokens if name != roles.column)]
         index = partial(self._index_tokens, table)
@@ -73,7 +77,24 @@ class Sequences:
         return Pieces.whole(self.lengths, self.budgets)
 
     def cut(self, tokens_before: int = 0) -> Pieces:
-        return cut(self.lengths, self.options, self.groups, self.budgets, tokens_before)
+        prefixes = None if self.groups is None else self.prefixes  # only a group's size needs them
+        return cut(self.lengths, self.options, self.groups, self.budgets, prefixes, tokens_before)
+
+    def plan(self) -> PackPlan:
+        """One plan for all rows."""
+        return plan_packs(self.lengths, self.options, self.groups, self.budgets, self.prefixes)
+
+    @cached_property
+    def prefixes(self) -> Prefixes | None:
+        """What the rows have in common, if the options share it."""
+        return self.find_prefixes() if self.options.share_prefixes else None
+
+    def find_prefixes(self, rows: slice = _ALL) -> Prefixes:
+        columns = {
+            name: Column(self.columns[name].gatherer, self.columns[name].locations[rows])
+            for name in self.roles.tokens
+        }
+        return find_prefixes(columns, self.roles.column, self.lengths[rows])
 
     def stream_pieces(self, pieces: Pieces) -> list[tuple[Sequences, Pieces]]:
         """Each second token stream, with its side of these pieces."""

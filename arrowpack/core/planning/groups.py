@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arrowpack.core.planning.overflow import overflow_advice
+from arrowpack.core.planning.prefixes import Prefixes
 from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
 from arrowpack.util.arrays import Ints, offsets_of
@@ -55,11 +56,14 @@ def in_whole_groups(
     return np.repeat(~is_torn, members)
 
 
-def fit_groups(rows: Ints, lengths: Ints, groups: Groups, options: Options) -> Ints:
+def fit_groups(
+    rows: Ints, lengths: Ints, groups: Groups, options: Options, prefixes: Prefixes | None
+) -> Ints:
     """How many tokens each of these non-empty rows keeps: 0 if its group is dropped."""
     offsets = run_offsets(groups.ids[rows])
     members, sizes = np.diff(offsets), options.sizes(lengths)
-    totals = np.diff(offsets_of(sizes)[offsets])
+    shared = np.zeros_like(sizes) if prefixes is None else prefixes.shared(rows, lengths, offsets)
+    totals = np.diff(offsets_of(sizes - shared)[offsets])
     limit = min(options.max_pieces, options.capacity_units)
     too_many = members > limit
     unfit = too_many | (totals > options.capacity_units)
@@ -80,23 +84,33 @@ def fit_groups(rows: Ints, lengths: Ints, groups: Groups, options: Options) -> I
             *overflow_advice(unfit, options, can_truncate=not too_many.any()),
             " Or raise that limit.",
         )
-    return np.minimum(
-        lengths, shorten_longest(sizes, offsets, options.capacity_units) * options.align
-    )
+    if options.overflow == "truncate_left":  # which cuts off the prefix
+        shared = np.where(np.repeat(unfit, members), 0, shared)
+    kept = shorten_longest(sizes, offsets, options.capacity_units, shared)
+    return np.minimum(lengths, kept * options.align)
 
 
-def shorten_longest(sizes: Ints, offsets: Ints, capacity: int) -> Ints:
-    """Shorten the longest members of each group, all to the same length, until the group fits."""
+def shorten_longest(sizes: Ints, offsets: Ints, capacity: int, shared: Ints | int = 0) -> Ints:
+    """Shorten the longest members of each group, all to the same length, until the group fits.
+
+    The first `shared` tokens of a member take no room, but its last token always does.
+    """
     members, firsts = np.diff(offsets), offsets[:-1]
+
+    def room_left(kept: Ints) -> Ints:
+        stored = np.maximum(kept - shared, np.minimum(kept, 1))
+        room: Ints = capacity - np.add.reduceat(stored, firsts)
+        return room
+
     level = np.zeros_like(members)
     for bit in reversed(range(capacity.bit_length())):
         trial = level | 1 << bit
-        fits = np.add.reduceat(np.minimum(sizes, np.repeat(trial, members)), firsts) <= capacity
+        fits = room_left(np.minimum(sizes, np.repeat(trial, members))) >= 0
         level = np.where(fits, trial, level)
     kept = np.minimum(sizes, np.repeat(level, members))
 
     # The remaining room goes to the first members that were shortened, one unit each.
-    spare = np.repeat(capacity - np.add.reduceat(kept, firsts), members)
+    spare = np.repeat(room_left(kept), members)
     shortened = offsets_of((kept < sizes).astype(np.int64))
     rank = shortened[:-1] - np.repeat(shortened[firsts], members)
     shortened_sizes: Ints = kept + ((kept < sizes) & (rank < spare))

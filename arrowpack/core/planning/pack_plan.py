@@ -13,7 +13,9 @@ from arrowpack.core.planning.groups import Groups, run_offsets
 from arrowpack.core.planning.items import ONE_PIECE_EACH, Items
 from arrowpack.core.planning.pieces import Pieces, cut
 from arrowpack.core.planning.plans import LazyBound, place
+from arrowpack.core.planning.prefixes import Prefixes
 from arrowpack.core.planning.strategies.vectors.items import Vectors
+from arrowpack.core.planning.trees import TreePlanner
 from arrowpack.options import Options
 from arrowpack.util.arrays import Ints, offsets_of, ranges
 from arrowpack.util.jit import kernel, prefetch, unsigned
@@ -30,15 +32,25 @@ class PackPlan:
     offsets: Ints
     lower_bound: LazyBound | None = None
     """Set only if all pieces were planned together."""
+    shared: Ints | None = None
+    """In tree packs, the tokens that each piece takes from the sequence before it."""
+
+    @cached_property
+    def stored(self) -> Pieces:
+        """The pieces without what they share."""
+        if self.shared is None:
+            return self.pieces
+        rows, starts, lengths, _ = self.pieces
+        return Pieces(rows, starts + self.shared, lengths - self.shared)
 
     @cached_property
     def output_offsets(self) -> Ints:
         """Where piece `order[i]` starts in the packed tokens. The last entry is the total."""
-        return self._find_offsets(self.pieces.lengths, overwrite=False)
+        return self._find_offsets(self.stored.lengths, overwrite=False)
 
     def offsets_by_piece(self) -> Ints:
         """`output_offsets`, indexed by piece. Call it first, and one pass computes both."""
-        by_piece = self.pieces.lengths.copy()
+        by_piece = self.stored.lengths.copy()
         vars(self)["output_offsets"] = self._find_offsets(by_piece, overwrite=True)
         return by_piece
 
@@ -52,13 +64,18 @@ class PackPlan:
 
     @property
     def tokens(self) -> int:
+        """Those that the packs store."""
         return int(self.output_offsets[-1])
+
+    @property
+    def tokens_shared(self) -> int:
+        return 0 if self.shared is None else int(self.shared[self.order].sum())
 
     def take(self, packs: Ints) -> PackPlan:
         """Only these packs, in this order."""
         counts = np.diff(self.offsets)[packs]
         order = self.order[ranges(self.offsets[packs], counts)]
-        return PackPlan(self.pieces, order, offsets_of(counts))
+        return PackPlan(self.pieces, order, offsets_of(counts), shared=self.shared)
 
     def fills(self, options: Options) -> Ints:
         """The tokens in each pack, with the padding that `align` adds."""
@@ -83,7 +100,9 @@ class PackPlan:
         firsts = offsets_of(np.array([len(plan.pieces.rows) for plan in plans]))
         orders = [plan.order + first for plan, first in zip(plans, firsts, strict=False)]
         counts = np.concatenate([np.diff(plan.offsets) for plan in plans])
-        return cls(pieces, np.concatenate(orders), offsets_of(counts))
+        joined = cls(pieces, np.concatenate(orders), offsets_of(counts))
+        shared = [plan.shared for plan in plans if plan.shared is not None]
+        return replace(joined, shared=np.concatenate(shared)) if shared else joined
 
 
 @kernel
@@ -100,22 +119,38 @@ def _sum_in_order(order: Ints, lengths: Ints, offsets: Ints, overwrite: bool) ->
 
 
 def plan_packs(
-    lengths: Ints, options: Options, groups: Groups | None = None, budgets: Budgets | None = None
+    lengths: Ints,
+    options: Options,
+    groups: Groups | None = None,
+    budgets: Budgets | None = None,
+    prefixes: Prefixes | None = None,
 ) -> PackPlan:
     """The whole plan for sequences of these lengths."""
-    return shuffled(assign(cut(lengths, options, groups, budgets), options, groups), options)
+    pieces = cut(lengths, options, groups, budgets, prefixes)
+    return shuffled(assign(pieces, options, groups, prefixes), options)
 
 
 def assign(
-    pieces: Pieces, options: Options, groups: Groups | None = None, quick: bool = False
+    pieces: Pieces,
+    options: Options,
+    groups: Groups | None = None,
+    prefixes: Prefixes | None = None,
+    quick: bool = False,
 ) -> PackPlan:
-    """Assign pieces to packs."""
+    """Assign pieces to packs. With `prefixes`, those are tree packs."""
     runs = None if groups is None else run_offsets(groups.ids[pieces.rows])
     items, mixed = _items(pieces, runs, options, quick), None
     if options.seed is not None and not options.keeps_order:
         mixed = _random(options.seed, items.sizes).permutation(len(items.sizes))
         items = items.take(mixed)
-    assignment, bound = place(items, options.strategy)
+
+    trees = None
+    if prefixes is not None and isinstance(items, Items) and len(items.sizes):
+        trees = TreePlanner(pieces, runs, prefixes, options)
+        assignment = trees.place(items, np.arange(len(items.sizes)) if mixed is None else mixed)
+        bound: LazyBound = trees.lower_bound
+    else:
+        assignment, bound = place(items, options.strategy)
     order, offsets = assignment.order, assignment.offsets
     if mixed is not None:
         order = mixed[order]
@@ -123,7 +158,8 @@ def assign(
     if runs is not None:
         members = np.diff(runs)[order]
         order, offsets = ranges(runs[order], members), offsets_of(members)[offsets]
-    return PackPlan(pieces, order, offsets, bound)
+    shared = None if trees is None else trees.shared(order, offsets)
+    return PackPlan(pieces, order, offsets, bound, shared)
 
 
 def _items(pieces: Pieces, runs: Ints | None, options: Options, quick: bool) -> Items | Vectors:
@@ -166,7 +202,7 @@ def _restore_piece_order(plan: PackPlan, options: Options) -> PackPlan:
     # Full-length pieces can swap packs freely, so those of each sequence are put back in order.
     full = np.flatnonzero(pieces.lengths[order] == options.max_piece_length)
     order[full[np.argsort(rows[full], kind="stable")]] = np.sort(order[full])
-    return PackPlan(pieces, order, plan.offsets)
+    return replace(plan, order=order)
 
 
 def _random(seed: int, data: Ints) -> np.random.Generator:

@@ -10,6 +10,7 @@ import numpy as np
 from arrowpack.core.planning.budgets import Budgets, fit_budgets
 from arrowpack.core.planning.groups import Groups, fit_groups, in_whole_groups
 from arrowpack.core.planning.overflow import overflow_advice
+from arrowpack.core.planning.prefixes import Prefixes
 from arrowpack.errors import Arg, RowError
 from arrowpack.options import Options
 from arrowpack.report import BudgetUse, Report
@@ -56,6 +57,7 @@ def cut(
     options: Options,
     groups: Groups | None = None,
     budgets: Budgets | None = None,
+    prefixes: Prefixes | None = None,
     tokens_before: int = 0,
 ) -> Pieces:
     """The pieces of sequences of these lengths, in input order.
@@ -77,7 +79,7 @@ def cut(
     rows, lengths = whole.rows, whole.lengths
 
     if groups is not None:
-        kept = fit_groups(rows, lengths, groups, options)
+        kept = fit_groups(rows, lengths, groups, options, prefixes)
         return Pieces.shortened(rows, lengths, kept, options).take(np.flatnonzero(kept))
     if options.strategy == "wrapped":
         offsets = offsets_of(options.aligned(lengths))[:-1] + tokens_before

@@ -138,6 +138,42 @@ def copy_bytes(
     fence()
 
 
+@inlined
+def _equal_bytes(left: int, right: int, size: int) -> int:
+    """How many of the first `size` bytes at two addresses are equal."""
+    done = 0
+    while done + _CACHE_LINE <= size:
+        difference = 0
+        for word in range(done, done + _CACHE_LINE, 8):
+            difference |= load_int64(left + word) ^ load_int64(right + word)
+        if difference:
+            break
+        done += _CACHE_LINE
+    while done < size and load_byte(left + done) == load_byte(right + done):
+        done += 1
+    return done
+
+
+@kernel
+def match_runs(
+    addresses: Ints,
+    locations: Ints,
+    other_addresses: Ints,
+    other_locations: Ints,
+    width: int,
+    starts: Ints,
+    stops: Ints,
+) -> None:
+    """Lower each stop to the first value, from its start on, in which the two runs differ."""
+    for run in range(len(stops)):
+        ahead = min(run + _RUNS_AHEAD, len(stops) - 1)
+        prefetch(_address(addresses, locations[ahead] + starts[ahead], width))
+        start = starts[run]
+        left = _address(addresses, locations[run] + start, width)
+        right = _address(other_addresses, other_locations[run] + start, width)
+        stops[run] = start + _equal_bytes(left, right, (stops[run] - start) * width) // width
+
+
 @kernel
 def copy_bits(bitmaps: Ints, locations: Ints, lengths: Ints, target: NDArray[np.uint8]) -> None:
     """Concatenate runs of bits in a zeroed `target`. A bitmap is an address and a first bit."""

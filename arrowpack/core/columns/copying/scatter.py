@@ -79,7 +79,7 @@ class Scatter:
 
     def _copy(self, row_range: tuple[int, int]) -> int:
         sequences, plan, part = self._sequences, self._plan, slice(*row_range)
-        fragments = sequences.fragments(plan.pieces.take(part))
+        fragments = sequences.fragments(plan.stored.take(part))
         offsets = _fragment_offsets(self._offsets[part], fragments.lengths)
         if len(self.edges) > 2:
             slabs = np.searchsorted(self._starts[:-1], offsets, "right") - 1

@@ -1,0 +1,1 @@
+"""Assigning pieces to tree packs."""
