@@ -131,7 +131,7 @@ def pack(
 @with_flags(
     *(TextOptions, Options, JobOptions),
     only={"column", "carry", "budgets", "max_sequences", "group_by", "align", "workers"}
-    | {"max_bad_rows", *TEXT_OPTIONS} - {"keep"},
+    | {"max_bad_rows", "share_prefixes", *TEXT_OPTIONS} - {"keep"},
 )
 def inspect(
     source: Sources,

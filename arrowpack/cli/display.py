@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from arrowpack.cli.messages import printable
-from arrowpack.report import Report
+from arrowpack.report import SPLIT_CHATS, Report
 from arrowpack.sources.listing import Source
 from arrowpack.storage.packed_output import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from arrowpack.jobs.verify.check import Verification
 
 _START, _END, _MARGIN, _NEWLINE = "⟦", "⟧", "│ ", "↵"
+_SHARED_MARGIN = "┆ "
+_WORTH_SHARING = 0.1
 _TRAINED = "black on pale_green3"
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
@@ -70,6 +72,9 @@ def show_report(report: Report) -> None:
     table.add_row("Tokens in", f"{report.tokens_in:,}")
     table.add_row("Tokens out", f"{report.tokens_out:,}")
     table.add_row("Tokens dropped", f"{report.tokens_dropped:,}")
+    if report.tokens_shared:
+        stored = report.tokens_out - report.tokens_shared
+        table.add_row("Tokens shared", f"{report.tokens_shared:,}", f"so {stored:,} are stored")
     if report.tokens_trained not in (None, report.tokens_out):
         table.add_row("Tokens trained", f"{report.tokens_trained:,}")
     table.add_row("Efficiency", _percent(report.efficiency))
@@ -88,6 +93,11 @@ def show_report(report: Report) -> None:
         say(f"Text without a chat template ends with {report.eos_token!r}; see --eos-token")
     for what, count in report.notes.items():
         say(f"Note {what!r}: {count:,}")
+    if SPLIT_CHATS in report.notes and not report.tokens_shared:
+        say(
+            "The sequences of a split chat repeat its earlier turns. To store and train those only "
+            "once, pass --share-prefixes."
+        )
     if report.lower_bound is not None:
         say(_quality(report.packs, report.lower_bound))
 
@@ -159,6 +169,15 @@ def show_inspection(inspection: Inspection) -> None:
         say(table)
         if best := next((outcome for outcome in tried if outcome.strategy == "tight"), None):
             say(f"tight: {_quality(best.packs, best.lower_bound)}")
+        if tried[0].strategy == "tree":
+            say(f"tree: {counted(tried[0].tokens_shared, 'token')} shared, not stored")
+    if (sharing := inspection.sharing) is not None and sharing.share >= _WORTH_SHARING:
+        say()
+        say(
+            f"In the first {counted(sharing.sequences, 'sequence')}, {sharing.share:.0%} of the "
+            "tokens repeat another's prefix. To see how few tree packs hold them, pass "
+            "--share-prefixes."
+        )
 
 
 def _outcome_cells(outcome: Outcome) -> list[str]:
@@ -196,7 +215,8 @@ def show_pack(pack: ShownPack, console: Console | None = None) -> None:
     in_colour = console.color_system is not None and not console.no_color
     tokens = sum(piece.tokens for piece in pack.pieces)
     padding = f", {pack.padding:,} of padding" if pack.padding else ""
-    sizes = f"{counted(len(pack.pieces), 'piece')}, {counted(tokens, 'token')}{padding}"
+    shared = _and_shared(sum(piece.tokens_shared for piece in pack.pieces))
+    sizes = f"{counted(len(pack.pieces), 'piece')}, {counted(tokens, 'token')}{shared}{padding}"
     title = Text(f"Pack {pack.number:,} of {pack.packs:,}: {sizes}. ", "bold")
     legend = Text("Trained", _TRAINED) if in_colour else Text(f"{_START}Trained{_END}")
     console.print(Text.assemble(title, legend, " tokens are marked."), soft_wrap=True)
@@ -204,11 +224,20 @@ def show_pack(pack: ShownPack, console: Console | None = None) -> None:
         carried = "".join(f", {name}={value!r:.60}" for name, value in piece.carried.items())
         if piece.origin is not None:
             carried += f", from {piece.origin[0]}, row {piece.origin[1]}"
-        counts = f"{counted(piece.tokens, 'token')}, {piece.tokens_trained:,} trained"
+        shared = _and_shared(piece.tokens_shared)
+        counts = f"{counted(piece.tokens, 'token')}{shared}, {piece.tokens_trained:,} trained"
         heading = Text(f"\n── Piece {number}: {counts}{_visible(carried)}", "bold cyan")
         console.print(heading, soft_wrap=True)
+        if piece.tokens_shared:
+            note = f"{_SHARED_MARGIN}Starts as piece {number - 1} does, up to: "
+            line = Text.assemble((note, "cyan"), (_visible(piece.shared_end), "dim"))
+            console.print(line, soft_wrap=True)
         for line in _text(piece, in_colour).split("\n"):
             console.print(Text.assemble((_MARGIN, "cyan"), line), soft_wrap=True)
+
+
+def _and_shared(tokens: int) -> str:
+    return f" stored and {tokens:,} shared" if tokens else ""
 
 
 def _text(piece: ShownPiece, in_colour: bool) -> Text:

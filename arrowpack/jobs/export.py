@@ -64,6 +64,13 @@ def export_packs(
         raise InvalidValueError(f"{destination} is inside {packed.source}. Choose another place.")
     if not packed.report.packs:
         raise InvalidValueError(f"{packed.source} has no packs.")
+    if packed.settings.options.share_prefixes:
+        raise InvalidValueError(
+            f"{packed.source} has tree packs, which other trainers can't read: they would train "
+            "each answer without its prompt. Pack again into a new folder, without ",
+            Arg("share_prefixes"),
+            ".",
+        )
     reader = PackReader.of(packed)
     schema = reader.schema
     tokens = recorded_tokens(schema) or []

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+from arrowpack.core.columns.names import LOSS_MASKS
 from arrowpack.core.columns.tokens import TOKENISE_FIRST
-from arrowpack.core.planning.budgets import Budgets
-from arrowpack.core.planning.groups import Groups
 from arrowpack.core.planning.pack_plan import plan_packs
 from arrowpack.core.planning.pieces import count_cuts
+from arrowpack.core.planning.prefixes import Prefixes
 from arrowpack.errors import (
     LEAVE_OUT,
     Arg,
@@ -26,9 +27,11 @@ from arrowpack.jobs.inputs import Inputs
 from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
 from arrowpack.jobs.pack.tokenise import tokenised
 from arrowpack.jobs.prepare import for_text
-from arrowpack.jobs.reading.corpus import Corpus
-from arrowpack.jobs.reading.lengths import measure
+from arrowpack.jobs.reading.corpus import Corpus, Shard
+from arrowpack.jobs.reading.lengths import Measured, measure
+from arrowpack.jobs.reading.shard_reader import ShardReader, scan
 from arrowpack.jobs.reading.shards import shards_of
+from arrowpack.jobs.reading.staged import StagedCorpus
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
 from arrowpack.report import BudgetUse, Report
@@ -36,6 +39,7 @@ from arrowpack.sources.base import File
 from arrowpack.sources.listing import Location, Source, find_files, parse_sources
 from arrowpack.storage.packed_output import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS, Settings
+from arrowpack.storage.target import Target
 from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.arrays import Ints
@@ -54,6 +58,7 @@ class Outcome:
 
     seq_length: int
     strategy: str
+    """For tree packs, `"tree"`."""
     packs: int
     lower_bound: int
     efficiency: float
@@ -61,6 +66,15 @@ class Outcome:
     tokens_dropped: int
     sequences_cut: int
     budgets: dict[str, BudgetUse]
+    tokens_shared: int
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What tree packs could share among the first sequences of the corpus."""
+
+    sequences: int
+    share: float
 
 
 @dataclass(frozen=True)
@@ -80,6 +94,8 @@ class Inspection:
     """The percentiles of the lengths, without empty sequences."""
     histogram: list[Bin]
     outcomes: list[Outcome]
+    sharing: Sharing | None
+    """None if tree packs are among the outcomes, or can't hold these rows."""
 
 
 @dataclass(frozen=True)
@@ -111,12 +127,15 @@ def inspect_files(
 
     `given` holds the options that affect a plan. With a `tokenizer`, the rows are text.
     """
+    shares_prefixes = Options.parse(MAX_SEQ_LENGTH, "bfd", given).share_prefixes
+    given = {**given, "share_prefixes": False}
     for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
         options = Options.parse(size, name, given)  # fail before reading anything
     options = replace(options, align=1)  # align would require a pad value
     named = [name for name in (options.column, options.group_by) if name is not None]
     named = list(dict.fromkeys([*named, *dict(options.budgets), *options.carry]))
-    columns = tuple(named) if options.column and tokenizer is None else None
+    reads_all = tokenizer is not None or shares_prefixes or not options.column
+    columns = None if reads_all else tuple(named)
     sources = parse_sources(source)
     settings = Settings(options, None, DEFAULT_SHARD_SIZE, columns)
     encoder = None
@@ -134,7 +153,11 @@ def inspect_files(
     shards = shards_of(corpus, DEFAULT_SHARD_SIZE, options, runner)
     # Sequences that don't fit are an outcome here, not an error.
     measuring = replace(options, overflow="drop") if options.budgets else options
-    lengths, groups, budgets, *_ = measure(corpus, shards, measuring, runner)
+    if shares_prefixes:
+        measured, prefixes = _measure_with_prefixes(corpus, shards, measuring, runner)
+    else:
+        measured, prefixes = measure(corpus, shards, measuring, runner), None
+    lengths = measured.lengths
 
     non_empty = lengths[lengths > 0]
     percentiles = {}
@@ -147,11 +170,12 @@ def inspect_files(
         parsed = Options.parse(size, strategy, given)
         return parsed if encoder is None else for_text(parsed, encoder)
 
-    outcomes = [
-        _outcome(lengths, groups, budgets, name, parse(size, name))
-        for size in dict.fromkeys(seq_lengths or _likely_sizes(percentiles, given.get("align", 1)))
-        for name in dict.fromkeys(strategies)
-    ]
+    outcomes = []
+    for size in dict.fromkeys(seq_lengths or _likely_sizes(percentiles, given.get("align", 1))):
+        if prefixes is not None:
+            outcomes.append(_outcome(measured, "tree", parse(size, "bfd"), prefixes))
+        for name in dict.fromkeys(strategies):
+            outcomes.append(_outcome(measured, name, parse(size, name)))
     return Inspection(
         corpus.roles(options).column,
         len(lengths),
@@ -160,7 +184,31 @@ def inspect_files(
         percentiles,
         _histogram(non_empty),
         outcomes,
+        None if shares_prefixes else _sharing_at_start(corpus, shards[0], options),
     )
+
+
+def _measure_with_prefixes(
+    corpus: Corpus, shards: Sequence[Shard], options: Options, runner: Runner
+) -> tuple[Measured, Prefixes]:
+    with TemporaryDirectory(prefix="arrowpack-") as folder:
+        staged = StagedCorpus(corpus, shards, options, Target.of(folder, None), runner)
+        return measure(corpus, staged.shards, options, runner), staged.prefixes()
+
+
+def _sharing_at_start(corpus: Corpus, shard: Shard, options: Options) -> Sharing | None:
+    """It reads one window again, and only if a loss mask lets the rows share anything."""
+    if options.budgets or LOSS_MASKS.keys().isdisjoint(corpus.schema.names):
+        return None
+    try:
+        window = next(scan(ShardReader(shard, None, lambda *_: None), options), None)
+    except ArrowpackError:  # in a column that the lengths don't need. Packing will report it.
+        return None
+    if window is None:
+        return None
+    lengths = window.sequences.lengths
+    shared = window.sequences.find_prefixes().most_shared()
+    return Sharing(len(lengths), shared / max(int(lengths.sum()), 1))
 
 
 def _token_corpus(
@@ -228,22 +276,25 @@ def _applies(strategy: str, given: dict[str, Any]) -> bool:
 
 
 def _outcome(
-    lengths: Ints, groups: Groups | None, budgets: Budgets | None, strategy: str, options: Options
+    measured: Measured, strategy: str, options: Options, prefixes: Prefixes | None = None
 ) -> Outcome:
+    lengths, groups, budgets, *_ = measured
     if budgets is not None and any(budgets.are_counts):
         options = replace(options, overflow="drop")  # since they can't be truncated
-    plan = plan_packs(lengths, options, groups, budgets)
-    report = replace(count_cuts(lengths, plan.pieces, options, budgets), packs=len(plan))
+    plan = plan_packs(lengths, options, groups, budgets, prefixes)
+    report = count_cuts(lengths, plan.pieces, options, budgets)
+    report = replace(report, packs=len(plan), tokens_shared=plan.tokens_shared)
     return Outcome(
         options.seq_length,
         strategy,
         report.packs,
         plan.lower_bound() if plan.lower_bound else 0,
         report.efficiency,
-        report.packs * options.seq_length - report.tokens_out,
+        report.packs * options.seq_length - plan.tokens,
         report.tokens_dropped,
         report.sequences_truncated + report.sequences_split + report.sequences_dropped,
         report.budgets,
+        report.tokens_shared,
     )
 
 

@@ -24,14 +24,20 @@ from arrowpack.text.rows.row_reader import stored_formats
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.checks import integer
 
+_SHARED_TOKENS_SHOWN = 16
+
 
 @dataclass(frozen=True)
 class ShownPiece:
     tokens: int
+    """Those that it stores."""
     tokens_trained: int
     runs: list[tuple[str, bool]]
     """Its text in order, and whether each run is trained."""
     carried: dict[str, Any]
+    tokens_shared: int
+    shared_end: str
+    """In a tree pack, the end of the text that it takes from the sequence before it."""
     origin: tuple[str, int] | None = None
     """Its input file, and its row there."""
 
@@ -65,15 +71,17 @@ def decode_pack(
     column = (packed and packed.settings.options.column) or "input_ids"
     with naming(source):
         packs = Packs(table)
-        if column not in packs.tokens:
+        token_columns = list(map(packs.unpacked_name, packs.tokens))
+        if column not in token_columns:
             raise InvalidValueError(f"There is no token column {column!r} to decode.")
+    rows = packs.pieces(packs.unpacked_schema()).to_pylist()
     pieces = [
-        _decoded(piece, column, packs.tokens, tokenizer)
-        for piece in packs.pieces(packs.unpacked_schema()).to_pylist()
+        _decoded(row, shared, column, token_columns, tokenizer)
+        for row, shared in zip(rows, packs.shared.tolist(), strict=True)
     ]
     if packed and packed.input_rows and SPLIT_CHATS not in packed.report.notes:
         pieces = [replace(piece, origin=_origin(piece, packed)) for piece in pieces]
-    padding = len(table[column][0]) - int(packs.fills[0])
+    padding = len(table[packs.tree_column or column][0]) - int(packs.fills[0])
     return ShownPack(number, count, padding, pieces)
 
 
@@ -107,7 +115,7 @@ def _find_pack(reader: PackReader, number: int) -> tuple[PackBatch, int]:
 
 
 def _decoded(
-    piece: dict[str, Any], column: str, token_columns: list[str], tokenizer: Tokenizer
+    piece: dict[str, Any], shared: int, column: str, token_columns: list[str], tokenizer: Tokenizer
 ) -> ShownPiece:
     ids = piece[column]
     if not all(isinstance(token, int) and 0 <= token < len(tokenizer.auto) for token in set(ids)):
@@ -118,7 +126,7 @@ def _decoded(
         )
     masks = {name: np.array(piece[name]) for name in token_columns if name in LOSS_MASKS}
     trained = is_trained(masks, len(ids))
-    edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
+    edges = [shared, *(np.flatnonzero(np.diff(trained[shared:])) + shared + 1).tolist(), len(ids)]
 
     def text(start: int, stop: int) -> str:
         return str(tokenizer.auto.decode(ids[start:stop], clean_up_tokenization_spaces=False))
@@ -130,4 +138,5 @@ def _decoded(
         run = text(before, stop).removeprefix(text(before, start))
         runs.append((run, bool(trained[start])))
     carried = {name: value for name, value in piece.items() if name not in token_columns}
-    return ShownPiece(len(ids), int(trained.sum()), runs, carried)
+    shared_end = text(max(shared - _SHARED_TOKENS_SHOWN, 0), shared)
+    return ShownPiece(len(ids) - shared, int(trained.sum()), runs, carried, shared, shared_end)

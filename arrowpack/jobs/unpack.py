@@ -166,8 +166,10 @@ class _Unpacker:
             if row_index is not None:
                 require_column(reader.schema.names, row_index, "row_index")
         self._tokens = packs.tokens
+        self._are_trees = packs.tree_column is not None
         self._streams = list(packs.streams)
         self.schema = packs.unpacked_schema(without=None if keep_index else row_index)
+        self._unpacked_tokens = list(map(packs.unpacked_name, packs.tokens))
 
     def _packs(
         self, units: list[Unit], tick: Tick, only: list[str] | None = None
@@ -229,17 +231,18 @@ class _Unpacker:
         """The order and offsets that join pieces into rows, and each piece's length and bytes."""
         row_index = self._row_index or ""
         found = [(np.empty(0, np.int64),) * 4]
-        tokens = [name for name in self.schema.names if name in self._tokens]
+        tokens = [name for name in self.schema.names if name in self._unpacked_tokens]
         # A second stream's bytes count like those of a carried list.
         roles = Columns(tokens, [name for name in self.schema.names if name not in tokens])
         wide = is_wide(self.schema, roles)
-        only = None if wide else [SEQ_LENGTHS, row_index]
+        only = None if wide or self._are_trees else [SEQ_LENGTHS, row_index]
         for packs in self._packs(self._units, lambda share, _: tick(share, 0), only):
-            extra = np.zeros_like(packs.lengths)
+            lengths = packs.shared + packs.lengths
+            extra = np.zeros_like(lengths)
             if wide:
-                per_row, per_token = extra_bytes(packs.pieces(self.schema), roles, packs.lengths)
-                extra = per_row + per_token * packs.lengths
-            found.append((packs.integers(row_index), packs.lengths, packs.counts, extra))
+                per_row, per_token = extra_bytes(packs.pieces(self.schema), roles, lengths)
+                extra = per_row + per_token * lengths
+            found.append((packs.integers(row_index), lengths, packs.counts, extra))
         rows, lengths, counts, extra = map(np.concatenate, zip(*found, strict=True))
         order, offsets = by_input_row(rows, lengths, offsets_of(counts), row_index)
         return order, offsets, lengths, extra
@@ -248,7 +251,7 @@ class _Unpacker:
         columns = {}
         lengths = {}
         for name in self.schema.names:
-            if name in (*self._tokens, *self._streams):
+            if name in (*self._unpacked_tokens, *self._streams):
                 columns[name], lengths[name] = index_lists(name, pieces.column(name))
             else:
                 columns[name] = index_values(pieces.column(name))

@@ -7,8 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from arrowpack.core.columns.names import LOSS_MASKS
-from arrowpack.core.columns.schema import SEGMENT_IDS, SEQ_LENGTHS, added_name, require_column
+from arrowpack.core.columns.names import INPUT_IDS, LOSS_MASKS, PREFIX_LENGTHS, TREE
+from arrowpack.core.columns.schema import (
+    SEGMENT_IDS,
+    SEQ_LENGTHS,
+    added_name,
+    require_column,
+    stored_name,
+)
 from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.loading.row_groups import Pack
 from arrowpack.options import IGNORE_INDEX
@@ -26,6 +32,7 @@ def require_mixable(outputs: Sequence[PackedOutput]) -> None:
             "budgets": dict(options.budgets),
             "position_start": options.position_start,
             "padding": options.pad or options.align > 1,
+            "share_prefixes": options.share_prefixes,
         }
         if text is not None:  # packs that were made from token ids name no tokenizer
             properties["the tokenizer's sha256"] = text["tokenizer_sha256"]
@@ -49,7 +56,8 @@ def common_columns(
     if wanted is not None:
         names = _selected(names, wanted)
     for packed, stored in found:
-        has_ids = "input_ids" in stored and "input_ids" in names
+        ids = stored_name(INPUT_IDS, packed.settings.options)
+        has_ids = ids in stored and ids in names
         for name in names:
             can_be_added = name in LOSS_MASKS and has_ids
             if name not in stored and not can_be_added:
@@ -69,7 +77,7 @@ def _selected(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
             require_column(names, name, "columns")
     masks = [name for name in names if name in LOSS_MASKS]  # without these, prompts are trained
     wanted = [*wanted, *masks]
-    boundaries = SEQ_LENGTHS, SEGMENT_IDS  # without these, sequences would see each other
+    boundaries = SEQ_LENGTHS, SEGMENT_IDS, PREFIX_LENGTHS  # which say what a sequence sees
     stream_boundaries = [added_name(name, boundary) for name in wanted for boundary in boundaries]
     kept = {*wanted, *boundaries, *stream_boundaries}
     return [name for name in dict.fromkeys([*names, *wanted]) if name in kept]
@@ -83,7 +91,7 @@ def with_masks(pack: Pack, names: Sequence[str]) -> Pack:
 
 
 def _full_mask(name: str, pack: Mapping[str, Any]) -> Any:
-    ids = pack["input_ids"]
+    ids = pack.get(INPUT_IDS, pack.get(TREE + INPUT_IDS))
     is_token = pack[SEGMENT_IDS] != 0 if SEGMENT_IDS in pack else np.ones(len(ids), np.bool_)
     if name == "labels":
         return np.where(is_token, ids.astype(np.int64), IGNORE_INDEX)

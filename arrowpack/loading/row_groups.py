@@ -9,12 +9,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from arrowpack.core.columns.index import as_numpy
+from arrowpack.core.columns.names import PREFIX_LENGTHS
 from arrowpack.core.columns.schema import (
     POSITION_IDS,
     SEGMENT_IDS,
     SEQ_LENGTHS,
     added_name,
     recorded_tokens,
+    stored_name,
     streams_in,
 )
 from arrowpack.core.columns.sizes import fixed_size
@@ -55,7 +57,7 @@ class RowGroup:
 def decoded_columns(stored: list[str]) -> set[str]:
     """The stored columns to decode. `position_ids` is left out if `RowGroup` can compute it."""
     added = stored[stored.index(SEQ_LENGTHS) :]
-    is_computed = POSITION_IDS in added and SEGMENT_IDS not in added
+    is_computed = POSITION_IDS in added and {SEGMENT_IDS, PREFIX_LENGTHS}.isdisjoint(added)
     if is_computed:
         return set(stored) - {POSITION_IDS}
     return set(stored)
@@ -98,7 +100,7 @@ class RowGroups:
         self.rows = np.array([count for counts in rows for count in counts], np.int64)
         """The number of packs in each row group."""
         group_tokens = np.array([count for counts in tokens for count in counts], np.int64)
-        mean = packed.report.tokens_out // max(packed.report.packs, 1)
+        mean = _stored_tokens(packed) // max(packed.report.packs, 1)
         self.fills = np.where(group_tokens, group_tokens // np.maximum(self.rows, 1), max(mean, 1))
         """The mean length of a pack in each row group, or in the whole output if unknown."""
         total_bytes = max(sum(sizes), _token_bytes(self.schema, packed))
@@ -125,10 +127,16 @@ class RowGroups:
         tokens = [0] * len(groups)
         if parts and parts[part].footer_crc32 is not None:
             columns = [path[0] for path in parquet.reader.column_paths]
-            leaf = columns.index(self.packed.token_column(schema))
+            leaf = columns.index(
+                stored_name(self.packed.token_column(schema), self.packed.settings.options)
+            )
             tokens = [group.column(leaf).num_values for group in groups]
         size = sum(group.total_byte_size for group in groups)
         return schema, [group.num_rows for group in groups], tokens, size
+
+
+def _stored_tokens(packed: PackedOutput) -> int:
+    return packed.report.tokens_out - packed.report.tokens_shared
 
 
 def _token_bytes(schema: pa.Schema, packed: PackedOutput) -> int:
@@ -136,7 +144,7 @@ def _token_bytes(schema: pa.Schema, packed: PackedOutput) -> int:
     options = packed.settings.options
     report = packed.report
     names = {*(recorded_tokens(schema) or ()), POSITION_IDS, SEGMENT_IDS}
-    tokens = report.packs * options.seq_length if options.pad else report.tokens_out
+    tokens = report.packs * options.seq_length if options.pad else _stored_tokens(packed)
     totals = dict.fromkeys(names, tokens)
     for name in streams_in(schema):
         use = report.budgets[name]

@@ -131,6 +131,8 @@ def warn_of_windows(packed: PackedOutput, shards: int) -> None:
     report = packed.report
     if settings.window is None or report.lower_bound is not None:
         return
+    if options.share_prefixes:  # what one plan would share can't be told from the output
+        return
     packs = report.packs
     floor = report.tokens_out / options.seq_length
     if options.keeps_order or options.budgets or not _is_excess(packs, shards, floor):

@@ -2,7 +2,7 @@
 
 The corpus is read twice: for its lengths, and then to spill each piece to the part that the plan
 puts it in. A part is small enough to load and assemble. Text is first tokenised into temporary
-files, so that it is tokenised only once.
+files, so that it is tokenised only once. Tree packs find their prefixes in such files too.
 """
 
 from __future__ import annotations
@@ -26,16 +26,17 @@ from arrowpack.core.planning.pieces import count_cuts
 from arrowpack.errors import InvalidValueError
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack.parts import Part, PartContent
-from arrowpack.jobs.reading.corpus import Corpus, ReadOptions, Shard
+from arrowpack.jobs.reading.corpus import Corpus, Shard
 from arrowpack.jobs.reading.lengths import Measured, measure
 from arrowpack.jobs.reading.shard_reader import ShardReader, scan
 from arrowpack.jobs.reading.shards import shards_of
+from arrowpack.jobs.reading.staged import StagedCorpus
 from arrowpack.jobs.reading.stages import Tally
-from arrowpack.jobs.runner import Runner, Task
-from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill, table_writer
+from arrowpack.jobs.runner import Task
+from arrowpack.jobs.spill import Segment, bucket_edges, by_bucket, load, spill
 from arrowpack.options import DEFAULT_WINDOW, Options
 from arrowpack.report import LEFT_OUT_PACKS, OnReport, Report, summed
-from arrowpack.sources.base import Tick, Unit
+from arrowpack.sources.base import Tick
 from arrowpack.storage.manifest import digest, digest_of_inputs, part_name
 from arrowpack.storage.settings import Settings
 from arrowpack.storage.target import Target
@@ -57,13 +58,17 @@ class GlobalPlan:
 
         self._shards = shards_of(corpus, settings.shard_size, options, job.runner)
         self._tallies: list[Tally] = []
-        if settings.text is not None:
-            self._shards, self._tallies = _tokenise_to_disk(
-                self._shards, corpus.schema, options, scratch, job.runner
-            )
+        prefixes = None
+        if settings.text is not None or options.share_prefixes:
+            staged = StagedCorpus(corpus, self._shards, options, scratch, job.runner)
+            self._shards = staged.shards
+            self._tallies = staged.tallies
+            prefixes = staged.prefixes() if options.share_prefixes else None
         measured = measure(corpus, self._shards, options, job.runner, with_bytes=True)
         self._measured = measured._replace(groups=None, extra_bytes=None)  # to free their memory
-        self._plan = plan_packs(measured.lengths, options, measured.groups, measured.budgets)
+        self._plan = plan_packs(
+            measured.lengths, options, measured.groups, measured.budgets, prefixes
+        )
         self._edges = _part_edges(self._plan, measured, settings)
 
         sha256 = hashlib.sha256()
@@ -118,11 +123,12 @@ class GlobalPlan:
         plan = self._plan
         offsets = plan.offsets[self._edges[number] : self._edges[number + 1] + 1]
         tokens = int(plan.output_offsets[offsets[-1]] - plan.output_offsets[offsets[0]])
-        return _SpilledPart(segments, offsets - offsets[0], self._options, tokens)
+        shared = None if plan.shared is None else plan.shared[plan.order[offsets[0] : offsets[-1]]]
+        return _SpilledPart(segments, offsets - offsets[0], shared, self._options, tokens)
 
     def total(self, reports: Sequence[Report]) -> Report:
         written = summed(reports, self._options)
-        report = replace(self._cutting, packs=written.packs)
+        report = replace(self._cutting, packs=written.packs, tokens_shared=written.tokens_shared)
         for tally in self._tallies:
             report = tally.applied_to(report)
         if LEFT_OUT_PACKS in written.notes:
@@ -146,6 +152,8 @@ def _part_edges(plan: PackPlan, measured: Measured, settings: Settings) -> Ints:
     tokens = plan.fills(settings.options)
     if plan.pieces.budgets is not None:
         tokens = tokens + plan.totals(plan.pieces.budgets.tokens())
+    if plan.shared is not None:  # a part's pieces are loaded as whole sequences
+        tokens = tokens + plan.totals(plan.shared)
     # A part is held in memory, so it is smaller than a shard, which is only streamed.
     limit = min(settings.shard_size, 2 * DEFAULT_WINDOW)
     return bucket_edges(tokens, np.diff(plan.offsets), extra_bytes, limit)
@@ -211,6 +219,8 @@ class _SpilledPart:
 
     segments: list[Segment]
     offsets: Ints
+    shared: Ints | None
+    """For tree packs, what each piece shares, in the order of the output."""
     options: Options
     size: int
 
@@ -221,7 +231,8 @@ class _SpilledPart:
         last = table.num_columns - 1
         numbers = table.column(last).to_numpy().astype(np.int64)
         sequences = Sequences(table.remove_column(last), self.options)
-        planned = PackPlan(sequences.whole(), order, self.offsets)
+        shared = None if self.shared is None else self.shared[np.argsort(order)]
+        planned = PackPlan(sequences.whole(), order, self.offsets, shared=shared)
         plan, left_out = without_untrained_packs(sequences, planned)
         for batch in Assembly(sequences, plan, numbers).batches():
             share = self.size * len(batch) / len(plan)
@@ -229,31 +240,6 @@ class _SpilledPart:
             yield batch
         kept = count_cuts(sequences.lengths, plan.pieces, self.options, sequences.budgets)
         kept = replace(kept, sequences=0, packs=len(planned))  # its rows are pieces
+        kept = replace(kept, tokens_shared=planned.tokens_shared)
         kept = replace(kept, tokens_trained=count_trained(sequences, plan.pieces))
         on_report(left_out.applied_to(kept))
-
-
-def _tokenise_to_disk(
-    shards: Sequence[Shard], schema: pa.Schema, options: Options, scratch: Target, runner: Runner
-) -> tuple[list[Shard], list[Tally]]:
-    """Shards of temporary files that hold the tokens, and what tokenising counted in each."""
-    paths = [scratch.child(f"tokens-{number}.arrows") for number in range(len(shards))]
-    tasks = [
-        Task(partial(_write_tokens, shard, schema, options, path), shard.size)
-        for shard, path in zip(shards, paths, strict=True)
-    ]
-    tallies = runner.run("Tokenising", tasks)
-    files = [file for path in paths for file in path.files()]
-    units = [Unit(file, file.size // 8 + 1) for file in files]
-    return [Shard.of([unit], ReadOptions(schema)) for unit in units], tallies
-
-
-def _write_tokens(
-    shard: Shard, schema: pa.Schema, options: Options, path: Target, tick: Tick
-) -> Tally:
-    reader = ShardReader(shard, "input_ids", tick)
-    with table_writer(path, schema) as writer:
-        # `scan` checks the rows here, where an error can still name the source file.
-        for window in scan(reader, options):
-            writer.write_table(window.table)
-    return reader.ledger.tally()

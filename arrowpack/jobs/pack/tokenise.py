@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from arrowpack.core.columns.index import as_arrow, as_numpy, lengths_of, list_array
 from arrowpack.core.columns.sequences import Sequences
+from arrowpack.core.planning.groups import run_offsets
 from arrowpack.errors import (
     Arg,
     InvalidValueError,
@@ -32,7 +33,7 @@ from arrowpack.text.rows.plain import PlainText
 from arrowpack.text.switches import ALL_UNKNOWN
 from arrowpack.text.tokenised import RowFacts, Tokenised
 from arrowpack.text.tokens.tokenizer import Tokenizer
-from arrowpack.util.arrays import offsets_of, ranges
+from arrowpack.util.arrays import Ints, offsets_of, ranges
 
 CUTS_ONLY_TEXT = "cuts_only_text"
 """A key of `transform`: the job has other rows than plain text, and wasn't given `overflow`."""
@@ -197,6 +198,8 @@ def _long_rows(found: Tokenised, options: Options) -> list[RowError]:
     if options.group_by is None:
         np.maximum.at(needed, found.rows, sizes)
     else:  # the sequences of a row share one pack
+        if options.share_prefixes:
+            sizes = sizes - _shared_within_rows(found, sizes, options)
         np.add.at(needed, found.rows, sizes)
     errors = []
     for row in np.flatnonzero(needed > options.max_piece_length).tolist():
@@ -205,6 +208,12 @@ def _long_rows(found: Tokenised, options: Options) -> list[RowError]:
         cause = too_long(f"{needed[row]:,}", options.max_piece_length)
         errors.append(RowError("Can't pack", row, ". ", *cause))
     return errors
+
+
+def _shared_within_rows(found: Tokenised, lengths: Ints, options: Options) -> Ints:
+    """What each sequence takes from the one before it, if that is of the same row."""
+    prefixes = Sequences(found.table, options).find_prefixes()
+    return prefixes.shared(np.arange(len(lengths)), lengths, run_offsets(found.rows))
 
 
 def _with_kept_ends_masked(table: pa.Table, row_format: RowFormat, options: Options) -> pa.Table:

@@ -47,6 +47,8 @@ def measure(
     skips_bad_rows = shards[0].read_options.max_bad_rows > 0  # any column can make a row bad
     if not (with_bytes or skips_bad_rows):
         needed = {roles.column, key, ATTENTION_MASK, *dict(options.budgets)}
+        if options.share_prefixes and key is not None:  # a group's size depends on what it shares
+            needed |= set(roles.tokens)
         names = [name for name in corpus.schema.names if name in needed]
         shards = [shard.only(names) for shard in shards]
         options = options.for_lengths(roles.column, shards[0].read_options.stored.names)

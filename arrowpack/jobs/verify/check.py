@@ -144,6 +144,7 @@ def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verificatio
         )
 
     report = replace(expected.report, packs=sum(found.packs.values()), tokens_out=found.tokens)
+    report = replace(report, tokens_shared=found.tokens_shared)
     if settings.options.needs_targets:
         report = replace(report, tokens_trained=found.tokens_trained)
     later_masks = (LOSS_MASKS.keys() - _FIRST_MASKS) & set(output.schema.names)

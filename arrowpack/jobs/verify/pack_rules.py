@@ -23,7 +23,9 @@ def broken_rules(table: pa.Table, packs: Packs, sequences: Sequences) -> Iterato
 
     `sequences` has a row for each piece of the packs.
     """
-    plan = PackPlan(sequences.whole(), np.arange(len(sequences.lengths)), packs.offsets)
+    shared = packs.shared if sequences.options.share_prefixes else None
+    order = np.arange(len(sequences.lengths))
+    plan = PackPlan(sequences.whole(), order, packs.offsets, shared=shared)
     limits = _broken_limits(packs, sequences, plan)
     broken = [(rule, int(where.argmax())) for rule, where in limits.items() if where.any()]
     if broken:
@@ -57,8 +59,11 @@ def _broken_limits(
         limits[rule] = sum_per_pack(amounts) > capacity
     limits[f"has more than {options.max_pieces:,} pieces"] = packs.counts > options.max_pieces
     if sequences.padding:
-        padded = plan.totals(packs.lengths - sequences.lengths)
+        padded = plan.totals(packs.shared + packs.lengths - sequences.lengths)
         limits[f"holds padding that {ATTENTION_MASK!r} marks"] = padded > 0
+    if (prefixes := sequences.prefixes) is not None:
+        excess = np.maximum(packs.shared - prefixes.limits, 0)
+        limits["shares the token before a piece's first target"] = sum_per_pack(excess) > 0
     return limits
 
 
@@ -69,7 +74,7 @@ def _wrong_columns(
     expected = Assembly(sequences, plan).table()
     names = list(packs.added)
     if sequences.options.pads:
-        names += [*sequences.roles.tokens, *sequences.roles.streams]
+        names += [*packs.tokens, *sequences.roles.streams]
     for name in names:
         if name != SEQ_LENGTHS and not table[name].equals(expected[name]):
             # Unlike `equals`, digests treat NaN as equal to NaN.

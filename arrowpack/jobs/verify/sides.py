@@ -139,7 +139,7 @@ class OutputSide:
         self.problems: list[str] = []
         self.units = output.units()
         self.packs = dict.fromkeys(output.files, 0)
-        self.pieces = self.tokens = self.tokens_trained = 0
+        self.pieces = self.tokens = self.tokens_shared = self.tokens_trained = 0
         self._order = _SplitOrder(options.max_piece_length)
 
     def read(self, tick: Tick) -> Iterator[Digests]:
@@ -163,7 +163,8 @@ class OutputSide:
                 yield Digests(self.pieces + len(rows), fact, entries)
             self.packs[file] += len(table)
             self.pieces += len(rows)
-            self.tokens += int(packs.fills.sum())
+            self.tokens += int(packs.fills.sum() + packs.shared.sum())
+            self.tokens_shared += int(packs.shared.sum())
         self.problems += violations.values()
         if self._order.would_join_wrongly:
             self.problems.append("The end of a split sequence is stored before its other pieces.")
