@@ -69,3 +69,15 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 def is_in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost hooks that pack and unpack what a backward pass keeps, if there are any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def unchanged_base(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this is a view, or itself. None if it has been changed in place."""
+    if tensor._version:
+        return None
+    return tensor if tensor._base is None else tensor._base
