@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import get_worker_info
 
-from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.names import LOSS_MASKS, PREFIX_LENGTHS
 from arrowpack.core.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
 from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
 from arrowpack.torch import internals
@@ -21,6 +21,7 @@ from arrowpack.torch.collate.batching.recipe import CollatorSettings, ModelInput
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.segments import BOUNDARY_COLUMNS
 from arrowpack.torch.collate.batching.targets import SHIFT_LABELS
+from arrowpack.torch.collate.batching.trees import ORDINARY_PACKS, TREE_INPUT_IDS
 from arrowpack.torch.engine.costs import is_worth_sharing
 from arrowpack.torch.engine.host import Hint
 from arrowpack.torch.engine.layout import shared_places
@@ -46,6 +47,8 @@ _COLUMNS = (
     *TARGETS,
     SHIFT_LABELS,
     CHOSEN,
+    TREE_INPUT_IDS,
+    PREFIX_LENGTHS,
 )
 """The columns that the collator reads or refuses, which a trainer must not remove."""
 
@@ -78,7 +81,9 @@ class Collator(_NeedsForm):
     model predicts the next token. A packed batch has `use_cache=False` and no 2-D
     `attention_mask`, since either would make transformers ignore the boundaries in `position_ids`.
 
-    Only a collator from `for_model` takes images, videos, or the targets of an encoder-decoder.
+    Only a collator from `for_model` takes images, videos, tree packs, or the targets of an
+    encoder-decoder. A batch of tree packs has only their stored tokens, and `is_tree=True`. The
+    model's guard gives each piece its prefix, and any model without that guard raises.
 
     Args:
         keep: Columns to pass on. One value per token gives the shape of `input_ids`; one value per
@@ -98,6 +103,7 @@ class Collator(_NeedsForm):
 
     _inputs: ModelInputs | None = field(default=None, repr=False)
     _proved: Form | None = field(default=None, repr=False)
+    _takes_trees: bool = field(default=False, repr=False)
     _told: set[str] = field(default_factory=set, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -109,6 +115,11 @@ class Collator(_NeedsForm):
     def __call__(self, rows: Any) -> dict[str, Any]:
         given = PackedRows(rows)
         recipe = _recipe_of(self)
+        if TREE_INPUT_IDS in given.names and not self._takes_trees:
+            raise InvalidValueError(
+                "Tree packs need a collator from Collator.for_model(model), without packed=False. "
+                f"For any other, {ORDINARY_PACKS}."
+            )
         if not isinstance(recipe.form, Padded):
             refuse_cut_rows(self._inputs is None and recipe.form == Flat())
         check_running_trainer(self, has_packs=True)
@@ -156,7 +167,12 @@ class Collator(_NeedsForm):
             patch.profile = None
             patch.unproved.append(recipe)
         patch.columns = (*dict.fromkeys([*patch.columns, *_COLUMNS, *recipe.settings.keep]),)
-        return cls(**vars(recipe.settings), _inputs=recipe.inputs, _proved=recipe.form)
+        return cls(
+            **vars(recipe.settings),
+            _inputs=recipe.inputs,
+            _proved=recipe.form,
+            _takes_trees=options.get("packed", True),
+        )
 
 
 def _add_hint(batch: dict[str, Any], causal: bool) -> None:

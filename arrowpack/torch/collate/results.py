@@ -35,7 +35,8 @@ def split_sequences(values: torch.Tensor, batch: Mapping[str, Any]) -> list[torc
     """The values of each sequence, without padding. It keeps gradients.
 
     The first two axes of `values` are those of the batch's `labels`: in an encoder-decoder model,
-    the decoder's side.
+    the decoder's side. In a tree pack, a sequence has the values of the tokens that it stores,
+    which start at or before the token that predicts its first target.
     """
     numbers = _sequence_ids("values", values, batch)
     is_token = numbers >= 0

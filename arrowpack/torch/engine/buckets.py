@@ -16,7 +16,7 @@ from torch import Tensor
 from arrowpack.torch.engine.costs import costs_on
 from arrowpack.torch.engine.gather import repeat_rows
 from arrowpack.torch.engine.layout import Layout
-from arrowpack.util.arrays import Ints
+from arrowpack.util.arrays import Ints, offsets_of
 
 _GATHER = 64
 """Gathering a token costs as much as this many scores of attention."""
@@ -51,9 +51,15 @@ class Buckets:
         rest_of_layer = layout.size * (_REST_OF_LAYER * cost if attends else 1)
         work = float((lengths * depths).sum()) + rest_of_layer
         call = max(costs_on(device).call / cost, _LEAST_GAIN * work) if cost else np.inf
+        # In a tree, paths of nearly one length differ widely in their own tokens.
+        grain = 0.001 if layout.is_tree else 0.1
         cuts = [0]
         for kind in (slice(0, first_tail), slice(first_tail, len(order))):
-            cuts += (kind.start + stop for stop in best_cuts(lengths[kind], depths[kind], call))
+            stops = best_cuts(lengths[kind], depths[kind], call, grain)
+            cuts += (kind.start + stop for stop in stops)
+        if layout.is_tree and cost:
+            cuts = _within(cuts, lengths, layout.size)
+        self._own_counts = np.add.reduceat(layout.own[order], cuts[:-1]).tolist()
 
         arrays = layout.on(device)
         numbers = arrays[order_name]
@@ -94,6 +100,19 @@ class Buckets:
         """From `(size, ...)` to `(sequences, cells, ...)` for each bucket."""
         return self._spread(row, self._keys, [bucket.keys for bucket in self.buckets])
 
+    def path_places(self) -> list[Tensor]:
+        """For each bucket, the places in the row that `paths` would gather."""
+        shapes = [bucket.keys.shape for bucket in self.buckets]
+        parts = torch.split(self._keys, [shape.numel() for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def own_cells(self) -> tuple[list[Tensor], Tensor]:
+        """`join` in two steps: the cells to take from each result, and their order in the row."""
+        cells, tokens = self._results.sort()
+        firsts = offsets_of(np.array([bucket.queries.numel() for bucket in self.buckets]))[:-1]
+        parts = zip(torch.split(cells, self._own_counts), firsts.tolist(), strict=True)
+        return [part - first for part, first in parts], tokens.argsort()
+
     def queries(self, row: Tensor) -> list[Tensor]:
         return self._spread(row, self._queries, [bucket.queries for bucket in self.buckets])
 
@@ -123,17 +142,25 @@ def spans(firsts: Tensor, offsets: Tensor, total: int) -> Tensor:
     return shifts + torch.arange(total, device=firsts.device)
 
 
-def best_cuts(lengths: Ints, depths: Ints, call: float) -> list[int]:
+def _within(cuts: list[int], lengths: Ints, most_cells: int) -> list[int]:
+    """More cuts, so that no bucket has more cells than that. No length may be above it."""
+    starts: list[int] = []
+    for start, stop in pairwise(cuts):
+        starts += range(start, stop, most_cells // lengths[stop - 1])
+    return [*starts, cuts[-1]]
+
+
+def best_cuts(lengths: Ints, depths: Ints, call: float, grain: float = 0.1) -> list[int]:
     """The ends of the cheapest buckets, for rising lengths.
 
     A bucket costs `call`, and for each sequence its greatest length times its greatest depth. Cuts
-    are tried only between lengths that differ by about a tenth.
+    are tried only between lengths that differ by about the fraction `grain`.
     """
     if not len(lengths):
         return []
     if call == np.inf:
         return [len(lengths)]
-    starts = np.flatnonzero(np.diff(np.floor(10 * np.log(lengths)), prepend=-1))
+    starts = np.flatnonzero(np.diff(np.floor(np.log(lengths) / grain), prepend=-1))
     stops = [*starts[1:].tolist(), len(lengths)]
     deepest = np.maximum.reduceat(depths, starts)
     least = np.zeros(len(stops) + 1)

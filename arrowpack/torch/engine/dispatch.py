@@ -32,6 +32,7 @@ from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.run import run_ordinary, run_packed
 from arrowpack.torch.engine.sequences import CantPackError, pack_lengths
 from arrowpack.torch.engine.state import ModelState
+from arrowpack.torch.engine.trees import checked_tree_call, is_tree
 from arrowpack.torch.engine.wrapper import Call
 from arrowpack.torch.proof.probe import Problem
 from arrowpack.torch.trainers.callers import refuse_callers
@@ -89,7 +90,7 @@ def handle(state: ModelState, call: Call) -> Any:
     is_packed = PACKED in call.given or is_our_mask(call.given.get("attention_mask"))
     if is_packed or (has_cache and torch.compiler.is_compiling()):
         return call.ordinary(**call.given)
-    decision = _decide(state, call)
+    call, decision = _decided(state, call)
     if state.columns and has_neftune(call.module) and not isinstance(decision, UntouchedRun):
         with neftune_for_each_sequence(call):
             return _run(state, call, decision)
@@ -97,10 +98,21 @@ def handle(state: ModelState, call: Call) -> Any:
 
 
 @internals.uncompiled
-def _decide(state: ModelState, call: Call) -> Decision:
+def _decided(state: ModelState, call: Call) -> tuple[Call, Decision]:
+    """The call with all that marks its packs, and the way in which it runs."""
     outer = _thread.head
     if outer is not None and outer.state is state:
-        return _decide_for_backbone(state, call, outer)
+        outer.has_reached_backbone = True
+        if outer.is_guarded:
+            return call, UntouchedRun()
+        call = _with_lost_packs(call, outer.reader)
+        return call, _decide_for_backbone(state, call, outer)
+    if is_tree(call.given):
+        call = checked_tree_call(call)
+    return call, _decide(state, call)
+
+
+def _decide(state: ModelState, call: Call) -> Decision:
     if internals.is_generating():
         return UntouchedRun()
     if internals.is_in_function_transform():
@@ -117,11 +129,6 @@ def _decide(state: ModelState, call: Call) -> Decision:
 
 
 def _decide_for_backbone(state: ModelState, call: Call, outer: HeadRun) -> Decision:
-    outer.has_reached_backbone = True
-    if outer.is_guarded:
-        return UntouchedRun()
-    if call.given.get("position_ids") is None:
-        call = _with_lost_packs(call, outer.reader)
     if outer.refusal is not None:
         return _without_packing(state, call, outer.reader, outer.refusal)
     return _plan(state, call, outer.reader)
@@ -164,6 +171,8 @@ def _rules_for(state: ModelState, call: Call) -> Rules:
         if isinstance(found, Problem):
             raise CantPackError(f"images, whose proof failed: {found}")
         rules = found
+    if is_tree(call.given) and (problem := state.profile.problem_of_trees(call.original, rules)):
+        raise CantPackError(f"tree packs, whose proof failed: {problem}")
     if state.columns and call.given.get("position_ids") is not None and has_neftune(call.module):
         return replace(rules, shares=False)  # a token's noise depends on its sequence's length
     return replace(rules, shares=rules.shares and state.share_prefixes)
@@ -199,9 +208,11 @@ def _guarded(
 
 def _with_lost_packs(call: Call, reader: OuterCall) -> Call:
     """A head such as Mamba's doesn't pass the positions on, which are all that marks packs."""
-    if pack_lengths(reader.given, reader.host) is None:
-        return call
-    return call._replace(given=call.given | {"position_ids": reader.given["position_ids"]})
+    has_tree = is_tree(reader.given)
+    is_lost = call.given.get("position_ids") is None
+    if is_lost and (has_tree or pack_lengths(reader.given, reader.host) is not None):
+        call = call._replace(given=call.given | {"position_ids": reader.given["position_ids"]})
+    return checked_tree_call(call) if has_tree else call
 
 
 def _run(state: ModelState, call: Call, decision: Decision) -> Any:
@@ -245,7 +256,8 @@ def _after_head(state: ModelState, call: Call, done: HeadRun) -> HeadRun | None:
         return None
     state.skips_backbone = True
     guarded = _guarded_head(state, call, done.reader, _SKIPS_BACKBONE)
-    return None if pack_lengths(call.given, done.reader.host) is None else guarded
+    has_packs = is_tree(call.given) or pack_lengths(call.given, done.reader.host) is not None
+    return guarded if has_packs else None
 
 
 @internals.uncompiled

@@ -1,14 +1,26 @@
-"""Repeating the rows of shared tokens, whose gradients must then be summed."""
+"""Repeating the rows of shared tokens, whose gradients must then be summed.
+
+The paths of a tree can be many times longer than its row. So the backward pass keeps no values for
+them: it gathers them again, or runs the whole layer again.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from arrowpack.torch import internals
+
+Result = TypeVar("Result")
 _VALUES_AT_ONCE = 1 << 26
 """It bounds the float32 copy of a gradient, which is large for logits."""
+_SOURCE = "arrowpack_source"
+"""The attribute in which gathered paths have their row and their places."""
 
 
 def repeat_rows(values: Tensor, rows: Tensor) -> Tensor:
@@ -38,3 +50,57 @@ class _RepeatRows(torch.autograd.Function):
             part = slice(start, start + step)
             total.index_add_(0, rows[part], gradient[part].float())
         return total.to(gradient.dtype), None
+
+
+def widened(row: Tensor) -> Tensor:
+    """The row in at least float32, so that the gradients of several gathers are summed in that."""
+    return row.float() if row.requires_grad and row.element_size() < 4 else row
+
+
+def gather_paths(wide: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """`wide[places]` in this dtype. Under `keeping_places`, no graph keeps the result."""
+    paths = wide.index_select(0, places.flatten()).to(dtype).contiguous()
+    setattr(paths, _SOURCE, (wide, places))
+    return paths if places.ndim == 1 else torch.unflatten(paths, 0, places.shape)
+
+
+class _KeptPaths(NamedTuple):
+    """How to make a view of gathered paths again."""
+
+    row: Any
+    places: Tensor
+    dtype: torch.dtype
+    view: tuple[Any, ...]
+    """The arguments of `as_strided`."""
+
+
+def keeping_places() -> AbstractContextManager[Any]:
+    """Inside, an operation that saves gathered paths for its backward pass saves their places.
+
+    Only the innermost hooks run, so these pass all tensors on to those of a checkpoint.
+    """
+    outer_pack, outer_unpack = internals.saved_tensors_hooks() or (Tensor.detach, lambda kept: kept)
+
+    def pack(tensor: Tensor) -> Any:
+        source = getattr(internals.unchanged_base(tensor), _SOURCE, None)
+        if source is None:
+            return outer_pack(tensor)
+        row, places = source
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return _KeptPaths(outer_pack(row), places, tensor.dtype, view)
+
+    def unpack(kept: Any) -> Any:
+        if not isinstance(kept, _KeptPaths):
+            return outer_unpack(kept)
+        paths = gather_paths(outer_unpack(kept.row), kept.places, kept.dtype)
+        return paths.as_strided(*kept.view)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def recomputed(function: Callable[..., Result], *tensors: Tensor) -> Result:
+    """Call a function whose backward pass keeps only these arguments, and runs it again."""
+    if not torch.is_grad_enabled():
+        return function(*tensors)
+    result: Result = checkpoint(function, *tensors, use_reentrant=False)
+    return result

@@ -13,9 +13,12 @@ from arrowpack.errors import InvalidValueError, warn
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES, Flat, Form, Masked, boundaries
 from arrowpack.torch.collate.batching.masks import encoding_of, with_dtype
+from arrowpack.torch.collate.batching.trees import ORDINARY_PACKS
 from arrowpack.torch.engine.host import Host
 from arrowpack.torch.engine.sequences import is_padded, pack_lengths
+from arrowpack.torch.engine.trees import is_tree, with_ancestor_mask
 from arrowpack.torch.engine.wrapper import Call, argument_names
+from arrowpack.torch.proof.probe import Problem
 from arrowpack.torch.proof.profile import ModelProfile
 from arrowpack.torch.trainers.settings import LEAK, refuse_cut_rows
 from arrowpack.util.arrays import Ints
@@ -36,6 +39,9 @@ class Guard:
 
         `reason` is why `enable_packing` left the call to that path, if it is on.
         """
+        if is_tree(call.given):
+            _require_proved_mask(call, profile, reason)
+            return with_ancestor_mask(call.module, call.given, host)
         given = dict(call.given)
         lengths = pack_lengths(given, host)
         has_blocks = given.get("attention_mask") is not None and not is_padded(given)
@@ -75,6 +81,20 @@ class Guard:
                 "because the model computes it over whole rows. To avoid that, call "
                 "arrowpack.torch.enable_packing(model)."
             )
+
+
+def _require_proved_mask(call: Call, profile: ModelProfile, reason: str | None) -> None:
+    problem = profile.problem_of_trees(call.original, None)
+    if problem is None:
+        return
+    if reason:
+        remedy = f"The call can't be packed either. {reason} For such calls, {ORDINARY_PACKS}."
+    elif isinstance(profile.packing, Problem):
+        remedy = f"For this model, {ORDINARY_PACKS}."
+    else:
+        remedy = "Call enable_packing(model), which needs no mask."
+    name = type(call.module).__name__
+    raise InvalidValueError(f"{name} can't take tree packs under a mask: {problem}. {remedy}")
 
 
 def _refuse_numbered_mask(call: Call, host: Host, profile: ModelProfile) -> None:

@@ -6,18 +6,21 @@ places of all its tokens in the row:
     batch   a b c d .        row     a b c d e f g
             a b e . .        paths   0 1 2 3 | 0 1 4 | 0 1 4 5 6
             a b e f g        own     4, 1, 2
+
+A batch of tree packs already has such rows. Its sequences are runs of cells that have a prefix.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from arrowpack.torch.engine.gather import repeat_rows
+from arrowpack.torch.engine.gather import gather_paths, repeat_rows, widened
 from arrowpack.torch.engine.host import to_device
 from arrowpack.torch.engine.reads import OnPadding, Recording
 from arrowpack.torch.engine.sequences import CellRuns
@@ -47,25 +50,36 @@ def shared_places(
 
     A twin is a copy of a whole sequence. `separates_twins` is asked only if there is one.
     """
-    starts, lengths, _ = sequences
+    starts, lengths, first_positions, prefixes = sequences
+    parents = np.full(len(starts), -1)
+    if prefixes.any():
+        lasts = offsets_of(prefixes + lengths)[:-1] + prefixes - 1
+        parents[prefixes > 0] = sequences.paths()[lasts[prefixes > 0]]
+    share = partial(_share_prefixes, keys.ravel(), starts, lengths, first_positions, parents)
     is_twin = np.zeros(len(starts), np.bool_)
-    cells, own = _share_prefixes(keys.ravel(), *sequences, is_twin)
+    cells, own = share(is_twin)
     if not own.all():
         _, firsts = np.unique(cells[starts + lengths - 1], return_index=True)
         is_twin = ~np.isin(np.arange(len(starts)), firsts)
     if is_twin.any() and separates_twins():
-        cells, own = _share_prefixes(keys.ravel(), *sequences, is_twin)
+        cells, own = share(is_twin)
     return Places(cells, own)
 
 
 @kernel
 def _share_prefixes(
-    ids: Ints, starts: Ints, lengths: Ints, first_positions: Ints, is_alone: NDArray[np.bool_]
+    ids: Ints,
+    starts: Ints,
+    lengths: Ints,
+    first_positions: Ints,
+    parents: Ints,
+    is_alone: NDArray[np.bool_],
 ) -> tuple[Ints, Ints]:
     """Each cell's place in the row, or -1; and each sequence's number of own tokens.
 
     The row is a radix tree. A token is followed by the next one of the same sequence, and by the
-    `branches` that later sequences start there. Each first position has a root, below 0.
+    `branches` that later sequences start there. Each first position has a root, below 0. A run
+    with a prefix starts from its cell in `parents` instead.
     """
     places = np.full(len(ids), -1)
     own = np.zeros_like(lengths)
@@ -76,7 +90,8 @@ def _share_prefixes(
     lowest = first_positions.min()
     for number, cell in enumerate(starts):
         stop = cell + lengths[number]
-        last = lowest - first_positions[number] - 1
+        root = lowest - first_positions[number] - 1
+        last = root if parents[number] < 0 else places[parents[number]]
         while cell < stop and not is_alone[number]:
             if last >= 0 and continues[last + 1] and row[last + 1] == ids[cell]:
                 last += 1
@@ -103,16 +118,19 @@ class Layout:
     """Maps a batch's cells to one row of distinct tokens, and back."""
 
     def __init__(self, shape: tuple[int, ...], sequences: CellRuns, places: Places) -> None:
-        starts, lengths, first_positions = sequences
+        starts, lengths, first_positions, prefixes = sequences
         cells, own = places
+        path_lengths = prefixes + lengths
         self.shape = shape
         self.size = int(own.sum())
         self.tokens = int(lengths.sum())
         self.own = own[own > 0]
-        self.lengths = lengths[own > 0]
+        self.lengths = path_lengths[own > 0]
         """Of each path. Like `own`, it leaves out the sequences that have no own token."""
         self.is_tail = 2 * self.own <= self.lengths
         """For each path, whether most of it is shared."""
+        self.is_tree = bool(prefixes.any())
+        """If so, the paths may be many times longer than the batch, and no layer may keep them."""
         self.kernels: set[str] = set()
         """The names of the kernels that have run."""
         self.on_padding: OnPadding | None = None
@@ -132,7 +150,7 @@ class Layout:
             self.arrays["sources"] = ranges(starts + lengths - own, own)
             self.arrays["cells"] = np.maximum(cells, 0, out=cells)
         if self.lengths.sum() > self.size:
-            self.arrays["paths"] = cells[ranges(starts[own > 0], self.lengths)]
+            self.arrays["paths"] = cells[sequences.paths()[np.repeat(own > 0, path_lengths)]]
         self._made: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
@@ -161,6 +179,8 @@ class Layout:
 
     def paths(self, row: torch.Tensor) -> torch.Tensor:
         """From one value per token of the row to those of each path, end to end."""
+        if self.is_tree and "paths" in self.arrays:
+            return gather_paths(widened(row), self.on(row.device)["paths"], row.dtype)
         return self.select("paths", row)
 
     def unpack(self, row: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
-from arrowpack.torch.engine import costs, noise
+from arrowpack.torch.engine import costs, noise, trees
 from arrowpack.torch.engine.adapters import head
 from arrowpack.torch.engine.adapters.images import IMAGE_INPUTS, PIXELS, Images
 from arrowpack.torch.engine.host import Host, hinted_positions
@@ -24,6 +24,7 @@ from arrowpack.torch.engine.sequences import (
     packed_sequences,
     padding_mask,
     sequences_of,
+    tree_sequences,
     with_axes,
 )
 from arrowpack.torch.engine.wrapper import Call, argument_names
@@ -49,7 +50,8 @@ def plan_call(
 
     A trial of a trainer's loss is packed even if that saves too little.
     """
-    given = call.given
+    is_tree = trees.is_tree(call.given)
+    given = trees.with_plain_ids(call.given) if is_tree else call.given
     causal = rules.inputs.causal
     named = {*argument_names(call.module), *argument_names(backbone)}
     host = reader.host if reader else Host(given)
@@ -63,9 +65,12 @@ def plan_call(
 
     device = given["input_ids"].device
     shape = given["input_ids"].shape
-    positions = None if images else hinted_positions(given)
+    positions = None if images or is_tree else hinted_positions(given)
     is_hinted = positions is not None
-    if positions is not None:
+    if is_tree:
+        sequences = tree_sequences(trees.tree_positions(given, host))
+        places = _places(host[given["input_ids"]], sequences, rules.shares, has_noise)
+    elif positions is not None:
         sequences = packed_sequences(positions)
         places = separate_places(positions.size, sequences)
     else:
@@ -77,7 +82,8 @@ def plan_call(
         keys = with_axes(images.keys(ids), given, host) if images else ids
         places = _places(keys, sequences, rules.shares, has_noise)
     layout = Layout(shape, sequences, places)
-    is_needed = is_trial or len(sequences.starts) > shape[0] or (images and images.has_copies)
+    has_packs = is_tree or len(sequences.starts) > shape[0]
+    is_needed = is_trial or has_packs or (images and images.has_copies)
     saved = shape.numel() - layout.size
     width = internals.hidden_size(backbone)
     if reader and not is_needed and not costs.is_worth_packing(saved, shape.numel(), width, device):

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
 from arrowpack.torch.collate.batching.masks import Attention, attention_mask, layer_types
 from arrowpack.torch.engine.host import Host
 from arrowpack.torch.engine.rules import Counting, Rules
-from arrowpack.util.arrays import Ints
+from arrowpack.util.arrays import Ints, ranges
 
 
 class CellRuns(NamedTuple):
@@ -23,6 +24,17 @@ class CellRuns(NamedTuple):
     starts: Ints
     lengths: Ints
     first_positions: Ints
+    prefixes: Ints
+    """The number of cells that each run takes from the path of the run before it, in a tree."""
+
+    def paths(self) -> Ints:
+        """The cells of each run's prefix and then its own, for all runs end to end."""
+        if not self.prefixes.any():
+            return ranges(self.starts, self.lengths)
+        paths = [np.empty(0, np.int64)]
+        for start, length, prefix in zip(self.starts, self.lengths, self.prefixes, strict=True):
+            paths.append(np.append(paths[-1][:prefix], np.arange(start, start + length)))
+        return np.concatenate(paths)
 
 
 class CantPackError(Exception):
@@ -94,7 +106,8 @@ def padded_sequences(mask: NDArray[Any], positions: Ints) -> CellRuns:
     if ((positions[:, 1:] != positions[:, :-1] + 1) & is_real[:, 1:] & is_real[:, :-1]).any():
         raise CantPackError("positions that jump within a masked row")
     firsts = firsts[rows]
-    return CellRuns(rows * mask.shape[1] + firsts, lengths[rows], positions[rows, firsts])
+    starts = rows * mask.shape[1] + firsts
+    return CellRuns(starts, lengths[rows], positions[rows, firsts], np.zeros_like(starts))
 
 
 def packed_sequences(positions: Ints) -> CellRuns:
@@ -103,7 +116,22 @@ def packed_sequences(positions: Ints) -> CellRuns:
     if (positions[:, 1:][restarts] != positions.min()).any():
         raise CantPackError("positions that jump, but don't restart")
     starts = np.flatnonzero(np.insert(restarts, 0, True, axis=1))
-    return CellRuns(starts, np.diff(starts, append=positions.size), positions.flat[starts])
+    lengths = np.diff(starts, append=positions.size)
+    return CellRuns(starts, lengths, positions.flat[starts], np.zeros_like(starts))
+
+
+def tree_sequences(positions: Ints) -> CellRuns:
+    """A run starts wherever the positions don't rise. Its first position gives its prefix."""
+    depths = positions - positions.min()
+    steps = np.diff(depths)
+    if depths[:, 0].any() or (steps > 1).any():
+        raise InvalidValueError(
+            "The position_ids of this batch of tree packs skip a position, so a piece has lost its "
+            "prefix. Pass the batch as the collator made it."
+        )
+    starts = np.flatnonzero(np.insert(steps < 1, 0, True, axis=1))
+    lengths = np.diff(starts, append=positions.size)
+    return CellRuns(starts, lengths, positions.flat[starts], depths.flat[starts])
 
 
 def padding_mask(
@@ -152,7 +180,7 @@ def sequences_of(
     """The sequences of a call, with the positions that the model would give them."""
     if mask is not None and not rules.packs_left and (mask.argmax(axis=1) > 0).any():
         raise CantPackError("padding on the left, which this model reads", "Pad on the right.")
-    positions = _text_positions(given, host, ids.shape, has_images=rules.images is not None)
+    positions = text_positions(given, host, ids.shape, has_images=rules.images is not None)
     if positions is None:
         # Counted from each first token, rows with unequal left padding can share a prefix.
         is_relative = ids.shape[1] <= rules.relative_up_to and not uses_cache
@@ -173,7 +201,7 @@ def sequences_of(
     return found
 
 
-def _text_positions(
+def text_positions(
     given: Mapping[str, Any], host: Host, shape: tuple[int, ...], has_images: bool
 ) -> Ints | None:
     """The call's positions on one axis, if it has such.

@@ -8,13 +8,14 @@ import torch
 
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import Flat, Form
-from arrowpack.torch.engine.hooks import hook_keys
+from arrowpack.torch.engine.hooks import hook_keys, only_hooks
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.proof.changes import Structure
 from arrowpack.torch.proof.inputs import measure_inputs
 from arrowpack.torch.proof.packing_proof import prove_images
 from arrowpack.torch.proof.probe import Problem
 from arrowpack.torch.proof.runnable import open_trial
+from arrowpack.torch.proof.tree_proof import prove_trees
 
 
 @dataclass
@@ -29,6 +30,8 @@ class ModelProfile:
     """For each back end and form that was tried on the ordinary path, what is wrong with it."""
     images: Rules | Problem | None = None
     """Like `packing`, for calls with images. None until the first."""
+    trees: dict[tuple[type, str, bool], Problem | None] = field(default_factory=dict)
+    """What is wrong on tree packs, by the module's class, its back end, and whether it packs."""
     numbered_masks: dict[str, bool] = field(default_factory=dict)
     """For each back end, whether a mask that numbers the sequences keeps them apart."""
 
@@ -65,6 +68,16 @@ class ModelProfile:
             with open_trial(model, asks_twin=True) as trial:
                 self.forms[backend, form] = trial.problem(measure_inputs(trial).recipe(form))
         return self.forms[backend, form]
+
+    def problem_of_trees(self, model: torch.nn.Module, rules: Rules | None) -> Problem | None:
+        """What is wrong with packed calls on trees. Without `rules`, with a mask of ancestors."""
+        case = type(model), internals.backend_of(model), rules is not None
+        if case not in self.trees:
+            if problem := self.foreign_backend(model):
+                return problem
+            with only_hooks(model, self.hooks):
+                self.trees[case] = prove_trees(model, rules)
+        return self.trees[case]
 
     def reads_numbered_masks(self, model: torch.nn.Module) -> bool:
         """Whether a mask such as 1, 1, 2, 2 marks sequences, as in LLaMA-Factory and axolotl."""

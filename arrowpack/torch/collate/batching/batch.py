@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from arrowpack.core.columns.segments import Segments
 from arrowpack.errors import InvalidValueError
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch.collate.batching import guards, pairs, targets
-from arrowpack.torch.collate.batching.forms import Form, Padded, segments_by_row
+from arrowpack.torch.collate.batching.forms import Flat, Form, Padded, segments_by_row
 from arrowpack.torch.collate.batching.grid import Grid, Place, add_kept
 from arrowpack.torch.collate.batching.masks import Attention
 from arrowpack.torch.collate.batching.recipe import Recipe
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.seq2seq import seq2seq_batch
+from arrowpack.torch.collate.batching.trees import IS_TREE, ORDINARY_PACKS, TreeIds
 from arrowpack.torch.collate.batching.vision import TOKEN_TYPES, Media
 from arrowpack.torch.collate.results import SEQUENCE_IDS
 from arrowpack.util.arrays import Ints
@@ -31,7 +33,9 @@ def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[
     """The batch, and the texts of any warnings about it. It depends on nothing else."""
     inputs = recipe.inputs
     warnings: list[str] = []
-    if inputs and inputs.decoder:
+    if given.is_tree:
+        batch, warnings = _tree_batch(given, recipe)
+    elif inputs and inputs.decoder:
         batch = seq2seq_batch(given, recipe, inputs)
     else:
         batch, warnings = _single_stream_batch(given, recipe)
@@ -39,6 +43,32 @@ def make_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[
         pairs.require_told_apart(recipe.settings)
         batch["labels"] = batch["labels"].as_subclass(pairs.PairLabels)
     return batch, warnings
+
+
+def _tree_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
+    """It has one form for all models. Their guard makes a mask where one is needed."""
+    _refuse_without_common_prefixes(given, recipe)
+    settings = recipe.settings
+    form = Flat(flatten=settings.flatten and settings.seq_length is None)
+    batch, warnings = _single_stream_batch(given, replace(recipe, form=form))
+    batch["input_ids"] = batch["input_ids"].as_subclass(TreeIds)
+    batch[IS_TREE] = True
+    return batch, warnings
+
+
+def _refuse_without_common_prefixes(given: PackedRows, recipe: Recipe) -> None:
+    """Raise where equal tokens at the start of two sequences need not have equal outputs."""
+    if not recipe.settings.causal:
+        raise InvalidValueError(
+            "Tree packs need a causal model. In this one, a token also sees those after it, so no "
+            f"two sequences can share a prefix. For this model, {ORDINARY_PACKS}."
+        )
+    has_placeholders = recipe.vision and recipe.vision.token_types(given.input_ids).any()
+    if has_placeholders or any("pixel_" in name for name in recipe.settings.keep):
+        raise InvalidValueError(
+            "Tree packs can't have images or videos, whose tokens are equal whatever they show. "
+            f"For such data, {ORDINARY_PACKS}. enable_packing still shares prefixes within a batch."
+        )
 
 
 def _single_stream_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, Any], list[str]]:
@@ -66,7 +96,7 @@ def _single_stream_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, A
     is_packed = form != Padded()
     has_router = bool(inputs and inputs.has_router)
     grid, place = _lay_out(given, form, settings.seq_length, is_packed and not has_router)
-    if is_packed and has_router and (grid.numbers < 0).any():
+    if is_packed and has_router and not given.is_tree and (grid.numbers < 0).any():
         warnings.append(
             "If it is on, the router's loss counts the padding of this batch. To avoid that, make "
             "the collator with neither seq_length nor flatten=False."
@@ -83,6 +113,8 @@ def _single_stream_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, A
     if labels is not None:
         batch["labels"] = place(labels, IGNORE_INDEX)
     batch |= form.inputs(grid, attention, start)
+    if given.is_tree:
+        batch[POSITION_IDS] += place(given.prefix_by_token, 0)
     if "token_type_ids" in given.names:
         batch["token_type_ids"] = place(given.integers("token_type_ids"), 0)
     if settings.causal and recipe.takes("use_cache"):

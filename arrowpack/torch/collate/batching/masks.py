@@ -49,19 +49,34 @@ def attention_mask(
     attention: Attention,
     encoding: MaskEncoding,
 ) -> torch.Tensor | dict[str, torch.Tensor]:
-    """A mask in which a cell sees those whose number in `keys` is its own in `queries`.
-
-    transformers uses a given mask unchanged in every layer, or a dict by the layer's type.
-    """
-    causal, layers, dtype = attention
+    """A mask in which a cell sees those whose number in `keys` is its own in `queries`."""
     same = queries[:, :, None] == keys[:, None, :]
-    same = same.tril() if causal else same
+    return _for_layers(same.tril() if attention.causal else same, positions, attention, encoding)
+
+
+def ancestor_mask(
+    lasts: torch.Tensor, positions: torch.Tensor, attention: Attention
+) -> torch.Tensor | dict[str, torch.Tensor]:
+    """An additive mask for trees. Each cell is seen from itself up to its cell in `lasts`."""
+    cells = torch.arange(lasts.shape[1], device=lasts.device)
+    is_ancestor = (cells[:, None] <= lasts[:, None, :]).tril()
+    return _for_layers(is_ancestor, positions, attention, "additive")
+
+
+def _for_layers(
+    visible: torch.Tensor, positions: torch.Tensor, attention: Attention, encoding: MaskEncoding
+) -> torch.Tensor | dict[str, torch.Tensor]:
+    """transformers uses a given mask unchanged in every layer, or a dict by the layer's type."""
+    _, layers, dtype = attention
+    queries = positions[:, :, None]
+    keys = positions[:, None, :]
 
     def mask(layer: LayerType) -> torch.Tensor:
-        seen = same if layer.reach is None else same.triu(-layer.reach).tril(layer.reach)
+        seen = visible
+        if layer.reach is not None:
+            seen = seen & (keys >= queries - layer.reach) & (keys <= queries + layer.reach)
         if layer.chunk:
-            chunks = positions // layer.chunk
-            seen = seen & (chunks[:, :, None] == chunks[:, None, :])
+            seen = seen & (keys // layer.chunk == queries // layer.chunk)
         if encoding == "additive":  # the only one that both `eager` and `sdpa` read correctly
             return torch.where(seen, 0, torch.tensor(torch.finfo(dtype).min, dtype=dtype))[:, None]
         return seen[:, None] if encoding == "boolean" else seen.long()

@@ -15,6 +15,7 @@ from arrowpack.core.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
 from arrowpack.core.columns.values import records_of
 from arrowpack.errors import InvalidTypeError, InvalidValueError
 from arrowpack.torch.collate.batching.segments import Row, integers_of, is_packed, segments_of
+from arrowpack.torch.collate.batching.trees import TREE_INPUT_IDS, prefixes_of, with_input_ids
 from arrowpack.util.arrays import Ints, offsets_of
 
 
@@ -22,7 +23,7 @@ class PackedRows:
     """The rows of one batch. A row that isn't packed counts as a pack of one sequence."""
 
     def __init__(self, given: Any) -> None:
-        self.rows = rows = _as_rows(given)
+        self.rows = rows = [with_input_ids(row) for row in _as_rows(given)]
         self.names = {name for row in rows for name in row}
         ids = [integers_of(row, "input_ids") for row in rows]
         self.widths = np.array([len(tokens) for tokens in ids])
@@ -66,10 +67,28 @@ class PackedRows:
 
     @cached_property
     def lengths(self) -> Ints:
-        """The length of each sequence."""
+        """The stored length of each sequence."""
         return np.concatenate(
             [segments.lengths[~segments.is_padding] for segments in self.segments]
         )
+
+    @cached_property
+    def prefixes(self) -> Ints:
+        """For each sequence, the tokens before its stored ones. Only tree packs have any."""
+        pairs = zip(self.rows, self.counts, strict=True)
+        return np.concatenate([prefixes_of(row, count) for row, count in pairs])
+
+    @cached_property
+    def is_tree(self) -> bool:
+        """Tree packs that share nothing are ordinary packs."""
+        return TREE_INPUT_IDS in self.names and bool(self.prefixes.any())
+
+    @cached_property
+    def prefix_by_token(self) -> Ints:
+        """For each stored token, the prefix of its sequence. It is 0 on padding."""
+        prefixes = np.zeros_like(self.input_ids)
+        prefixes[self.is_token] = np.repeat(self.prefixes, self.lengths)
+        return prefixes
 
     @cached_property
     def is_token(self) -> NDArray[np.bool_]:
@@ -230,13 +249,14 @@ def _as_rows(given: Any) -> Sequence[Row]:
             name: column for name, column in given.items() if isinstance(column, pa.ChunkedArray)
         }
         given = records_of({**given, **{name: _split(name, arrow[name]) for name in arrow}}, 0)
-    if (
-        not isinstance(given, Sequence)
-        or not given
-        or not all(isinstance(row, Mapping) and "input_ids" in row for row in given)
-    ):
+    if not isinstance(given, Sequence) or not given or not all(map(_has_tokens, given)):
         raise InvalidTypeError(
             "Expected a list of one or more rows, each with 'input_ids', or the result of "
-            "arrowpack.pack."
+            f"arrowpack.pack. Tree packs have {TREE_INPUT_IDS!r} instead. If a trainer removed it, "
+            "set remove_unused_columns=False."
         )
     return given
+
+
+def _has_tokens(row: Any) -> bool:
+    return isinstance(row, Mapping) and ("input_ids" in row or TREE_INPUT_IDS in row)

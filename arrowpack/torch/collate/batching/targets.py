@@ -31,6 +31,7 @@ def labels_of(given: PackedRows, is_shifted: bool) -> Ints:
     for name, mask in masks.items():
         is_target &= ~excluded_by(name, mask)
     if is_shifted or not has_labels(given):
+        _refuse_target_after_prefix(given, is_target)
         is_target &= ~given.is_first
     if SHIFT_LABELS in masks and not is_shifted:
         raise InvalidValueError(
@@ -39,6 +40,16 @@ def labels_of(given: PackedRows, is_shifted: bool) -> Ints:
         )
     values = masks.get(SHIFT_LABELS, masks.get("labels", given.input_ids))
     return np.where(is_target, values, IGNORE_INDEX)
+
+
+def _refuse_target_after_prefix(given: PackedRows, is_target: NDArray[np.bool_]) -> None:
+    """A piece of a tree pack stores the token before its first target, or that would be lost."""
+    if given.is_tree and (is_target & given.is_first & (given.prefix_by_token > 0)).any():
+        raise InvalidValueError(
+            "A piece of a tree pack starts with a token that no loss mask excludes, so the pack "
+            "has lost a mask, or its targets were changed. Set the targets before you pack. If a "
+            "trainer removed a mask, set remove_unused_columns=False."
+        )
 
 
 def masks_of(given: PackedRows) -> dict[str, Ints]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from arrowpack.torch.collate.batching.masks import Attention, LayerType, attenti
 from arrowpack.torch.engine import costs, wrapper
 from arrowpack.torch.engine.adapters.attention import type_of_layer
 from arrowpack.torch.engine.buckets import Buckets, buckets_of, spans
-from arrowpack.torch.engine.gather import repeat_rows
+from arrowpack.torch.engine.gather import gather_paths, recomputed, repeat_rows, widened
 from arrowpack.torch.engine.layout import Layout, separate_places
 from arrowpack.torch.engine.packed import (
     PACKED,
@@ -37,6 +37,7 @@ from arrowpack.torch.engine.wrapper import Call
 from arrowpack.torch.pickles import restore
 from arrowpack.torch.proof.state import in_training
 
+Made = TypeVar("Made")
 _KERNEL_CALLS = 30
 """About how many kernels one call of such a layer runs."""
 _CHECKED = 70, 5, 130
@@ -119,35 +120,82 @@ def _run_packed(call: Call, packed: Packed) -> Any:
     device = next(value.device for value in given.values() if isinstance(value, Tensor))
 
     is_sharded = internals.has_sharded_parts(module)  # each rank must then call it equally often
-    rows: Buckets | _OneRow
-    if not (attends or is_sharded) and _takes_boundaries(call, given, layout.size, device):
-        rows = layout.once(("one row", device), lambda: _OneRow(layout, device))
-    else:
-        per_token = 6 * sum(weight.numel() for weight in module.parameters()) + 1
-        rows = buckets_of(layout, device, 0 if is_sharded else per_token / _KERNEL_CALLS, False)
-    way = "with boundaries" if isinstance(rows, _OneRow) else "in buckets"
-    layout.kernels.add(f"{type(module).__name__} {way}")
-    return _run_on(rows, call, given, layout.size)
+    may_join = not (attends or is_sharded or layout.is_tree)
+    if may_join and _takes_boundaries(call, given, layout.size, device):
+        layout.kernels.add(f"{type(module).__name__} with boundaries")
+        row = layout.once(("one row", device), lambda: _OneRow(layout, device))
+        return _run_on(row, call, given, layout.size)
+
+    layout.kernels.add(f"{type(module).__name__} in buckets")
+    per_token = 6 * sum(weight.numel() for weight in module.parameters()) + 1
+    buckets = buckets_of(layout, device, 0 if is_sharded else per_token / _KERNEL_CALLS, False)
+    if layout.is_tree and not is_sharded:
+        return _run_on_tree(buckets, call, given, layout.size)
+    return _run_on(buckets, call, given, layout.size)
 
 
 def _run_on(rows: Buckets | _OneRow, call: Call, given: dict[str, Any], size: int) -> Any:
-    spread: dict[int, list[Tensor]] = {}
+    spread = _for_each_row(given, size, rows.paths)
 
-    def part(number: int) -> Any:
-        def of(tensor: Tensor, axis: int) -> Tensor:
-            if id(tensor) not in spread:
-                spread[id(tensor)] = rows.paths(tensor.squeeze(axis).movedim(axis, 0))
-            return spread[id(tensor)][number].movedim((0, 1), (axis, axis + 1))
-
-        found = _per_token(given, size, of)
-        hidden = next(iter(spread.values()))[number]
-        return _mapped(
-            found, lambda value: _mask(call.module, hidden) if is_our_mask(value) else value
-        )
+    def arguments(number: int) -> dict[str, Any]:
+        return _arguments(call, given, size, lambda tensor: spread[id(tensor)][number])
 
     if isinstance(rows, _OneRow):
-        return _joined(rows, [_run(call, part(0) | rows.arguments)])
-    return _joined(rows, [_run(call, part(number)) for number in range(len(rows.buckets))])
+        results = [_run(call, arguments(0) | rows.arguments)]
+    else:
+        results = [_run(call, arguments(number)) for number in range(len(rows.buckets))]
+    return _joined(results, lambda hidden: rows.join(hidden)[None])
+
+
+def _run_on_tree(buckets: Buckets, call: Call, given: dict[str, Any], size: int) -> Any:
+    """Only one bucket's paths exist at a time. The backward pass runs each bucket again."""
+    wide = _for_each_row(given, size, widened)
+    own_cells, order = buckets.own_cells()
+
+    def run(places: Tensor, cells: Tensor) -> Any:
+        def paths(tensor: Tensor) -> Tensor:
+            return gather_paths(wide[id(tensor)], places.to(tensor.device), tensor.dtype)
+
+        def own_tokens(hidden: list[Tensor]) -> Tensor:
+            return hidden[0].flatten(0, 1).index_select(0, cells)[None]
+
+        return _joined([_run(call, _arguments(call, given, size, paths))], own_tokens)
+
+    parts = zip(buckets.path_places(), own_cells, strict=True)
+    results = [recomputed(run, places, cells) for places, cells in parts]
+    return _joined(results, lambda hidden: torch.cat(hidden, 1).index_select(1, order))
+
+
+def _for_each_row(
+    given: dict[str, Any], size: int, make: Callable[[Tensor], Made]
+) -> dict[int, Made]:
+    """By the id of each argument with a value per token: what `make` gives for it as a row."""
+    made: dict[int, Made] = {}
+
+    def note(tensor: Tensor, axis: int) -> Tensor:
+        if id(tensor) not in made:
+            made[id(tensor)] = make(tensor.squeeze(axis).movedim(axis, 0))
+        return tensor
+
+    _per_token(given, size, note)
+    return made
+
+
+def _arguments(
+    call: Call, given: dict[str, Any], size: int, paths_of: Callable[[Tensor], Tensor]
+) -> dict[str, Any]:
+    """The layer's arguments for one bucket. `paths_of` gives `(sequences, cells, ...)`."""
+    spread = []
+
+    def in_bucket(tensor: Tensor, axis: int) -> Tensor:
+        spread.append(paths_of(tensor))
+        return spread[-1].movedim((0, 1), (axis, axis + 1))
+
+    def with_mask(value: Any) -> Any:
+        return _mask(call.module, spread[0]) if is_our_mask(value) else value
+
+    arguments: dict[str, Any] = _mapped(_per_token(given, size, in_bucket), with_mask)
+    return arguments
 
 
 def _mask(module: torch.nn.Module, hidden: Tensor) -> Tensor | None:
@@ -193,12 +241,12 @@ def _per_token(given: dict[str, Any], size: int, change: Callable[[Tensor, int],
     return _mapped(given, changed)
 
 
-def _joined(rows: Buckets | _OneRow, results: list[Any]) -> Any:
+def _joined(results: list[Any], join: Callable[[list[Tensor]], Tensor]) -> Any:
     """The results as one row. What isn't a hidden state, such as attention's weights, is None."""
     if isinstance(results[0], tuple):
-        return tuple(_joined(rows, list(parts)) for parts in zip(*results, strict=True))
+        return tuple(_joined(list(parts), join) for parts in zip(*results, strict=True))
     is_hidden = isinstance(results[0], Tensor) and results[0].ndim == 3
-    return rows.join(results)[None] if is_hidden else None
+    return join(results) if is_hidden else None
 
 
 def _takes_boundaries(call: Call, given: dict[str, Any], size: int, device: torch.device) -> bool:

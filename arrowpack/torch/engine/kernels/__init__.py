@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from torch import Tensor
 
+from arrowpack.torch.engine.gather import keeping_places
 from arrowpack.torch.engine.kernels.base import Layer
 from arrowpack.torch.engine.kernels.check import is_right
 from arrowpack.torch.engine.kernels.flash import FLASH
@@ -26,4 +29,5 @@ def attention(layer: Layer, layout: Layout, query: Tensor, key: Tensor, value: T
     if kernel is not BUCKETS and not is_right(kernel, layer, (query, key, value)):
         kernel = BUCKETS
     layout.kernels.add(kernel.name)
-    return kernel.call(layer, layout, query, key, value)
+    with keeping_places() if layout.is_tree else nullcontext():
+        return kernel.call(layer, layout, query, key, value)

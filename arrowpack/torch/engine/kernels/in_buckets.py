@@ -9,6 +9,7 @@ from torch import Tensor
 
 from arrowpack.torch import internals
 from arrowpack.torch.engine.buckets import Bucket, buckets_of
+from arrowpack.torch.engine.gather import gather_paths, recomputed, widened
 from arrowpack.torch.engine.kernels.base import Kernel, Layer
 from arrowpack.torch.engine.layout import Layout
 
@@ -18,9 +19,8 @@ _PER_SCORE = 14
 
 def _call(layer: Layer, layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     buckets = buckets_of(layout, query.device, _PER_SCORE * query.shape[1:].numel(), attends=True)
-    rows = buckets.queries(query), buckets.paths(key), buckets.paths(value)
 
-    def masks() -> list[Tensor | None]:
+    def make_masks() -> list[Tensor | None]:
         aheads: Sequence[Tensor | None] = [None] * len(buckets.buckets)
         if layer.has_blocks:
             aheads = buckets.queries(layout.on(query.device)["ahead"])
@@ -29,11 +29,28 @@ def _call(layer: Layer, layout: Layout, query: Tensor, key: Tensor, value: Tenso
 
     # All layers share their masks, since the backward pass keeps them.
     name = id(buckets), layer.reach, layer.chunk, layer.has_blocks, layer.uses_sdpa, query.dtype
-    results = [
-        _attend(layer, mask, *(tensor.transpose(1, 2) for tensor in tensors))
-        for mask, *tensors in zip(layout.once(name, masks), *rows, strict=True)
-    ]
-    return buckets.join(results)
+    masks = layout.once(name, make_masks)
+    queries = buckets.queries(query)
+    if layout.is_tree:  # only one bucket's paths exist at a time
+        rows = widened(key), widened(value)
+        parts = zip(masks, queries, buckets.path_places(), strict=True)
+        return buckets.join([_attend_to_paths(layer, *part, *rows) for part in parts])
+    inputs = zip(masks, queries, buckets.paths(key), buckets.paths(value), strict=True)
+    return buckets.join([_attend(layer, *tensors) for tensors in inputs])
+
+
+def _attend_to_paths(
+    layer: Layer, mask: Tensor | None, query: Tensor, places: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """`key` and `value` are whole rows. Only a fused kernel saves no copy of their paths."""
+
+    def attend(query: Tensor, *rows: Tensor) -> Tensor:
+        paths = (gather_paths(row, places.to(row.device), query.dtype) for row in rows)
+        return _attend(layer, mask, query, *paths)
+
+    if layer.uses_sdpa and not layer.dropout and internals.sdpa_takes_groups(query, value, mask):
+        return attend(query, key, value)
+    return recomputed(attend, query, key, value)
 
 
 def _mask(
@@ -62,7 +79,8 @@ def _mask(
 
 
 def _attend(layer: Layer, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """From `(sequences, heads, cells, dim)` to `(sequences, cells, heads, dim)`."""
+    """The inputs and the result are `(sequences, cells, heads, dim)`."""
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     if not layer.uses_sdpa:
         output: Tensor = layer.eager(layer.module, query, key, value, mask, **layer.options)[0]
         return output
