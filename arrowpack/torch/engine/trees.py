@@ -83,17 +83,17 @@ def with_plain_ids(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_ancestor_mask(model: Any, given: Mapping[str, Any], host: Host) -> dict[str, Any]:
     """The arguments with which each token sees only its path, on the ordinary path."""
-    ids = given["input_ids"]
     positions = tree_positions(given, host)
     runs = tree_sequences(positions)
     # The runs that share a cell are adjacent, so it is seen up to the end of the last one.
     ends = np.zeros(positions.size, np.int64)
     stops = np.repeat(runs.starts + runs.lengths, runs.prefixes + runs.lengths)
     np.maximum.at(ends, runs.paths(), stops)
-    lasts = (ends - 1).reshape(positions.shape) % positions.shape[1]
-    depths = positions - positions.min()
+    lasts = torch.from_numpy((ends - 1).reshape(positions.shape) % positions.shape[1])
+    depths = torch.from_numpy(positions - positions.min())
 
     layers = layer_types(internals.text_config(model), causal=True)
     attention = Attention(True, layers, model.dtype)
-    tensors = (torch.from_numpy(array).to(ids.device) for array in (lasts, depths))
-    return with_plain_ids(given) | {"attention_mask": ancestor_mask(*tensors, attention=attention)}
+    device = given["input_ids"].device
+    mask = ancestor_mask(lasts.to(device), depths.to(device), attention)
+    return with_plain_ids(given) | {"attention_mask": mask}

@@ -103,7 +103,7 @@ def prefixes_of(row: Row, count: int) -> Ints:
 
 def _refuse_renamed(row: Row) -> None:
     """Raise for a tree pack whose column was renamed. Its positions go on from its prefixes."""
-    if row.get(PREFIX_LENGTHS) is None or np.ndim(row.get(SEQ_LENGTHS)) != 1:
+    if row.get(PREFIX_LENGTHS) is None or np.ndim(row.get(SEQ_LENGTHS, 0)) != 1:
         return
     lengths = integers_of(row, SEQ_LENGTHS)
     if np.shape(row[PREFIX_LENGTHS]) != lengths.shape:
