@@ -65,6 +65,7 @@ from arrowpack.torch.internals.models import (
     pooler_output,
     pretrained_in,
     rotary_limits,
+    skip_running_autocast,
     text_config,
     unwrapped,
 )
@@ -196,6 +197,7 @@ __all__ = [
     "sdpa_takes_groups",
     "sequence_parallelism",
     "set_version",
+    "skip_running_autocast",
     "text_config",
     "ulysses_uses_flash",
     "unchanged_base",

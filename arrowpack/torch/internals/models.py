@@ -145,6 +145,15 @@ def has_mixed_precision(model: torch.nn.Module) -> bool:
     return hasattr(model, "_original_forward")
 
 
+def skip_running_autocast(model: Any, device_type: str) -> None:
+    """If autocast is on, take accelerate's autocast off the model's `forward`.
+
+    That is one object for all calls. Entered twice, it would leave autocast on for good.
+    """
+    if has_mixed_precision(model) and torch.is_autocast_enabled(device_type):
+        model.forward = model._original_forward
+
+
 def adds_router_loss(model: Any, given: Mapping[str, Any]) -> bool:
     """That loss reads the `attention_mask`."""
     wanted = given.get("output_router_logits")

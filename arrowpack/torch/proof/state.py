@@ -55,6 +55,7 @@ def on_trial(model: torch.nn.Module, config: Any) -> Iterator[None]:
         for module in model.modules():
             vars(module)["training"] = False
             internals.remove_peft_hooks(module)
+        internals.skip_running_autocast(model, kind if devices else "cpu")
         _vary_constants(model)
         yield
 
