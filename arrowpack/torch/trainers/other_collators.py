@@ -22,6 +22,7 @@ from arrowpack.torch.collate.batching.pairs import CHOSEN, has_rejected
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.segments import Row
 from arrowpack.torch.collate.batching.targets import SHIFT_LABELS, excluded_by, masks_of
+from arrowpack.torch.engine.trees import is_tree
 from arrowpack.torch.trainers.settings import LEAK
 from arrowpack.util.arrays import Ints
 
@@ -64,6 +65,18 @@ class OtherCollator:
                 f"The trainer's batches don't show where the sequences of a pack start, {LEAK}. "
                 f"{USE_OUR_COLLATOR} To let them see each other, remove {SEQ_LENGTHS!r}, "
                 f"{POSITION_IDS!r} and {SEGMENT_IDS!r} from the data."
+            )
+
+    def check_tree(self, row: Row) -> None:
+        """A tree pack's batch must be our collator's, or have a mask that can describe a tree."""
+        if not PackedRows([row]).is_tree:
+            return
+        batch = self._batch_of(row)
+        mask = batch.get("attention_mask")
+        if not (is_tree(batch) or isinstance(mask, Mapping) or getattr(mask, "ndim", 0) == 4):
+            raise InvalidValueError(
+                "The dataset has tree packs, but the trainer's batches don't give each piece its "
+                f"prefix. {USE_OUR_COLLATOR}"
             )
 
     def labels_rejected_answers(self, row: Row) -> bool:

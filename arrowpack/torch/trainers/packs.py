@@ -20,6 +20,7 @@ from arrowpack.torch.collate.batching.recipe import CollatorSettings
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.segments import BOUNDARY_COLUMNS, Row
 from arrowpack.torch.collate.batching.targets import SHIFT_LABELS
+from arrowpack.torch.collate.batching.trees import TREE_INPUT_IDS, is_tree_pack
 from arrowpack.torch.engine.wrapper import handler_of
 from arrowpack.torch.trainers import samples
 from arrowpack.torch.trainers.other_collators import OtherCollator
@@ -182,6 +183,9 @@ def _check_other_collator(trainer: Any, dataset: Any) -> None:
     if not isinstance(first, Mapping) or not _may_be_checked(first.keys()):
         return
     rows = [row for row in chain([first], sample) if _has_tokens(row)]
+    for row in filter(is_tree_pack, rows):
+        OtherCollator(trainer).check_tree(row)
+    rows = [row for row in rows if not is_tree_pack(row)]
     are_packs = _are_packs(rows)
     if not are_packs and not ("pair" in first and has_rejected(rows)):
         return
@@ -205,11 +209,11 @@ def _may_be_checked(names: Set[str]) -> bool:
     has_targets = not names.isdisjoint({*_MASKS, SHIFT_LABELS})
     has_boundaries = not names.isdisjoint(BOUNDARY_COLUMNS)
     is_marked = SEQ_LENGTHS in names or CHOSEN in names or (has_boundaries and has_targets)
-    return "input_ids" in names and is_marked
+    return TREE_INPUT_IDS in names or ("input_ids" in names and is_marked)
 
 
 def _has_tokens(row: Any) -> bool:
-    return isinstance(row, Mapping) and len(row.get("input_ids", ())) > 0
+    return isinstance(row, Mapping) and (is_tree_pack(row) or len(row.get("input_ids", ())) > 0)
 
 
 def _are_packs(rows: list[Row]) -> bool:

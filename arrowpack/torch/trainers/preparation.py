@@ -12,7 +12,9 @@ from arrowpack.core.columns.schema import SEQ_LENGTHS
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.pairs import CHOSEN
+from arrowpack.torch.collate.batching.trees import TREE_INPUT_IDS
 from arrowpack.torch.trainers import samples
+from arrowpack.torch.trainers.other_collators import USE_OUR_COLLATOR
 from arrowpack.torch.trainers.settings import LEAK
 
 
@@ -23,6 +25,12 @@ def checked_preparation(trainer: Any, arguments: Iterable[Any]) -> Iterator[None
     try:
         yield
     except KeyError as error:
+        has_trees = any(TREE_INPUT_IDS in names for _, names in datasets)
+        if has_trees and error.args == ("text",):
+            raise InvalidValueError(
+                f"{type(trainer).__name__} takes the dataset's tree packs for text that it must "
+                f"tokenise. {USE_OUR_COLLATOR}"
+            ) from error
         lacks_text = error.args in (("rejected",), ("prompt",))
         if lacks_text and any(names >= {"input_ids", CHOSEN} for _, names in datasets):
             raise InvalidValueError(

@@ -112,3 +112,23 @@ def test_without_arrowpack_a_trainer_stops(tmp_path, make, keeps_columns):
     settings = {"per_device_train_batch_size": 1, "remove_unused_columns": not keeps_columns}
     with pytest.raises((KeyError, ValueError), match=r"input_ids|'text'"):
         make(tmp_path, model, None, dataset, **settings).train()
+
+
+def test_another_collator_is_refused_and_ours_may_be_wrapped(tmp_path):
+    def renaming(rows):
+        [row] = rows
+        ids = torch.tensor([row["tree_input_ids"]])
+        return {
+            "input_ids": ids,
+            "labels": ids,
+            "position_ids": torch.tensor([row["position_ids"]]),
+        }
+
+    settings = {"per_device_train_batch_size": 1, "remove_unused_columns": False}
+    with pytest.raises(ArrowpackError, match="don't give each piece its prefix"):
+        enable_packing(plain(tmp_path, llama(), renaming, packs(), **settings)).train()
+
+    model = llama()
+    collator = Collator.for_model(model)
+    trainer = plain(tmp_path, model, lambda rows: dict(collator(rows)), packs(), **ONE_STEP)
+    assert_steps_as_on_sequences(enable_packing(trainer), llama())
