@@ -96,7 +96,7 @@ def _errors(rows: Sequence[CsvRow], header: HeaderRow) -> list[RowError]:
                 "Put quotes around a cell with a separator."
             )
             if len(header.names) == 1 and header.dialect.separator == ",":
-                # The header can't show the separator, and R leaves out the name of an index.
+                # A header of one name shows no separator. Only the user knows what a comma means.
                 cause += " Or, if commas are text, start the file with the line 'sep=;'."
         else:
             continue
