@@ -12,7 +12,7 @@ from benchmarks import measure
 
 SUITES = [
     *("tables", "paths", "files", "real_ids", "inputs", "text"),
-    *("tight", "budgets", "balance", "layouts", "loading", "mix", "export", "training"),
+    *("tight", "trees", "budgets", "balance", "layouts", "loading", "mix", "export", "training"),
     *("steps", "costs", "hybrids", "trainers", "commands", "packers"),
 ]
 
