@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         "README.md",
         "docs/guide.md",
         "docs/budgets.md",
+        "docs/trees.md",
         "docs/layouts.md",
         pytest.param("docs/text.md", marks=pytest.mark.slow),
     ],
@@ -28,12 +29,13 @@ def test_the_examples_run(page):
 
 @pytest.mark.slow
 @pytest.mark.skipif("sys.platform != 'linux'", reason="reads the peak memory from /proc")
-def test_the_readme_leads_from_chats_to_training(tmp_path):
+@pytest.mark.parametrize("page", ["README.md", "docs/trees.md"])
+def test_a_page_leads_from_chats_to_training(tmp_path, page):
     need("accelerate")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    command = re.search("^arrowpack prepare .*", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
-    training = examples("README.md")[0] + "print(open('/proc/self/status').read())"
-    for args in (["-m", *command[0].split()], ["-c", training]):
+    commands = re.findall("^arrowpack .*", (ROOT / page).read_text(encoding="utf-8"), re.MULTILINE)
+    training = examples(page)[0] + "print(open('/proc/self/status').read())"
+    for args in (*(["-m", *command.split()] for command in commands), ["-c", training]):
         result = python(*args, cwd=tmp_path, env={"HF_DATASETS_CACHE": "cache"})
         assert result.returncode == 0, result.stderr
     assert "train_loss" in result.stdout
