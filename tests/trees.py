@@ -61,8 +61,8 @@ def sequences_in(pack):
     return sequences[1:]
 
 
-def naive_plan(ids, limits, capacity, max_pieces):
-    """`best_fit_in_tree` as a recursion. Each pack is its stored size and its rows."""
+def naive_plan(ids, limits, capacity, max_pieces, waiting):
+    """The walk of `best_fit_in_tree`, as a recursion. Each pack is its stored size and its rows."""
 
     def packs_below(rows, depth, parent_depth):
         branches = {}
@@ -84,7 +84,7 @@ def naive_plan(ids, limits, capacity, max_pieces):
             size = pack["size"] - shared(pack)
             pack["forgone"] = max(pack["forgone"], shared(pack))
             fitting = []
-            if depth == 0 or (pack["forgone"] - parent_depth) * 64 >= size:
+            if depth == 0 or pack["forgone"] - parent_depth > waiting * size:
                 pack["forgone"] = 0
                 fitting = [host for host in hosts[::-1] if host["size"] + size <= capacity]
                 fitting = [host for host in fitting if len(host["rows"]) < max_pieces]

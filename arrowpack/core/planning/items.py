@@ -65,6 +65,10 @@ class Assignment(NamedTuple):
     bound: int = 0
     """A lower bound on the number of packs, if the strategy proved one."""
 
+    @property
+    def packs(self) -> int:
+        return len(self.offsets) - 1
+
     @classmethod
     def from_slots(cls, by_size: SortedItems, slots: Ints, counts: Ints) -> Assignment:
         """From the slot of each item of `by_size`, and the number of items in each pack."""

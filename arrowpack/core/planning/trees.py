@@ -40,7 +40,7 @@ class TreePlanner:
         # Where little is shared, lengths alone may give fewer packs.
         sizes = np.where(items.sizes <= items.capacity, items.sizes, stored)
         by_length = best_fit(items._replace(sizes=sizes))
-        return min(in_tree, by_length, key=lambda assignment: len(assignment.offsets))
+        return min(in_tree, by_length, key=lambda assignment: assignment.packs)
 
     def _as_items(self) -> tuple[Ints, Ints, Ints]:
         """For each item: its first piece, the prefix of all its pieces, and its stored size."""

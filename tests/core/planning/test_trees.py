@@ -56,7 +56,9 @@ def test_best_fit_in_a_tree_equals_its_twin(rows, times, spare, max_pieces):
     tree = TreeOrder(*prefixes.in_order(np.arange(len(ids)), lengths))
     found = best_fit_in_tree(Items(lengths, capacity, max_pieces), tree, prefixes.limits)
     packs = [found.order[start:stop].tolist() for start, stop in pairwise(found.offsets)]
-    assert packs == naive_plan(ids, prefixes.limits.tolist(), capacity, max_pieces)
+    limits = prefixes.limits.tolist()
+    twins = [naive_plan(ids, limits, capacity, max_pieces, waiting) for waiting in (1 / 64, 0)]
+    assert packs == min(twins, key=len)
 
 
 def fewest_packs(rows, capacity):
@@ -104,3 +106,11 @@ def test_a_long_path_is_shared_though_each_branch_adds_little():
     reports = []
     ap.pack(rows, 3300, share_prefixes=True, on_report=reports.append)
     assert reports[0].packs == reports[0].lower_bound == 5
+
+
+def test_rows_that_fit_exactly_are_joined():
+    """One row leaves the prompt a token early, so the others would lose little by waiting."""
+    prompt = list(range(1, 101))
+    ids = [prompt + [200 + row] * 100 for row in range(20)] + [[*prompt[:-1], 0]]
+    rows = {"input_ids": ids, "completion_mask": [[0] * (len(row) - 1) + [1] for row in ids]}
+    assert len(ap.pack(rows, 300, share_prefixes=True)["seq_lengths"]) == 11

@@ -28,9 +28,10 @@ from arrowpack.util.arrays import Ints
 from arrowpack.util.jit import inlined, kernel
 
 _NONE = -1
-_NEGLIGIBLE = 64
-"""A pack waits for a node nearer the root while that adds under 1/64 to its size. Packs that are
-joined for the sake of a few tokens become large, and then leave larger gaps."""
+_WAITING = 1 / 64
+"""A pack waits for a node nearer the root while that adds less than this share to its size. Packs
+that are joined for the sake of a few tokens become large, and then leave larger gaps."""
+_CLOSE_TO_BOUND = 1.05
 
 
 class TreeOrder(NamedTuple):
@@ -42,6 +43,15 @@ class TreeOrder(NamedTuple):
 
 def best_fit_in_tree(items: Items, tree: TreeOrder, limits: Ints) -> Assignment:
     """An item's size is what it stores alone. It may take up to `limits` tokens from another."""
+    waited = _best_fit(items, tree, limits, _WAITING)
+    bound = tree_bound(items.sizes[tree.order], tree.common, items.capacity)
+    if waited.packs <= _CLOSE_TO_BOUND * bound:
+        return waited
+    # Items that would have fitted exactly may not fit after waiting.
+    return min(waited, _best_fit(items, tree, limits, 0.0), key=lambda plan: plan.packs)
+
+
+def _best_fit(items: Items, tree: TreeOrder, limits: Ints, waiting: float) -> Assignment:
     count = len(items.sizes)
     packs = _OpenPacks(
         sizes=items.sizes.copy(),
@@ -59,7 +69,7 @@ def best_fit_in_tree(items: Items, tree: TreeOrder, limits: Ints) -> Assignment:
         below=np.empty(count, np.int64),
     )
     heads = np.empty(count, np.int64)
-    heads = heads[: _join_packs(_nodes(tree.common), tree.order, packs, rooms, heads)]
+    heads = heads[: _join_packs(_nodes(tree.common), tree.order, packs, rooms, waiting, heads)]
     assignment = Assignment(np.empty(count, np.int64), np.empty(len(heads) + 1, np.int64))
     _list_items(heads, packs.following, assignment.order, assignment.offsets)
     return assignment
@@ -122,7 +132,9 @@ def _list_nodes(common: Ints, unfinished: Ints, nodes: Ints) -> int:
 
 
 @kernel
-def _join_packs(nodes: Ints, order: Ints, packs: _OpenPacks, rooms: _Rooms, heads: Ints) -> int:
+def _join_packs(
+    nodes: Ints, order: Ints, packs: _OpenPacks, rooms: _Rooms, waiting: float, heads: Ints
+) -> int:
     """Fill `heads` with the packs that remain, and return their number."""
     heads_before = np.empty_like(order)  # for each place, how many packs the places before it make
     place = count = 0
@@ -134,13 +146,15 @@ def _join_packs(nodes: Ints, order: Ints, packs: _OpenPacks, rooms: _Rooms, head
             count += 1
             place += 1
         start = heads_before[first]
-        count = start + _join_at_node(heads[start:count], depth, parent_depth, packs, rooms)
+        count = start + _join_at_node(
+            heads[start:count], depth, parent_depth, packs, rooms, waiting
+        )
     return count
 
 
 @inlined
 def _join_at_node(
-    heads: Ints, depth: int, parent_depth: int, packs: _OpenPacks, rooms: _Rooms
+    heads: Ints, depth: int, parent_depth: int, packs: _OpenPacks, rooms: _Rooms, waiting: float
 ) -> int:
     """Best fit among these packs. Those that remain move to the front of `heads`."""
     # A pack's first item stores its whole sequence, so those that could share least go first.
@@ -152,7 +166,7 @@ def _join_at_node(
         size = packs.sizes[head] - shared
         host = _NONE
         packs.forgone[head] = max(packs.forgone[head], shared)
-        if depth == 0 or (packs.forgone[head] - parent_depth) * _NEGLIGIBLE >= size:
+        if depth == 0 or packs.forgone[head] - parent_depth > waiting * size:
             packs.forgone[head] = 0
             host = _pop_best(rooms, size)
             while host != _NONE and packs.pieces[host] + packs.pieces[head] > rooms.max_pieces:
