@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from arrowpack.core.batches import through_arrow
 from arrowpack.core.columns.assemble import Assembly
-from arrowpack.core.columns.pairs import count_equal_pairs
+from arrowpack.core.columns.digest import digest_rows
 from arrowpack.core.columns.schema import has_pairs
 from arrowpack.core.columns.sequences import Sequences
 from arrowpack.core.columns.tokens import refuse_batch_dimension
@@ -129,7 +129,9 @@ def cutting_report(
         pieces = pieces.take(np.flatnonzero(pieces.rows >= from_row))
         renumbered = pieces._replace(rows=pieces.rows - from_row)
     options, untrained = sequences.options, untrained_pieces(sequences, pieces)
-    notes = Counter({EQUAL_PAIRS: count_equal_pairs(sequences, pieces), PADDING: sequences.padding})
+    notes = Counter(
+        {EQUAL_PAIRS: _count_equal_pairs(sequences, pieces), PADDING: sequences.padding}
+    )
     if options.overflow == "split" and len(untrained) and not options.needs_targets:
         rows, lengths = pieces.rows[untrained], pieces.lengths[untrained]
         fills_pack = (lengths == options.max_piece_length) & (lengths < sequences.lengths[rows])
@@ -141,6 +143,26 @@ def cutting_report(
         tokens_trained=count_trained(sequences, pieces) if exact else None,
         notes=dict(+notes),
     )
+
+
+def _count_equal_pairs(sequences: Sequences, pieces: Pieces) -> int:
+    """The neighbours in a group that are equal only because they were cut."""
+    if sequences.groups is None:
+        return 0
+    rows, lengths = pieces.rows, pieces.lengths
+    is_cut = lengths < sequences.lengths[rows]
+    groups = sequences.groups.ids[rows]
+    firsts = np.flatnonzero(
+        (groups[:-1] == groups[1:]) & (lengths[:-1] == lengths[1:]) & (is_cut[:-1] | is_cut[1:])
+    )
+    if not len(firsts):
+        return 0
+    count = 0
+    column = [sequences.roles.column]
+    for batch in sequences.in_batches(pieces.take(firsts)):
+        sides = (sequences.extract(pieces.take(firsts[batch] + side)) for side in (0, 1))
+        count += int(np.equal(*(digest_rows(side.select(column)) for side in sides)).sum())
+    return count
 
 
 class LeftOut(NamedTuple):

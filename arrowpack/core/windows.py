@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.core.columns.digest import NULL
+from arrowpack.core.columns.digest import NULL, keys_of, starts_group
 from arrowpack.core.columns.index import lengths_of
-from arrowpack.core.columns.keys import keys_of, starts_group
 from arrowpack.core.columns.schema import roles_of
 from arrowpack.core.columns.sizes import extra_bytes, is_wide
 from arrowpack.core.columns.tokens import refuse_batch_dimension

@@ -9,8 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from arrowpack.core.columns.index import as_numpy, is_list
+from arrowpack.core.columns.validity import check_buffers
+from arrowpack.errors import Arg, InvalidTypeError
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.jit import kernel, unsigned
 
@@ -22,6 +25,26 @@ def digest_rows(table: pa.Table) -> Ints:
         combined([_digest(column) for column in batch.columns]) for batch in table.to_batches()
     ]
     return np.concatenate([np.empty(0, np.int64), *parts])
+
+
+def keys_of(table: pa.Table, name: str) -> Ints:
+    """The column that `group_by` names, as numbers that are equal where its values are."""
+    keys = table.select([name])
+    check_buffers(keys, full=True)
+    try:
+        return digest_rows(keys)
+    except pa.ArrowNotImplementedError:
+        raise InvalidTypeError(
+            Arg("group_by"),
+            f" can't compare the values of column {name!r}, of {keys.schema.types[0]}. "
+            "Cast it to integers or strings.",
+        ) from None
+
+
+def starts_group(keys: Ints, before: int = NULL) -> NDArray[np.bool_]:
+    """Whether each row starts a group, after a row with the key `before`. A null always does."""
+    starts: NDArray[np.bool_] = (keys != np.append(before, keys[:-1])[: len(keys)]) | (keys == NULL)
+    return starts
 
 
 def combined(digests: Sequence[Ints]) -> Ints:

@@ -11,8 +11,8 @@ import pyarrow as pa
 from arrowpack.core.columns.budgets import measure_budgets
 from arrowpack.core.columns.copying.gather import Runs
 from arrowpack.core.columns.copying.kernels import INDEX_BITS
+from arrowpack.core.columns.digest import keys_of, starts_group
 from arrowpack.core.columns.index import Column, index_lists, index_values, is_number
-from arrowpack.core.columns.keys import keys_of, starts_group
 from arrowpack.core.columns.names import INPUT_IDS
 from arrowpack.core.columns.padding import interleaved, pad_chunk
 from arrowpack.core.columns.prefix_search import find_prefixes

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arrowpack.core.columns.keys import keys_of, starts_group
+from arrowpack.core.columns.digest import keys_of, starts_group
 from arrowpack.core.columns.packs import Packs
 from arrowpack.core.columns.schema import SEQ_LENGTHS
 from arrowpack.core.planning.items import Items

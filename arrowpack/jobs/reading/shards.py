@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arrowpack.core.columns.digest import NULL
-from arrowpack.core.columns.keys import keys_of, starts_group
+from arrowpack.core.columns.digest import NULL, keys_of, starts_group
 from arrowpack.jobs.reading.corpus import Corpus, Shard
 from arrowpack.jobs.reading.shard_reader import ShardReader
 from arrowpack.jobs.runner import Runner, Task

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.core.columns.digest import combined, digest_rows
+from arrowpack.core.columns.digest import combined, digest_rows, keys_of, starts_group
 from arrowpack.core.columns.index import as_arrow
-from arrowpack.core.columns.keys import keys_of, starts_group
 from arrowpack.core.columns.packs import Packs
 from arrowpack.core.columns.sequences import Sequences
 from arrowpack.core.columns.trained import count_trained, has_target
