@@ -106,6 +106,13 @@ def test_groups_stay_together_and_in_order(rows, seq_length, overflow, data):
     assert plain[0].tokens_dropped or report.packs <= plain[0].packs
 
 
+@given(tree_rows(max_rows=30), st.sampled_from([None, "group"]), st.permutations([1, 2, 3]))
+def test_the_plan_does_not_depend_on_how_the_rows_sort(rows, group_by, new_ids):
+    renamed = rows | {"input_ids": [[new_ids[n - 1] for n in ids] for ids in rows["input_ids"]]}
+    options = {"group_by": group_by, "overflow": "drop", "row_index": "row"}
+    assert trees(rows, 20, **options)[0]["row"] == trees(renamed, 20, **options)[0]["row"]
+
+
 def test_a_group_needs_room_only_for_what_it_stores():
     rows = EXAMPLE | {"group": [0, 0, 0]}
     packs, _ = trees(rows, 10, group_by="group", overflow="error")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from arrowpack.util.arrays import Ints, offsets_of
+from arrowpack.util.arrays import Ints
+from arrowpack.util.jit import kernel
 
 
 class Prefixes(NamedTuple):
@@ -33,16 +33,6 @@ class Prefixes(NamedTuple):
     def unshared(cls, count: int) -> Prefixes:
         return cls(np.arange(count), np.zeros(count, np.int64), np.zeros(count, np.int64))
 
-    @classmethod
-    def join(cls, parts: Sequence[Prefixes]) -> Prefixes:
-        """For the rows of all parts, as if different parts had nothing in common."""
-        firsts = offsets_of(np.array([len(part.ranks) for part in parts], np.int64))
-        moved = [
-            part._replace(ranks=part.ranks + first)
-            for part, first in zip(parts, firsts, strict=False)
-        ]
-        return cls(*map(np.concatenate, zip(cls.unshared(0), *moved, strict=True)))
-
     def in_common(self, rows: Ints, lengths: Ints) -> Ints:
         """What each of these rows has in common with the one before, within its `lengths`."""
         ranks = self.ranks[rows]
@@ -65,8 +55,11 @@ class Prefixes(NamedTuple):
         return shared
 
     def in_order(self, rows: Ints, lengths: Ints) -> tuple[Ints, Ints]:
-        """The indices that put these rows in tree order, and `in_common` in that order."""
-        order = np.argsort(np.where(lengths > 0, self.ranks[rows], -1))
+        """The tree order of these rows when they are cut to `lengths`, and `in_common` in it."""
+        # A cut row is a prefix of several whole rows, and goes before all of them.
+        places = self.ranks[rows]
+        _move_to_first_with_prefix(self.common, places, lengths, np.empty_like(self.common))
+        order = np.argsort(places * (lengths.max(initial=0) + 1) + lengths)
         return order, self.in_common(rows[order], lengths[order])
 
     def most_shared(self) -> int:
@@ -74,6 +67,19 @@ class Prefixes(NamedTuple):
         limits = np.empty_like(self.limits)
         limits[self.ranks] = self.limits
         return int(np.minimum(self.common, limits).sum())
+
+
+@kernel
+def _move_to_first_with_prefix(common: Ints, places: Ints, lengths: Ints, earlier: Ints) -> None:
+    """Lower each place to the first one whose row starts with the same `lengths` tokens."""
+    for place in range(len(common)):  # `earlier` gets the nearest place before with less in common
+        found = place - 1 if common[place] else 0
+        while found > 0 and common[found] >= common[place]:
+            found = earlier[found]
+        earlier[place] = found
+    for row in range(len(places)):
+        while places[row] > 0 and common[places[row]] >= lengths[row]:
+            places[row] = earlier[places[row]]
 
 
 def _range_minima(values: Ints, starts: Ints, stops: Ints) -> Ints:

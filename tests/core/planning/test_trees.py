@@ -46,6 +46,15 @@ def test_any_two_rows_have_their_true_prefix_in_common(rows, times, random):
     assert prefixes.limits.tolist() == list(map(limit, rows["completion_mask"]))
 
 
+@given(tree_rows(max_rows=30), st.data())
+def test_in_tree_order_cut_rows_repeat_no_prefix(rows, data):
+    cut = [ids[: data.draw(st.integers(0, len(ids)))] for ids in rows["input_ids"]]
+    lengths = np.array(list(map(len, cut)))
+    _, in_common = prefixes_of(rows).in_order(np.arange(len(cut)), lengths)
+    distinct = {tuple(ids[: stop + 1]) for ids in cut for stop in range(len(ids))}
+    assert lengths.sum() - in_common.sum() == len(distinct)
+
+
 @given(tree_rows(max_rows=30), STRETCHES, st.integers(0, 30), st.sampled_from([2, 3, 99]))
 def test_best_fit_in_a_tree_equals_its_twin(rows, times, spare, max_pieces):
     rows = stretched(rows, times)
