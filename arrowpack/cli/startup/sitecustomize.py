@@ -71,7 +71,7 @@ def _checked(constructor: "Any") -> "Any":
     @wraps(constructor)
     def construct(self: "Any", *args: "Any", **kwargs: "Any") -> "Any":
         try:
-            from arrowpack.torch.trainers.preparation import checked_preparation
+            from arrowpack.torch.trainers.settings import checked_preparation
         except ImportError:  # `train` says so
             return constructor(self, *args, **kwargs)
         with checked_preparation(self, [*args, *kwargs.values()]):

@@ -23,14 +23,10 @@ from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.segments import Row
 from arrowpack.torch.collate.batching.targets import SHIFT_LABELS, excluded_by, masks_of
 from arrowpack.torch.engine.trees import is_tree
-from arrowpack.torch.trainers.settings import LEAK
+from arrowpack.torch.trainers.settings import LEAK, USE_OUR_COLLATOR
 from arrowpack.util.arrays import Ints
 
 Batch = Mapping[str, Any]
-USE_OUR_COLLATOR = (
-    "Give the trainer data_collator=Collator.for_model(model). SFTConfig then also needs "
-    "remove_unused_columns=False and dataset_kwargs={'skip_prepare_dataset': True}."
-)
 
 
 class OtherCollator:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -14,10 +15,15 @@ from arrowpack.core.columns.schema import POSITION_IDS, SEQ_LENGTHS
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
-from arrowpack.torch.collate.batching.pairs import CHOSEN_ONLY
+from arrowpack.torch.collate.batching.pairs import CHOSEN, CHOSEN_ONLY
+from arrowpack.torch.collate.batching.trees import TREE_INPUT_IDS
 from arrowpack.torch.trainers import samples
 
 LEAK = "so packed sequences would see each other"
+USE_OUR_COLLATOR = (
+    "Give the trainer data_collator=Collator.for_model(model). SFTConfig then also needs "
+    "remove_unused_columns=False and dataset_kwargs={'skip_prepare_dataset': True}."
+)
 _WHEN_ROWS_ARE_CUT = {
     "cp_size": "pass packed=False to the collator",
     "sp_size": "use flash attention with Collator(flatten=True)",
@@ -91,3 +97,41 @@ def rejected_answers_error() -> InvalidValueError:
         "ordinary targets. For DPO on packs, call the model without 'labels', and compute the loss "
         f"from sequence_logprobs. TRL's DPOTrainer takes the pairs as text. {CHOSEN_ONLY}"
     )
+
+
+@contextmanager
+def checked_preparation(trainer: Any, arguments: Iterable[Any]) -> Iterator[None]:
+    """Around the constructor of a trainer that gets these arguments. Only `run` sees that call."""
+    datasets = [(value, samples.stated_columns(value) or set()) for value in arguments]
+    try:
+        yield
+    except KeyError as error:
+        has_trees = any(TREE_INPUT_IDS in names for _, names in datasets)
+        if has_trees and error.args == ("text",):
+            raise InvalidValueError(
+                f"{type(trainer).__name__} takes the dataset's tree packs for text that it must "
+                f"tokenise. {USE_OUR_COLLATOR}"
+            ) from error
+        lacks_text = error.args in (("rejected",), ("prompt",))
+        if lacks_text and any(names >= {"input_ids", CHOSEN} for _, names in datasets):
+            raise InvalidValueError(
+                f"{type(trainer).__name__} takes pairs as text, but the dataset has pairs that are "
+                "already tokenised. Give it the rows with 'prompt', 'chosen' and 'rejected'. "
+                "arrowpack then computes each prompt once, and no padding."
+            ) from error
+        raise
+    for dataset, names in datasets:
+        if SEQ_LENGTHS in names and _is_packed_again(trainer, dataset):
+            raise InvalidValueError(
+                f"The trainer's packing=True takes each of the dataset's packs for one sequence, "
+                f"{LEAK}. Set packing=False and max_length=None."
+            )
+
+
+def _is_packed_again(trainer: Any, dataset: Any) -> bool:
+    """TRL then drops the boundaries and the masks, so no later check could see it."""
+    if not internals.packs_its_data(trainer):
+        return False
+    if any(dataset is kept for kept in samples.datasets_of(trainer)):
+        return False
+    return any(np.size(row[SEQ_LENGTHS]) > 1 for row in samples.sample_of(dataset))
