@@ -41,9 +41,9 @@ if any(word.endswith("dpo.py") for word in sys.orig_argv):
 def run(scale: float) -> None:
     lines = (DATA / "text/gsm8k_preference.jsonl").read_text(encoding="utf-8").splitlines()
     rows = [json.loads(line) for line in lines]
-    examples = "".join(f"{own['prompt']}\n{own['chosen']}\n\n" for own in rows[-3:])
-    pairs = [{**own, "prompt": f"{examples}{own['prompt']}\n"} for own in rows[:24]]
-    tokenizer = small_tokenizer([text for own in rows for text in own.values()])
+    examples = "".join(f"{pair['prompt']}\n{pair['chosen']}\n\n" for pair in rows[-3:])
+    pairs = [{**pair, "prompt": f"{examples}{pair['prompt']}\n"} for pair in rows[:24]]
+    tokenizer = small_tokenizer([text for pair in rows for text in pair.values()])
     with tempfile.TemporaryDirectory() as folder:
         grpo(folder, tokenizer, pairs)
         dpo(Path(folder), tokenizer, pairs)
@@ -67,7 +67,8 @@ def grpo(folder: str, tokenizer: Any, pairs: list[Any]) -> None:
             trainer.train()
         return packing_report(trainer)
 
-    model, trainer = report(False), report(True)
+    model = report(of_trainer=False)
+    trainer = report(of_trainer=True)
     share = trainer.computed / trainer.cells
     target("commands: GRPO's computed tokens", share < 0.2)
     columns = "Cells", "Computed, with `enable_packing(model)`", "With `(trainer)`", "Share"
@@ -94,13 +95,15 @@ def dpo(folder: Path, tokenizer: Any, pairs: list[Any]) -> None:
         found = [line.split() for line in done.stdout.splitlines() if line.startswith("STEP")]
         return [float(step[1]) for step in found], sum(float(step[2]) for step in found)
 
-    (slow, expected), (fast, loss) = steps(), steps("arrowpack", "run")
+    slow, expected = steps()
+    fast, loss = steps("arrowpack", "run")
     require(abs(loss - expected) < 1e-3, f"the losses {loss} and {expected}")
     target("commands: trl dpo", sum(slow) >= 2 * sum(fast), sum(slow) >= 3 * sum(fast))
     heading("CPU time", "`trl dpo`", "`arrowpack run trl dpo`", "Faster by")
     # The first step has the trial of whether the loss reads padding.
     for name, first in (("All 3 steps", 0), ("After the first step", 1)):
-        before, after = sum(slow[first:]), sum(fast[first:])
+        before = sum(slow[first:])
+        after = sum(fast[first:])
         row(name, f"{before:.1f} s", f"{after:.1f} s", f"{before / after:.2f}×")
 
 

@@ -43,13 +43,20 @@ class Dataset:
         self._reads = self._loaded = Reads(state["epoch"], state["packs"])
 
     def __len__(self) -> int:
-        # This is the only call that a Trainer makes under every setting before it reads.
+        self._tell_trainer()
+        return self._epochs.length
+
+    def _tell_trainer(self) -> None:
+        """If a `Trainer` is starting on this dataset, make it save and check its place.
+
+        A Trainer has no hook for its dataset, and `len` is the only call that it makes in its own
+        process under every setting. A resumed Trainer that shuffles doesn't even call `set_epoch`.
+        """
         trainer = training_trainer()
         if trainer is not None and trainer.train_dataset is self:
             from arrowpack.loading.trainer import watch
 
             watch(trainer, self._epochs)
-        return self._epochs.length
 
     def __getitem__(self, index: int) -> Pack:
         return self._epochs[key_of(self._epochs, index)]

@@ -21,15 +21,15 @@ def enable_packing(model: Model, *, share_prefixes: bool = True) -> Model:
 
     Padding is not computed, and each sequence of a pack attends only to itself. Outputs keep their
     shape, and their values and gradients on real tokens. A call that can't be packed, or in which
-    padding is read, takes the ordinary path. `packing_report` says what happened.
+    padding is read, runs without packing. `packing_report` says what happened.
 
-    This is first proved on the model. If that fails, it warns, and every call takes that path.
+    This is first proved on the model. If the proof fails, it warns, and no call is packed.
 
     Args:
         model: With any head, bare or inside a wrapper such as PEFT's. It is changed in place. Or a
-            `transformers.Trainer`: then all its models are, padding is computed if the loss reads
-            it, the rollouts of a prompt stay in one micro-batch where that changes no gradient, and
-            training ends with the report.
+            `transformers.Trainer`, whose models are all changed. Padding that its loss reads is
+            then computed. The rollouts of a prompt stay in one micro-batch, where that changes no
+            gradient. Training ends with the report.
         share_prefixes: In a causal model, compute the tokens that several sequences of a batch
             start with only once. Those sequences then share the dropout of these tokens.
     """

@@ -53,17 +53,23 @@ class PackedLoader:
             )
         if options.get("in_order") is False:
             raise InvalidValueError("With in_order=False, a resumed run would lose packs.")
-        self.dataset, self._epochs = dataset, epochs_of(dataset)
+        self.dataset = dataset
+        self._epochs = epochs_of(dataset)
         self._rank, self._ranks = _rank_and_world_size(rank, world_size)
         self._size = integer("global_batch_size", global_batch_size, self._ranks)
         self._drop_last = boolean("drop_last", drop_last)
-        self._epoch, self._start, self._received = self._epochs.current.get(), 0, 0
+        self._epoch = self._epochs.current.get()
+        self._start = 0
+        """The pack at which the next pass starts."""
+        self._received = 0
+        """The packs in the steps that the loop has received, on all ranks together."""
         self._require_steps()
         self._epochs.warn_of_ranks(self._ranks)
         self._loads = 0
+        """How often a state was loaded. A running pass then goes on from that state."""
         self._batches = _Batches(self._rank, self._ranks, len(dataset))
         self._seeds = options.pop("generator", None) or torch.default_generator
-        # With torch's own, starting to iterate would advance the generator that dropout uses.
+        # Without a generator, each pass of a DataLoader advances the one that dropout uses.
         self._generator = torch.Generator()
         self._loader = DataLoader(
             cast(Any, _Packs(self._epochs)),
@@ -75,7 +81,7 @@ class PackedLoader:
 
     @property
     def packs_dropped(self) -> int:
-        """In this epoch. With a seed, they are other packs in each."""
+        """The packs that this epoch leaves out. With a seed, each epoch leaves out others."""
         self._follow_epoch()
         return (len(self.dataset) - self._start) % self._size if self._drop_last else 0
 
@@ -106,7 +112,8 @@ class PackedLoader:
     def __iter__(self) -> Iterator[Any]:
         self._follow_epoch()
         self._require_steps()
-        epoch, loads = self._epoch, self._loads
+        epoch = self._epoch
+        loads = self._loads
         position = self._received = self._start
         reading = None
         while self._steps(position):
@@ -122,7 +129,8 @@ class PackedLoader:
             position = self._received = min(position + self._size, len(self.dataset))
             yield batch
             if loads != self._loads:
-                epoch, loads = self._epoch, self._loads
+                epoch = self._epoch
+                loads = self._loads
                 position = self._start
                 reading = None
         self._epochs.current.start_reading()
@@ -138,15 +146,17 @@ class PackedLoader:
     def _follow_epoch(self) -> None:
         """The position belongs to one epoch."""
         if (epoch := self._epochs.current.get()) != self._epoch:
-            self._epoch, self._start, self._received = epoch, 0, 0
+            self._epoch = epoch
+            self._start = self._received = 0
 
     def _steps(self, start: int) -> range:
-        """The first index of each."""
+        """The first index of each step from `start` on."""
         smallest = self._size if self._drop_last else 1
         return range(start, len(self.dataset) - smallest + 1, self._size)
 
     def _require_steps(self) -> None:
-        packs, last = len(self.dataset), (len(self.dataset) - self._start) % self._size
+        packs = len(self.dataset)
+        last = (packs - self._start) % self._size
         if not len(self):
             raise InvalidValueError(
                 f"The dataset has {packs:,} packs, too few for one step of {self._size:,}. Lower ",
@@ -178,7 +188,7 @@ class _Pass(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """It has its own epoch and seed, which persistent workers would not learn otherwise."""
+    """The indices of one batch. Persistent workers learn its epoch and seed only from here."""
 
     epoch: int
     indices: range

@@ -27,7 +27,8 @@ def to_packed_sequence(sequences: Any) -> PackedSequence:
         except (RuntimeError, TypeError) as error:
             raise InvalidTypeError(f"Expected tensors of one step shape: {error}") from None
         # Reorder row numbers, and index the tensor with them afterwards.
-        steps, lengths = Ragged(np.arange(len(tensors)), np.fromiter(map(len, sequences), np.int64))
+        steps = np.arange(len(tensors))
+        lengths = np.fromiter(map(len, sequences), np.int64)
     else:
         steps, lengths = Ragged.of(sequences)
     if not len(lengths):
@@ -51,9 +52,8 @@ def from_packed_sequence(packed: PackedSequence) -> pa.Array:
     order = np.arange(len(descending))
     if packed.sorted_indices is not None:
         order = packed.sorted_indices.numpy(force=True).astype(np.int64)
-    if len(packed.data) != descending.sum() or not np.array_equal(
-        np.sort(order), np.arange(len(descending))
-    ):
+    is_permutation = np.array_equal(np.sort(order), np.arange(len(descending)))
+    if len(packed.data) != descending.sum() or not is_permutation:
         raise InvalidValueError(
             f"Expected {descending.sum()} steps and an order of {len(descending)} sequences, as "
             f"batch_sizes says, but found {len(packed.data)} steps and the order {order}."

@@ -1,7 +1,7 @@
 """What a pickled model refers to. See docs/format.md.
 
-It is `restore` alone, and the proof runs again at the model's first call. Release 0.3 pickled its
-private classes instead, which the names below stand in for.
+A pickle names only `restore`, and the proof runs again at the model's first call. Release 0.3
+pickled its private classes instead. The names that end in 3 stand in for those classes.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ PACKING_3 = "arrowpack_packing"
 
 
 def restore(kind: str, *arguments: Any) -> Any:
-    """Never rename or move this function."""
+    """Make the object that a pickle describes. Never rename or move this function."""
     return pkgutil.resolve_name(_KINDS[kind])(*arguments)
 
 
@@ -65,7 +65,8 @@ class Packing3:
         del attributes[PACKING_3], attributes[REPLICATE]
         if getattr(attributes.get("forward"), "__func__", None) is self:
             del attributes["forward"]
-            attributes.update({"forward": self._previous} if self._previous else {})
+            if self._previous:
+                attributes["forward"] = self._previous
         for route in self._routes:
             route.hook.remove()
 

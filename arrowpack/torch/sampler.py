@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -57,7 +58,7 @@ class BalancedSampler(Sampler[list[int]]):
     Args:
         seq_lengths: The packed data's column of that name.
         num_replicas: The number of ranks.
-        rank: This one.
+        rank: The rank of this process.
         batch_size: Packs for each rank in a step.
         seed: Must be the same on all ranks.
     """
@@ -78,9 +79,8 @@ class BalancedSampler(Sampler[list[int]]):
         self._seed = integer("seed", seed, 0)
         self._drop_last = bool(drop_last)
         # A slice makes a lazy column of `datasets` fetch all its rows at once.
-        lengths, counts = Ragged.of(
-            list(seq_lengths) if isinstance(seq_lengths, tuple) else seq_lengths[:]
-        )
+        rows = list(seq_lengths) if isinstance(seq_lengths, tuple) else seq_lengths[:]
+        lengths, counts = Ragged.of(rows)
         packs = np.repeat(np.arange(len(counts)), counts)
         self._costs = np.bincount(packs, lengths.astype(np.float64) ** 2, len(counts))
         self._epoch = Epoch()
@@ -91,7 +91,8 @@ class BalancedSampler(Sampler[list[int]]):
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self._costs), self._ranks * self._batch_size)
-        return steps + (rest > 0 and not self._drop_last)
+        has_smaller_step = rest > 0 and not self._drop_last
+        return steps + 1 if has_smaller_step else steps
 
     def __iter__(self) -> Iterator[list[int]]:
         if not self._resumes:
@@ -174,10 +175,11 @@ class BalancedSampler(Sampler[list[int]]):
         per_step = self._ranks * self._batch_size
         order = rng.permutation(len(self._costs))
         steps = len(order) // per_step
-        packs, rest = order[: steps * per_step], order[steps * per_step :]
+        packs, rest = np.split(order, [steps * per_step])
 
         # Pools are equally large, and there are a few even where the packs are few.
-        pools = max(-(-steps // _STEPS_PER_POOL), min(steps // 8, 2))
+        fewest_pools = min(steps // 8, 2)
+        pools = max(math.ceil(steps / _STEPS_PER_POOL), fewest_pools)
         pool = np.arange(len(packs)) // per_step * pools // max(steps, 1)
         by_cost = packs[np.lexsort((self._costs[packs], pool))]
         grid = by_cost.reshape(steps, self._batch_size, self._ranks)
@@ -188,4 +190,5 @@ class BalancedSampler(Sampler[list[int]]):
 
         if 0 < len(rest) < self._ranks:
             rest = np.resize(np.concatenate([rest, packs[: self._ranks]]), self._ranks)
-        return full, rest[np.argsort(-self._costs[rest], kind="stable")][self._rank :: self._ranks]
+        costliest_first = rest[np.argsort(-self._costs[rest], kind="stable")]
+        return full, costliest_first[self._rank :: self._ranks]

@@ -24,7 +24,7 @@ def uses_attention_interface(module: torch.nn.Module) -> bool:
 
 
 def has_attention(module: torch.nn.Module) -> bool:
-    """Through `AttentionInterface`, or in a way of its own."""
+    """Whether a part of it attends, through `AttentionInterface` or in another way."""
     names = (type(part).__name__ for part in module.modules())
     is_named = any(re.search("(?<!Linear)(?<!Delta)Attention", name) for name in names)
     return is_named or any(map(uses_attention_interface, module.modules()))
@@ -65,7 +65,7 @@ def has_flash_kernel(query: Tensor) -> bool:
 
 
 def has_flash_backward(query: Tensor, dropout: float) -> bool:
-    """Cards with little shared memory lack that kernel's backward pass for the widest heads."""
+    """Whether torch's flash kernel can train heads this wide on this card."""
     width = query.shape[-1]
     is_too_wide = width > 192 and (width <= 224 or dropout > 0)
     return not (query.requires_grad and is_too_wide and _has_little_shared_memory(query.device))
@@ -84,7 +84,7 @@ def variable_length_attention(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def sdpa_takes_groups(query: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Otherwise grouped keys make it use its math kernel, whose memory is quadratic."""
+    """Whether sdpa stays fast with grouped keys. Its math kernel needs quadratic memory."""
     is_flash = query.is_cpu or (mask is None and has_flash_kernel(query))
     return is_flash and query.shape[-1] == value.shape[-1]
 

@@ -34,7 +34,7 @@ def neftune_hooks(embedding: torch.nn.Module) -> dict[int, Any]:
 
 
 def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    """Those that run before the module, and after it."""
+    """The hooks that run before the module, and those that run after it."""
     return module._forward_pre_hooks, module._forward_hooks
 
 
@@ -47,7 +47,7 @@ def hooks_of(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
 
 
 def global_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
-    """Those that run before every module, and after it."""
+    """The hooks that run before every module, and those that run after it."""
     home = torch.nn.modules.module
     return home._global_forward_pre_hooks, home._global_forward_hooks
 
@@ -57,7 +57,7 @@ def has_hook(module: torch.nn.Module, kind: type) -> bool:
 
 
 def remove_hooks(module: torch.nn.Module, kind: type) -> None:
-    """The forward hooks of that class, which were registered `with_kwargs`."""
+    """Remove the forward hooks of that class, which were registered `with_kwargs`."""
     flags = module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs
     for hooks, with_kwargs in zip(forward_hooks(module), flags, strict=True):
         for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
@@ -65,17 +65,17 @@ def remove_hooks(module: torch.nn.Module, kind: type) -> None:
 
 
 def is_library_hook(hook: Any) -> bool:
-    """These treat each token alone."""
+    """Whether a hook is from a library whose hooks treat each token alone."""
     return origin(hook).startswith(HOOK_LIBRARIES)
 
 
 def is_peft_hook(hook: Any) -> bool:
-    """These give a layer `adapter_names` or aLoRA's offsets, for the caller's rows."""
+    """PEFT's hooks give a layer `adapter_names` or aLoRA's offsets, for the caller's rows."""
     return origin(hook).startswith("peft.")
 
 
 def remove_peft_hooks(module: torch.nn.Module) -> None:
-    """A proof may run inside the call whose rows they describe."""
+    """A proof may run inside the call whose rows these hooks describe."""
     hooks = module._forward_pre_hooks
     for key in [key for key, hook in hooks.items() if is_peft_hook(hook)]:
         del hooks[key]

@@ -14,7 +14,7 @@ from torch import Tensor
 from arrowpack.torch.internals.origins import LAYER_LIBRARIES, home_of_code, origin
 
 CACHES = ("cache", "past_key_values")
-"""The argument's name now, and in earlier releases."""
+"""The name of the argument that holds a cache, now and in earlier releases."""
 _POOLING_HEAD = re.compile("For(SequenceClassification|MultipleChoice|NextSentence|PreTraining)")
 _NOISE = re.compile("drop|jitter|noise")
 
@@ -51,7 +51,7 @@ def _is_pretrained(module: torch.nn.Module) -> bool:
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
-    """Without the wrappers of DDP, DeepSpeed and `torch.compile`, whose calls have effects."""
+    """The model inside the wrappers of DDP, DeepSpeed and `torch.compile`."""
     children = dict(model.named_children())
     inner = children.get("module", children.get("_orig_mod"))
     is_wrapper = type(model).__module__.startswith(("torch.", "deepspeed."))
@@ -90,7 +90,7 @@ def has_weights(model: torch.nn.Module) -> bool:
 
 
 def text_config(model: Any) -> Any:
-    """Of a model, or of a config."""
+    """The config of the text part of a model, or of a config."""
     config = getattr(model, "config", model)
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
@@ -131,7 +131,9 @@ def is_quantised(model: torch.nn.Module) -> bool:
 
 
 def _has_quantised_weight(module: torch.nn.Module) -> bool:
-    return "qweight" in module._buffers or any(  # GPTQ and AWQ
+    if "qweight" in module._buffers:  # GPTQ and AWQ
+        return True
+    return any(
         not weight.is_floating_point()
         or weight.element_size() == 1
         or hasattr(weight, "quant_state")  # bitsandbytes can store 4 bits in any type
@@ -155,15 +157,15 @@ def skip_running_autocast(model: Any, device_type: str) -> None:
 
 
 def adds_router_loss(model: Any, given: Mapping[str, Any]) -> bool:
-    """That loss reads the `attention_mask`."""
+    """Whether a call adds the router's loss, which reads the `attention_mask`."""
     wanted = given.get("output_router_logits")
-    return bool(
-        getattr(text_config(model), "output_router_logits", 0) if wanted is None else wanted
-    )
+    if wanted is None:
+        wanted = getattr(text_config(model), "output_router_logits", False)
+    return bool(wanted)
 
 
 def has_pooling_head(model: torch.nn.Module) -> bool:
-    """Such a head reads one cell of a row, and chooses it without the mask."""
+    """Whether its head reads one cell of a row, which it chooses without the mask."""
     return any(_POOLING_HEAD.search(base.__name__) for base in type(model).__mro__)
 
 
@@ -198,13 +200,12 @@ def rotary_limits(model: torch.nn.Module) -> tuple[int, bool]:
 
 
 def multi_axis_positions(backbone: Any, given: Mapping[str, Any]) -> Tensor | None:
-    """Those that a model such as Qwen-VL makes for a batch with images."""
+    """The positions that a model such as Qwen-VL makes for a batch with images."""
     if not hasattr(backbone, "compute_3d_position_ids"):
         return None
     names = inspect.signature(backbone.compute_3d_position_ids).parameters
-    return cast(
-        Tensor, backbone.compute_3d_position_ids(**{name: given.get(name) for name in names})
-    )
+    arguments = {name: given.get(name) for name in names}
+    return cast(Tensor, backbone.compute_3d_position_ids(**arguments))
 
 
 def noise_settings(model: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str]]:

@@ -40,7 +40,7 @@ def uncompiled(function: Function) -> Function:
 
 
 def is_recording_graph() -> bool:
-    """A traced or exported graph would keep the layout of its one example."""
+    """Whether torch traces or exports a graph, which would keep the layout of its one example."""
     is_exporting = getattr(torch.compiler, "is_exporting", bool)
     return bool(torch.jit.is_tracing() or is_exporting())  # type: ignore[attr-defined, no-untyped-call]
 

@@ -19,12 +19,12 @@ from arrowpack.torch.internals.origins import origin
 PREPARE_INPUTS = "_prepare_inputs"
 MICRO_BATCHES = "_buffered_inputs"
 LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
-"""It gives those, the entropies, and the router's loss."""
+"""The method that gives rollouts' log-probabilities and entropies, and the router's loss."""
 LOSS_METHODS = "compute_loss", "_compute_loss"
 
 
 def is_generating() -> bool:
-    """`generate` passes no argument that marks its first call, and has no hook."""
+    """Whether `generate` led to this call. It has no hook, and doesn't mark its first call."""
     return caller("transformers.generation.utils", "GenerationMixin", ["generate"]) is not None
 
 
@@ -42,7 +42,7 @@ def running_trainer() -> Any:
 
 
 def columns_kept_by(trainer: Any) -> list[str] | None:
-    """None if it keeps all. The trainer never chooses them again, so it must have started."""
+    """The columns that a started trainer keeps, or None for all. It chooses them only once."""
     if not trainer.args.remove_unused_columns:
         return None
     if hasattr(trainer, "_set_signature_columns_if_needed"):
@@ -66,7 +66,7 @@ def has_own_loss(trainer: Any) -> bool:
 
 
 def packs_its_data(trainer: Any) -> bool:
-    """As TRL's `SFTTrainer` can. In its constructor, a trainer may have no arguments yet."""
+    """Whether it has TRL's `packing=True`. In its constructor, it may have no arguments yet."""
     return bool(getattr(getattr(trainer, "args", None), "packing", False))
 
 
@@ -174,7 +174,7 @@ def padding_masks_in(batch: Mapping[Any, Any]) -> list[Tensor]:
 
 
 def has_precomputed_reference(trainer: Any) -> bool:
-    """DPO and KTO then ran the reference model when the trainer was made."""
+    """Whether DPO or KTO ran the reference model when the trainer was made."""
     return bool(getattr(trainer, "precompute_ref_logps", False))
 
 

@@ -40,7 +40,7 @@ def refuse_callers(given: Mapping[str, Any], has_collator: bool) -> None:
 
 
 def _refuse_wrong_labels(given: Mapping[str, Any], trainer: Any) -> None:
-    """For the arguments of a model's `forward`, whose own loss reads nothing but the labels."""
+    """Raise if the model's own loss, which reads only the labels, would train too much."""
     labels = given.get("labels")
     if labels is None:
         return
@@ -58,7 +58,7 @@ def _refuse_wrong_labels(given: Mapping[str, Any], trainer: Any) -> None:
 
 
 def _excludes_a_target(mask: Any, labels: Any, positions: Any) -> bool:
-    """Only in packs. It waits for the device, but only if a mask has reached the model."""
+    """Whether a batch of packs has a label where the mask is 0. This waits for the device."""
     if not all(isinstance(values, torch.Tensor) for values in (mask, labels, positions)):
         return False
     if not mask.shape == labels.shape == positions.shape:
@@ -70,7 +70,7 @@ def _excludes_a_target(mask: Any, labels: Any, positions: Any) -> bool:
 
 
 def _refuse_row_adapter() -> None:
-    """For a packed batch. PEFT changes its arguments before the model gets them."""
+    """Raise if PEFT has changed a packed batch as if each row were one sequence."""
     if adapter := internals.row_adapter():
         raise InvalidValueError(
             f"PEFT's {adapter} takes each row for one sequence, {LEAK}. Pass packed=False to the "

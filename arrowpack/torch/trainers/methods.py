@@ -29,7 +29,7 @@ class TrainerReference:
 
 
 class Override:
-    """It is stored on the trainer under the method's name, and calls `around(method, ...)`."""
+    """Stands in for a method of one trainer, and calls `around(method, ...)`."""
 
     def __init__(self, trainer: Any, name: str, around: Callable[..., Any]) -> None:
         self._trainer = TrainerReference(trainer)

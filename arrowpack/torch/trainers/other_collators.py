@@ -30,6 +30,8 @@ Batch = Mapping[str, Any]
 
 
 class OtherCollator:
+    """A trainer's collator that isn't ours, with the removal of columns before it."""
+
     def __init__(self, trainer: Any) -> None:
         self._collator = trainer.data_collator
         self._kept = internals.columns_kept_by(trainer)
@@ -76,7 +78,7 @@ class OtherCollator:
             )
 
     def labels_rejected_answers(self, row: Row) -> bool:
-        """Whether the row has one, and nothing in its batch tells it from a chosen answer."""
+        """Whether the row has a rejected answer that its batch treats like a chosen one."""
         if not has_rejected([row]):
             return False
         all_chosen = {CHOSEN: np.ones(np.shape(row[CHOSEN]), np.bool_).tolist()}
@@ -85,7 +87,7 @@ class OtherCollator:
         return "labels" in batch and all(_same(batch[name], other.get(name)) for name in read)
 
     def _batch_of(self, row: Row) -> Batch:
-        """A copy of the collator takes any change of its state."""
+        """The batch of one row. A copy of the collator makes it, so that its state stays."""
         kept = {name: row[name] for name in row if self._kept is None or name in self._kept}
         try:
             batch: Batch = copy.copy(self._collator)([copy.deepcopy(kept)])
@@ -157,7 +159,7 @@ def _fault_of_labels(given: PackedRows, labels: Ints, is_shifted: bool) -> str |
 
 
 def _fault_of_shift_labels(given: PackedRows, targets: Ints) -> str | None:
-    """The last token of a sequence may have a target here."""
+    """`_fault_of_labels` for shifted labels. A sequence's last token may have a target there."""
     if ((targets != IGNORE_INDEX) & ~given.is_token).any():
         return "the padding of the packs"
     labels = np.where(given.is_first, IGNORE_INDEX, np.roll(targets, 1))
@@ -173,8 +175,10 @@ def _aligned(given: PackedRows, batch: Batch, name: str) -> Ints:
         return found
     if ids.ndim == 2 and len(ids) > 1 and np.shape(batch.get("attention_mask", ())) == ids.shape:
         is_real = _array(batch["attention_mask"]) != 0
-        ids, labels = ids[is_real], labels[is_real]
-    ids, labels = ids.ravel(), labels.ravel()
+        ids = ids[is_real]
+        labels = labels[is_real]
+    ids = ids.ravel()
+    labels = labels.ravel()
 
     # A collator may pad on either side, and may leave out the pack's own padding.
     for places in (np.arange(len(found)), np.flatnonzero(given.is_token)):

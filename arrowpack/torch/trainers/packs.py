@@ -35,7 +35,7 @@ _with_rejected_labels: WeakSet[Any] = WeakSet()
 
 
 def check_running_trainer(collator: CollatorSettings | None, has_packs: bool) -> Any:
-    """For a collator or a model, which no trainer tells of itself. It returns the trainer."""
+    """Check the trainer that has called a collator or a model, if any, and return it."""
     trainer = internals.running_trainer()
     if trainer is not None:
         check_trainer(trainer, collator, has_packs)
@@ -43,7 +43,7 @@ def check_running_trainer(collator: CollatorSettings | None, has_packs: bool) ->
 
 
 def has_rejected_labels(trainer: Any) -> bool:
-    """If so, the model's own loss must not get the labels of this checked trainer."""
+    """Whether a checked trainer's labels include rejected answers. The model must not get them."""
     return trainer is not None and trainer in _with_rejected_labels
 
 

@@ -48,9 +48,11 @@ class _Phase:
     """What is known of the loss in training, or in one kind of evaluation."""
 
     reader: str
+    """It ends the words "padding that ..." in the report."""
     with_outputs: bool = False
     """Whether the trainer uses the model's outputs too, and not only the loss."""
     why_computed: str | None = None
+    """Set once the padding is computed for good."""
     cleared: set[Hashable] = field(default_factory=set)
     """The calls whose padding the loss didn't read."""
     wants_trial: bool = False
@@ -69,6 +71,7 @@ class PaddingCheck:
         self._is_in_loss = False
         self._is_scoring = False
         self._switches: Hashable = None
+        """The result of `_switches_of`. With other switches, the loss counts as untried."""
         self._trial: PaddingTrial | None = None
         self._overrides = [
             Override(trainer, "training_step", self._training_step),
@@ -90,6 +93,7 @@ class PaddingCheck:
         self._is_reviewing = False
         self._has_gradient: Tensor | None = None
         self._has_unwatched_calls = False
+        """Whether a call without a backward pass has left out its padding in training."""
         self._counters: set[str] = set()
         """The attributes that the loss counts up. A trial has tried their later values."""
         self._patches = weakref.WeakSet(self._find_patches())
@@ -107,7 +111,7 @@ class PaddingCheck:
         return self._trial is not None
 
     def permit(self, patch: Any, reader: OuterCall) -> OnPadding:
-        """For a call that would be packed, and has padding."""
+        """Let a call leave out its padding, or raise `CantPackError`."""
         call = id(patch), self._switches
         if self._trial is not None:
             self._trial.calls.add(call)
@@ -133,6 +137,7 @@ class PaddingCheck:
         return self._trial.tape.recording_of(call)
 
     def _watch(self, cells: Tensor, padding: Tensor, _tokens: Tensor) -> None:
+        """Have the backward pass note a gradient in the padding of an output."""
         if self._phase is not self._training:
             return
         if not cells.requires_grad:
@@ -155,6 +160,7 @@ class PaddingCheck:
 
     @contextmanager
     def _within(self, **values: Any) -> Iterator[None]:
+        """Give attributes these values, until the body ends."""
         before = {name: vars(self)[name] for name in values}
         vars(self).update(values)
         try:
@@ -167,13 +173,15 @@ class PaddingCheck:
         phase = self._training
         self._claim_models()
         if self._step is None:
-            may_skip_padding = bool(phase.trials or phase.calls_to_wait) and not phase.why_computed
+            may_be_cleared = phase.trials > 0 or phase.calls_to_wait > 0
+            may_skip_padding = may_be_cleared and phase.why_computed is None
             self._step = OptimiserStep(trainer, can_repeat=may_skip_padding)
         with self._within(_phase=phase):
             loss = self._step.run(run, args, kwargs)
             if not trainer.accelerator.sync_gradients:
                 return loss
-            step, self._step = self._step, None
+            step = self._step
+            self._step = None
             if self._end_step(phase):
                 phase.why_computed = phase.reader
                 loss = step.repeat(run)
@@ -224,7 +232,8 @@ class PaddingCheck:
         """TRL scores rollouts with the old and the reference policy. Only the loss reads that."""
         trainer = self._trainer()
         is_known = has_stock_loss(trainer) and is_stock(trainer, internals.LOG_PROBABILITIES)
-        with self._within(_is_scoring=is_known or bool(self._phase and self._phase.cleared)):
+        is_cleared = self._phase is not None and bool(self._phase.cleared)
+        with self._within(_is_scoring=is_known or is_cleared):
             return score(*args, **kwargs)
 
     def _compute_loss(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -271,7 +280,8 @@ class PaddingCheck:
             phase.why_computed = phase.reader
         if phase is self._training and self._is_reviewing:
             self._is_reviewing = False
-            if is_read and self._agree(self._has_unwatched_calls and trial.calls <= phase.cleared):
+            was_unwatched = self._has_unwatched_calls and trial.calls <= phase.cleared
+            if is_read and self._agree(was_unwatched):
                 raise InvalidValueError(
                     "The trainer's loss has begun to read the padding of a frozen model, which "
                     "arrowpack didn't compute, so earlier steps may be wrong. Mask the padding, or "
@@ -307,7 +317,9 @@ def _switches_of(trainer: Any) -> frozenset[str]:
     found = set()
     for owner, function in zip((trainer, trainer.model), functions, strict=True):
         code = getattr(inspect.unwrap(function), "__code__", None)
-        for name in code.co_names if code else ():
+        if code is None:
+            continue
+        for name in code.co_names:
             value = vars(owner).get(name)
             if isinstance(value, int | float) and value:
                 found.add(name)

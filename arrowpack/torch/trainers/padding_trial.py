@@ -81,14 +81,14 @@ class PaddingTrial:
             cells[padding] = self._scale * tokens[chosen.to(tokens.device)]
 
     def reads_padding(self) -> bool:
-        """Whether the loss reads padding on this rank."""
+        """Whether the loss reads padding on this rank. It raises if the loss can't be tried."""
         if self._start.has_iterator:
             raise RuntimeError("it may draw from an iterator, which can't be put back")
         if self._is_cleared_by_replay():
             return False
         with _on_trial(self._trainer.model, self._patches):
             first = self._trial_pass()
-            is_read = self._depends_on_padding(first)
+            is_read = self._on_any_rank(bool(self.calls)) and self._depends_on_padding(first)
         if not _is_finite(first[:1]):
             self.calls.clear()  # such a loss would be the same with any padding
         return is_read
@@ -128,14 +128,15 @@ class PaddingTrial:
         return True
 
     def _replay_agrees(self, first: list[Tensor]) -> bool:
-        """Whether it does on all ranks. A replay that fails must fail on all of them."""
+        """Whether a replay with other padding gives the first result, on all ranks."""
+        if not self._on_any_rank(bool(self.calls)):
+            return True
+        # If a replay raises, it must do so on all ranks, so each needs calls to replay.
         if self._on_any_rank(not self.calls or not _is_finite(first[:1])):
-            return not self._on_any_rank(bool(self.calls))
+            return False
         return not self._on_any_rank(self._depends_on_padding(first))
 
     def _depends_on_padding(self, first: list[Tensor]) -> bool:
-        if not self._on_any_rank(bool(self.calls)):
-            return False
         differs = self._differs(first)
         changes_later = bool(self._reads_step or self.counters)
         if self._on_any_rank(changes_later and not has_stock_loss(self._trainer)):
@@ -246,7 +247,7 @@ def _on_trial(model: torch.nn.Module, patches: Sequence[Patch]) -> Iterator[None
             stack.callback(setattr, patch, "totals", patch.totals)
             patch.totals = Totals()
         for weight in model.parameters():  # the loss may run a backward pass of its own
-            stack.callback(_put_back, weight, weight.grad)
+            stack.callback(_put_back_gradient, weight, weight.grad)
             weight.grad = None
         generator = torch.Generator().manual_seed(0)
         for zeros in _zeros_of_head(model):
@@ -255,13 +256,13 @@ def _on_trial(model: torch.nn.Module, patches: Sequence[Patch]) -> Iterator[None
         yield
 
 
-def _put_back(weight: Tensor, gradient: Tensor | None) -> None:
+def _put_back_gradient(weight: Tensor, gradient: Tensor | None) -> None:
     if weight.grad is not gradient:
         weight.grad = gradient
 
 
 def _zeros_of_head(model: torch.nn.Module) -> list[Tensor]:
-    """A head that starts at 0 gives the same loss for any input, but not the same gradient."""
+    """The head's weights that are all 0. They hide its input from the loss, not the gradient."""
     if internals.is_sharded(model):
         return []
     backbone = internals.backbone_of(model)
@@ -286,4 +287,4 @@ def _is_same(first: list[Tensor], second: list[Tensor]) -> bool:
     if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
         return False
     pairs = zip(first, second, strict=True)
-    return all(torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in pairs)
+    return all(torch.equal(left.nan_to_num(), right.nan_to_num()) for left, right in pairs)

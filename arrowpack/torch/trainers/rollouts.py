@@ -32,7 +32,7 @@ _EXTREME = 30.0
 
 
 class Regrouper:
-    """It runs around the method with which the trainer generates, and picks a micro-batch."""
+    """Replaces the micro-batch that the trainer picks from its generated batch."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = TrainerReference(trainer)
@@ -74,7 +74,7 @@ class Regrouper:
         return chosen
 
     def _regrouped(self, trainer: Any, block: Sequence[Batch]) -> list[Batch]:
-        """Empty if the order stays. All ranks make the same calls, and take the same decision."""
+        """The block's new micro-batches, or none if its order stays. All ranks decide alike."""
         if len(block) == 1:
             self._note("each belongs to another optimiser step. Raise gradient_accumulation_steps")
             return []
@@ -96,7 +96,7 @@ class Regrouper:
         return grouped
 
     def _fails(self, trainer: Any, problem: str | None) -> bool:
-        """A loss that has failed once isn't tried again: it could pass only by chance."""
+        """Whether any rank has a problem. The loss isn't tried again: it could pass by chance."""
         [self._has_failed] = on_any_rank(trainer, problem is not None)
         if self._has_failed:
             self._note(problem or "the loss would change on another rank")

@@ -27,8 +27,9 @@ from arrowpack.torch import internals
 from arrowpack.torch.trainers.methods import method_of
 
 _DEPTH = 5
-_ITEMS = {True: 1_000_000, False: 2000}
-"""How many values are looked at, if saving is thorough and if it is not. Near ones come first."""
+_THOROUGH_ITEMS = 1_000_000
+_QUICK_ITEMS = 2000
+"""How many values are looked at. Those near the trainer come first."""
 _ELEMENTS = 1 << 26
 """How many elements of tensors and arrays are copied, if saving is thorough."""
 _MANY_ITEMS = 1000
@@ -95,7 +96,7 @@ class SavedState:
         self._steps.append(partial(step, *arguments))
 
     def _save(self, roots: list[Any]) -> None:
-        items_left = _ITEMS[self._is_thorough]
+        items_left = _THOROUGH_ITEMS if self._is_thorough else _QUICK_ITEMS
         waiting = deque((root, _DEPTH) for root in roots)
         while waiting and items_left > 0:
             value, depth = waiting.popleft()
@@ -132,7 +133,7 @@ class SavedState:
                 return self._save_variables(value)
             case Iterator() if not hasattr(value, "write"):  # a file is an iterator too
                 self.has_iterator = True
-            case _ if self._is_own(type(value)) and hasattr(value, "__dict__"):
+            case _ if self._is_looked_into(type(value)) and hasattr(value, "__dict__"):
                 return [vars(value)]
         return []
 
@@ -142,7 +143,7 @@ class SavedState:
         self._elements_left -= elements
         return True
 
-    def _is_own(self, kind: type) -> bool:
+    def _is_looked_into(self, kind: type) -> bool:
         """Whether the class is the user's, or is from the library of the trainer's subclass."""
         package = _package_of(kind)
         if package in _FRAMEWORKS:
@@ -175,14 +176,14 @@ class SavedState:
             self._on_restore(internals.set_version, tensor, internals.version_of(tensor))
 
     def _save_modules(self, root: torch.nn.Module) -> list[Any]:
-        """Weights and `forward` are left alone, because sharding replaces them in a call."""
+        """Save buffers and attributes. Sharding replaces weights and `forward` within a call."""
         held: list[Any] = []
         for module in root.modules():
             buffers = dict(module.named_buffers(recurse=False))
             held += buffers.values()
             for hooks in internals.forward_hooks(module):
                 held += hooks.values()
-            if not any(map(self._is_own, type(module).__mro__)):
+            if not any(map(self._is_looked_into, type(module).__mro__)):
                 continue
             data = {name: value for name, value in vars(module).items() if _is_data(name, value)}
             self._on_restore(_refill_module, module, data | buffers)
@@ -191,7 +192,7 @@ class SavedState:
         return held
 
     def _save_variables(self, function: FunctionType) -> list[Any]:
-        """Those of the enclosing functions, and the global ones that the function names."""
+        """Save the variables of enclosing functions, and the globals that the function names."""
         held = []
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # the variable has no value yet
@@ -214,7 +215,7 @@ def without_trace(trainer: Any, saved: SavedState) -> Iterator[None]:
 
 
 def copied(value: Any, of_tensor: Callable[[Tensor], Tensor] | None = None) -> Any:
-    """Nested containers are copied, because a loss may take the labels out of its batch."""
+    """A copy of nested containers, because a loss may take the labels out of its batch."""
     if isinstance(value, Tensor):
         return of_tensor(value) if of_tensor else value
     if type(value) in (list, tuple):

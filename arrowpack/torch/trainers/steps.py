@@ -25,7 +25,7 @@ class OptimiserStep:
         self._trainer = trainer
         self._start = SavedState(trainer, is_thorough=False) if can_repeat else None
         self._done: list[_MicroBatch] = []
-        # These change the weights within the backward pass.
+        # DeepSpeed and LOMO change the weights within the backward pass.
         self._has_changed_weights = trainer.is_deepspeed_enabled or "lomo" in trainer.args.optim
 
     def run(self, training_step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -39,7 +39,11 @@ class OptimiserStep:
         return loss
 
     def repeat(self, training_step: Callable[..., Any]) -> Any:
-        """The result is the last micro-batch's loss, with what the earlier ones were off by."""
+        """Run the micro-batches again, from the state before the first.
+
+        The result is the last one's loss. The trainer has already added up the earlier losses, so
+        the result includes their correction.
+        """
         trainer = self._trainer
         if self._start is None or self._has_changed_weights:
             raise InvalidValueError(

@@ -38,7 +38,7 @@ class PackingCallback(TrainerCallback):
         self.padding = PaddingCheck(trainer, self._patches)
 
     def _enable_models(self) -> None:
-        """A model that isn't for text, such as an image tower, must not stop the training."""
+        """Enable each new model. One that fails, such as an image tower, is left as it was."""
         if _would_round_unlike_reference(self._trainer()):
             self._notes = [_PRECOMPUTED]
             return
@@ -59,7 +59,9 @@ class PackingCallback(TrainerCallback):
         return [patch for patch in patches if patch and patch.is_enabled]
 
     def report(self) -> PackingReport:
-        notes = [*self._notes, *(self.regrouper.notes if self.regrouper else ())]
+        notes = list(self._notes)
+        if self.regrouper:
+            notes.extend(self.regrouper.notes)
         return report_of([patch.totals for patch in self._patches()], notes)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -85,11 +87,12 @@ def enable_trainer(trainer: Any, share_prefixes: bool) -> None:
 
 
 def enable_unless_done(trainer: Any) -> None:
-    """For `arrowpack run`. What a script has chosen itself stays."""
+    """Enable a trainer for `arrowpack run`, unless its script has enabled or disabled it."""
     if callback_of(trainer) or has_opted_out(trainer) or has_opted_out(trainer.model):
         return
     patch = patch_of(trainer.model)
-    trainer.add_callback(PackingCallback(trainer, patch is None or patch.share_prefixes))
+    share_prefixes = patch is None or patch.share_prefixes
+    trainer.add_callback(PackingCallback(trainer, share_prefixes))
 
 
 def disable_trainer(trainer: Any) -> None:
@@ -120,7 +123,7 @@ def _would_round_unlike_reference(trainer: Any) -> bool:
 
 
 def models_of(trainer: Any) -> list[torch.nn.Module]:
-    """The transformers models among its attributes: the policy, reference, rewards or teacher."""
+    """A trainer's transformers models: the policy, reference, rewards or teacher."""
     return list(dict.fromkeys(_models_in(list(vars(trainer).values()), depth=2)))
 
 
