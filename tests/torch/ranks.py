@@ -14,6 +14,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 import arrowpack as ap
 from arrowpack.torch import BalancedSampler, Collator, enable_packing
 from tests.torch.families import SEQUENCES, alone, tiny_model
+from tests.torch.trainers.settings import QUIET_ON_CPU
 
 PACKS = ap.pack({"input_ids": SEQUENCES, "id": list(range(7))}, 44, "sequential")
 
@@ -41,7 +42,7 @@ def sampled(prepare):
     accelerator = accelerate.Accelerator(cpu=True)
     ranks = {"num_replicas": accelerator.num_processes, "rank": accelerator.process_index}
     loader = DataLoader(range(100), batch_sampler=BalancedSampler([[3]] * 100, **ranks))
-    return [int(one) for one in (accelerator.prepare(loader) if prepare else loader)]
+    return [int(index) for index in (accelerator.prepare(loader) if prepare else loader)]
 
 
 def streamed(is_split, shards):
@@ -69,8 +70,7 @@ def trained_on_share(folder, split, line):
     else:
         enable_packing(model)
         collator = DataCollatorForLanguageModeling(0, padding_free=True)
-    settings = {"use_cpu": True, "report_to": "none", "save_strategy": "no"}
-    settings |= {"per_device_train_batch_size": 1, "remove_unused_columns": False}
+    settings = QUIET_ON_CPU | {"per_device_train_batch_size": 1, "remove_unused_columns": False}
     arguments = transformers.TrainingArguments(folder, **settings)
     trainer = transformers.Trainer(model, arguments, collator, dataset)
     try:

@@ -43,7 +43,7 @@ def steps(dataset, size, ranks, state=None, **options):
         loader.load_state_dict(state)
     found = []
     for batches in zip(*loaders, strict=True):
-        assert all(one.state_dict() == loaders[0].state_dict() for one in loaders)
+        assert all(loader.state_dict() == loaders[0].state_dict() for loader in loaders)
         assert np.ptp([len(batch) for batch in batches]) <= 1
         found.append(sorted(number for batch in batches for number in numbers(batch)))
     return found

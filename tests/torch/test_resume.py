@@ -54,7 +54,7 @@ def in_epoch(dataset, epoch):
 
 
 def joined(batches):
-    return [one for batch in batches for one in batch]
+    return [row for batch in batches for row in batch]
 
 
 def stateful(*args, **options):

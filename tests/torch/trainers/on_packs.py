@@ -11,9 +11,9 @@ import arrowpack as ap
 from arrowpack.torch import enable_packing, packing_report
 from tests.helpers import ROOT
 from tests.torch.families import tiny_model
+from tests.torch.trainers.settings import QUIET_ON_CPU
 
-SETTINGS = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
-SETTINGS |= {"max_steps": 1, "disable_tqdm": True}
+SETTINGS = QUIET_ON_CPU | {"max_steps": 1}
 ALL_COLUMNS = {"remove_unused_columns": False}
 AS_THEY_ARE = ALL_COLUMNS | {"dataset_kwargs": {"skip_prepare_dataset": True}}
 IDS = [np.random.default_rng(n).integers(5, 90, n).tolist() for n in (9, 12, 26, 8, 13, 19)]
@@ -62,8 +62,8 @@ def sft(folder, model, collator, dataset, evaluated=None, **settings):
 def packed_loss(trainer):
     loss = trainer.train().training_loss
     report = packing_report(trainer)
-    assert report.calls
-    assert not report.skipped
+    assert report.skipped == {}
+    assert report.kernels == {"attention in buckets": report.calls}
     return loss
 
 

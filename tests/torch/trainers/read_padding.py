@@ -6,9 +6,9 @@ import transformers
 
 from arrowpack.torch import enable_packing, packing_report
 from tests.torch.families import tiny_model
+from tests.torch.trainers.settings import QUIET_ON_CPU
 
-SETTINGS = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-SETTINGS |= {"max_steps": 4, "logging_steps": 1, "learning_rate": 0.1, "optim": "sgd"}
+SETTINGS = QUIET_ON_CPU | {"max_steps": 4, "logging_steps": 1, "learning_rate": 0.1, "optim": "sgd"}
 SETTINGS |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
 SETTINGS |= {"train_sampling_strategy": "sequential", "remove_unused_columns": False}
 WIDTH = 48

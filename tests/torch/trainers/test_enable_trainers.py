@@ -72,8 +72,8 @@ def assert_trains_alike(name, make_scope):
         exec(code, scope)
         with counting(scope["model"]) as counts:
             scope["trainer"].train()
-        steps = [one for one in scope["trainer"].state.log_history if "loss" in one]
-        return sum(counts), [one[key] for one in steps for key in ("loss", "grad_norm")]
+        steps = [step for step in scope["trainer"].state.log_history if "loss" in step]
+        return sum(counts), [step[key] for step in steps for key in ("loss", "grad_norm")]
 
     (cells, expected), (tokens, found) = train(lambda model: model), train(enable_packing)
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
@@ -103,7 +103,7 @@ def test_a_trainer_of_trl(pairs, name):
             model = transformers.AutoModelForSequenceClassification.from_config(model.config)
         if name == "GRPO":
             found["settings"] = SETTINGS | {"num_generations": 2, "max_completion_length": 8}
-            found["reward"] = lambda completions, **_: [len(one) / 10 for one in completions]
+            found["reward"] = lambda completions, **_: [len(text) / 10 for text in completions]
         return found | {"model": model, "tokenizer": tokenizer}
 
     assert_trains_alike(f"{name}Trainer", scope)

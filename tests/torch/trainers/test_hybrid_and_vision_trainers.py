@@ -47,7 +47,9 @@ def vision():
 @pytest.mark.parametrize("parts", [hybrid, vision])
 def test_the_recipe_has_the_losses_of_a_run_without_it(parts, kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    [code] = (own for own in examples("docs/training.md", "One line") if f"= {kind}Trainer(" in own)
+    [code] = (
+        text for text in examples("docs/training.md", "One line") if f"= {kind}Trainer(" in text
+    )
 
     def trainer(line):
         model, processor, columns = parts()
@@ -69,9 +71,9 @@ def test_the_recipe_has_the_losses_of_a_run_without_it(parts, kind, tmp_path, mo
         exec(code, scope)
         return scope["trainer"]
 
-    expected, ours = history(trainer(lambda own: own)), trainer(enable_packing)
+    expected = history(trainer(lambda unchanged: unchanged))
+    ours = trainer(enable_packing)
     assert history(ours) == pytest.approx(expected, rel=1e-3, abs=1e-5)
     report = packing_report(ours)
-    assert not report.skipped
-    assert not report.notes
+    assert (report.skipped, report.notes) == ({}, ())
     assert report.computed <= report.tokens * (1 if kind == "SFT" else 0.7)

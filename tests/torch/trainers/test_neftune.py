@@ -11,7 +11,7 @@ from transformers.integrations.neftune import activate_neftune  # noqa: E402
 
 from arrowpack.torch import Collator, enable_packing, packing_report, split_sequences  # noqa: E402
 from tests.torch.families import SEQ2SEQ, tiny_model  # noqa: E402
-from tests.torch.trainers.on_packs import llama, packed_loss, sft  # noqa: E402
+from tests.torch.trainers.on_packs import llama, packed_loss, plain, sft  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(*ONLY_OURS)]
 START = [5, 6, 7, 8, 9, 10, 11, 12]
@@ -24,9 +24,8 @@ ALONE = pytest.approx([ALPHA / (len(ids) * 64) ** 0.5 for ids in IDS], rel=0.03)
 
 def largest_noise(model, batch, call=None):
     inputs = {name: batch[name] for name in batch if name != "sequence_ids"}
-    embedded = (model if call is None else call)(**inputs, output_hidden_states=True).hidden_states[
-        0
-    ]
+    output = (model if call is None else call)(**inputs, output_hidden_states=True)
+    embedded = output.hidden_states[0]
     noise = embedded - model.get_input_embeddings().weight[batch["input_ids"]]
     return [part.abs().max().item() for part in split_sequences(noise, batch)]
 
@@ -43,7 +42,7 @@ def test_each_sequence_gets_its_own_noise_in_any_form(is_enabled, options):
     assert largest_noise(model, batch) == ALONE
     assert ({*vars(embedding)}, embedding._forward_hooks) == before
     if is_enabled and "mask" not in options:
-        assert packing_report(model).kernels
+        assert packing_report(model).kernels == {"attention in buckets": 1}
     assert largest_noise(model.eval(), batch) == [0] * len(IDS)
 
 
@@ -55,14 +54,12 @@ def test_a_compiled_model_gets_it_too():
     assert largest_noise(model, collator(PACKS), compiled) == ALONE
     backwards = collator(ap.pack({"input_ids": IDS[::-1]}, 64, "sequential"))
     assert largest_noise(model, backwards, compiled)[::-1] == ALONE
-    assert packing_report(model).kernels
+    assert packing_report(model).kernels == {"attention in buckets": 2}
 
 
 def trainer_of(folder, model, collator, packs=PACKS):
-    settings = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "max_steps": 1}
-    settings |= {"neftune_noise_alpha": ALPHA, "train_sampling_strategy": "sequential"}
-    arguments = transformers.TrainingArguments(folder, disable_tqdm=True, **settings)
-    return transformers.Trainer(model, arguments, collator, datasets.Dataset.from_dict(packs))
+    settings = {"neftune_noise_alpha": ALPHA, "train_sampling_strategy": "sequential"}
+    return plain(folder, model, collator, datasets.Dataset.from_dict(packs), **settings)
 
 
 @pytest.mark.parametrize("has_lora", [False, True])
@@ -80,7 +77,7 @@ def test_trainers_setting_needs_a_collator_from_for_model(tmp_path, has_lora):
     trainer_of(tmp_path, model, collator).train()
     noise = (seen[-1] - clean).abs().split([len(ids) for ids in IDS])
     assert [part.max().item() for part in noise] == ALONE
-    assert packing_report(model).kernels
+    assert packing_report(model).kernels == {"attention in buckets": 1}
 
 
 def test_another_collator_on_packs_is_refused(tmp_path):
@@ -120,5 +117,8 @@ def test_an_encoder_decoder_is_refused_until_its_rows_are_padded(tmp_path):
     with pytest.raises(ap.ArrowpackError, match=r"neftune_noise_alpha.*packed=False"):
         trainer_of(tmp_path, model, Collator.for_model(model), packs).train()
     model = tiny_model("t5", SEQ2SEQ)
-    trainer = trainer_of(tmp_path, model, Collator.for_model(model, packed=False), packs)
-    assert np.isfinite(trainer.train().training_loss)
+    collator = Collator.for_model(model, packed=False)
+    loss = trainer_of(tmp_path, model, collator, packs).train().training_loss
+    unguarded = trainer_of(tmp_path, tiny_model("t5", SEQ2SEQ), collator, packs)
+    unguarded.args.remove_unused_columns = False
+    assert loss == pytest.approx(unguarded.train().training_loss, abs=1e-5)

@@ -185,7 +185,6 @@ def test_a_step_that_has_changed_the_weights_raises_instead(tmp_path):
     trainer = trainer_of(tmp_path, model, data, StepsByItself, label_smoothing_factor=0.1)
     with pytest.raises(ap.ArrowpackError, match="already changed the weights"):
         enable_packing(trainer).train()
-    trainer.accelerator.gradient_state.active_dataloader.end()
 
 
 @pytest.mark.parametrize(("steps", "found_in"), [(70, 64), (30, 29)])
@@ -200,7 +199,6 @@ def test_a_read_that_nothing_announced_is_found_by_a_later_trial(tmp_path, steps
     with pytest.raises(ap.ArrowpackError, match="earlier steps may be wrong"):
         enable_packing(trainer).train()
     assert trainer.state.global_step == found_in
-    trainer.accelerator.gradient_state.active_dataloader.end()
 
 
 def test_predictions_are_those_of_the_unchanged_model(tmp_path):
@@ -230,7 +228,7 @@ def test_a_call_outside_the_trainer_computes_its_padding_until_the_model_is_enab
     torch.testing.assert_close(model(**batch).logits, expected)
     assert "outside the trainer" in str(packing_report(model))
     enable_packing(model)(**batch)
-    assert not packing_report(model).skipped
+    assert (packing_report(model).calls, packing_report(model).skipped) == (1, {})
 
 
 def test_a_copy_of_a_trainers_model_computes_its_padding_too(tmp_path):

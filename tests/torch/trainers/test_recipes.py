@@ -25,7 +25,9 @@ def run(number, **scope):
 
 
 def take_gradients(model):
-    found = torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])
+    found = torch.cat(
+        [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
+    )
     model.zero_grad()
     assert found.abs().max() > 1e-3
     return found
@@ -73,7 +75,7 @@ def test_dpo_has_the_loss_of_trl(tmp_path):
 @PADS_ROWS
 def test_a_grpo_step(family):
     model, rng, rollouts, total = tiny_model(family), np.random.default_rng(0), [], 0
-    for ids in map(torch.tensor, [one for one in SEQUENCES * 2 if len(one) > 2]):
+    for ids in map(torch.tensor, [ids for ids in SEQUENCES * 2 if len(ids) > 2]):
         logps = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
         old = logps.detach() + torch.tensor(rng.normal(0, 0.3, len(logps)), dtype=torch.float32)
         advantage, ratio = rng.normal(), (logps - old).exp()[2:]
@@ -82,14 +84,14 @@ def test_a_grpo_step(family):
         rollouts.append(
             {"input_ids": ids, "completion_mask": mask, "old_logps": old, "advantage": advantage}
         )
-    expected_loss = total / sum(sum(one["completion_mask"]) for one in rollouts)
+    expected_loss = total / sum(sum(rollout["completion_mask"]) for rollout in rollouts)
     expected_loss.backward()
     expected = take_gradients(model)
 
     losses, backward = [], torch.Tensor.backward
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            torch.Tensor, "backward", lambda one: losses.append(one.item()) or backward(one)
+            torch.Tensor, "backward", lambda loss: losses.append(loss.item()) or backward(loss)
         )
         for rank in range(2):
             run(1, model=model, rollouts=rollouts, rank=rank, world_size=2)

@@ -36,7 +36,7 @@ def zeroed(model, part=""):
 
 def assert_packed_if_enabled(model, line):
     if line is enable_packing:
-        assert packing_report(model).kernels
+        assert sum(packing_report(model).kernels.values()) == 1  # the others are single sequences
 
 
 def test_the_probe_compiles_nothing_and_leaves_no_hook():
@@ -47,8 +47,8 @@ def test_the_probe_compiles_nothing_and_leaves_no_hook():
 
     def state():
         return [
-            ({*vars(one)} - guard, [*map(id, one.parameters())], len(one._forward_hooks))
-            for one in model.modules()
+            ({*vars(module)} - guard, [*map(id, module.parameters())], len(module._forward_hooks))
+            for module in model.modules()
         ]
 
     before = state()
@@ -60,7 +60,10 @@ def test_the_probe_compiles_nothing_and_leaves_no_hook():
 @pytest.mark.parametrize(
     ("family", "group"),
     [
-        *[(one, "Causal") for one in ("llama", "bloom", "mpt", "gemma3_text", "qwen3_next", "opt")],
+        *[
+            (name, "Causal")
+            for name in ("llama", "bloom", "mpt", "gemma3_text", "qwen3_next", "opt")
+        ],
         ("roberta", "Encoders"),
         ("t5", SEQ2SEQ),
         ("qwen2_vl", VISION),
@@ -101,7 +104,7 @@ def test_the_twin_of_a_large_model_is_small_and_has_each_kind_of_layer():
         model = transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(hidden_size=512))
     random = torch.get_rng_state()
     twin = twin_of(model)
-    assert [one.self_attn.is_sliding for one in twin.model.layers] == [True] * 5 + [False]
+    assert [layer.self_attn.is_sliding for layer in twin.model.layers] == [True] * 5 + [False]
     assert twin.num_parameters() < model.num_parameters() / 20
     assert torch.equal(torch.get_rng_state(), random)
 
@@ -175,7 +178,9 @@ def test_a_slice_of_a_batch_is_right_although_its_boundaries_are_cut(monkeypatch
     expected = model(**batch).logits[1:]
     if uses_flash:
         use_flash(model.half(), monkeypatch)
-    sliced = {name: one[1:2] if torch.is_tensor(one) else one for name, one in batch.items()}
+    sliced = {
+        name: value[1:2] if torch.is_tensor(value) else value for name, value in batch.items()
+    }
     torch.testing.assert_close(model(**sliced).logits.float(), expected, atol=0.02, rtol=0)
     if line is enable_packing:  # the whole batch is packed, and the slice passes the guard
         assert (packing_report(model).calls, sum(packing_report(model).skipped.values())) == (2, 1)
@@ -190,7 +195,8 @@ def test_prompt_learning_is_refused_on_packed_rows(name):
     wrapper = peft.get_peft_model(model, config)
     with pytest.raises(ap.ArrowpackError, match=f"{name}.*packed=False"):
         wrapper(**(lambda rows: collator(rows))(PACKS))
-    assert wrapper(**unpacked(PACKS)).loss.isfinite()
+    batch = with_labels(padded(model, rows=SEQUENCES))
+    assert_same(wrapper.eval()(**unpacked(PACKS)).loss, wrapper(**batch).loss)
 
 
 @pytest.mark.parametrize("padding", [{}, {"pad": True, "pad_values": {"input_ids": 0}}])

@@ -12,10 +12,10 @@ torch, transformers, trl, datasets = map(need, ("torch", "transformers", "trl", 
 from arrowpack.torch import disable_packing, enable_packing, packing_report  # noqa: E402
 from arrowpack.torch.trainers.trainer import enable_unless_done  # noqa: E402
 from tests.torch.families import tiny_model  # noqa: E402
+from tests.torch.trainers.settings import QUIET_ON_CPU  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(*ONLY_OURS)]
-SETTINGS = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no"}
-SETTINGS |= {"max_steps": 2, "logging_steps": 1, "learning_rate": 1e-3, "disable_tqdm": True}
+SETTINGS = QUIET_ON_CPU | {"max_steps": 2, "logging_steps": 1, "learning_rate": 1e-3}
 SETTINGS |= {"per_device_train_batch_size": 4}
 PROMPTS = [f"{number} " + "the lamp is on and off " * (1 + number % 2) for number in range(16)]
 
@@ -80,7 +80,7 @@ def report_of_same(make):
 )
 def test_the_rollouts_of_a_prompt_share_a_micro_batch(tmp_path, settings):
     report = report_of_same(lambda: online_trainer(tmp_path, **settings))
-    assert not report.notes
+    assert report.notes == ()
     assert report.computed < 0.45 * report.tokens
 
 
