@@ -99,7 +99,7 @@ def dpo(folder: Path, tokenizer: Any, pairs: list[Any]) -> None:
     fast, loss = steps("arrowpack", "run")
     require(abs(loss - expected) < 1e-3, f"the losses {loss} and {expected}")
     target("commands: trl dpo", sum(slow) >= 2 * sum(fast), sum(slow) >= 3 * sum(fast))
-    heading("CPU time", "`trl dpo`", "`arrowpack run trl dpo`", "Faster by")
+    heading("CPU time", "Steps", "`trl dpo`", "`arrowpack run trl dpo`", "Faster by")
     # The first step has the trial of whether the loss reads padding.
     for name, first in (("All 3 steps", 0), ("After the first step", 1)):
         before = sum(slow[first:])
