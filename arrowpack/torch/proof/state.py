@@ -56,6 +56,7 @@ def on_trial(model: torch.nn.Module, config: Any) -> Iterator[None]:
             vars(module)["training"] = False
             internals.remove_peft_hooks(module)
         internals.skip_running_autocast(model, kind if devices else "cpu")
+        _copy_buffers(model)
         _vary_constants(model)
         yield
 
@@ -72,10 +73,16 @@ def in_training(model: torch.nn.Module, training: bool = True) -> Iterator[None]
             for name, value in vars(module).items():
                 if name.endswith("checkpointing") and value is True:
                     vars(module)[name] = False
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                if buffer.numel() <= _SMALL_BUFFER:
-                    setattr(module, name, buffer.clone())
+        _copy_buffers(model)
         yield
+
+
+def _copy_buffers(model: torch.nn.Module) -> None:
+    """A call may write running statistics in place. `restoring` puts the originals back."""
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.numel() <= _SMALL_BUFFER:
+                setattr(module, name, buffer.clone())
 
 
 @contextmanager
