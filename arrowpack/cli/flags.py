@@ -132,6 +132,7 @@ _TEXT_FORMS: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
     "window": (str, _number_or_word),
     "shard_size": (str, _number_or_word),
     "holdout": (str, None),
+    "task": (str, None),
     "chat_template": (Path, read_template),
 }
 

@@ -35,6 +35,7 @@ def pack_files(
     holdout: float | str | None = None,
     scratch: Location | None = None,
     max_bad_rows: int = 0,
+    task: tuple[int, int] | None = None,
     **options: Unpack[Keywords],
 ) -> Report:
     """Pack files of any size into Parquet. After a crash, the same call resumes the job.
@@ -58,6 +59,8 @@ def pack_files(
             `destination/train`. The report covers both. `"1%"` is 0.01.
         scratch: A folder or URI for temporary files. By default they are at the destination.
         max_bad_rows: Skip up to this many rows that can't be read. The report lists them.
+        task: `(i, n)` makes only share `i` of `n`, from 0, and returns the report of that share.
+            The folder is finished when all `n` calls have run, in any processes and any order.
         **options: See docs/reference.md.
     """
     from arrowpack.jobs.job import Job
@@ -65,7 +68,7 @@ def pack_files(
 
     given = dict(options, window=window, shard_size=shard_size, columns=columns, workers=workers)
     given.update(executor=executor, overwrite=overwrite, progress=progress)
-    given.update(holdout=holdout, scratch=scratch, max_bad_rows=max_bad_rows)
+    given.update(holdout=holdout, scratch=scratch, max_bad_rows=max_bad_rows, task=task)
     return pack_tokens(Job.parse(source, destination, seq_length, strategy, given))
 
 

@@ -56,6 +56,8 @@ class Job:
         sources = parse_sources(source)
         target = Target.of(destination, job_options.scratch)
         options.require_one_plan(job_options.window)
+        if job_options.task is not None:
+            raise InvalidValueError(Arg("task"), " isn't possible yet. Leave it out.")
         if target.is_one_file:
             _require_one_writer(job_options, target)
         require_usable(sources, target)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
+from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.options import COLUMNS, DEFAULT_WINDOW, PLANNING, parse_window
 from arrowpack.util.checks import column_names, integer, share, token_count
 from arrowpack.util.declare import declarations, option
@@ -17,6 +19,29 @@ ExportFormat = Literal["megatron", "bridge", "mds"]
 DEFAULT_SHARD_SIZE = 1 << 25
 MAX_DEFAULT_WORKERS = 8  # each worker holds a window in memory
 JOB = "Job"
+
+
+class ArrayTask(NamedTuple):
+    """One of the processes that share a job, such as a task of a SLURM array."""
+
+    number: int
+    total: int
+
+    @classmethod
+    def parse(cls, name: str, value: Any) -> ArrayTask:
+        """From `(3, 8)` or `"3/8"`."""
+        if isinstance(value, str) and re.fullmatch("[0-9]{1,9}/[0-9]{1,9}", value):
+            value = [int(text) for text in value.split("/")]
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise InvalidValueError(
+                Arg(name), f" takes a task's number and the count of tasks, as 0/8, not {value!r}."
+            )
+        task = cls(integer(name, value[0], 0), integer(name, value[1], 1))
+        if task.number >= task.total:
+            raise InvalidValueError(
+                Arg(name), f" counts from 0, so the last of {task.total} is {task.total - 1}."
+            )
+        return task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +67,9 @@ class JobOptions:
         "How many shards are processed at a time.",
         JOB,
         shown_default=f"the cores, up to {MAX_DEFAULT_WORKERS}",
+    )
+    task: ArrayTask | None = option(
+        None, ArrayTask.parse, "Do one of N shares of the job. I counts from 0.", JOB, metavar="I/N"
     )
     holdout: float | None = option(
         None,
