@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from arrowpack.torch import Collator, check_isolation, enable_packing, packing_report
+from tests.torch import trees
 from tests.torch.families import VISION, form_of, tiny_model
 from tests.torch.padded import ROWS, counting, distinct, padded, with_labels
 
@@ -80,6 +81,22 @@ def vision_gap():
     return max(gap.abs().max().item() for gap in gaps)
 
 
+def tree_gap(wrap):
+    """A hybrid. The first rank has tree packs, and the second has a pack that shares nothing."""
+    plain = tiny_model("lfm2")
+    shares = [trees.ROWS, trees.ROWS[:1]]
+    sum(trees.separately(plain, rows)[2] / 2 for rows in shares).backward()
+    model = enable_packing(tiny_model("lfm2").train())
+    batch = Collator.for_model(model)(trees.tree_packs(shares[distributed.get_rank()]))
+    wrapped = wrap(model)
+    wrapped(**batch).loss.backward()
+    found = [
+        getattr(weight.grad, "full_tensor", weight.grad.clone)() for weight in model.parameters()
+    ]
+    pairs = zip(found, plain.parameters(), strict=True)
+    return max((ours - right.grad).abs().max().item() for ours, right in pairs)
+
+
 CASES = {
     "proved under DDP": lambda model: prove(torch.nn.parallel.DistributedDataParallel(model)),
     "proved under FSDP2": lambda model: prove(shard(model)),
@@ -91,6 +108,8 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo")
     gaps = {name: gap(prepare) for name, prepare in CASES.items()}
     gaps["images under FSDP2"] = vision_gap()
+    gaps["trees under DDP"] = tree_gap(torch.nn.parallel.DistributedDataParallel)
+    gaps["trees under FSDP2"] = tree_gap(shard)
     assert forms() == ["Positions", "One padded row per sequence"]
     distributed.destroy_process_group()
     print(json.dumps(gaps))

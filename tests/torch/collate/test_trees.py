@@ -6,13 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import arrowpack as ap
 from arrowpack.errors import ArrowpackError
 from tests.helpers import need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator, enable_packing, split_sequences  # noqa: E402
 from tests.torch.families import SEQ2SEQ, VISION, tiny_model  # noqa: E402
-from tests.torch.trees import PACKS, ROWS, assert_right_on_trees  # noqa: E402
+from tests.torch.trees import PACKS, ROWS, assert_right_on_trees, random_rows  # noqa: E402
 
 pytestmark = pytest.mark.slow
 PACK = {
@@ -83,6 +84,20 @@ def test_padded_packs(prepare, options):
     collator = Collator.for_model(model, sequence_ids=True, **options)
     packs = [padded(pack, 70) for pack in PACKS]
     assert_right_on_trees(model, llama(), collator=collator, packs=packs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"pad": True}, {"position_ids": False}, {"position_start": 2}, {"max_sequences": 4}],
+)
+def test_the_packs_that_pack_makes(model, collator, options):
+    for seed in range(4):
+        rows = random_rows(seed, 14)
+        shuffled = [rows[at] for at in np.random.default_rng(seed).permutation(len(rows))]
+        padding = {"pad_values": {"input_ids": 0}} if "pad" in options else {}
+        packs = ap.pack(shuffled, 48, share_prefixes=True, row_index="row", **options, **padding)
+        in_order = [shuffled[at] for pack in packs["row"].to_pylist() for at in pack]
+        assert_right_on_trees(model, llama(), in_order, collator, packs.to_pylist())
 
 
 def test_tree_packs_beside_ordinary_rows(model, collator):

@@ -95,9 +95,14 @@ def test_with_checkpoints_and_lora(family, reentrant):
     assert_right_on_trees(model, plain)
 
 
-def test_a_compiled_model():
-    plain = llama()
-    model = enabled(plain)
+@pytest.mark.parametrize(
+    ("attention", "prepare"), [("sdpa", enabled), ("eager", enabled), ("sdpa", copy.deepcopy)]
+)
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch's own, at a break in the graph
+def test_a_compiled_model(attention, prepare):
+    torch.compiler.reset()
+    plain = llama(attention=attention)
+    model = prepare(plain)
     collator = Collator.for_model(model, sequence_ids=True)
     model.compile(backend="aot_eager")
     for seed in (0, 1):
@@ -168,6 +173,33 @@ def test_the_backward_pass_keeps_nothing_for_each_path(family, attention):
     assert kept_bytes(collator([tree])) < 1.05 * kept_bytes(ordinary)
 
 
+def test_in_inference_mode():
+    plain = tiny_model("lfm2")
+    model = enabled(plain)
+    collator = Collator.for_model(model)
+    with torch.inference_mode():
+        assert_same(model(**collator(PACKS)).loss, separately(plain, ROWS)[2])
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_the_backward_pass_has_the_dropout_of_the_forward_pass(family):
+    """Then the gradient is the slope of the loss under one seed."""
+    dropout = {"attention_dropout": 0.3} if family == "llama" else {}
+    model = enable_packing(with_lora(tiny_model(family, **dropout), lora_dropout=0.3)).train()
+    batch = Collator.for_model(model)(PACKS)
+
+    def loss():
+        torch.manual_seed(0)
+        return model(**batch).loss
+
+    name, gradient = next(iter(gradients(model, loss()).items()))
+    step = 0.01 * gradient / gradient.norm()
+    model.get_parameter(name).data += step
+    above = loss().item()
+    model.get_parameter(name).data -= 2 * step
+    assert (above - loss().item()) / 0.02 == pytest.approx(gradient.norm().item(), rel=0.02)
+
+
 def test_a_second_backward_pass_gives_the_same_gradients():
     model = enable_packing(tiny_model("lfm2"))
     loss = model(**Collator.for_model(model)(PACKS)).loss
@@ -235,7 +267,7 @@ class TestBatchesThatLoseTheirTree:
 
     def test_a_model_without_a_guard_raises(self, batch):
         moved = pickle.loads(pickle.dumps(copy.deepcopy(batch)))
-        for ids in (batch["input_ids"], moved["input_ids"].to("cpu").clone()[:, :-1]):
+        for ids in (batch["input_ids"], moved["input_ids"].to("cpu").clone().int()[:, :-1]):
             with pytest.raises(ArrowpackError, match="such as a reference model"):
                 llama()(ids)
 

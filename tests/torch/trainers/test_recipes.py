@@ -10,6 +10,7 @@ from tests.helpers import ONLY_OURS, PADS_ROWS, examples, need, shared
 from tests.text.chats import GPT2, load, read_rows
 
 torch, transformers = need("torch"), need("transformers")
+from arrowpack.torch import enable_packing  # noqa: E402
 from tests.torch.families import SEQUENCES, tiny_model  # noqa: E402
 
 pytestmark = [
@@ -18,9 +19,21 @@ pytestmark = [
 ]
 
 
-def run(number, **scope):
+ON_TREES = {
+    'group_by="pair")': 'group_by="pair", share_prefixes=True)',
+    '"balanced", multiple_of=world_size)': "share_prefixes=True)",
+}
+"""The changes that the docs name for tree packs."""
+
+
+def run(number, on_trees=False, **scope):
     setup, *recipes = examples("docs/training.md", "Per-sequence results")
-    exec(setup + recipes[number], scope)
+    code = recipes[number]
+    if on_trees:
+        for old, new in ON_TREES.items():
+            code = code.replace(old, new)
+    exec(setup + code, scope)
+    assert ("is_tree" in scope["batch"]) == on_trees
     return scope
 
 
@@ -33,7 +46,8 @@ def take_gradients(model):
     return found
 
 
-def test_dpo_has_the_loss_of_trl(tmp_path):
+@pytest.mark.parametrize("on_trees", [False, True])
+def test_dpo_has_the_loss_of_trl(tmp_path, on_trees):
     warnings.filterwarnings("ignore", "Attention on this batch costs")
     trl, tokenizer = need("trl"), copy.deepcopy(load(GPT2))
     tokenizer.pad_token = tokenizer.eos_token
@@ -50,9 +64,9 @@ def test_dpo_has_the_loss_of_trl(tmp_path):
     reference = copy.deepcopy(model)
     reference.model.norm.weight.data *= 0.9
     pairs = need("datasets").Dataset.from_list(rows)
-    loss = run(0, model=model, reference_model=reference, tokenizer=tokenizer, pairs=pairs[:])[
-        "loss"
-    ]
+    reference_model = enable_packing(copy.deepcopy(reference)) if on_trees else reference
+    models = {"model": model, "reference_model": reference_model}
+    loss = run(0, on_trees, tokenizer=tokenizer, pairs=pairs[:], **models)["loss"]
     gradients = take_gradients(model)
 
     settings = {
@@ -72,15 +86,17 @@ def test_dpo_has_the_loss_of_trl(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba2"])
+@pytest.mark.parametrize("on_trees", [False, True])
 @PADS_ROWS
-def test_a_grpo_step(family):
+def test_a_grpo_step(family, on_trees):
     model, rng, rollouts, total = tiny_model(family), np.random.default_rng(0), [], 0
     for ids in map(torch.tensor, [ids for ids in SEQUENCES * 2 if len(ids) > 2]):
         logps = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
         old = logps.detach() + torch.tensor(rng.normal(0, 0.3, len(logps)), dtype=torch.float32)
         advantage, ratio = rng.normal(), (logps - old).exp()[2:]
         total -= torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).sum()
-        mask, old = [0] * 3 + [1] * (len(ids) - 3), torch.cat([torch.zeros(1), old])
+        mask = [0] * 3 + [1] * (len(ids) - 3)
+        old = torch.cat([torch.zeros(3), old[2:]])
         rollouts.append(
             {"input_ids": ids, "completion_mask": mask, "old_logps": old, "advantage": advantage}
         )
@@ -88,14 +104,17 @@ def test_a_grpo_step(family):
     expected_loss.backward()
     expected = take_gradients(model)
 
+    if on_trees:
+        enable_packing(model)
     losses, backward = [], torch.Tensor.backward
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             torch.Tensor, "backward", lambda loss: losses.append(loss.item()) or backward(loss)
         )
         for rank in range(2):
-            run(1, model=model, rollouts=rollouts, rank=rank, world_size=2)
-    assert (len(losses), sum(losses)) == (4, pytest.approx(expected_loss.item(), abs=1e-5))
+            run(1, on_trees, model=model, rollouts=rollouts, rank=rank, world_size=2)
+    assert len(losses) == (3 if on_trees else 4)
+    assert sum(losses) == pytest.approx(expected_loss.item(), abs=1e-5)
     torch.testing.assert_close(take_gradients(model), expected, atol=1e-5, rtol=1e-3)
 
 

@@ -35,7 +35,7 @@ ORDINARY_PACKS = "pack without share_prefixes"
 class TreeIds(torch.Tensor):
     """The `input_ids` of a tree. No embedding takes them until a model's guard has read the tree.
 
-    Their copies and slices keep that type. Any result of another dtype is a plain tensor.
+    Their copies and slices keep that type. A result that can't be ids is a plain tensor.
     """
 
     @classmethod
@@ -49,7 +49,7 @@ class TreeIds(torch.Tensor):
         result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         if isinstance(result, cls):
             plain = result.as_subclass(torch.Tensor)
-            return result if plain.dtype == torch.int64 else plain
+            return result if plain.dtype in (torch.int64, torch.int32) else plain
         return result
 
     def __deepcopy__(self, memo: Any) -> TreeIds:
