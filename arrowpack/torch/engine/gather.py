@@ -1,7 +1,7 @@
 """Repeating the rows of shared tokens, whose gradients must then be summed.
 
-The paths of a tree can be many times longer than its row. So the backward pass keeps no values for
-them: it gathers them again, or runs the whole layer again.
+The paths of a tree can be many times longer than its row. So the backward pass doesn't keep their
+values: it gathers them again, or runs the whole layer again.
 """
 
 from __future__ import annotations

@@ -143,8 +143,8 @@ def test_the_gradients_of_a_shared_token_are_summed_in_float32(family):
     """In bfloat16, a sum stops growing after 256 equal terms."""
     plain = tiny_model(family).bfloat16().float()
     model = enabled(plain, share_prefixes=False).bfloat16()
-    batch = Collator.for_model(model)([tree_pack(fan(900))])
-    expected = gradients(plain, separately(plain, fan(30))[2])
+    batch = Collator.for_model(model)([tree_pack(fan(3000, prefix=2))])
+    expected = gradients(plain, separately(plain, fan(30, prefix=2))[2])
     assert_near(gradients(model, model(**batch).loss), expected, 0.08)
 
 

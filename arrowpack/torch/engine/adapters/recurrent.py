@@ -148,7 +148,7 @@ def _run_on(rows: Buckets | _OneRow, call: Call, given: dict[str, Any], size: in
 
 
 def _run_on_tree(buckets: Buckets, call: Call, given: dict[str, Any], size: int) -> Any:
-    """Only one bucket's paths exist at a time. The backward pass runs each bucket again."""
+    """The backward pass keeps buckets of up to `size` cells in all, and runs the others again."""
     wide = _for_each_row(given, size, widened)
     own_cells, order = buckets.own_cells()
 
@@ -161,8 +161,14 @@ def _run_on_tree(buckets: Buckets, call: Call, given: dict[str, Any], size: int)
 
         return _joined([_run(call, _arguments(call, given, size, paths))], own_tokens)
 
-    parts = zip(buckets.path_places(), own_cells, strict=True)
-    results = [recomputed(run, places, cells) for places, cells in parts]
+    results = []
+    room = size
+    for places, cells in zip(buckets.path_places(), own_cells, strict=True):
+        if places.numel() <= room:
+            room -= places.numel()
+            results.append(run(places, cells))
+        else:
+            results.append(recomputed(run, places, cells))
     return _joined(results, lambda hidden: torch.cat(hidden, 1).index_select(1, order))
 
 
