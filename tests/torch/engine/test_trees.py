@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 
 from arrowpack.errors import ArrowpackError
@@ -10,6 +11,10 @@ from tests.helpers import need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import Collator, disable_packing, enable_packing, packing_report  # noqa: E402
+from arrowpack.torch.engine import kernels  # noqa: E402
+from arrowpack.torch.engine.kernels.base import Layer  # noqa: E402
+from arrowpack.torch.engine.layout import Layout, separate_places  # noqa: E402
+from arrowpack.torch.engine.sequences import tree_sequences  # noqa: E402
 from tests.torch import stand_ins  # noqa: E402
 from tests.torch.families import VISION, assert_same, gradients, tiny_model, with_lora  # noqa: E402
 from tests.torch.padded import counting  # noqa: E402
@@ -138,14 +143,23 @@ def fan(count, prefix=40):
     return [{"input_ids": [*start, 60 + n % 30, 7], "completion_mask": mask} for n in range(count)]
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
-def test_the_gradients_of_a_shared_token_are_summed_in_float32(family):
-    """In bfloat16, a sum stops growing after 256 equal terms."""
-    plain = tiny_model(family).bfloat16().float()
-    model = enabled(plain, share_prefixes=False).bfloat16()
-    batch = Collator.for_model(model)([tree_pack(fan(3000, prefix=2))])
-    expected = gradients(plain, separately(plain, fan(30, prefix=2))[2])
-    assert_near(gradients(model, model(**batch).loss), expected, 0.08)
+def test_a_hybrid_in_bfloat16():
+    plain = tiny_model("lfm2").bfloat16().float()
+    model = enabled(plain).bfloat16()
+    found = gradients(model, model(**Collator.for_model(model)(PACKS)).loss)
+    assert_near(found, gradients(plain, separately(plain, ROWS)[2]), 0.1)
+
+
+def test_the_gradients_of_a_shared_token_are_summed_in_float32():
+    """In bfloat16, a sum stops growing after 256 equal terms. Here each path is one bucket."""
+    prefix, paths = 1023, 600
+    runs = tree_sequences(np.r_[:prefix, [prefix] * paths][None])
+    layout = Layout((1, prefix + paths), runs, separate_places(prefix + paths, runs))
+    zeros = torch.zeros(layout.size, 1, 8, dtype=torch.bfloat16)
+    values = zeros.clone().requires_grad_()
+    layer = Layer(None, "", "sdpa", causal=True, reach=None, options={})
+    kernels.attention(layer, layout, zeros, zeros, values)[prefix:].sum().backward()
+    assert values.grad[0, 0, 0].item() == pytest.approx(paths / (prefix + 1), rel=0.02)
 
 
 @pytest.mark.parametrize(
