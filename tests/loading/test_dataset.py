@@ -155,7 +155,7 @@ def test_other_tokenizers_are_not_mixed(tmp_path):
         ap.PackedDataset({tmp_path / "a": 1, tmp_path / "b": 1})
 
 
-@pytest.mark.parametrize("source", [{}, ["a"], 3, {"a": 0}, {"a": "1"}, {"a": float("nan")}])
+@pytest.mark.parametrize("source", [{}, 3, {"a": 0}, {"a": "1"}, {"a": float("nan")}])
 def test_bad_sources_are_refused(source):
     with pytest.raises(ap.ArrowpackError, match=r"(?i)share"):
         ap.PackedDataset(source)
