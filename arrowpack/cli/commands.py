@@ -150,11 +150,12 @@ def inspect(
 
     For packed output, show its report and options.
     """
-    from arrowpack.cli.display import show_inspection, show_stored
+    from arrowpack.cli.display import show_inspection, show_stored, show_total
     from arrowpack.cli.plot import new_figure, save_plot
     from arrowpack.jobs.inspect import inspect_files, stored_jobs
     from arrowpack.jobs.runner import Runner
 
+    figure = plot and new_figure(plot)
     if jobs := stored_jobs(source):
         if seq_length or strategy or plot:
             raise InvalidValueError(
@@ -162,8 +163,9 @@ def inspect(
             )
         for job in jobs:
             _print(as_json, show_stored, job)
+        if len(jobs) > 1 and not as_json:
+            show_total(jobs)
         return
-    figure = plot and new_figure(plot)
     runner = Runner(options.pop("workers", None), progress=True)
     text = TextOptions.parse({name: options.pop(name) for name in TEXT_OPTIONS.keys() & options})
     limit = options.pop("max_bad_rows")
@@ -250,7 +252,7 @@ def export(
 @command("packed/ rows.parquet")
 @with_flags(JobOptions, only=["scratch"])
 def unpack(
-    source: Annotated[str, Argument(metavar="SOURCE", help="A packed file or folder.")],
+    packed: Packed,
     destination: Destination,
     row_index: Annotated[
         str | None,
@@ -271,7 +273,7 @@ def unpack(
     from arrowpack.storage.target import Target
 
     target = Target.of(destination, options.get("scratch"))
-    rows = unpack_files(source, target, row_index, keep_index, Runner(progress=True), pieces)
+    rows = unpack_files(packed, target, row_index, keep_index, Runner(progress=True), pieces)
     say(f"Wrote {counted(rows, 'row')} to {target}.")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
+from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -113,6 +114,12 @@ def show_job(report: Report, destination: str) -> None:
 
 def show_stored(job: StoredJob) -> None:
     say(job.path)
+    if job.options is None:
+        packs = counted(job.report.packs, "pack")
+        pieces = counted(job.report.sequences, "piece")
+        tokens = counted(job.report.tokens_out, "token")
+        say(f"Saved packs: {packs}, {pieces}, {tokens}. The longest has {job.report.seq_length:,}.")
+        return
     show_report(job.report)
     options = {
         **job.options,
@@ -127,6 +134,12 @@ def show_stored(job: StoredJob) -> None:
             if value not in (None, [], {})
         )
     )
+
+
+def show_total(jobs: Sequence[StoredJob]) -> None:
+    packs = counted(sum(job.report.packs for job in jobs), "pack")
+    tokens = counted(sum(job.report.tokens_out for job in jobs), "token")
+    say(f"In all {len(jobs):,} outputs: {packs}, {tokens}")
 
 
 def _quality(packs: int, lower_bound: int) -> str:

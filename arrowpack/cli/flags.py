@@ -29,7 +29,14 @@ Destination = Annotated[
         show_default=False,
     ),
 ]
-Packed = Annotated[str, Argument(metavar="PACKED", help="A packed file or folder.")]
+Packed = Annotated[
+    list[str],
+    Argument(
+        metavar="PACKED",
+        help="Packed files or folders, globs, or their parent folder.",
+        show_default=False,
+    ),
+]
 AsJson = Annotated[bool, Option("--json", help="Print only the result, as JSON.")]
 NoShuffle = Annotated[
     bool, Option("--no-shuffle", help="Don't shuffle the packs.", rich_help_panel=PLANNING)

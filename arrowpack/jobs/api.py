@@ -101,7 +101,7 @@ def prepare(
 
 
 def export(
-    packed: Location,
+    packed: Location | Iterable[Location],
     destination: Location,
     format: ExportFormat,
     *,
@@ -116,14 +116,14 @@ def export(
     What the format can't hold is an error, unless `drop` names it. See docs/loading.md.
 
     Args:
-        packed: A packed folder or file.
+        packed: Packed folders or files: one, a list, a glob or their parent folder.
         destination: For Megatron, the path before `.bin` and `.idx`. Otherwise a new folder.
         format: The trainer's format.
         eod: For Megatron, the id that ends a document. By default, the job's tokenizer's EOS.
         drop: Columns to leave out, or `"large_ids"`.
         tokens_as: For MDS, another name for the column of token ids.
-        seed: Shuffles the packs, unless their job shuffled them all together or was told not to
-            shuffle. None keeps the stored order.
+        seed: Shuffles the packs, unless one job shuffled them all together, or each was told not
+            to shuffle. None keeps the stored order.
         scratch: A folder for temporary files.
 
     Returns:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
@@ -19,19 +19,18 @@ from arrowpack.core.columns.schema import (
     require_column,
     streams_in,
 )
-from arrowpack.errors import Arg, InvalidValueError, MissingExtraError, RowError, first_few, warn
+from arrowpack.errors import Arg, InvalidValueError, RowError, first_few, warn
 from arrowpack.exports.base import LARGE_IDS, Export, Read, changes_training, is_large
 from arrowpack.exports.bridge import Bridge
 from arrowpack.exports.mds import Mds
 from arrowpack.exports.megatron import Megatron
-from arrowpack.jobs.pack.tokenise import stored_tokenizer
+from arrowpack.jobs.export_source import common_eod, exportable, schema_to_export
 from arrowpack.jobs.runner import Runner
 from arrowpack.loading.order import permutation
-from arrowpack.options import INT32_MAX
 from arrowpack.sources.base import Tick, Unit, runs_of
-from arrowpack.sources.listing import Location
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.manifest import checksum
+from arrowpack.storage.outputs import Locations
 from arrowpack.storage.pack_reader import PackBatch, PackReader
 from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.storage.target import Target
@@ -44,7 +43,7 @@ _TOKENS_PER_RUN = 1 << 21
 
 
 def export_packs(
-    source: Location,
+    source: Locations,
     destination: Target,
     format_name: str,
     eod: int | None,
@@ -59,66 +58,39 @@ def export_packs(
     for name, value, owner in (("eod", eod, "megatron"), ("tokens_as", tokens_as, "mds")):
         if value is not None and format_name != owner:
             raise InvalidValueError(Arg(name), " applies only to ", Arg("format", owner), ".")
-    packed = PackedOutput.open(source)
-    if destination.is_inside(packed.source):
-        raise InvalidValueError(f"{destination} is inside {packed.source}. Choose another place.")
-    if not packed.report.packs:
-        raise InvalidValueError(f"{packed.source} has no packs.")
-    if packed.settings.options.share_prefixes:
-        raise InvalidValueError(
-            f"{packed.source} has tree packs, which other trainers can't read: they would train "
-            "each answer without its prompt. Pack again into a new folder, without ",
-            Arg("share_prefixes"),
-            ".",
-        )
-    reader = PackReader.of(packed)
-    schema = reader.schema
+    outputs = exportable(source, destination)
+    reader = PackReader.of(*outputs)
+    schema = schema_to_export(outputs, drop)
     tokens = recorded_tokens(schema) or []
     export = format_type(
-        packed.settings.options.seq_length,
-        packed.token_column(schema),
-        _eod(eod, packed) if format_type is Megatron else None,
+        max(packed.settings.options.seq_length for packed in outputs),
+        outputs[0].token_column(schema),
+        common_eod(eod, outputs) if format_type is Megatron else None,
         drop,
         None if tokens_as is None else column_name("tokens_as", tokens_as),
     )
     columns = _columns(export, schema, tokens, drop)
     drops_ids = LARGE_IDS in drop
     if seed is not None:
-        seed = integer("seed", seed, 0) if _needs_shuffle(packed) else None
+        seed = integer("seed", seed, 0) if _needs_shuffle(outputs) else None
     names = export.files(destination.name)
     targets = {name: destination.parent.child(real) for name, real in names.items()}
     with ExitStack() as stack:
-        outputs = list(targets.values()) or [destination]
-        [claim, *_] = [stack.enter_context(claimed(target, inside=False)) for target in outputs]
-        outputs[-1].require_unused()  # a killed export may have written the others
-        packed.require_intact()
+        written = list(targets.values()) or [destination]
+        [claim, *_] = [stack.enter_context(claimed(target, inside=False)) for target in written]
+        written[-1].require_unused()  # a killed export may have written the others
+        for packed in outputs:
+            packed.require_intact()
         units = reader.units(columns)
         with runner.progress("Exporting", sum(unit.size for unit in units)) as tick:
-            read = partial(_encoded, reader, units, seed, columns, export, drops_ids, tick)
+            batches = partial(_batches, reader, schema, columns, tick)
+            read = partial(_encoded, batches, units, seed, export, drops_ids, tick)
             if targets:
                 _write_files(export, read, targets)
             else:
                 with destination.new_folder(claim.marker.parent.child("export")) as folder:
                     export.write(read, lambda name: folder.child(name).create())
     return export.usage(str(destination))
-
-
-def _eod(given: int | None, packed: PackedOutput) -> int:
-    problem = "Megatron needs the id of the token that ends a document"
-    if given is None and packed.settings.text is not None:
-        try:
-            tokenizer = stored_tokenizer(packed.settings)
-        except (InvalidValueError, MissingExtraError) as error:
-            # That error advises the option `tokenizer`, which an export doesn't have.
-            raise InvalidValueError(
-                f"{problem}, and the job's tokenizer can't be loaded or has changed. Pass ",
-                *(Arg("eod", ...), "."),
-            ) from error
-        token = packed.settings.text.get("eos_token")
-        given = tokenizer.id_of(token) if token else tokenizer.auto.eos_token_id
-    if given is None:
-        raise InvalidValueError(f"{problem}. Pass ", Arg("eod", ...), ".")
-    return integer("eod", given, 0, INT32_MAX)
 
 
 def _columns(
@@ -176,11 +148,22 @@ def _write_files(export: Export, read: Read, targets: dict[str, Target]) -> None
         raise
 
 
+def _batches(
+    reader: PackReader, schema: pa.Schema, columns: list[str], tick: Tick, units: list[Unit]
+) -> Iterator[PackBatch]:
+    """The packs of any output, with the order and the types that the columns have in `schema`."""
+    common = pa.schema(map(schema.field, columns), schema.metadata)
+    for batch in reader.batches(units, columns, tick):
+        if batch.table.schema.equals(common):
+            yield batch
+        else:
+            yield batch._replace(table=batch.table.select(columns).cast(common))
+
+
 def _encoded(
-    reader: PackReader,
+    batches: Callable[[list[Unit]], Iterator[PackBatch]],
     units: list[Unit],
     seed: int | None,
-    columns: list[str],
     export: Export,
     drops_ids: bool,
     tick: Tick,
@@ -190,7 +173,7 @@ def _encoded(
     def encode(run: int) -> tuple[list[Any], int]:
         encoded = []
         left_out = 0
-        for selection in _selections(reader.batches(runs[run], columns, tick), seed, run):
+        for selection in _selections(batches(runs[run]), seed, run):
             with selection.locating_errors():
                 packs = Packs(selection.table())
             if drops_ids:
@@ -206,19 +189,28 @@ def _encoded(
         return encoded, left_out
 
     total = 0
-    for batches, left_out in map_in_order(encode, range(len(runs))):
-        yield from batches
+    for encoded, left_out in map_in_order(encode, range(len(runs))):
+        yield from encoded
         total += left_out
     if total:
         warn(f"Packs left out for an id that {export.name} can't hold: {total:,}.")
 
 
-def _needs_shuffle(packed: PackedOutput) -> bool:
-    """False if the job shuffled all its packs together, or was told not to shuffle them."""
-    options = packed.settings.options
-    if options.seed is None:
-        return packed.settings.has_early_defaults and not options.keeps_order
+def _needs_shuffle(outputs: Sequence[PackedOutput]) -> bool:
+    """False if one job shuffled all the packs together, or each job was told not to shuffle."""
+    if all(map(_must_keep_order, outputs)):
+        return False
+    [packed, *others] = outputs
+    if others or packed.settings.options.seed is None:
+        return True
     return packed.settings.window is not None and packed.report.lower_bound is None
+
+
+def _must_keep_order(packed: PackedOutput) -> bool:
+    options = packed.settings.options
+    if packed.is_saved or options.seed is not None:
+        return False
+    return options.keeps_order or not packed.settings.has_early_defaults
 
 
 def _runs_in_order(units: list[Unit], seed: int | None) -> list[list[Unit]]:

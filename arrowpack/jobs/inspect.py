@@ -37,8 +37,8 @@ from arrowpack.options import MAX_SEQ_LENGTH, STRATEGIES, Options
 from arrowpack.report import BudgetUse, Report
 from arrowpack.sources.base import File
 from arrowpack.sources.listing import Location, Source, find_files, parse_sources
-from arrowpack.storage.packed_output import PackedOutput, has_splits
-from arrowpack.storage.settings import SPLITS, Settings
+from arrowpack.storage.outputs import find_outputs
+from arrowpack.storage.settings import Settings
 from arrowpack.storage.target import Target
 from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.tokenizer import Tokenizer
@@ -101,16 +101,18 @@ class Inspection:
 @dataclass(frozen=True)
 class StoredJob:
     path: str
-    options: dict[str, Any]
+    options: dict[str, Any] | None
+    """None for packs that the user saved. Their report has only what the packs show."""
     report: Report
 
 
 def stored_jobs(source: Sequence[Location]) -> list[StoredJob]:
-    """If the source is the output of a job: that job, or those of its two splits."""
-    [first, *others] = parse_sources(source)
-    paths = [first.child(name) for name in SPLITS] if has_splits(first) else [first]
-    outputs = [] if others else filter(None, map(PackedOutput.find, paths))
-    return [StoredJob(str(job.source), job.settings.to_json(), job.report) for job in outputs]
+    """If the sources are packed: each of their outputs, in the order in which they are read."""
+    jobs = []
+    for packed in find_outputs(parse_sources(source), all_splits=True):
+        options = None if packed.is_saved else packed.settings.to_json()
+        jobs.append(StoredJob(str(packed.source), options, packed.report))
+    return jobs
 
 
 def inspect_files(

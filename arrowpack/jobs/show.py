@@ -16,7 +16,8 @@ from arrowpack.errors import Arg, InvalidValueError, naming
 from arrowpack.jobs.pack.tokenise import stored_tokenizer
 from arrowpack.jobs.reading.foreign_packs import ForeignPacks
 from arrowpack.report import SPLIT_CHATS
-from arrowpack.sources.listing import Location, Source
+from arrowpack.sources.listing import find_files, parse_sources
+from arrowpack.storage.outputs import Locations, find_outputs
 from arrowpack.storage.pack_reader import PackBatch, PackReader
 from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.text.options import TextOptions
@@ -51,21 +52,23 @@ class ShownPack:
 
 
 def decode_pack(
-    location: Location, number: int, tokenizer_name: str | None, **loading: Any
+    location: Locations, number: int, tokenizer_name: str | None, **loading: Any
 ) -> ShownPack:
     """Decode the pack with this number. `loading` has more arguments for `Tokenizer.load`."""
-    source = Source.parse(location)
-    packed = PackedOutput.find(source)
+    sources = parse_sources(location)
+    outputs = find_outputs(sources)
+    reader = PackReader.of(*outputs) if outputs else ForeignPacks(find_files(sources))
+    (file, _, table), count = _find_pack(reader, number)
+    packed = next((output for output in outputs if file in output.part_files()), None)
+    source = sources[0] if packed is None else packed.source
     if tokenizer_name is not None:
         tokenizer = Tokenizer.load(tokenizer_name, **loading)
-    elif packed is not None:
+    elif packed is not None and not packed.is_saved:
         tokenizer = stored_tokenizer(packed.settings, **loading)
     else:
         raise InvalidValueError(
             f"{source} doesn't name its tokenizer. Pass ", Arg("tokenizer"), "."
         )
-    reader = PackReader.of(packed) if packed else ForeignPacks(source.files())
-    (file, _, table), count = _find_pack(reader, number)
     if packed is not None:
         packed.require_intact([file.path.rpartition("/")[2]])
     column = (packed and packed.settings.options.column) or "input_ids"

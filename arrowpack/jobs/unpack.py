@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -15,18 +15,19 @@ from arrowpack.core.columns.rows import build_rows
 from arrowpack.core.columns.schema import SEQ_LENGTHS, require_column, tokens_metadata
 from arrowpack.core.columns.sizes import Columns, extra_bytes, is_wide
 from arrowpack.core.unpack import by_input_row, require_index_to_keep
-from arrowpack.errors import Arg, InvalidValueError, Placeholder, first_few, naming, warn
+from arrowpack.errors import Arg, InvalidValueError, Placeholder, naming, warn
 from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
-from arrowpack.jobs.reading.foreign_packs import ForeignPacks
+from arrowpack.jobs.reading.foreign_packs import reader_of
 from arrowpack.jobs.runner import Runner
 from arrowpack.jobs.spill import bucket_edges, by_bucket, load, spill
+from arrowpack.loading.columns import require_one_tokenizer
 from arrowpack.sources.base import Tick, Unit, runs_of
-from arrowpack.sources.listing import Location, Source, find_files, parse_sources
+from arrowpack.sources.listing import parse_sources
 from arrowpack.sources.parquet import write_parquet
 from arrowpack.storage.claim import claimed
 from arrowpack.storage.destination import require_usable
-from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import digest, part_name
+from arrowpack.storage.outputs import Locations, find_outputs, require_one_dataset
 from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.storage.target import Target
@@ -37,7 +38,7 @@ RowBatches = Iterator[pa.RecordBatch]
 
 
 def unpack_files(
-    source: Location,
+    source: Locations,
     path: Target,
     row_index: str | None,
     keep_index: bool,
@@ -50,16 +51,14 @@ def unpack_files(
         raise InvalidValueError(Arg("row_index"), " can't be used with ", Arg("pieces"), ".")
     sources = parse_sources(source)
     require_usable(sources, path)
-    packed = PackedOutput.find(sources[0])
-    if packed is not None:
+    outputs = find_outputs(sources)
+    require_one_dataset(outputs)
+    require_one_tokenizer(outputs)
+    for packed in outputs:
         packed.require_intact()
-        if strays := packed.strays():
-            raise InvalidValueError(
-                f"{packed.source} holds files that aren't its parts: {first_few(strays)}. Move "
-                "them out of the folder."
-            )
-    reader = PackReader.of(packed) if packed else ForeignPacks(find_files(sources))
-    jobs = [packed] if packed else _jobs_of(reader, sources[0])
+        packed.refuse_strays(packed.strays())
+    reader = reader_of(outputs, sources)
+    jobs = _jobs_of(outputs)
     if row_index is None and not pieces:
         row_index = _index_to_join_by(jobs)
         keep_index = row_index is not None
@@ -98,18 +97,16 @@ def unpack_files(
     return rows
 
 
-def _jobs_of(reader: PackReader, source: Source) -> list[PackedOutput]:
-    """The jobs that wrote these files. A job's parts are in one folder, and have its settings."""
+def _jobs_of(outputs: Sequence[PackedOutput]) -> list[PackedOutput]:
+    """The outputs, with those of one job joined: its parts, or the saved files of one folder."""
     jobs: dict[str, PackedOutput] = {}
-    for file in reader.files:
-        path = replace(source, path=file.path)
-        footer = read_footer(path)
-        if footer is None:
-            continue
-        output = path.parent if footer.part else path
-        key = digest(str(output), footer.settings.identity())
-        report = jobs[key].report + footer.report if key in jobs else footer.report
-        jobs[key] = PackedOutput(output, footer.settings, report, ())
+    for packed in outputs:
+        place = packed.source.parent if packed.is_part or packed.is_saved else packed.source
+        key = digest(str(place), None if packed.is_saved else packed.settings.identity())
+        if key not in jobs:
+            jobs[key] = replace(packed, source=place)
+        elif packed.is_part:
+            jobs[key] = replace(jobs[key], report=jobs[key].report + packed.report)
     return list(jobs.values())
 
 

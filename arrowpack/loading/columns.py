@@ -26,23 +26,60 @@ def require_mixable(outputs: Sequence[PackedOutput]) -> None:
     first_seen: dict[str, tuple[Any, PackedOutput]] = {}
     for packed in outputs:
         options = packed.settings.options
-        text = packed.settings.text
         properties = {
-            "seq_length": options.seq_length,
-            "budgets": dict(options.budgets),
+            "the columns with budgets": [name for name, _ in options.budgets],
             "position_start": options.position_start,
             "padding": options.pad or options.align > 1,
             "share_prefixes": options.share_prefixes,
         }
-        if text is not None:  # packs that were made from token ids name no tokenizer
-            properties["the tokenizer's sha256"] = text["tokenizer_sha256"]
+        if not packed.is_saved:  # saved packs don't record their capacities
+            properties = _capacities(packed) | properties
         for name, value in properties.items():
             expected, other = first_seen.setdefault(name, (value, packed))
             if value != expected:
-                raise InvalidValueError(
-                    f"Can't mix {other.source} and {packed.source}: they differ in {name}, "
-                    f"{expected} and {value}. Pack both with the same options."
-                )
+                raise _differing(other, packed, name, expected, value)
+    if any(packed.is_saved for packed in outputs):
+        _require_likely_lengths(outputs)
+    require_one_tokenizer(outputs)
+
+
+def require_one_tokenizer(outputs: Sequence[PackedOutput]) -> None:
+    """Packs that were made from token ids name no tokenizer, so they go with any."""
+    by_tokenizer = {
+        packed.settings.text["tokenizer_sha256"]: packed
+        for packed in outputs
+        if packed.settings.text is not None
+    }
+    if len(by_tokenizer) > 1:
+        (expected, first), (value, second), *_ = by_tokenizer.items()
+        raise _differing(first, second, "the tokenizer's sha256", expected, value)
+
+
+def _capacities(packed: PackedOutput) -> dict[str, Any]:
+    options = packed.settings.options
+    return {"seq_length": options.seq_length, "budgets": dict(options.budgets)}
+
+
+def _require_likely_lengths(outputs: Sequence[PackedOutput]) -> None:
+    """Compare the longest pack of each saved file with the `seq_length` of the other outputs.
+
+    Packs that all fill half of it or less were made for another length: two would fit in one.
+    """
+    reference = max(outputs, key=lambda packed: (not packed.is_saved, packed.report.seq_length))
+    length = reference.report.seq_length
+    for packed in outputs:
+        longest = packed.report.seq_length
+        if longest > length or (packed.report.packs > 1 and 2 * longest <= length):
+            raise _differing(reference, packed, "seq_length", length, longest)
+
+
+def _differing(
+    first: PackedOutput, second: PackedOutput, name: str, expected: object, value: object
+) -> InvalidValueError:
+    return InvalidValueError(
+        f"Can't mix {first.source} and {second.source}: they differ in {name}, {expected} and "
+        f"{value}. Pack both with the same options."
+    )
 
 
 def common_columns(

@@ -19,10 +19,10 @@ from arrowpack.loading.epoch import Epochs
 from arrowpack.loading.order import Order, lane_count
 from arrowpack.loading.row_groups import Pack, RowGroup, RowGroups
 from arrowpack.loading.share_order import ShareOrder, quotas_of
-from arrowpack.sources.listing import Location
+from arrowpack.sources.listing import Location, parse_sources
 from arrowpack.sources.locations import without_credentials
 from arrowpack.storage.manifest import digest
-from arrowpack.storage.packed_output import PackedOutput
+from arrowpack.storage.outputs import Locations, open_outputs, require_one_dataset
 from arrowpack.util.arrays import Ints
 from arrowpack.util.checks import integer
 
@@ -39,14 +39,16 @@ _DEFAULT_SEED = _DefaultSeed(0)
 
 
 class PackedDataset(Dataset):
-    """The packs of one job. `dataset[i]` is a dict of NumPy arrays.
+    """The packs of one job or several, shuffled together.
 
-    That pack depends only on the stored packs, the seed, the epoch and `i`. The order is already
-    shuffled, so read the indices in rising order: a random index decodes a whole row group.
+    `dataset[i]` is a dict of NumPy arrays. That pack depends only on the stored packs, the seed,
+    the epoch and `i`. The order is already shuffled, so read the indices in rising order: a random
+    index decodes a whole row group.
 
     Args:
-        source: A packed folder or file, local or remote. To mix several, use `Mix`. A dict of
-            shares is accepted only so that a run that began with one can resume.
+        source: Packed folders or files, local or remote: one, a list, a glob or their parent
+            folder. To give each a share, use `Mix`. A dict of shares is accepted only so that a
+            run that began with one can resume.
         seed: Shuffles the packs, differently in each epoch. None keeps the stored order.
         tokens: The size of an epoch. If the packs run out, they start again in a new order. By
             default, an epoch has each pack once.
@@ -56,7 +58,7 @@ class PackedDataset(Dataset):
 
     def __init__(
         self,
-        source: Location | Mapping[Any, float],
+        source: Location | Sequence[Location] | Mapping[Any, float],
         *,
         seed: int | None = _DEFAULT_SEED,
         tokens: int | None = None,
@@ -65,13 +67,9 @@ class PackedDataset(Dataset):
         has_default_seed = seed is _DEFAULT_SEED
         seed = None if seed is None else integer("seed", seed, 0, (1 << 64) - 1)
         tokens = None if tokens is None else integer("tokens", tokens, 1, _MAX_TOKENS)
-        sources = [RowGroups(PackedOutput.open(name)) for name in shares]
-        outputs = [groups.packed for groups in sources]
-        for packed in outputs:
-            if not packed.report.packs:
-                raise InvalidValueError(f"{packed.source} has no packs.")
-        require_mixable(outputs)
-        quotas = quotas_of([packed.report for packed in outputs], list(shares.values()), tokens)
+        sources = [_open(locations) for locations in shares]
+        require_mixable([packed for groups in sources for packed in groups.outputs])
+        quotas = quotas_of(sources, list(shares.values()), tokens)
         self._names = list(shares)
         self._epochs = _DatasetEpochs(sources, quotas, seed)
         self._epochs.has_default_seed = has_default_seed
@@ -80,16 +78,26 @@ class PackedDataset(Dataset):
     def passes(self) -> dict[Any, float]:
         """How many times each source is read in an epoch."""
         found = zip(self._names, self._epochs.quotas, self._epochs.sources, strict=True)
-        return {name: quota / groups.packed.report.packs for name, quota, groups in found}
+        return {name: quota / groups.packs for name, quota, groups in found}
 
 
-def _shares(source: Location | Mapping[Any, float]) -> dict[Any, float]:
-    """The share of each folder. A single folder has the share 1."""
-    pairs = list(source.items()) if isinstance(source, Mapping) else [(source, 1)]
-    if not pairs or not all(isinstance(name, str | os.PathLike) for name, _ in pairs):
+def _open(locations: Locations) -> RowGroups:
+    outputs = open_outputs(parse_sources(locations))
+    if not any(packed.report.packs for packed in outputs):
+        raise InvalidValueError(f"{outputs[0].source} has no packs.")
+    require_one_dataset(outputs)
+    return RowGroups(outputs)
+
+
+def _shares(source: Locations | Mapping[Any, float]) -> dict[Any, float]:
+    """The share of each source. A list is one source, whose name is a tuple."""
+    if isinstance(source, Sequence) and not _is_location(source):
+        return {tuple(source): 1.0}
+    pairs: list[Any] = list(source.items()) if isinstance(source, Mapping) else [(source, 1)]
+    if not pairs or not all(_is_location(name) for name, _ in pairs):
         raise InvalidTypeError(
-            "Expected a packed folder, or a dict from packed folders to their shares of the "
-            f"tokens, not {without_credentials(repr(source)):.80}."
+            "Expected a packed folder, a list of them, or a dict from packed folders to their "
+            f"shares of the tokens, not {without_credentials(repr(source)):.80}."
         )
     for name, share in pairs:
         if not isinstance(share, Real) or not 0 < float(share) < math.inf:
@@ -98,6 +106,10 @@ def _shares(source: Location | Mapping[Any, float]) -> dict[Any, float]:
                 f"The share of {shown} must be a number above 0, not {share!r}."
             )
     return {name: float(share) for name, share in pairs}
+
+
+def _is_location(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
 
 
 class _Block(NamedTuple):
@@ -122,7 +134,7 @@ class _DatasetEpochs(Epochs):
         self.sources = sources
         self.quotas = quotas
         self.lanes = 1 if seed is None else lane_count(sum(groups.mean_bytes for groups in sources))
-        self._columns = common_columns([(groups.packed, groups.schema.names) for groups in sources])
+        self._columns = common_columns([found for groups in sources for found in groups.columns])
         self._reader: _EpochReader | None = None
 
     def __getitem__(self, key: tuple[int, int]) -> Pack:
@@ -136,11 +148,12 @@ class _DatasetEpochs(Epochs):
         return {**vars(self), "_reader": None}
 
     def identity(self, epoch: int, packs: int) -> dict[str, Any]:
-        """A digest of the order, and the fingerprint of each source that is a single file.
+        """A digest of the order, and the fingerprint of each output that is a single file.
 
         The digest can't tell single files apart, because they have no sha256.
         """
-        files = [groups.packed.fingerprint for groups in self.sources if not groups.packed.parts]
+        outputs = [packed for groups in self.sources for packed in groups.outputs]
+        files = [packed.fingerprint for packed in outputs if not packed.parts]
         identity: dict[str, Any] = {"dataset": self._fingerprint}
         if files:
             identity["files"] = files
@@ -161,7 +174,9 @@ class _DatasetEpochs(Epochs):
             )
         raise InvalidValueError(
             "The state is of a dataset with other packs, shares, tokens or seed, so packs "
-            "would be lost and repeated. Open the same dataset, or start a new epoch."
+            "would be lost and repeated. Open the same dataset, or start a new epoch. If a parent "
+            "folder or a glob has gained an output since, name the earlier ones in a list, sorted "
+            "by name."
         )
 
     @cached_property
@@ -170,11 +185,10 @@ class _DatasetEpochs(Epochs):
 
     def _digest(self, seed: int | None, lanes: int) -> str:
         """A digest of all that decides the order. It stays the same if a folder is moved."""
-        outputs = [(groups.packed, groups.rows.tolist()) for groups in self.sources]
-        contents = [
-            ([part.sha256 for part in packed.parts], rows, packed.report.tokens_out)
-            for packed, rows in outputs
-        ]
+        contents = []
+        for groups in self.sources:
+            checksums = [part.sha256 for packed in groups.outputs for part in packed.parts]
+            contents.append((checksums, groups.rows.tolist(), groups.tokens))
         return digest(contents, self.quotas, seed, lanes)
 
 
@@ -189,7 +203,7 @@ class _EpochReader:
         self._length = epochs.length
         self._order = lru_cache(4 * len(self._sources))(self._new_order)
         self._shares = None
-        is_one_pass = epochs.quotas == [self._sources[0].packed.report.packs]
+        is_one_pass = epochs.quotas == [self._sources[0].packs]
         if not is_one_pass:
             self._shares = ShareOrder(self._sources, epochs.quotas, self._lanes, self._order)
         self._block = _Block(-1, [])

@@ -1,8 +1,10 @@
-"""The row groups of one packed output, as NumPy arrays."""
+"""The row groups of packed outputs, as NumPy arrays."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,9 +22,10 @@ from arrowpack.core.columns.schema import (
     streams_in,
 )
 from arrowpack.core.columns.sizes import fixed_size
-from arrowpack.sources.base import reading
+from arrowpack.sources.base import File, reading
 from arrowpack.storage.pack_reader import PackReader, changed
 from arrowpack.storage.packed_output import PackedOutput
+from arrowpack.util.arrays import Ints
 from arrowpack.util.jit import kernel
 from arrowpack.util.threads import map_in_order
 
@@ -54,8 +57,10 @@ class RowGroup:
         return pack
 
 
-def decoded_columns(stored: list[str]) -> set[str]:
+def decoded_columns(packed: PackedOutput, stored: list[str]) -> set[str]:
     """The stored columns to decode. `position_ids` is left out if `RowGroup` can compute it."""
+    if packed.is_saved:  # the user may have changed the positions
+        return set(stored)
     added = stored[stored.index(SEQ_LENGTHS) :]
     is_computed = POSITION_IDS in added and {SEGMENT_IDS, PREFIX_LENGTHS}.isdisjoint(added)
     if is_computed:
@@ -82,57 +87,88 @@ def _values(values: pa.Array) -> NDArray[Any]:
     return np.fromiter(values.to_pylist(), object, len(values))
 
 
-class RowGroups:
-    """The row groups of all parts of an output, numbered from 0."""
+class _Footer(NamedTuple):
+    """What the footer of a part says."""
 
-    def __init__(self, packed: PackedOutput) -> None:
-        self.packed = packed
-        self._reader = PackReader.of(packed)
-        files = self._reader.files
-        described = map_in_order(self._describe, range(len(files)))
-        schemas, rows, tokens, sizes = zip(*described, strict=True)
-        self.schema: pa.Schema = schemas[0]
-        expected = [part.packs for part in packed.parts] or [packed.report.packs]
-        for file, schema, found, packs in zip(files, schemas, rows, expected, strict=True):
-            if sum(found) != packs or not schema.equals(self.schema):
-                raise changed(file)
-        self._decoded = decoded_columns(self.schema.names)
-        self.rows = np.array([count for counts in rows for count in counts], np.int64)
+    schema: pa.Schema
+    rows: list[int]
+    tokens: list[int]
+    """For each row group, as `rows`. They are 0 if they are unknown."""
+    size: int
+    """The bytes before compression."""
+
+
+class RowGroups:
+    """The row groups of all parts of these outputs, numbered from 0."""
+
+    def __init__(self, outputs: Sequence[PackedOutput]) -> None:
+        self.outputs = outputs
+        self.packs = sum(packed.report.packs for packed in outputs)
+        self.tokens = sum(packed.report.tokens_out for packed in outputs)
+        self._reader = PackReader.of(*outputs)
+        parts = [(packed, number) for packed in outputs for number in range(len(packed.parts) or 1)]
+        footers = list(map_in_order(lambda at: self._footer(at, *parts[at]), range(len(parts))))
+        self._first_groups = np.cumsum([0, *(len(footer.rows) for footer in footers)])
+        self.rows = np.array([count for footer in footers for count in footer.rows], np.int64)
         """The number of packs in each row group."""
-        group_tokens = np.array([count for counts in tokens for count in counts], np.int64)
-        mean = _stored_tokens(packed) // max(packed.report.packs, 1)
-        self.fills = np.where(group_tokens, group_tokens // np.maximum(self.rows, 1), max(mean, 1))
-        """The mean length of a pack in each row group, or in the whole output if unknown."""
-        total_bytes = max(sum(sizes), _token_bytes(self.schema, packed))
+        self.columns: list[tuple[PackedOutput, list[str]]] = []
+        """For each part, its output and its stored columns."""
+        fills = []
+        total_bytes = 0
+        unread = zip(self._reader.files, footers, strict=True)
+        for packed in outputs:
+            its_parts = dict(islice(unread, len(packed.parts) or 1))
+            schema = _checked_schema(packed, its_parts)
+            self.columns += [(packed, schema.names)] * len(its_parts)
+            fills += [_fills(packed, footer) for footer in its_parts.values()]
+            stored_bytes = sum(footer.size for footer in its_parts.values())
+            total_bytes += max(stored_bytes, _token_bytes(schema, packed))
+        self.fills = np.concatenate(fills)
+        """The mean length of a pack in each row group, or in its whole output if unknown."""
         self.mean_bytes = total_bytes / max(len(self.rows), 1)
         """The mean size of a row group in memory."""
-        self._first_groups = np.cumsum([0, *map(len, rows)])
 
     def read(self, group: int) -> RowGroup:
         part = int(np.searchsorted(self._first_groups, group, "right")) - 1
-        table = self._reader.row_group(part, group - self._first_groups[part], self._decoded)
-        return RowGroup(table, self.schema.names, self.packed.settings.options.position_start)
+        packed, names = self.columns[part]
+        number = group - self._first_groups[part]
+        table = self._reader.row_group(part, number, decoded_columns(packed, names))
+        return RowGroup(table, names, packed.settings.options.position_start)
 
-    def _describe(self, part: int) -> tuple[pa.Schema, list[int], list[int], int]:
-        """The schema, each row group's rows and tokens, and their bytes before compression.
+    def _footer(self, part: int, packed: PackedOutput, number: int) -> _Footer:
+        """The footer of a part, which has this `number` in its output.
 
         The tokens are 0 unless the footer has a checksum: pyarrow aborts the process if the
         metadata of a column is damaged.
         """
         parquet = self._reader.footer(part)
-        parts = self.packed.parts
         with reading(self._reader.files[part]):
-            schema = parquet.schema_arrow
+            schema = self._reader.schema_of(part) if packed.is_saved else parquet.schema_arrow
             groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         tokens = [0] * len(groups)
-        if parts and parts[part].footer_crc32 is not None:
+        if packed.parts and packed.parts[number].footer_crc32 is not None:
             columns = [path[0] for path in parquet.reader.column_paths]
-            leaf = columns.index(
-                stored_name(self.packed.token_column(schema), self.packed.settings.options)
-            )
+            leaf = columns.index(stored_name(packed.token_column(schema), packed.settings.options))
             tokens = [group.column(leaf).num_values for group in groups]
         size = sum(group.total_byte_size for group in groups)
-        return schema, [group.num_rows for group in groups], tokens, size
+        return _Footer(schema, [group.num_rows for group in groups], tokens, size)
+
+
+def _checked_schema(packed: PackedOutput, footers: Mapping[File, _Footer]) -> pa.Schema:
+    """The schema of an output's parts. Each part must have it, and its recorded packs."""
+    schema = next(iter(footers.values())).schema
+    expected = [part.packs for part in packed.parts] or [packed.report.packs]
+    for (file, footer), packs in zip(footers.items(), expected, strict=True):
+        if sum(footer.rows) != packs or not footer.schema.equals(schema):
+            raise changed(file)
+    return schema
+
+
+def _fills(packed: PackedOutput, footer: _Footer) -> Ints:
+    mean = max(_stored_tokens(packed) // max(packed.report.packs, 1), 1)
+    tokens = np.array(footer.tokens, np.int64)
+    rows = np.array(footer.rows, np.int64)
+    return np.where(tokens, tokens // np.maximum(rows, 1), mean)
 
 
 def _stored_tokens(packed: PackedOutput) -> int:

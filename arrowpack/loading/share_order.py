@@ -17,20 +17,21 @@ from numpy.typing import NDArray
 
 from arrowpack.loading.order import Order, lane_places
 from arrowpack.loading.row_groups import RowGroups
-from arrowpack.report import Report
 from arrowpack.util.arrays import Ints, ranges
 
 
-def quotas_of(reports: Sequence[Report], shares: Sequence[float], tokens: int | None) -> list[int]:
+def quotas_of(
+    sources: Sequence[RowGroups], shares: Sequence[float], tokens: int | None
+) -> list[int]:
     """How many packs each source gives. Without `tokens`, none gives a pack twice."""
     exact = [Fraction(str(share)) for share in shares]  # so that 0.7 and 0.3 equal 7 and 3
     # For each source, the tokens of the whole mix at which that source runs out.
     runs_out = [
-        report.tokens_out * sum(exact) / share for report, share in zip(reports, exact, strict=True)
+        source.tokens * sum(exact) / share for source, share in zip(sources, exact, strict=True)
     ]
     total = min(runs_out) if tokens is None else tokens
     return [
-        math.ceil(report.packs * total / end) for report, end in zip(reports, runs_out, strict=True)
+        math.ceil(source.packs * total / end) for source, end in zip(sources, runs_out, strict=True)
     ]
 
 
@@ -39,7 +40,7 @@ class _Timeline:
 
     def __init__(self, groups: RowGroups, quota: int, order: Callable[[int], Order]) -> None:
         self.quota = quota
-        self.packs = groups.packed.report.packs
+        self.packs = groups.packs
         self.order = order
         self._tokens_per_pass = int(groups.rows @ groups.fills)
         self._tokens = self._tokens_before(quota)

@@ -126,7 +126,7 @@ class Source:
             return False
         if self.file_type() != pafs.FileType.NotFound:
             return other.is_inside(self)
-        base, pattern = self._glob()
+        base, pattern = self.glob()
         return _matches(pattern, other._resolved(), replace(self, path=base)._resolved())
 
     def is_inside(self, folder: Source) -> bool:
@@ -163,12 +163,12 @@ class Source:
         return [self._file(listed[name]) for name in names]
 
     def _matching(self, formats: Sequence[Format]) -> list[File]:
-        base, pattern = self._glob()
+        base, pattern = self.glob()
         everything = self.listed(base, recursive="/" in pattern or "**" in pattern)
         infos = [info for info in _visible(everything, base) if _matches(pattern, info.path, base)]
         return self._data(base, everything, infos, formats)
 
-    def _glob(self) -> tuple[str, str]:
+    def glob(self) -> tuple[str, str]:
         """The folder before the first wildcard, and the pattern below it."""
         base = WILDCARD.split(self.path)[0].rpartition("/")[0]
         return base, self.path[len(base) + 1 :]
@@ -189,7 +189,7 @@ class Source:
         folders = {path.rpartition("/")[0] for path in readable}
         beside = [info.path for info in everything if info.path.rpartition("/")[0] in folders]
         refuse_unfinished(map(self._shown, beside))
-        refuse_tables([*(info.path for info in everything), *self._table_markers(base)], readable)
+        refuse_tables([*(info.path for info in everything), *self.table_markers(base)], readable)
         refuse_caches(str(self), readable)
 
         listed = {info.path[len(base) + 1 :]: info for info in infos}
@@ -201,7 +201,7 @@ class Source:
         refuse_mixed_splits(listing, names)
         return [self._file(listed[name], formats) for name in names]
 
-    def _table_markers(self, folder: str) -> list[str]:
+    def table_markers(self, folder: str) -> list[str]:
         """The paths that would show a Delta, Hudi or Iceberg table at or above this folder.
 
         A source may be a table's `data` folder, or one of its partitions.

@@ -172,6 +172,12 @@ def _json_with_rows(
     return [name for name in names if answers[name]]
 
 
+def may_hold_rows(file: File) -> bool:
+    """Whether a data file is more than a description, such as a report in JSON."""
+    content = _only_object(file) if _kind_of(file.path) is _Kind.JSON else None
+    return content is None or _holds_rows(content, ())
+
+
 def _columns_of(file: File) -> list[str]:
     try:
         with reading(file):

@@ -59,6 +59,14 @@ def footer_bytes(file: BinaryIO) -> bytes:
     return file.read()
 
 
+def had_report(footer: bytes) -> bool:
+    """Whether a job wrote this footer, even if damage has hit the report's key or its value.
+
+    A program that reads packs and writes them again keeps the schema's metadata, but no report.
+    """
+    return _REPORT_KEY.encode() in footer or b'"tokens_dropped":' in footer
+
+
 def read_footer(path: Source) -> Footer | None:
     """The file's footer. None if the file is missing or damaged, or arrowpack didn't write it."""
     try:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,9 @@ from arrowpack.core.columns.index import as_numpy, is_list
 from arrowpack.errors import InvalidValueError, counting_rows_from, naming
 from arrowpack.sources.base import File, Tick, Unit, reading
 from arrowpack.storage.footer import footer_bytes
-from arrowpack.storage.manifest import checksum_of
+from arrowpack.storage.manifest import PartRecord, checksum_of
 from arrowpack.storage.packed_output import PackedOutput
+from arrowpack.storage.saved_packs import SavedPacks
 from arrowpack.util.threads import map_in_order
 
 Columns = Sequence[str] | None
@@ -77,26 +79,41 @@ class PackReader:
     def __init__(
         self,
         files: Sequence[File],
-        packed: PackedOutput | None = None,
+        outputs: Sequence[PackedOutput] = (),
         footers: Footers | None = None,
     ) -> None:
-        """With `packed`, the files are its parts, and are checked against its manifest."""
+        """With `outputs`, the files are their parts, and are checked against their manifests."""
         self.files = files
-        self._parts = packed.parts if packed else ()
+        self._outputs: dict[File, PackedOutput] = {}
+        self._records: dict[File, PartRecord] = {}
+        self._unchecked: set[File] = set()
+        """The parts whose whole checksum must be compared before their first read."""
+        remaining = iter(files)
+        for packed in outputs:
+            its_files = list(islice(remaining, len(packed.parts) or 1))
+            self._outputs |= dict.fromkeys(its_files, packed)
+            if packed.parts:
+                self._records.update(zip(its_files, packed.parts, strict=True))
+                if not packed.settings.splits_files:  # 0.1 wrote no page checksums
+                    self._unchecked.update(its_files)
         self._numbers = {file: number for number, file in enumerate(files)}
         self._footers = footers or Footers()
-        has_page_checksums = not packed or packed.settings.splits_files  # 0.1 wrote none
-        self._unchecked = set() if has_page_checksums else set(range(len(self._parts)))
-        """The parts whose whole checksum must be compared before their first read."""
 
     @classmethod
-    def of(cls, packed: PackedOutput) -> PackReader:
-        packed.require_intact(names=())
-        return cls(packed.files(), packed)
+    def of(cls, *outputs: PackedOutput) -> PackReader:
+        """One reader for the parts of all these outputs, in order."""
+        for packed in outputs:
+            packed.require_intact(names=())
+        return cls([file for packed in outputs for file in packed.part_files()], outputs)
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return self.footer(0).schema_arrow
+        return self.schema_of(0)
+
+    def schema_of(self, part: int) -> pa.Schema:
+        """The schema of the tables that are read from a part."""
+        packed = self._outputs.get(self.files[part])
+        return packed.schema if isinstance(packed, SavedPacks) else self.footer(part).schema_arrow
 
     def units(self, columns: Columns = None) -> list[Unit]:
         """All row groups that have packs, with the size of these columns."""
@@ -124,9 +141,9 @@ class PackReader:
     def row_group(self, part: int, number: int, columns: Collection[str] | None) -> pa.Table:
         """Read and check one row group of a part. Each column has one chunk."""
         file = self.files[part]
-        if part in self._unchecked and checksum_of(file) != self._parts[part].sha256:
+        if file in self._unchecked and checksum_of(file) != self._records[file].sha256:
             raise changed(file)
-        self._unchecked.discard(part)
+        self._unchecked.discard(file)
         metadata = self.metadata(part)
         with reading(file), file.open() as stream:
             if stream.size() != file.size:
@@ -136,7 +153,8 @@ class PackReader:
             leaves = [n for n, path in enumerate(paths) if columns is None or path[0] in columns]
             table = parquet.reader.read_row_group(number, leaves, False).combine_chunks()
             _require_all_values(table, metadata.row_group(number), leaves)
-        return table
+        packed = self._outputs.get(file)
+        return packed.checked(table, number) if isinstance(packed, SavedPacks) else table
 
     def metadata(self, part: int) -> pq.FileMetaData:
         file = self.files[part]
@@ -151,7 +169,8 @@ class PackReader:
     def _footer_bytes(self, part: int) -> bytes:
         with self.files[part].open() as stream:
             stored = footer_bytes(stream)
-        if self._parts and self._parts[part].footer_crc32 not in (None, zlib.crc32(stored)):
+        record = self._records.get(self.files[part])
+        if record is not None and record.footer_crc32 not in (None, zlib.crc32(stored)):
             raise changed(self.files[part])
         return stored
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 
 from arrowpack.core.columns.names import INPUT_IDS
 from arrowpack.core.columns.schema import recorded_tokens
-from arrowpack.errors import ArrowpackError, InvalidValueError, MissingFileError
+from arrowpack.errors import ArrowpackError, InvalidValueError, MissingFileError, first_few
 from arrowpack.report import Report
 from arrowpack.sources.base import File
 from arrowpack.sources.listing import Location, Source
@@ -40,13 +41,20 @@ class PackedOutput:
     """The names of the stored columns. Manifests before 0.3 don't list them."""
     input_rows: Sequence[tuple[str, int]] = ()
     """With `row_index`, the name of each input file, and its number of rows."""
+    is_part: bool = False
+    """Whether this is one part of a job's folder, named alone."""
+    is_saved: ClassVar[bool] = False
+    """Whether the user saved these packs, and no job wrote them."""
 
     @classmethod
     def open(cls, location: Location | Source) -> PackedOutput:
+        """The output of one job. For what a user names to a reader, see `find_outputs`."""
         source = location if isinstance(location, Source) else Source.parse(location)
-        if (found := cls.find(source)) is not None:
+        kind = source.file_type()
+        found = cls.of_folder(source) if kind == pafs.FileType.Directory else cls.of_file(source)
+        if found is not None:
             return found
-        match source.file_type():
+        match kind:
             case pafs.FileType.NotFound:
                 raise MissingFileError(f"There is no file or folder {source}.")
             case pafs.FileType.Directory:
@@ -56,35 +64,27 @@ class PackedOutput:
         raise InvalidValueError(f"{source} is damaged, or `arrowpack pack` didn't write it.")
 
     @classmethod
-    def find(cls, source: Source) -> PackedOutput | None:
-        """The output at `source`. None if no job wrote it: Spark, say, can store packs too."""
-        if source.file_type() == pafs.FileType.Directory:
-            return cls._find_folder(source)
-        return cls._find_file(source)
-
-    @classmethod
-    def _find_file(cls, source: Source) -> PackedOutput | None:
+    def of_file(cls, source: Source) -> PackedOutput | None:
+        """None if the file has no footer of a job: Spark, say, can store packs too."""
         manifest = _manifest_of_part(source)
         footer = read_footer(source)
         if footer is None:
             return None
         input_rows = footer.input_rows if manifest is None else manifest.input_rows
-        return cls(source, footer.settings, footer.report, (), footer.schema.names, input_rows)
+        is_part = footer.part is not None
+        columns = footer.schema.names
+        return cls(source, footer.settings, footer.report, (), columns, input_rows, is_part)
 
-    @classmethod
-    def _find_folder(cls, source: Source) -> PackedOutput | None:
+    @staticmethod
+    def of_folder(source: Source) -> PackedOutput | None:
         if (manifest := Manifest.load(source)) is None:
-            if has_splits(source):
-                raise InvalidValueError(
-                    f"{source} holds the splits {' and '.join(SPLITS)}. Name the folder of one."
-                )
             return None
         if manifest.report is None:
             raise unfinished(source)
         if not manifest.parts:
             raise InvalidValueError(f"{source}/{MANIFEST} is damaged: it lists no parts.")
         parts = list(manifest.parts.values())
-        return cls(
+        return PackedOutput(
             source, manifest.settings, manifest.report, parts, manifest.columns, manifest.input_rows
         )
 
@@ -113,6 +113,9 @@ class PackedOutput:
         part = self.part_source(number)
         return File(str(part), self.parts[number].size, None, Parquet(), part.path, part.filesystem)
 
+    def part_files(self) -> list[File]:
+        return [self.part_file(number) for number in range(len(self.parts) or 1)]
+
     def files(self) -> list[File]:
         """The parts that the manifest lists, without any that are missing."""
         if not self.parts:
@@ -125,9 +128,10 @@ class PackedOutput:
 
         def check(part: PartRecord) -> ArrowpackError | None:
             source = self.source.child(part.name)
-            if not source.exists():
+            try:
+                [file] = source.files()
+            except MissingFileError:
                 return MissingFileError(f"{source} is missing.")
-            [file] = source.files()
             is_read = names is None or part.name in names
             if file.size != part.size or (is_read and checksum_of(file) != part.sha256):
                 return InvalidValueError(f"{source} has changed since it was written.")
@@ -150,6 +154,13 @@ class PackedOutput:
             return []
         names = self.source.sizes().keys() - {part.name for part in self.parts}
         return sorted(name for name in names if name.endswith(".parquet") and name[0] not in "._")
+
+    def refuse_strays(self, names: Collection[str]) -> None:
+        if names:
+            raise InvalidValueError(
+                f"{self.source} holds files that aren't its parts: {first_few(sorted(names))}. "
+                "Move them out of the folder."
+            )
 
 
 def unfinished(folder: Source) -> UnfinishedError:

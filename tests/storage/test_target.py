@@ -227,6 +227,23 @@ def test_a_mix_reads_ahead(s3, large, tmp_path, name, monkeypatch):
     assert KEY not in remote.origin(0).part
 
 
+def test_readers_take_a_parent_folder_or_a_glob(s3, cli, corpus, tmp_path, name):
+    for number in range(2):
+        ap.pack_files(corpus / f"{number}.parquet", s3.uri(f"{name}/all/{number}"), 64)
+    saved = Target.of(s3.uri(f"{name}/all/2.parquet"), None)
+    with saved.create() as file:
+        pq.write_table(ap.pack(CORPUS[400:], 64), file)
+    for source in (s3.uri(f"{name}/all"), s3.uri(f"{name}/all/*")):
+        dataset = ap.PackedDataset(source)
+        for packs in (dataset, ap.Mix({"a": source}, [(len(dataset), {"a": 1})])):
+            assert sorted(row for pack in packs for row in pack["id"]) == list(range(600))
+    assert "600 rows" in cli("unpack", source, tmp_path / "rows").out
+    Target.of(s3.uri(f"{name}/all/3"), None).mark_unfinished()
+    result = cli("inspect", source)
+    assert "all/3 isn't finished" in result.err
+    assert KEY not in result.err
+
+
 def test_other_programs_fail_on_an_unfinished_folder(s3, tmp_path, name):
     rows = [{"input_ids": ids} for ids in CORPUS["input_ids"].to_pylist()]
     source = tmp_path / "rows.jsonl"

@@ -9,7 +9,9 @@ import pyarrow as pa
 from arrowpack.jobs.reading.corpus import Corpus, Shard
 from arrowpack.jobs.reading.shard_reader import ShardReader
 from arrowpack.sources.base import File, Tick, Unit
+from arrowpack.sources.listing import Source, find_files
 from arrowpack.storage.pack_reader import Columns, PackReader
+from arrowpack.storage.packed_output import PackedOutput
 
 
 class ForeignPacks(PackReader):
@@ -27,3 +29,12 @@ class ForeignPacks(PackReader):
         shard = Shard.of([unit], self._corpus.read_options)
         with ShardReader(shard.only(columns) if columns else shard, None, tick) as tables:
             yield from tables
+
+
+def reader_of(outputs: Sequence[PackedOutput], sources: Sequence[Source]) -> PackReader:
+    """A reader with one schema for the outputs. Without any, it reads the sources as they are."""
+    if not outputs:
+        return ForeignPacks(find_files(sources))
+    if len(outputs) == 1 and not outputs[0].is_saved:
+        return PackReader.of(*outputs)
+    return ForeignPacks([file for packed in outputs for file in packed.part_files()])

@@ -23,15 +23,14 @@ from arrowpack.errors import (
 from arrowpack.loading.base import Dataset, key_of
 from arrowpack.loading.columns import common_columns, require_mixable, with_masks
 from arrowpack.loading.epoch import Epochs
-from arrowpack.loading.mix.mix_reader import MixReader
+from arrowpack.loading.mix.mix_reader import MixReader, warn_of_large_groups
 from arrowpack.loading.mix.schedule import MixStage, Schedule, Shares
 from arrowpack.loading.mix.source import MixSource
 from arrowpack.loading.row_groups import Pack
-from arrowpack.sources.listing import Location, parse_sources
+from arrowpack.sources.listing import parse_sources
+from arrowpack.storage.outputs import Locations, open_outputs
 from arrowpack.storage.pack_reader import PackReader
-from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.util.checks import column_names, integer
-from arrowpack.util.threads import map_in_order
 
 VERSION = 1
 """The version of the order. A loader's state records it."""
@@ -57,7 +56,8 @@ class Mix(Dataset):
     stages. Read it in rising order: a random index decodes a whole row group. See docs/loading.md.
 
     Args:
-        sources: For each name, a packed folder or a list of them, local or remote.
+        sources: For each name, packed folders or files, local or remote: one, a list, a glob or
+            their parent folder.
         stages: For each stage, its number of packs, and the share of tokens for each name.
         seed: Chooses the order.
         lanes: How many places are read at a time. Make it a multiple of the number of ranks.
@@ -68,7 +68,7 @@ class Mix(Dataset):
 
     def __init__(
         self,
-        sources: Mapping[str, Location | Iterable[Location]],
+        sources: Mapping[str, Locations],
         stages: Iterable[tuple[int, Mapping[str, float]]],
         *,
         seed: int = 0,
@@ -85,7 +85,11 @@ class Mix(Dataset):
         if not parsed:
             raise InvalidValueError("A mix needs a stage with at least one pack.")
         used = {name for _, shares in parsed for name in shares}
-        opened = {name: _open(name, sources[name], seed) for name in sources if name in used}
+        opened = {
+            name: MixSource(name, open_outputs(parse_sources(sources[name])), seed)
+            for name in sources
+            if name in used
+        }
         opened_stages = [
             (packs, {opened[name]: share for name, share in shares.items()})
             for packs, shares in parsed
@@ -135,13 +139,6 @@ def _stage(number: int, stage: Any, names: Iterable[str]) -> tuple[int, dict[str
     return packs, {name: share / total for name, share in shares.items()}  # so 0.7 : 0.3 is 7 : 3
 
 
-def _open(name: str, folders: Location | Iterable[Location], seed: int) -> MixSource:
-    sources = parse_sources(folders)
-    if len(set(map(str, sources))) < len(sources):
-        raise InvalidValueError(f"The source {name!r} has a folder twice. Name it once.")
-    return MixSource(name, list(map_in_order(PackedOutput.open, sources)), seed)
-
-
 class _MixEpochs(Epochs):
     """The epochs of a `Mix`. Each repeats the stages, and each source goes on where it stopped."""
 
@@ -162,6 +159,7 @@ class _MixEpochs(Epochs):
         sources = dict.fromkeys(source for _, shares in stages for source in shares)
         self._folders = [packed for source in sources for packed in source.folders]
         require_mixable(self._folders)
+        warn_of_large_groups(self._folders)
         manifests_list_columns = all(packed.columns for packed in self._folders)
         self._columns = self._find_columns() if manifests_list_columns else None
         self._readers: dict[int, MixReader] = {}
@@ -229,7 +227,8 @@ class _MixEpochs(Epochs):
             raise InvalidValueError(
                 f"The state was saved with a different mix: {difference}. Packs would be lost and "
                 f"repeated. Keep all as it was up to pack {saved['packs']:,}, and start a new "
-                "stage there. Give new folders a source of their own."
+                "stage there. Give new folders a source of their own. If a parent folder or a glob "
+                "has gained one, name the earlier ones in a list, sorted by name."
             )
 
     def warn_of_ranks(self, ranks: int) -> None:

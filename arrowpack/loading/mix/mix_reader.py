@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate
+from threading import Lock
 from weakref import WeakValueDictionary
 
+import numpy as np
+
+from arrowpack.errors import warn
 from arrowpack.loading.mix.block import Block
 from arrowpack.loading.mix.schedule import Schedule
 from arrowpack.loading.mix.source import MixSource
@@ -18,9 +22,11 @@ from arrowpack.loading.row_groups import Pack, RowGroup, decoded_columns
 from arrowpack.sources.base import reading
 from arrowpack.storage.pack_reader import Footers, PackReader, changed
 from arrowpack.storage.packed_output import PackedOutput
+from arrowpack.storage.saved_packs import SavedPacks
 
 _SLAB_TOKENS = 1 << 17
 _MAX_SLAB_TOKENS = 1 << 19
+_HELD_TOKENS = 1 << 26
 _DOWNLOADS = 8
 _PARSED_FOOTER_BYTES = 6 << 20
 
@@ -56,14 +62,55 @@ class _Slab:
         return (self.start - first) % source.packs < source.chunk
 
 
+class _LargeGroups:
+    """The large row groups that were decoded last.
+
+    Most writers put a whole file of saved packs into one row group. Every slab would decode it.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[tuple[str, int], tuple[RowGroup, int]] = {}
+        self._lock = Lock()
+        """For the threads that read ahead. A forked process makes a new `MixReader`."""
+
+    def get(self, key: tuple[str, int], tokens: int, decode: Callable[[], RowGroup]) -> RowGroup:
+        with self._lock:
+            held = self._held.pop(key, None)
+            room = max(_HELD_TOKENS - tokens, 0)
+            while sum(size for _, size in self._held.values()) > room:
+                del self._held[next(iter(self._held))]
+            packs = decode() if held is None else held[0]
+            self._held[key] = packs, tokens  # now it is the newest entry
+            return packs
+
+
+def warn_of_large_groups(outputs: Sequence[PackedOutput]) -> None:
+    """Warn if the large row groups of saved packs are too many to hold."""
+    large = [
+        (packed, tokens)
+        for packed in outputs
+        if isinstance(packed, SavedPacks)
+        for tokens in np.diff(packed.first_rows) * packed.report.seq_length
+        if tokens > _MAX_SLAB_TOKENS
+    ]
+    if len(large) > 1 and sum(tokens for _, tokens in large) > _HELD_TOKENS:
+        packed, tokens = large[0]
+        rows = max(_SLAB_TOKENS // packed.report.seq_length, 1)
+        warn(
+            f"{packed.source} has a row group of {tokens:,} tokens. A Mix decodes such row groups "
+            f"many times, which is slow. Save the packs with {rows:,} rows in a row group."
+        )
+
+
 class _Part:
     """One file of a packed folder."""
 
     def __init__(self, packed: PackedOutput, number: int, footers: Footers) -> None:
+        self._packed = packed
         self._options = packed.settings.options
         parts = packed.parts[number : number + 1]  # empty if the output is a single file
         file = packed.part_file(number)
-        self._reader = PackReader([file], replace(packed, parts=parts), footers)
+        self._reader = PackReader([file], [replace(packed, parts=parts)], footers)
         metadata = self._reader.metadata(0)
         with reading(file):
             self._stored = metadata.schema.to_arrow_schema().names
@@ -76,7 +123,7 @@ class _Part:
     def slab_of(self, row: int) -> range:
         """The rows that are read together with this row. Usually that is its whole row group.
 
-        Release 0.1 wrote row groups that are too large to hold one for each lane.
+        Release 0.1 and other writers make row groups that are too large to hold one for each lane.
         """
         group = bisect_right(self._starts, row) - 1
         length = self._options.seq_length
@@ -87,12 +134,22 @@ class _Part:
         start = row - (row - start) % size
         return range(start, min(start + size, stop))
 
-    def read(self, rows: range, columns: list[str]) -> list[Pack]:
+    def read(self, rows: range, columns: list[str], large: _LargeGroups) -> list[Pack]:
         group = bisect_right(self._starts, rows.start) - 1
+        start, stop = self._starts[group : group + 2]
+        decode = partial(self._decode, group, columns)
+        if self._packed.is_saved and len(rows) < stop - start:
+            tokens = (stop - start) * self._options.seq_length
+            packs = large.get((self._reader.files[0].name, group), tokens, decode)
+        else:
+            packs = decode()
+        return [packs[row - start] for row in rows]
+
+    def _decode(self, group: int, columns: list[str]) -> RowGroup:
         names = [name for name in columns if name in self._stored]
-        table = self._reader.row_group(0, group, decoded_columns(self._stored) & {*names})
-        packs = RowGroup(table, names, self._options.position_start)
-        return [packs[row - self._starts[group]] for row in rows]
+        decoded = decoded_columns(self._packed, self._stored) & {*names}
+        table = self._reader.row_group(0, group, decoded)
+        return RowGroup(table, names, self._options.position_start)
 
 
 class MixReader:
@@ -106,6 +163,7 @@ class MixReader:
         self._part = lru_cache(2 * lanes + 64)(
             lambda source, folder, part: _Part(source.folders[folder], part, footers)
         )
+        self._large = _LargeGroups()
         self._block: Block | None = None
         self._held: dict[tuple[int, MixSource], list[_Slab]] = {}
         self._slabs: WeakValueDictionary[tuple[MixSource, int], _Slab] = WeakValueDictionary()
@@ -138,7 +196,7 @@ class MixReader:
         start = number - row + rows.start
         slab = self._slabs.get((source, start))  # lanes that meet in a slab share it
         if slab is None:
-            slab = _Slab(start, partial(part.read, rows, self._columns))
+            slab = _Slab(start, partial(part.read, rows, self._columns, self._large))
             self._slabs[source, start] = slab
         return slab
 
