@@ -45,7 +45,7 @@ def exportable(given: Locations, destination: Target) -> list[PackedOutput]:
 
 def schema_to_export(outputs: Sequence[PackedOutput], drop: Sequence[str]) -> pa.Schema:
     """The columns of all outputs. Only those in `drop` may be missing, or differ in their type."""
-    schemas = [PackReader([packed.part_file(0)], [packed]).schema for packed in outputs]
+    schemas = [PackReader(packed.part_files(), [packed]).schema for packed in outputs]
     if len(schemas) == 1:
         return schemas[0]
     roles = [_roles(schema, drop) for schema in schemas]
