@@ -21,6 +21,7 @@ LAST_TURNS = "chats whose untrained last turns are left out"
 EMPTY_PROMPTS = "rows with an empty prompt"
 EQUAL_PAIRS = "pairs with equal sides"
 UNTRAINED_PACKS = "packs with no trained token"
+SPLIT_BEFORE = "sequences that an earlier job split, whose pieces stay apart"
 LEFT_OUT_PACKS = "packs that are left out, with no trained token"
 
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import arrowpack as ap
-from arrowpack.jobs.options import JOB_OPTIONS
+from arrowpack.jobs.options import ID_FILE_OPTIONS, JOB_OPTIONS
 from arrowpack.options import OPTIONS, Keywords
 from arrowpack.text.options import TEXT_OPTIONS
 from tests.helpers import ROOT
@@ -19,7 +19,8 @@ def test_the_keyword_types_list_every_option():
 def test_pack_files_has_every_job_option_with_its_default():
     parameters = inspect.signature(ap.pack_files).parameters.values()
     keywords = {one.name: one.default for one in parameters if one.kind == one.KEYWORD_ONLY}
-    assert keywords == {name: declared.default for name, declared in JOB_OPTIONS.items()}
+    options = JOB_OPTIONS | ID_FILE_OPTIONS
+    assert keywords == {name: declared.default for name, declared in options.items()}
 
 
 @pytest.mark.parametrize(

@@ -25,14 +25,23 @@ from arrowpack.cli.flags import (
     with_flags,
 )
 from arrowpack.cli.messages import plain_messages
-from arrowpack.errors import FileError, InvalidValueError, import_extra
-from arrowpack.jobs.options import JOB, ExportFormat, JobOptions
+from arrowpack.errors import FileError, import_extra
+from arrowpack.jobs.options import (
+    ID_FILE_OPTIONS,
+    JOB,
+    TEXT_FILE_OPTIONS,
+    ExportFormat,
+    IdFileOptions,
+    JobOptions,
+    TextFileOptions,
+)
 from arrowpack.options import DEFAULT_SEED, OPTIONS, PLANNING, STRATEGIES, Options
 from arrowpack.text.options import TEXT, TEXT_OPTIONS, TextOptions
 from arrowpack.util.fingerprint import version
 
 _TOKENIZER = "A name on the Hugging Face Hub, or a folder."
 _FORMAT, _ORDER = "Format", "Order"
+_FILE_OPTIONS = ID_FILE_OPTIONS | TEXT_FILE_OPTIONS
 _LOADING = "revision", "trust_remote_code"
 
 
@@ -71,7 +80,7 @@ def command(example: str) -> Callable[[Command], Command]:
 
 
 @command("chats.jsonl packed/ --tokenizer Qwen/Qwen3-0.6B --seq-length 4096")
-@with_flags(TextOptions, Options, JobOptions)
+@with_flags(TextOptions, TextFileOptions, Options, JobOptions)
 def prepare(
     source: Sources,
     destination: Destination,
@@ -100,7 +109,7 @@ def prepare(
 
 
 @command("tokens/ packed/ --seq-length 2048 --overflow split")
-@with_flags(Options, JobOptions)
+@with_flags(Options, IdFileOptions, JobOptions)
 def pack(
     source: Sources,
     destination: Destination,
@@ -111,7 +120,7 @@ def pack(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Pack files of token ids into Parquet.
+    """Pack files of token ids into Parquet, or pack a job's output again.
 
     After a crash, the same command resumes the job.
     """
@@ -129,9 +138,9 @@ def pack(
 
 @command("tokens/ --seq-length 2048 --seq-length 4096")
 @with_flags(
-    *(TextOptions, Options, JobOptions),
+    *(TextOptions, TextFileOptions, IdFileOptions, Options, JobOptions),
     only={"column", "carry", "budgets", "max_sequences", "group_by", "align", "workers"}
-    | {"max_bad_rows", "share_prefixes", *TEXT_OPTIONS} - {"keep"},
+    | {"max_bad_rows", "share_prefixes", *TEXT_OPTIONS, *_FILE_OPTIONS} - {"keep"},
 )
 def inspect(
     source: Sources,
@@ -148,7 +157,7 @@ def inspect(
 ) -> None:
     """Show the lengths, and what each way of packing would give.
 
-    For packed output, show its report and options.
+    For packed output, show its report and options. With --seq-length, plan its pieces again.
     """
     from arrowpack.cli.display import show_inspection, show_stored, show_total
     from arrowpack.cli.plot import new_figure, save_plot
@@ -156,11 +165,8 @@ def inspect(
     from arrowpack.jobs.runner import Runner
 
     figure = plot and new_figure(plot)
-    if jobs := stored_jobs(source):
-        if seq_length or strategy or plot:
-            raise InvalidValueError(
-                f"{jobs[0].path} is packed. To compare ways to pack, inspect its source."
-            )
+    compares = seq_length or strategy or plot
+    if not compares and (jobs := stored_jobs(source)):
         for job in jobs:
             _print(as_json, show_stored, job)
         if len(jobs) > 1 and not as_json:
@@ -169,8 +175,9 @@ def inspect(
     runner = Runner(options.pop("workers", None), progress=True)
     text = TextOptions.parse({name: options.pop(name) for name in TEXT_OPTIONS.keys() & options})
     limit = options.pop("max_bad_rows")
+    of_files = {name: options.pop(name) for name in _FILE_OPTIONS.keys() & options}
     result = inspect_files(
-        source, seq_length or [], strategy or [], options, runner, tokenizer, text, limit
+        source, seq_length or [], strategy or [], options, runner, tokenizer, text, limit, of_files
     )
     if plot:
         save_plot(figure, result, plot)

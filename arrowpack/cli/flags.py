@@ -44,6 +44,8 @@ NoShuffle = Annotated[
 
 Command = Callable[..., None]
 _FLAGS = {"budgets": "--budget"}
+_ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\f": "\f", r"\0": "\0", r"\\": "\\"}
+_ESCAPED = str.maketrans({character: typed for typed, character in _ESCAPES.items()})
 _METAVARS = {int: "N", str: "NAME", list[str]: "NAMES"}
 
 
@@ -129,6 +131,11 @@ def read_template(path: Path) -> str:
         raise FileError(f"Can't read the chat template {path}: {error}") from None
 
 
+def _unescaped(text: str) -> str:
+    """A shell passes `\\n` as two characters."""
+    return re.sub(r"\\.", lambda found: _ESCAPES.get(found[0], found[0]), text)
+
+
 def _number_or_word(text: str) -> int | str:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
@@ -140,6 +147,7 @@ _TEXT_FORMS: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
     "shard_size": (str, _number_or_word),
     "holdout": (str, None),
     "task": (str, None),
+    "separator": (str, _unescaped),
     "chat_template": (Path, read_template),
 }
 
@@ -163,6 +171,8 @@ def spell(arg: Arg) -> str:
             text = ",".join(f"{name}={value}" for name, value in arg.value.items())
         case list():
             text = ",".join(arg.value)
+        case str() if arg.name == "separator":
+            text = arg.value.translate(_ESCAPED)
         case _:
             text = str(arg.value)
     return f"{flag} {shlex.quote(text)}"

@@ -14,6 +14,7 @@ from arrowpack.options import DEFAULT_SEED, DEFAULT_WINDOW, Keywords, Strategy
 from arrowpack.report import Report
 
 if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
     from typing_extensions import Unpack
 
     from arrowpack.sources.listing import Location
@@ -36,6 +37,9 @@ def pack_files(
     scratch: Location | None = None,
     max_bad_rows: int = 0,
     task: tuple[int, int] | None = None,
+    eos: SupportsIndex | None = None,
+    bos: SupportsIndex | None = None,
+    dtype: DTypeLike | None = None,
     **options: Unpack[Keywords],
 ) -> Report:
     """Pack files of any size into Parquet. After a crash, the same call resumes the job.
@@ -43,7 +47,8 @@ def pack_files(
     The packs of each window are shuffled, unless `seed=None`.
 
     Args:
-        source: Files, folders, globs or URIs, of Parquet, Arrow IPC or JSON Lines.
+        source: Files, folders, globs or URIs, of Parquet, Arrow IPC, JSON Lines, Megatron's or
+            datatrove's files, or flat arrays of ids. Or the output of a job, to pack it again.
         destination: One file if it ends in `.parquet`; else a folder of parts and a manifest.
         seq_length: The capacity of a pack, from 1 to 2^24.
         strategy: How sequences are assigned to packs.
@@ -61,6 +66,9 @@ def pack_files(
         max_bad_rows: Skip up to this many rows that can't be read. The report lists them.
         task: `(i, n)` makes only share `i` of `n`, from 0, and returns the report of that share.
             The folder is finished when all `n` calls have run, in any processes and any order.
+        eos: For a flat file of ids, the id that ends each document.
+        bos: In place of `eos`, the id that starts each document.
+        dtype: The type of those ids, such as `"uint16"`, if the file doesn't say it.
         **options: See docs/reference.md.
     """
     from arrowpack.jobs.job import Job
@@ -69,6 +77,7 @@ def pack_files(
     given = dict(options, window=window, shard_size=shard_size, columns=columns, workers=workers)
     given.update(executor=executor, overwrite=overwrite, progress=progress)
     given.update(holdout=holdout, scratch=scratch, max_bad_rows=max_bad_rows, task=task)
+    given.update(eos=eos, bos=bos, dtype=dtype)
     return pack_tokens(Job.parse(source, destination, seq_length, strategy, given))
 
 
@@ -93,7 +102,8 @@ def prepare(
         seq_length: The capacity of a pack, from 1 to 2^24.
         strategy: How sequences are assigned to packs.
         tokenizer: A name on the Hugging Face Hub, a folder, or a transformers tokenizer.
-        **options: Those of `tokenize` and of `pack_files`.
+        **options: Those of `tokenize` and of `pack_files`. In place of `eos`, `bos` and `dtype`,
+            `separator` is the text between the documents of a text file.
     """
     from arrowpack.jobs.prepare import prepare_files
 

@@ -84,7 +84,7 @@ def common_eod(given: int | None, outputs: Sequence[PackedOutput]) -> int:
     # The tokenizers are the same, so only one job for each EOS needs to load its tokenizer.
     by_eos = {}
     for packed in outputs:
-        text = packed.settings.text
+        text = packed.settings.tokenizer
         by_eos[text is None, text and text.get("eos_token")] = packed
     found = {_eod(given, packed): packed for packed in by_eos.values()}
     if len(found) > 1:
@@ -98,7 +98,7 @@ def common_eod(given: int | None, outputs: Sequence[PackedOutput]) -> int:
 
 def _eod(given: int | None, packed: PackedOutput) -> int:
     problem = "Megatron needs the id of the token that ends a document"
-    if given is None and packed.settings.text is not None:
+    if given is None and packed.settings.tokenizer is not None:
         try:
             tokenizer = stored_tokenizer(packed.settings)
         except (InvalidValueError, MissingExtraError) as error:
@@ -107,7 +107,7 @@ def _eod(given: int | None, packed: PackedOutput) -> int:
                 f"{problem}, and the job's tokenizer can't be loaded or has changed. Pass ",
                 *(Arg("eod", ...), "."),
             ) from error
-        token = packed.settings.text.get("eos_token")
+        token = packed.settings.tokenizer.get("eos_token")
         given = tokenizer.id_of(token) if token else tokenizer.auto.eos_token_id
     if given is None:
         raise InvalidValueError(f"{problem}. Pass ", Arg("eod", ...), ".")

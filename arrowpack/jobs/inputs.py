@@ -8,11 +8,14 @@ from typing import Any
 
 from arrowpack.core.columns.schema import require_column, require_unique
 from arrowpack.errors import InvalidValueError, RowError, naming
+from arrowpack.jobs.first_jobs import refuse_packs_among_rows
 from arrowpack.jobs.reading.corpus import Corpus
+from arrowpack.jobs.reading.formats import text_files, token_files
 from arrowpack.jobs.reading.stages import SkipInvalid
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import Options
 from arrowpack.sources.base import ColumnNames, File, reading
+from arrowpack.sources.text import TextFile
 from arrowpack.storage.manifest import Input
 from arrowpack.storage.settings import Settings
 from arrowpack.text.encoder import Encoder
@@ -34,7 +37,10 @@ class Inputs:
     """The files as a manifest lists them. They are recorded before reading, so a change shows."""
 
     def tokens(self, settings: Settings, runner: Runner) -> Corpus:
-        corpus = Corpus.open(self.files, settings.columns, runner, settings.split_size)
+        files = token_files(self.files, settings)
+        corpus = Corpus.open(files, settings.columns, runner, settings.split_size)
+        if settings.repacked is None:
+            refuse_packs_among_rows(corpus)
         corpus = self._allowing_bad_rows(corpus, settings.options)
         return corpus.then(SkipInvalid(settings.options)) if self.max_bad_rows else corpus
 
@@ -47,7 +53,7 @@ class Inputs:
         stored: Mapping[str, Any],
     ) -> tuple[Corpus, Encoder]:
         """Rows of text, and their encoder. `stored` may have an earlier job's formats and date."""
-        files = _with_column_names(self.files, text, settings)
+        files = _with_column_names(text_files(self.files, settings), text, settings)
         columns = settings.columns
 
         def formats(names: Sequence[str], *of_files: Sequence[str]) -> tuple[RowFormat, ...]:
@@ -71,6 +77,8 @@ class Inputs:
             present = [name for name in columns if name in present]
         found = formats(columns) if columns else formats(present, *names_by_file)
         encoder = Encoder.of(tokenizer, found, present, stored.get("date"))
+        if any(isinstance(file.format, TextFile) for file in files):
+            encoder = replace(encoder, reads_whole_files=True)
         for file, names in rows.found_columns.items():
             with naming(file.name):
                 _require_readable(names, encoder)

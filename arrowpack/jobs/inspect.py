@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from tempfile import TemporaryDirectory
@@ -23,8 +23,9 @@ from arrowpack.errors import (
     NotTokenisedError,
     Placeholder,
 )
+from arrowpack.jobs.first_jobs import FirstJobs
 from arrowpack.jobs.inputs import Inputs
-from arrowpack.jobs.options import DEFAULT_SHARD_SIZE
+from arrowpack.jobs.options import DEFAULT_SHARD_SIZE, ID_FILE_OPTIONS, TEXT_FILE_OPTIONS
 from arrowpack.jobs.pack.tokenise import tokenised
 from arrowpack.jobs.prepare import for_text
 from arrowpack.jobs.reading.corpus import Corpus, Shard
@@ -43,6 +44,7 @@ from arrowpack.storage.target import Target
 from arrowpack.text.options import TextOptions
 from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.arrays import Ints
+from arrowpack.util.declare import checked
 
 PERCENTILES = (0, 25, 50, 75, 90, 99, 99.9, 100)
 _BINS = 16
@@ -124,27 +126,35 @@ def inspect_files(
     tokenizer: str | None = None,
     text: TextOptions | None = None,
     max_bad_rows: int = 0,
+    of_files: Mapping[str, Any] | None = None,
 ) -> Inspection:
     """Measure the rows, and plan them for each `seq_length` and strategy.
 
     `given` holds the options that affect a plan. With a `tokenizer`, the rows are text.
+    `of_files` holds the options of flat files, or of text files.
     """
     shares_prefixes = Options.parse(MAX_SEQ_LENGTH, "bfd", given).share_prefixes
     given = {**given, "share_prefixes": False}
     for size, name in product(seq_lengths or [MAX_SEQ_LENGTH], strategies or ["bfd"]):
         options = Options.parse(size, name, given)  # fail before reading anything
+    of_files = _file_options(of_files or {}, tokenizer is not None)
+    sources = parse_sources(source)
+    files = _token_files(sources) if tokenizer is None else find_files(sources, as_text=True)
+    if tokenizer is None and (first_jobs := FirstJobs.of(files, None)):
+        given |= first_jobs.options(options)
+        options = Options.parse(size, name, given)
+        of_files["repacked"] = first_jobs.record()
+    inputs = Inputs(files, max_bad_rows)
     options = replace(options, align=1)  # align would require a pad value
     named = [name for name in (options.column, options.group_by) if name is not None]
     named = list(dict.fromkeys([*named, *dict(options.budgets), *options.carry]))
     reads_all = tokenizer is not None or shares_prefixes or not options.column
     columns = None if reads_all else tuple(named)
-    sources = parse_sources(source)
-    settings = Settings(options, None, DEFAULT_SHARD_SIZE, columns)
+    settings = Settings(options, None, DEFAULT_SHARD_SIZE, columns, **of_files)
     encoder = None
     if tokenizer is None:
-        corpus = _token_corpus(sources, max_bad_rows, settings, runner)
+        corpus = _token_corpus(inputs, settings, runner)
     else:
-        inputs = Inputs(find_files(sources, as_text=True), max_bad_rows)
         text = text or TextOptions()
         loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
         rows, encoder = inputs.text(settings, runner, loaded, text, {})
@@ -213,11 +223,16 @@ def _sharing_at_start(corpus: Corpus, shard: Shard, options: Options) -> Sharing
     return Sharing(len(lengths), shared / max(int(lengths.sum()), 1))
 
 
-def _token_corpus(
-    sources: Sequence[Source], max_bad_rows: int, settings: Settings, runner: Runner
-) -> Corpus:
+def _file_options(given: Mapping[str, Any], is_text: bool) -> dict[str, Any]:
+    declared = TEXT_FILE_OPTIONS if is_text else ID_FILE_OPTIONS
+    for name in sorted(given.keys() - declared.keys()):
+        problem = " can't be used with " if is_text else " needs "
+        raise InvalidValueError(Arg(name), problem, Arg("tokenizer"), ".")
+    return checked(declared, given)
+
+
+def _token_corpus(inputs: Inputs, settings: Settings, runner: Runner) -> Corpus:
     """The corpus when no tokenizer is given. If the rows are text, the error asks for one."""
-    inputs = Inputs(_token_files(sources), max_bad_rows)
     try:
         corpus = inputs.tokens(settings, runner)
         corpus.roles(settings.options)

@@ -7,8 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, SupportsIndex
 
 from arrowpack.errors import Arg, InvalidValueError
+from arrowpack.jobs.first_jobs import FirstJobs
 from arrowpack.jobs.inputs import Inputs
-from arrowpack.jobs.options import DEFAULT_SHARD_SIZE, JOB_OPTIONS, JobOptions
+from arrowpack.jobs.options import (
+    DEFAULT_SHARD_SIZE,
+    ID_FILE_OPTIONS,
+    JOB_OPTIONS,
+    TEXT_FILE_OPTIONS,
+    JobOptions,
+)
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import OPTIONS, Options
 from arrowpack.sources.listing import Location, find_files, parse_sources
@@ -46,9 +53,13 @@ class Job:
     ) -> Job:
         """Check the arguments, and list the source files. No row is read yet.
 
-        `given` holds job options and packing options.
+        `given` holds job options, packing options, and the options of flat or text files.
         """
-        require_known(given, OPTIONS | JOB_OPTIONS)
+        file_options = TEXT_FILE_OPTIONS if is_text else ID_FILE_OPTIONS
+        require_known(given, OPTIONS | JOB_OPTIONS | file_options)
+        of_files = checked(
+            file_options, {name: given[name] for name in given if name in file_options}
+        )
         packing = {name: given[name] for name in given if name in OPTIONS}
         others = {name: given[name] for name in given if name in JOB_OPTIONS}
         options = Options.for_reading_in_order(seq_length, strategy, packing)
@@ -65,7 +76,12 @@ class Job:
         files = find_files(sources, is_text)
         inputs = Inputs(files, job_options.max_bad_rows, inputs_of(files))
         earlier = None if job_options.overwrite else earlier_job(target)
-        settings = _settings(options, job_options, earlier)
+        settings = replace(_settings(options, job_options, earlier), **of_files)
+        if not is_text and (first_jobs := FirstJobs.of(files, job_options.columns)):
+            first_jobs.require_usable_row_index()
+            packing |= first_jobs.options(options)
+            options = Options.for_reading_in_order(seq_length, strategy, packing)
+            settings = replace(settings, options=options, repacked=first_jobs.record())
         runner = Runner(job_options.workers, job_options.executor, job_options.progress)
         return cls(inputs, settings, runner, target, job_options.overwrite, earlier)
 

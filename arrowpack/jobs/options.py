@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.options import COLUMNS, DEFAULT_WINDOW, PLANNING, parse_window
-from arrowpack.util.checks import column_names, integer, share, token_count
+from arrowpack.util.checks import NOT_UTF8, column_names, integer, one_of, share, token_count
 from arrowpack.util.declare import declarations, option
 
 ExportFormat = Literal["megatron", "bridge", "mds"]
@@ -19,6 +19,8 @@ ExportFormat = Literal["megatron", "bridge", "mds"]
 DEFAULT_SHARD_SIZE = 1 << 25
 MAX_DEFAULT_WORKERS = 8  # each worker holds a window in memory
 JOB = "Job"
+_ID_FILES = "Flat files of ids"
+_ID_TYPES = ("uint16", "uint32", "uint64", "uint8", "int16", "int32", "int64", "int8")
 
 
 class ArrayTask(NamedTuple):
@@ -96,4 +98,48 @@ class JobOptions:
     progress: bool = option(False, lambda _, value: bool(value))
 
 
+def _integer_type(name: str, value: Any) -> str:
+    """The name of a type of NumPy, from that name or from the type."""
+    return str(one_of(name, getattr(value, "__name__", str(value)), _ID_TYPES))
+
+
+def _separator(name: str, value: Any) -> str:
+    """The text with its line ends as a file's are read."""
+    if not isinstance(value, str) or not value or NOT_UTF8.search(value):
+        raise InvalidValueError(
+            Arg(name), f" takes the text between two documents, in UTF-8, not {value!r}."
+        )
+    return re.sub("\r\n?", "\n", value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IdFileOptions:
+    """How `pack` finds the documents in a flat file of ids."""
+
+    eos: int | None = option(
+        None, partial(integer, low=0), "The id that ends each document.", _ID_FILES, metavar="ID"
+    )
+    bos: int | None = option(
+        None, partial(integer, low=0), "The id that starts each document.", _ID_FILES, metavar="ID"
+    )
+    dtype: str | None = option(
+        None, _integer_type, "The type of the ids, if the file doesn't say it: uint16.", _ID_FILES
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextFileOptions:
+    """How `prepare` finds the documents in a text file."""
+
+    separator: str | None = option(
+        None,
+        _separator,
+        "The text between the documents of a file: '\\n' for one on each line.",
+        "Text files",
+        metavar="TEXT",
+    )
+
+
 JOB_OPTIONS = declarations(JobOptions)
+ID_FILE_OPTIONS = declarations(IdFileOptions)
+TEXT_FILE_OPTIONS = declarations(TextFileOptions)

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 
 from arrowpack.errors import Arg, InvalidValueError, Placeholder, advising
 from arrowpack.jobs.job import Job
-from arrowpack.jobs.options import JOB_OPTIONS
+from arrowpack.jobs.options import JOB_OPTIONS, TEXT_FILE_OPTIONS
 from arrowpack.jobs.pack.steps import pack_corpus
 from arrowpack.jobs.pack.tokenise import tokenised, transform_of, with_defaults_of
 from arrowpack.options import OPTIONS, Options
@@ -30,7 +30,7 @@ def prepare_files(
     tokenizer: Any,
     given: Mapping[str, Any],
 ) -> Report:
-    require_known(given, OPTIONS | JOB_OPTIONS | TEXT_OPTIONS)
+    require_known(given, OPTIONS | JOB_OPTIONS | TEXT_OPTIONS | TEXT_FILE_OPTIONS)
     text = TextOptions.parse({name: given[name] for name in given if name in TEXT_OPTIONS})
     others = {name: given[name] for name in given if name not in TEXT_OPTIONS}
     job = Job.parse(source, destination, seq_length, strategy, others, is_text=True)

@@ -46,9 +46,9 @@ def require_mixable(outputs: Sequence[PackedOutput]) -> None:
 def require_one_tokenizer(outputs: Sequence[PackedOutput]) -> None:
     """Packs that were made from token ids name no tokenizer, so they go with any."""
     by_tokenizer = {
-        packed.settings.text["tokenizer_sha256"]: packed
+        packed.settings.tokenizer["tokenizer_sha256"]: packed
         for packed in outputs
-        if packed.settings.text is not None
+        if packed.settings.tokenizer is not None
     }
     if len(by_tokenizer) > 1:
         (expected, first), (value, second), *_ = by_tokenizer.items()

@@ -5,9 +5,13 @@ To add a format, subclass `Format` and list it here.
 
 from collections.abc import Sequence
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 from arrowpack.sources.base import CODECS, Format
 from arrowpack.sources.csv import Csv, Tsv
+from arrowpack.sources.ids.datatrove import DatatroveIds
+from arrowpack.sources.ids.flat import FlatIds
+from arrowpack.sources.ids.megatron import MegatronIds
 from arrowpack.sources.ipc import Ipc
 from arrowpack.sources.json import Json
 from arrowpack.sources.parquet import Parquet
@@ -17,9 +21,15 @@ TABLES = (Parquet(), Ipc(), Json())
 # Only jobs that tokenise read these two kinds.
 DOCUMENTS = (TextFile(),)
 SHEETS = (Csv(), Tsv())
+# Only jobs that don't tokenise read these. A file is flat unless an index lies beside it.
+FLAT_IDS = (FlatIds(),)
+INDEXED_IDS = (MegatronIds(), DatatroveIds())
 
 
-def format_of(path: str, formats: Sequence[Format] = TABLES) -> Format | None:
+_Format = TypeVar("_Format", bound=Format)
+
+
+def format_of(path: str, formats: Sequence[_Format]) -> _Format | None:
     """The one of `formats` that the suffixes of this path name, or None."""
     name = PurePosixPath(path.lower())
     is_compressed = name.suffix in CODECS

@@ -44,6 +44,8 @@ class File:
     format: Format
     path: str
     filesystem: pafs.FileSystem = field(compare=False)
+    companions: tuple[File, ...] = ()
+    """The files beside it that are read with it, such as its index."""
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
@@ -67,9 +69,10 @@ class Unit(NamedTuple):
     group: int = 0
     """Its number in the file."""
     first_row: int = 0
+    """Its first row in the file, if that is known without reading. See `Format.first_row`."""
     rows: int | None = None
     extent: range | None = None
-    """The unit's bytes or record batches. None for a whole file, or if the format needs none."""
+    """The unit's place, such as its bytes. None for a whole file, or if the format needs none."""
 
 
 Description = tuple[pa.Schema | None, list[Unit]]
@@ -141,6 +144,10 @@ class Format(ABC):
 
         `selects` says that the file may have columns that `schema` leaves out.
         """
+
+    def first_row(self, unit: Unit) -> int:
+        """The number of the unit's first row in its file."""
+        return unit.first_row
 
     def read_checked(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
         """`read` for `verify`. If arrowpack converts the values itself, it checks them too."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, cast
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 
 from arrowpack.errors import FileError, InvalidTypeError, InvalidValueError, MissingFileError
-from arrowpack.sources import DOCUMENTS, SHEETS, TABLES, format_of
+from arrowpack.sources import DOCUMENTS, FLAT_IDS, INDEXED_IDS, SHEETS, TABLES, format_of
 from arrowpack.sources.base import CODECS, File, Format
 from arrowpack.sources.folders import (
     refuse_caches,
@@ -107,6 +107,9 @@ class Source:
                 found = self._in_folder(formats)
             elif WILDCARD.search(self.path):
                 found = self._matching(formats)
+            elif FLAT_IDS[0] in formats and replace(self, path=f"{self.path}.idx").exists():
+                # Megatron's users name a corpus by the path before .bin and .idx.
+                found = replace(self, path=f"{self.path}.bin").files(formats)
             else:
                 raise MissingFileError(f"There is no file or folder {self}.")
         except FileError:
@@ -195,11 +198,14 @@ class Source:
         listed = {info.path[len(base) + 1 :]: info for info in infos}
         visible = {info.path[len(base) + 1 :] for info in _visible(everything, base)}
         listing = Listing(str(self), self._shown(base), visible - listed.keys())
-        names = select_files(
-            listing, list(listed), formats, lambda name: self._file(listed[name], formats)
-        )
+        by_path = {info.path: info for info in everything}
+
+        def file(name: str) -> File:
+            return self._file(listed[name], formats, by_path)
+
+        names = select_files(listing, list(listed), formats, file)
         refuse_mixed_splits(listing, names)
-        return [self._file(listed[name], formats) for name in names]
+        return list(map(file, names))
 
     def table_markers(self, folder: str) -> list[str]:
         """The paths that would show a Delta, Hudi or Iceberg table at or above this folder.
@@ -215,11 +221,35 @@ class Source:
             return []
         return [info.path for info in infos if info.type != pafs.FileType.NotFound]
 
-    def _file(self, info: pafs.FileInfo, formats: Sequence[Format] = TABLES) -> File:
-        name = self._shown(info.path)
+    def _file(
+        self,
+        info: pafs.FileInfo,
+        formats: Sequence[Format] = TABLES,
+        listed: Mapping[str, pafs.FileInfo] | None = None,
+    ) -> File:
+        """One data file, with any index. `listed` has the files beside it, if those are known."""
         file_format = format_of(info.path, formats)
         if file_format is None:
+            name = self._shown(info.path)
             raise InvalidValueError(f"The format of {name} is unknown. {_suffix_advice(formats)}")
+        indexed = format_of(info.path, INDEXED_IDS)
+        if indexed is None:
+            return self._as_file(info, file_format)
+        look_up = self.filesystem.get_file_info if listed is None else listed.get
+        paths = indexed.companions(info.path)
+        beside = filter(None, map(look_up, paths))
+        found = [other for other in beside if other.type != pafs.FileType.NotFound]
+        if not found:
+            return self._as_file(info, file_format)
+        if found[0].path != paths[0]:
+            raise MissingFileError(
+                f"{self._shown(paths[0])} is missing. {found[0].base_name} needs that index."
+            )
+        companions = tuple(self._as_file(other, indexed) for other in found)
+        return replace(self._as_file(info, indexed), companions=companions)
+
+    def _as_file(self, info: pafs.FileInfo, file_format: Format) -> File:
+        name = self._shown(info.path)
         if info.type != pafs.FileType.File:
             raise MissingFileError(f"{name} is a broken link, or isn't a regular file.")
         return File(name, info.size, info.mtime_ns, file_format, info.path, self.filesystem)
@@ -241,6 +271,8 @@ def _suffix_advice(formats: Sequence[Format]) -> str:
     known = f"Data files end in: {suffixes}."
     if DOCUMENTS[0] in formats:
         return f"{known} JSON, CSV and text may also be compressed: {codecs}."
+    if FLAT_IDS[0] in formats:
+        known += " An index, such as .idx, is found beside its file, so don't name it."
     return f"{known} JSON may also be compressed: {codecs}. For text and CSV files, use prepare."
 
 
@@ -256,9 +288,9 @@ def parse_sources(given: Location | Iterable[Location]) -> list[Source]:
 def find_files(sources: Sequence[Source], as_text: bool = False) -> list[File]:
     """The data files, in the order of `sources`, and by name within each source.
 
-    `as_text` also allows text and CSV files.
+    `as_text` allows text and CSV files, in place of flat files of ids.
     """
-    formats = [*TABLES, *DOCUMENTS, *SHEETS] if as_text else TABLES
+    formats = [*TABLES, *DOCUMENTS, *SHEETS] if as_text else [*TABLES, *FLAT_IDS]
     files: dict[str, File] = {}
     for source in sources:
         for file in source.files(formats):

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from arrowpack.errors import InvalidValueError, RowError, first_few
-from arrowpack.sources import DOCUMENTS, SHEETS, format_of
+from arrowpack.sources import DOCUMENTS, FLAT_IDS, SHEETS, format_of
 from arrowpack.sources.base import CODECS, File, Format, reading
 from arrowpack.sources.locations import Listing
 from arrowpack.util.threads import map_in_order
@@ -27,6 +27,7 @@ _NOT_DATA = {
 }
 """Scripts, configs, logs, checksums and pictures."""
 _PROSE = {".txt", ".md", ".markdown", ".mdx", ".rst", ".tex", ".html", ".htm", ".pdf", ".docx"}
+_DATATROVE_NOTES = ".ds.metadata"
 # A chapter may be called `authors.md` or `license-to-kill.txt`, so most of these need capitals.
 _DESCRIPTION = re.compile(
     r"(?i:readme|licen[cs]e|changelog|requirements(?=\.txt)|checksums?|(md5|sha\d+)sums?"
@@ -49,6 +50,8 @@ class _Kind(Enum):
     JSON = "JSON files"
     SHEET = "CSV files"
     DOCUMENT = "documents"
+    INDEXED = "files of ids with an index"
+    FLAT = "flat files of ids"
 
 
 def select_files(
@@ -57,6 +60,7 @@ def select_files(
     """The data files among `names`, which are sorted. `file` describes one of them."""
     ignored = _NOT_DATA if DOCUMENTS[0] in formats else _NOT_DATA | _PROSE
     names = [name for name in names if _suffix(name) not in ignored]
+    names = [name for name in names if not name.endswith(_DATATROVE_NOTES)]
     kinds: dict[_Kind, list[str]] = {kind: [] for kind in _Kind}
     unreadable = []
     inner_descriptions = []
@@ -69,7 +73,13 @@ def select_files(
         else:
             unreadable.append(name)
 
-    other_data = kinds[_Kind.TABLE] + kinds[_Kind.SHEET] + kinds[_Kind.DOCUMENT]
+    companions = {name: _companions(name, file(name)) for name in kinds[_Kind.FLAT]}
+    kinds[_Kind.INDEXED] = [name for name, others in companions.items() if others]
+    kinds[_Kind.FLAT] = [name for name, others in companions.items() if not others]
+    read_too = {other for others in companions.values() for other in others}
+    unreadable = [name for name in unreadable if name not in read_too]
+
+    other_data = [name for kind in _Kind if kind is not _Kind.JSON for name in kinds[kind]]
     with_rows = _json_with_rows(kinds[_Kind.JSON], other_data, file)
     # With nothing else in the source, the objects are rows whose columns the user may name.
     if with_rows or other_data or unreadable:
@@ -100,6 +110,12 @@ def select_files(
         )
     _refuse_copies(listing, data)
     return data
+
+
+def _companions(name: str, file: File) -> list[str]:
+    """The names of the files that are read with this one."""
+    folder = file.path.removesuffix(name)
+    return [companion.path.removeprefix(folder) for companion in file.companions]
 
 
 def _refuse_copies(listing: Listing, names: Sequence[str]) -> None:
@@ -147,6 +163,8 @@ def _kind_of(name: str) -> _Kind:
         return _Kind.DOCUMENT
     if format_of(name, SHEETS):
         return _Kind.SHEET
+    if format_of(name, FLAT_IDS):
+        return _Kind.FLAT
     return _Kind.JSON if _suffix(name) == ".json" else _Kind.TABLE
 
 

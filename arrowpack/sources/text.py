@@ -7,7 +7,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from arrowpack.errors import InvalidValueError
+from arrowpack.errors import Arg, InvalidValueError
 from arrowpack.sources.base import (
     MAX_ROW_BYTES,
     Batch,
@@ -20,6 +20,9 @@ from arrowpack.sources.base import (
 )
 from arrowpack.util.long_text import LONG, LongText, decoded_chunks
 
+TEXT_SCHEMA = pa.schema([("text", pa.string())])
+BYTES_PER_TOKEN = 4
+
 
 class TextFile(Format):
     suffixes = (".txt", ".md")
@@ -28,7 +31,7 @@ class TextFile(Format):
     def describe(
         self, file: File, columns: Sequence[str] | None, unit_size: int | None = None
     ) -> Description:
-        return pa.schema([("text", pa.string())]), [Unit(file, file.size // 4 + 1, rows=1)]
+        return TEXT_SCHEMA, [Unit(file, file.size // BYTES_PER_TOKEN + 1, rows=1)]
 
     def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
         [unit] = units
@@ -47,22 +50,26 @@ def _text_of(file: File) -> str | LongText:
     """The file's text. A long text is only checked here, and is read again to be tokenised."""
     first_chunks = []
     length = 0
-    for chunk in _chunks(file):
+    for chunk in text_chunks(file):
         length += len(chunk)
         if length <= LONG:
             first_chunks.append(chunk)
         if length > MAX_ROW_BYTES:
             raise InvalidValueError(
                 f"{file.name} has over {MAX_ROW_BYTES:,} characters, the limit for one "
-                "document. Split it into several files."
+                "document. Split it into several files. If it holds many documents, pass ",
+                *(Arg("separator", ...), " with the text between them."),
             )
-    return "".join(first_chunks) if length <= LONG else LongText(partial(_chunks, file))
+    return "".join(first_chunks) if length <= LONG else LongText(partial(text_chunks, file))
 
 
-def _chunks(file: File) -> Iterator[str]:
+def text_chunks(file: File, span: range | None = None) -> Iterator[str]:
+    """The text of a file, or of these bytes of it. Each kind of line end becomes \\n."""
     with reading(file), file.open() as raw:
+        stream = raw if span is None else raw.get_stream(span.start, len(span))
+        encoding = "utf-8" if span and span.start else "utf-8-sig"
         try:
-            yield from decoded_chunks(pa.input_stream(raw, file.codec), "utf-8-sig", None)
+            yield from decoded_chunks(pa.input_stream(stream, file.codec), encoding, None)
         except UnicodeError as error:
             raise InvalidValueError(
                 f"{file.name} isn't UTF-8 text ({error}). Save it as UTF-8."

@@ -43,11 +43,15 @@ class Input:
     modified_ns: int | None
     sha256: str | None = None
     """Recorded only for a file that has no modification time."""
+    companions: str | None = None
+    """A digest of the same facts about the files that are read with it, such as its index."""
 
     def to_json(self) -> dict[str, Any]:
         stored = {"path": self.path, "size": self.size, "modified_ns": self.modified_ns}
         if self.sha256:
             stored["sha256"] = self.sha256
+        if self.companions:
+            stored["companions"] = self.companions
         return stored
 
     def matches(self, earlier: Input) -> bool:
@@ -186,7 +190,9 @@ def inputs_of(files: Sequence[File]) -> list[Input]:
         sha256 = None
         if file.modified_ns is None:
             sha256 = _listed_sha256(file) or checksum_of(file)
-        inputs.append(Input(file.name, file.size, file.modified_ns, sha256))
+        beside = [(one.size, one.modified_ns, one.sha256) for one in inputs_of(file.companions)]
+        companions = digest(beside) if beside else None
+        inputs.append(Input(file.name, file.size, file.modified_ns, sha256, companions))
     return inputs
 
 

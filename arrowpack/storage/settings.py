@@ -17,6 +17,8 @@ _FORMAT_1_OPTIONS = (
     *("pad_values", "seed", "window", "shard_size", "columns", "transform"),
 )
 """These are always stored, in this order. Never change it: part keys depend on it."""
+_OF_SOURCES = {"eos": int, "bos": int, "dtype": str, "separator": str, "repacked": dict}
+"""The types of the settings that say how the source files become rows."""
 TRAIN = "train"
 VALIDATION = "validation"
 SPLITS = (TRAIN, VALIDATION)
@@ -47,11 +49,23 @@ class Settings:
     """With a holdout, which of `SPLITS` this output is."""
     rules: int = CURRENT_RULES
     """The version of the rules by which the job reads its rows. A user can't set it."""
+    eos: int | None = None
+    bos: int | None = None
+    dtype: str | None = None
+    separator: str | None = None
+    repacked: dict[str, Any] | None = None
+    """If the source is packs: the tokenizer of their jobs, and how many sequences those split."""
 
     @property
     def text(self) -> dict[str, Any] | None:
         """How the job tokenised text, if it did and recorded that."""
         return self.transform if isinstance(self.transform, dict) else None
+
+    @property
+    def tokenizer(self) -> dict[str, Any] | None:
+        """The record of the tokenizer that made the ids, in this job or in an earlier one."""
+        record = self.text or self.repacked
+        return record if record and "tokenizer_sha256" in record else None
 
     @property
     def old_release(self) -> str | None:
@@ -110,15 +124,19 @@ class Settings:
         if "holdout" in values:
             holdout = share("holdout", values.pop("holdout"))
             split = one_of("split", values.pop("split"), SPLITS)
+        of_sources = {
+            name: _typed(name, values.pop(name)) for name in _OF_SOURCES if name in values
+        }
         options = Options.parse(values.pop("seq_length"), values.pop("strategy"), values)
         kept = None if columns is None else column_names("columns", columns)
         if isinstance(transform, dict):
             rules = integer(RULES, transform.get(RULES, 1), 1)
             options = replace(options, needs_targets=rules >= _RULES_OF_RELEASE_4)
         rules = integer(RULES, rules or _RULES_OF_RELEASE_3, 1)
-        return cls(
+        settings = cls(
             options, window, shard_size, kept, transform, splits_files, holdout, split, rules
         )
+        return replace(settings, **of_sources)
 
     def difference(self, earlier: Settings) -> str | None:
         """Describe the first setting that differs from the earlier job's, if one does."""
@@ -133,6 +151,12 @@ class Settings:
             if now.get(name) != before.get(name):
                 return f"{name} was {before.get(name)!r:.80}, and is now {now.get(name)!r:.80}"
         return None
+
+
+def _typed(name: str, value: Any) -> Any:
+    if not isinstance(value, _OF_SOURCES[name]):
+        raise TypeError(f"{name} is {value!r:.80}")
+    return value
 
 
 def _require_known(stored: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from arrowpack.text.chat.ending import length_without_end
 from arrowpack.text.chat.messages import Chat, too_deep
 from arrowpack.text.chat.renderer import Rendered, sources_of, today
 from arrowpack.text.chat.template import variables_of
-from arrowpack.text.frame import Frame
+from arrowpack.text.frame import Frame, unclear_token
 from arrowpack.text.length_limit import LengthLimit
 from arrowpack.text.options import TextOptions
 from arrowpack.text.rows.base import Completion, Document, Record, RowFormat
@@ -68,6 +68,8 @@ class Encoder:
     date: str | None = None
     """The day, if the chat template can write it."""
     bounds: Bounds = field(default_factory=Bounds)
+    reads_whole_files: bool = False
+    """Whether a row may be a whole text file, which the user may want to divide."""
 
     @classmethod
     def of(
@@ -159,7 +161,10 @@ class Encoder:
         by_row = {int(sources[number]): token for number, token in special.items()}
         if self.options.special_tokens is None:
             found = found.with_errors(
-                [bad_row(row, *_unclear(token).parts) for row, token in by_row.items()]
+                [
+                    bad_row(row, *unclear_token(token, self.reads_whole_files).parts)
+                    for row, token in by_row.items()
+                ]
             )
         for row in by_row:
             rows.facts[row] = rows.facts[row]._replace(has_special=True)
@@ -229,7 +234,8 @@ class Encoder:
                     limit.check_count(tokens)
                 special = ids[self._frame.special_places(ids)]
                 if len(special) and self.options.special_tokens is None:
-                    raise _unclear(self.tokenizer.auto.convert_ids_to_tokens(int(special[0])))
+                    token = self.tokenizer.auto.convert_ids_to_tokens(int(special[0]))
+                    raise unclear_token(token, self.reads_whole_files)
                 has_special |= len(special) > 0
                 yield ids
 
@@ -316,15 +322,6 @@ class Encoder:
             encoded.ids[places[in_data][firsts]].tolist()
         )
         return found | dict(zip(numbers.tolist(), tokens, strict=True))
-
-
-def _unclear(token: str) -> BadRowError:
-    """Outside a message, the text may quote the token, or a chat template may have written it."""
-    return BadRowError(
-        f"Its text holds {token!r}, the string of a special token. Pass ",
-        *(Arg("special_tokens", "text"), " to tokenise such strings as ordinary text, or "),
-        *(Arg("special_tokens", "control"), " to make them those tokens."),
-    )
 
 
 def _without_end(chunks: Iterator[str], eos: str) -> Iterator[str]:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from arrowpack.core.columns.copying.kernels import INDEX_BITS
 from arrowpack.core.columns.index import as_arrow, list_array
+from arrowpack.errors import Arg, BadRowError
 from arrowpack.layouts.ragged import copy_runs
 from arrowpack.text.chat.renderer import Rendered
 from arrowpack.text.options import TextOptions
@@ -107,3 +108,14 @@ class Frame:
 def _lists(offsets: Ints, values: NDArray[Any]) -> pa.Array:
     array = as_arrow(values)
     return list_array(pa.list_(array.type), offsets, array)
+
+
+def unclear_token(token: str, is_whole_file: bool) -> BadRowError:
+    """Outside a message, the text may quote a special token, or a template may have written it."""
+    divide = " If it separates the documents of a text file, pass ", Arg("separator", token), "."
+    return BadRowError(
+        f"Its text holds {token!r}, the string of a special token. Pass ",
+        *(Arg("special_tokens", "text"), " to tokenise such strings as ordinary text, or "),
+        *(Arg("special_tokens", "control"), " to make them those tokens."),
+        *(divide if is_whole_file else ()),
+    )

@@ -136,8 +136,11 @@ def test_a_pad_value_without_its_column_is_shown_with_it(cli):
     assert padding_of("out") == {9}
 
 
-def test_packed_output_is_compared_by_its_source(cli):
+def test_packed_output_is_compared_as_its_source_is(cli):
     succeeds(cli, *PACK)
-    error_of("inspect its source", cli, "inspect", "out", "--seq-length", 8)
-    found = json.loads(succeeds(cli, "inspect", "in.parquet", "--seq-length", 8, "--json"))
-    assert {outcome["packs"] for outcome in found["outcomes"]} == {1}
+    of_packs, of_rows = (
+        json.loads(succeeds(cli, "inspect", source, "--seq-length", 8, "--json"))
+        for source in ("out", "in.parquet")
+    )
+    assert of_packs == of_rows
+    assert {outcome["packs"] for outcome in of_packs["outcomes"]} == {1}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +28,7 @@ from arrowpack.jobs.pack.parts import PartPlan
 from arrowpack.jobs.reading.changed_files import require_same_content
 from arrowpack.jobs.reading.stages import over_limit
 from arrowpack.options import MAX_SEQ_LENGTH, Options
-from arrowpack.report import Report
+from arrowpack.report import SPLIT_BEFORE, Report
 from arrowpack.storage.destination import another_job
 from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed_output import PackedOutput, has_splits
@@ -72,6 +73,9 @@ def checked_total(job: Job, plan: PartPlan, reports: Sequence[Report]) -> Report
     require_same_content(job.inputs.files, job.inputs.recorded)
     report = plan.total(reports)
     require_few_bad_rows(job, report)
+    split_before = (job.settings.repacked or {}).get("sequences_split")
+    if split_before and job.settings.split != VALIDATION:
+        report = replace(report, notes=report.notes | {SPLIT_BEFORE: split_before})
     if job.settings.text is not None and job.settings.split != VALIDATION:
         first_file = job.inputs.files[0].name
         _require_trained_tokens(report, first_file)

@@ -97,7 +97,7 @@ def stored_tokenizer(
     trust_remote_code: bool = False,
 ) -> Tokenizer:
     """The tokenizer of a job: `given`, or else the one that it names. Its content must match."""
-    stored = settings.text or {}
+    stored = settings.tokenizer or {}
     is_given = given is not None
     if not is_given:
         given = stored.get("tokenizer")

@@ -16,6 +16,7 @@ _SECOND_NS = 10**9
 
 def require_unchanged(files: Sequence[File]) -> None:
     """Compare each file's size and time with the listed ones. Call this after reading."""
+    files = [one for file in files for one in (file, *file.companions)]
     for file, is_same in zip(files, map_in_order(_is_unchanged, files), strict=True):
         if not is_same:
             raise _changed(file)

@@ -75,7 +75,7 @@ class ShardReader:
         stop = sys.maxsize if shard.rows is None else shard.first_row + shard.rows
         for file, group in groupby(shard.units, lambda unit: unit.file):
             units = list(group)
-            self.ledger.start_file(row, file, units[0].first_row)
+            self.ledger.start_file(row, units[0])
             batches = _read(units, shard.read_options)
             while row < stop:
                 try:

@@ -18,7 +18,7 @@ from arrowpack.core.columns.values import with_null_rows
 from arrowpack.errors import Arg, InvalidValueError, Placeholder, RowError, failing_rows
 from arrowpack.options import Options
 from arrowpack.report import BadRow, Report
-from arrowpack.sources.base import Batch, Batches, File
+from arrowpack.sources.base import Batch, Batches, File, Unit
 from arrowpack.util.arrays import Ints
 
 _NO_COUNTS = Report(seq_length=1)
@@ -57,14 +57,19 @@ class Ledger:
     """The sequences that a stage has emptied, besides those of bad rows."""
     _starts: list[int] = field(default_factory=list)
     """The row at which the reading of each file began."""
-    _files: list[tuple[File, int]] = field(default_factory=list)
-    """Each file, and what to add to a row of the corpus to get its row in that file."""
+    _units: list[Unit] = field(default_factory=list)
+    """The first unit that was read of each file."""
     _errors: list[RowError] = field(default_factory=list)
     _counts: Report = _NO_COUNTS
 
-    def start_file(self, row: int, file: File, row_in_file: int) -> None:
+    def start_file(self, row: int, unit: Unit) -> None:
         self._starts.append(row)
-        self._files.append((file, row_in_file - row))
+        self._units.append(unit)
+
+    def _file(self, number: int) -> tuple[File, int]:
+        """A file, and what to add to a row of the corpus to get its row in that file."""
+        unit = self._units[number]
+        return unit.file, unit.file.format.first_row(unit) - self._starts[number]
 
     def rows_of(self, sequences: Ints) -> Ints:
         """The row that each of these sequences came from."""
@@ -77,7 +82,7 @@ class Ledger:
         rows = self.rows_of(sequences)
         cuts = [*np.searchsorted(rows, self._starts).tolist(), len(rows)]
         for index in np.flatnonzero(np.diff(cuts)):
-            file, shift = self._files[index]
+            file, shift = self._file(int(index))
             which = slice(cuts[index], cuts[index + 1])
             yield file, which, rows[which] + shift
 
@@ -87,7 +92,7 @@ class Ledger:
         return InvalidValueError(f"{file.name}: ", *error.parts, *advice)
 
     def _in_file(self, error: RowError) -> tuple[File, RowError]:
-        file, shift = self._files[bisect_right(self._starts, error.row) - 1]
+        file, shift = self._file(bisect_right(self._starts, error.row) - 1)
         return file, error.at(error.row + shift)
 
     def skip(self, errors: Sequence[RowError], first_row: int) -> None:
