@@ -13,7 +13,16 @@ from benchmarks import measure
 SUITES = [
     *("tables", "paths", "files", "real_ids", "inputs", "text"),
     *("tight", "trees", "budgets", "balance", "layouts", "loading", "mix", "export", "training"),
-    *("steps", "costs", "hybrids", "tree_training", "trainers", "commands", "packers"),
+    *(
+        "steps",
+        "costs",
+        "hybrids",
+        "tree_training",
+        "trainers",
+        "commands",
+        "packers",
+        "token_files",
+    ),
 ]
 
 
