@@ -84,8 +84,8 @@ def common_eod(given: int | None, outputs: Sequence[PackedOutput]) -> int:
     # The tokenizers are the same, so only one job for each EOS needs to load its tokenizer.
     by_eos = {}
     for packed in outputs:
-        text = packed.settings.tokenizer
-        by_eos[text is None, text and text.get("eos_token")] = packed
+        tokenizer = packed.settings.tokenizer
+        by_eos[tokenizer is None, tokenizer and tokenizer.get("eos_token")] = packed
     found = {_eod(given, packed): packed for packed in by_eos.values()}
     if len(found) > 1:
         first, second, *_ = found.values()
