@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from arrowpack.jobs.options import MAX_DEFAULT_WORKERS
+from arrowpack.jobs.progress import shown_progress
 from arrowpack.sources.base import Tick, Unit
 from arrowpack.storage.claim import Claim
 from arrowpack.util.threads import give_threads, stopped_by
@@ -45,7 +45,7 @@ class Runner:
         with ExitStack() as stack:
             show = None
             if self._shows_progress:
-                show = stack.enter_context(_progress_bar(label, size))
+                show = stack.enter_context(shown_progress(label, size))
             stack.callback(ended.set)
 
             def tick(share: float, tokens: int) -> None:
@@ -135,37 +135,3 @@ def _run_task(
     with stopped_by(lambda: tick(0, 0)):
         result = work(tick)
     return result, sum(share for share, _ in ticks), sum(tokens for _, tokens in ticks)
-
-
-@contextmanager
-def _progress_bar(label: str, size: int) -> Iterator[Callable[[float, int], None]]:
-    """A bar on stderr. rich is slow to load, so only a job that shows a bar imports it."""
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TextColumn("{task.fields[rate]}"),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("left"),
-    )
-    console = Console(stderr=True)
-    with progress.Progress(
-        *columns, console=console, redirect_stdout=False, speed_estimate_period=300
-    ) as bar:
-        task = bar.add_task(label, total=size, rate="")
-        started = time.monotonic()
-        lock = threading.Lock()
-        total = 0
-
-        def advance(share: float, tokens: int) -> None:
-            nonlocal total
-            with lock:
-                total += tokens
-                rate = total / max(time.monotonic() - started, 1e-3)
-            bar.update(task, advance=share, rate=f"{rate / 1e6:,.2f}M tokens/s" if total else "")
-
-        yield advance
-        bar.update(task, completed=size)
