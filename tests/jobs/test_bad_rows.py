@@ -1,6 +1,7 @@
 """`max_bad_rows`, and rows that must give an error with their number."""
 
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -70,7 +71,9 @@ def test_bad_rows_are_skipped_counted_and_listed(tmp_path, cli, more, is_text):
 
     folder = out / "train" if "holdout" in more else out
     stored, before = json.loads((folder / "_arrowpack.json").read_text()), contents(folder)
-    assert stored["report"]["bad_rows"] == list(map(vars, report.bad_rows))
+    assert stored["report"]["bad_rows"] == [
+        vars(row) | {"file": Path(row.file).name} for row in report.bad_rows
+    ]
     (folder / "part-00000.parquet").unlink()
     assert job(source, out, 64, workers=1, **options).bad_rows == report.bad_rows
     assert contents(folder) == before

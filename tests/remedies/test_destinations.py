@@ -66,7 +66,7 @@ def test_overwrite_replaces_a_folder_whose_manifest_is_damaged(text):
 @pytest.mark.parametrize(
     ("file", "destination", "says"),
     [
-        ("out/notes.txt", "out", "notes.txt. Move them"),
+        ("out/notes.jsonl", "out", "notes.jsonl. Move them"),
         ("out/mine.parquet", "out", "mine.parquet. Move them"),
         ("out.parquet", "out.parquet", "Move it"),
     ],

@@ -90,11 +90,11 @@ def test_changed_options_or_inputs_need_overwrite(pack, corpus, tmp_path, name):
 
 def test_overwrite_replaces_only_what_arrowpack_wrote(pack, out):
     pack()
-    (out / "notes.txt").write_text("mine")
-    with pytest.raises(FileExistsError, match=r"didn't write: notes\.txt"):
+    (out / "notes.jsonl").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"didn't write: notes\.jsonl"):
         pack()
     pack(128, overwrite=True)
-    assert (out / "notes.txt").read_text() == "mine"
+    assert (out / "notes.jsonl").read_text() == "mine"
 
     foreign = out / "part-00099.parquet"
     pq.write_table(CORPUS, foreign)
