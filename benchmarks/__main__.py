@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import measure
 
 SUITES = [
-    *("tables", "paths", "files", "real_ids", "inputs", "text"),
+    *("tables", "paths", "files", "real_ids", "inputs", "tasks", "text"),
     *("tight", "trees", "budgets", "balance", "layouts", "loading", "mix", "export", "training"),
     *(
         "steps",

@@ -96,6 +96,12 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def all_contents(folder):
+    """The bytes of the files at any depth, by their paths in the folder."""
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
 def histogram(name):
     """The lengths of a public data set, shuffled."""
     lengths, counts = np.loadtxt(shared(f"histograms/{name}.csv"), int, delimiter=",", skiprows=1).T

@@ -105,7 +105,7 @@ def prepare(
     with _cluster(scheduler) as executor:
         options.update(executor=executor, progress=True)
         report = prepare_files(source, destination, seq_length, strategy, tokenizer, options)
-    _print(as_json, show_job, report, destination)
+    _print(as_json, show_job, report, destination, options.get("task"))
 
 
 @command("tokens/ packed/ --seq-length 2048 --overflow split")
@@ -133,7 +133,7 @@ def pack(
     with _cluster(scheduler) as executor:
         options.update(executor=executor, progress=True)
         report = pack_tokens(Job.parse(source, destination, seq_length, strategy, options))
-    _print(as_json, show_job, report, destination)
+    _print(as_json, show_job, report, destination, options.get("task"))
 
 
 @command("tokens/ --seq-length 2048 --seq-length 4096")

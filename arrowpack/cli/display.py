@@ -15,8 +15,9 @@ from rich.text import Text
 
 from arrowpack.cli.messages import printable
 from arrowpack.report import SPLIT_CHATS, Report
+from arrowpack.sources.folders import UNFINISHED
 from arrowpack.sources.listing import Source
-from arrowpack.storage.packed_output import PackedOutput, has_splits
+from arrowpack.storage.packed_output import PackedOutput, has_splits, unfinished
 from arrowpack.storage.settings import SPLITS
 
 if TYPE_CHECKING:
@@ -103,9 +104,15 @@ def show_report(report: Report) -> None:
         say(_quality(report.packs, report.lower_bound))
 
 
-def show_job(report: Report, destination: str) -> None:
+def show_job(report: Report, destination: str, task: str | None = None) -> None:
     show_report(report)
     folder = Source.parse(destination)
+    if task is not None:
+        say(f"Task {task} is done. The counts above are those of its own parts.")
+        if folder.child(UNFINISHED).exists():
+            say(str(unfinished(folder)))
+            return
+        say(f"The job in {folder} is finished.")
     for name in SPLITS if has_splits(folder) else ():
         split = PackedOutput.open(folder.child(name)).report
         sequences, packs = counted(split.sequences, "sequence"), counted(split.packs, "pack")

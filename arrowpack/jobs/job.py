@@ -14,15 +14,18 @@ from arrowpack.jobs.options import (
     ID_FILE_OPTIONS,
     JOB_OPTIONS,
     TEXT_FILE_OPTIONS,
+    ArrayTask,
     JobOptions,
 )
 from arrowpack.jobs.runner import Runner
+from arrowpack.jobs.surveys import SharedSurveys
 from arrowpack.options import OPTIONS, Options
+from arrowpack.sources.folders import UNFINISHED
 from arrowpack.sources.listing import Location, find_files, parse_sources
 from arrowpack.storage.destination import earlier_job, require_usable
-from arrowpack.storage.manifest import Manifest, inputs_of
+from arrowpack.storage.manifest import Manifest, inputs_of, refuse_unidentified
 from arrowpack.storage.settings import Settings
-from arrowpack.storage.target import Target
+from arrowpack.storage.target import TASKS, Target
 from arrowpack.util.declare import checked, require_known
 
 
@@ -40,6 +43,8 @@ class Job:
     overwrite: bool
     earlier: Manifest | None
     """The job at the destination, which this one would continue."""
+    task: ArrayTask | None = None
+    """Which share of the parts this process makes. None means all."""
 
     @classmethod
     def parse(
@@ -67,14 +72,17 @@ class Job:
         sources = parse_sources(source)
         target = Target.of(destination, job_options.scratch)
         options.require_one_plan(job_options.window)
-        if job_options.task is not None:
-            raise InvalidValueError(Arg("task"), " isn't possible yet. Leave it out.")
+        task = job_options.task
+        if task is not None:
+            _require_separate_parts(job_options, target)
+            target = replace(target, is_shared=True)
         if target.is_one_file:
             _require_one_writer(job_options, target)
         require_usable(sources, target)
 
         files = find_files(sources, is_text)
-        inputs = Inputs(files, job_options.max_bad_rows, inputs_of(files))
+        if task is not None:
+            refuse_unidentified(files)
         earlier = None if job_options.overwrite else earlier_job(target)
         settings = replace(_settings(options, job_options, earlier), **of_files)
         if not is_text and (first_jobs := FirstJobs.of(files, job_options.columns)):
@@ -82,8 +90,11 @@ class Job:
             packing |= first_jobs.options(options)
             options = Options.for_reading_in_order(seq_length, strategy, packing)
             settings = replace(settings, options=options, repacked=first_jobs.record())
+        inputs = Inputs(files, job_options.max_bad_rows, inputs_of(files, settings))
         runner = Runner(job_options.workers, job_options.executor, job_options.progress)
-        return cls(inputs, settings, runner, target, job_options.overwrite, earlier)
+        if task is not None and (earlier is None or target.child(UNFINISHED).exists()):
+            runner.surveys = SharedSurveys(target.child(TASKS).child("surveys"), task.number)
+        return cls(inputs, settings, runner, target, job_options.overwrite, earlier, task)
 
 
 def _settings(options: Options, job_options: JobOptions, earlier: Manifest | None) -> Settings:
@@ -96,6 +107,22 @@ def _settings(options: Options, job_options: JobOptions, earlier: Manifest | Non
     # A finished job of an older release is recognised only under the rules of that release.
     stored = earlier.settings
     return replace(settings, splits_files=stored.splits_files, rules=stored.rules)
+
+
+def _require_separate_parts(job_options: JobOptions, destination: Target) -> None:
+    task = Arg("task")
+    if destination.is_one_file:
+        raise InvalidValueError(task, f" needs a folder, but {destination} is one file. Name one.")
+    if job_options.window is None:
+        raise InvalidValueError(
+            *(Arg("window", "all"), " makes one plan for all rows, so it can't be used with "),
+            *(task, ". Leave one of the two out."),
+        )
+    if job_options.overwrite:
+        raise InvalidValueError(
+            *(Arg("overwrite", True), " can't be used with ", task, ": each task would remove "),
+            f"the parts of the others. Leave it out, and remove {destination} before they start.",
+        )
 
 
 def _require_one_writer(job_options: JobOptions, file: Target) -> None:

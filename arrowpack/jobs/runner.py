@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from arrowpack.jobs.options import MAX_DEFAULT_WORKERS
 from arrowpack.jobs.progress import shown_progress
+from arrowpack.jobs.surveys import SharedSurveys
 from arrowpack.sources.base import Tick, Unit
 from arrowpack.storage.claim import Claim
 from arrowpack.util.threads import give_threads, stopped_by
@@ -37,6 +38,8 @@ class Runner:
         self._shows_progress = progress
         self.claim: Claim | None = None
         """The claim on the destination. Set it before running tasks that write."""
+        self.surveys: SharedSurveys | None = None
+        """Set if other processes work on the same job."""
 
     @contextmanager
     def progress(self, label: str, size: int) -> Iterator[Tick]:
@@ -67,7 +70,16 @@ class Runner:
             give_threads(1)
 
     def scan(self, work: Callable[[Unit, Tick], Any], units: Sequence[Unit]) -> list[Any]:
-        return self.run("Scanning", [Task(partial(work, unit), unit.size) for unit in units])
+        return self.survey("Scanning", [Task(partial(work, unit), unit.size) for unit in units])
+
+    def survey(self, label: str, tasks: Sequence[Task]) -> list[Any]:
+        """`run`, for tasks that only read, and whose small results each process of a job needs."""
+        if self.surveys is None:
+            return self.run(label, tasks)
+        order = self.surveys.order(len(tasks))
+        shared = [Task(partial(self.surveys.once, *task), task.size) for task in tasks]
+        results = dict(zip(order, self.run(label, [shared[at] for at in order]), strict=True))
+        return [results[at] for at in range(len(tasks))]
 
     def run(
         self, label: str, tasks: Sequence[Task], on_result: Callable[[Any], object] | None = None
@@ -119,8 +131,8 @@ def _run_task(
     """
     ticks: list[tuple[float, int]] = []
     check = None
-    # On a disk, the lock protects the threads of this process. Any other task watches the marker.
-    if claim is not None and (live_tick is None or claim.marker.scheme):
+    # A lock protects the threads of this process. Any other task watches the marker.
+    if claim is not None and (live_tick is None or not claim.is_locked):
         check = claim.watcher()
 
     def tick(share: float, tokens: int) -> None:

@@ -34,6 +34,8 @@ class Claim:
     """A file at the destination. The job's tasks stop when it is gone."""
     scratch: Target
     """An empty folder for this job's temporary files."""
+    is_locked: bool
+    """Whether a lock keeps other jobs out. If not, the job's own threads watch the marker too."""
 
     def require_held(self) -> None:
         if not self.marker.exists():
@@ -71,16 +73,21 @@ def claimed(destination: Target, inside: bool) -> Iterator[Claim]:
         prefix = f".{destination.name}"
     with ExitStack() as stack:
         if not destination.scheme:
-            stack.enter_context(_locked(Path(destination.path), Path(folder.path or "/"), prefix))
+            stack.enter_context(_locked(destination, folder.child(prefix + LOCK), inside))
         run_folder = stack.enter_context(_folder_for_run(folder.child(prefix + SCRATCH)))
         scratch = run_folder
         if destination.scratch is not None:
-            name = f"{SCRATCH}-{digest(str(destination))}"
-            scratch = stack.enter_context(_folder_for_run(destination.scratch.child(name)))
+            root = scratch_root(destination, destination.scratch)
+            scratch = stack.enter_context(_folder_for_run(root))
         marker = run_folder.child("running")
         with marker.create(durable=False):
             pass
-        yield Claim(marker, scratch)
+        yield Claim(marker, scratch, is_locked=not destination.scheme)
+
+
+def scratch_root(destination: Target, scratch: Target) -> Target:
+    """The destination's own place in the user's folder for temporary files."""
+    return scratch.child(f"{SCRATCH}-{digest(str(destination))}")
 
 
 @contextmanager
@@ -102,13 +109,14 @@ def _folder_for_run(parent: Target) -> Iterator[Target]:
 
 
 @contextmanager
-def _locked(destination: Path, folder: Path, prefix: str) -> Iterator[None]:
-    """Hold a lock file in `folder`, and remove the destination's half-written files.
+def _locked(destination: Target, lock_file: Target, inside: bool) -> Iterator[None]:
+    """Hold the lock file, and remove the destination's half-written files.
 
     The lock is the operating system's where it has one, so a killed job leaves no lock behind.
     """
+    folder = Path(lock_file.path).parent
     is_new_folder = not folder.exists()
-    lock = FileLock(folder / (prefix + LOCK))
+    lock = FileLock(lock_file.path)
     with writing(destination):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -119,24 +127,27 @@ def _locked(destination: Path, folder: Path, prefix: str) -> Iterator[None]:
                 remedy += f" If that job was killed, delete {lock.lock_file}."
             raise FileError(f"Another job is writing to {destination}. {remedy}") from None
 
-    def remove_partial_files() -> None:
-        for path, name in partial_files(folder):
-            if prefix:  # the folder is the destination's parent, which other jobs may use too
-                is_ours = name == destination.name
-            else:
-                is_ours = bool(PART.fullmatch(name)) or name in (MANIFEST, UNFINISHED)
-            if is_ours:
-                path.unlink(missing_ok=True)
-
     try:
         with writing(destination):
-            remove_partial_files()
+            remove_partial_files(destination, inside)
         yield
     finally:
         with suppress(OSError):
-            remove_partial_files()
+            remove_partial_files(destination, inside)
             Path(lock.lock_file).unlink()
         lock.release()
         if is_new_folder:
             with suppress(OSError):
                 folder.rmdir()  # only if nothing was written
+
+
+def remove_partial_files(destination: Target, inside: bool) -> None:
+    """Remove the half-written files that a kill left in a local destination, or beside it."""
+    path = Path(destination.path)
+    for partial, name in partial_files(path if inside else path.parent):
+        if inside:
+            is_ours = bool(PART.fullmatch(name)) or name in (MANIFEST, UNFINISHED)
+        else:  # other jobs may use the parent too
+            is_ours = name == destination.name
+        if is_ours:
+            partial.unlink(missing_ok=True)

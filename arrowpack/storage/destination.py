@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,13 +18,13 @@ from arrowpack.errors import (
     first_few,
 )
 from arrowpack.report import Report
+from arrowpack.sources import TABLES, format_of
 from arrowpack.sources.folders import UNFINISHED
 from arrowpack.sources.listing import Source
-from arrowpack.storage.claim import LOCK, SCRATCH
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import PART, Manifest
 from arrowpack.storage.settings import SPLITS, TRAIN, VALIDATION, Settings
-from arrowpack.storage.target import MANIFEST, Target
+from arrowpack.storage.target import MANIFEST, TICKETS, Target
 
 
 def require_usable(sources: Sequence[Source], destination: Target) -> None:
@@ -66,17 +66,27 @@ def resume_or_start(folder: Target, job: Manifest, overwrite: bool) -> Manifest:
     """Return the folder's manifest if it is for this same job. Otherwise start `job` there."""
     earlier, resumes = find_earlier(folder, job, overwrite)
     if earlier is not None and resumes:
+        _take_from_tasks(folder, earlier)
         return earlier
     discard(folder, earlier)
     folder.mark_unfinished()
     job.save(folder)
+    folder.child(TICKETS).remove()  # of a task that started at the same moment
     return job
+
+
+def _take_from_tasks(folder: Target, manifest: Manifest) -> None:
+    """If tasks share the job, make it the job of one process. Tasks that still run then stop."""
+    if manifest.tasks is not None:
+        manifest.tasks = None
+        manifest.save(folder)
+        folder.child(TICKETS).remove()
 
 
 def find_earlier(folder: Target, job: Manifest, overwrite: bool) -> tuple[Manifest | None, bool]:
     """The folder's manifest, and whether `job` resumes it. Raises if `job` can't write there."""
     earlier = _load(folder, overwrite)
-    _refuse_foreign_files(folder, [MANIFEST, *_written_parts(folder, earlier)], overwrite)
+    refuse_foreign_files(folder, _other_names(folder, earlier), overwrite)
     if earlier is None or overwrite or _replaces_failed_job(job, earlier):
         return earlier, False
     _require_same_job(folder, job, earlier)
@@ -110,10 +120,10 @@ def make_room_for_splits(folder: Target, overwrite: bool) -> None:
     earlier = _load(folder, overwrite)
     if earlier is not None and not (overwrite or earlier.failed):
         raise another_job(folder, "it had no holdout")
-    _refuse_foreign_files(folder, [MANIFEST, *_written_parts(folder, earlier), *SPLITS], overwrite)
-    if folder.child(MANIFEST).exists():
+    refuse_foreign_files(folder, _other_names(folder, earlier) - set(SPLITS), overwrite)
+    if earlier is not None or folder.child(MANIFEST).exists():
         discard(folder, earlier)
-    if overwrite or not all(_is_finished(folder.child(name)) for name in SPLITS):
+    if overwrite or not all(is_finished(folder.child(name)) for name in SPLITS):
         folder.mark_unfinished()
     if overwrite:
         # Now, so that a new training set never stands beside an old validation set.
@@ -121,8 +131,8 @@ def make_room_for_splits(folder: Target, overwrite: bool) -> None:
         discard(validation, _load(validation, overwrite))
 
 
-def _is_finished(folder: Target) -> bool:
-    manifest = _load(folder, overwrite=False)
+def is_finished(folder: Source) -> bool:
+    manifest = Manifest.read(folder)
     return manifest is not None and manifest.report is not None
 
 
@@ -136,20 +146,45 @@ def _load(folder: Target, overwrite: bool) -> Manifest | None:
         return None
 
 
-def _refuse_foreign_files(folder: Target, ours: Sequence[str], overwrite: bool) -> None:
-    others = sorted(folder.sizes().keys() - {LOCK, SCRATCH, UNFINISHED, *ours})
-    if any(name in SPLITS and folder.child(name).child(MANIFEST).exists() for name in others):
+def _other_names(folder: Target, manifest: Manifest | None) -> set[str]:
+    return folder.sizes().keys() - set(_written_parts(folder, manifest))
+
+
+def refuse_foreign_files(folder: Target, names: Iterable[str], overwrite: bool = False) -> None:
+    """Refuse what may be other data. `names` are what the folder holds besides the job's parts.
+
+    A README, a log or a hidden file stops nothing.
+    """
+    others = sorted(
+        name for name in names if name != UNFINISHED and not name.startswith((".", "_"))
+    )
+    if any(name in SPLITS and holds_job(folder.child(name)) for name in others):
         raise ExistsError(
             f"{folder} holds the output of a job with ",
             Arg("holdout"),
             ". Remove it, or choose another destination.",
         )
     # Even with overwrite: readers would read another Parquet file as a part of the output.
-    if foreign := [name for name in others if not overwrite or name.endswith(".parquet")]:
+    foreign = [name for name in others if name.endswith(".parquet")]
+    if not overwrite:
+        foreign = [name for name in others if name in foreign or _may_be_data(folder.child(name))]
+    if foreign:
         raise ExistsError(
             f"{folder} holds files that arrowpack didn't write: {first_few(foreign)}. Move them, "
             "or choose an empty folder."
         )
+
+
+def _may_be_data(path: Target) -> bool:
+    """Whether this is a file of rows, or a folder that has one. A `.json` may be a report."""
+    if path.file_type() == pafs.FileType.Directory:
+        return any(_may_be_data(path.child(name)) for name in path.sizes())
+    return format_of(path.name, TABLES) is not None and not path.name.endswith(".json")
+
+
+def holds_job(folder: Source) -> bool:
+    """Whether a job has written this folder, or has begun to."""
+    return folder.child(MANIFEST).exists() or folder.child(TICKETS).exists()
 
 
 def _replaces_failed_job(job: Manifest, earlier: Manifest) -> bool:
@@ -170,8 +205,8 @@ def _require_same_job(folder: Target, job: Manifest, earlier: Manifest) -> None:
 
 
 def _share_an_input(job: Manifest, earlier: Manifest) -> bool:
-    paths = {recorded.path for recorded in job.inputs}
-    return any(recorded.path in paths for recorded in earlier.inputs)
+    """Whether an input is unchanged. An equal name alone may be that of another corpus."""
+    return not set(job.inputs).isdisjoint(earlier.inputs)
 
 
 def _require_same_settings(destination: Target, now: Settings, earlier: Settings) -> None:
@@ -200,6 +235,8 @@ def another_job(destination: Target, difference: str) -> ExistsError:
 
 def discard(folder: Target, manifest: Manifest | None) -> None:
     """Remove what arrowpack wrote. The remaining files never look like a finished job."""
+    if manifest is not None:
+        _take_from_tasks(folder, manifest)
     if manifest is not None and manifest.report is not None:
         folder.mark_unfinished()
         replace(manifest, report=None).save(folder)
@@ -219,7 +256,7 @@ def _written_parts(folder: Target, manifest: Manifest | None, but: Sequence[str]
     A part may have been finished after the manifest was last saved. Its footer then identifies it.
     """
     names = folder.sizes()
-    if MANIFEST not in names:
+    if manifest is None and MANIFEST not in names:
         return []
     listed = {*manifest.parts, *manifest.origins} if manifest else set()
     return [

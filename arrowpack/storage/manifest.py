@@ -19,11 +19,14 @@ from arrowpack.report import Report, report_from_json
 from arrowpack.sources.base import File, reading
 from arrowpack.sources.listing import Source
 from arrowpack.storage.footer import footer_bytes
+from arrowpack.storage.input_names import InputNames
 from arrowpack.storage.settings import Settings
-from arrowpack.storage.target import MANIFEST, Target
+from arrowpack.storage.target import MANIFEST, TASKS, TICKETS, Target
 from arrowpack.util.fingerprint import version
+from arrowpack.util.threads import map_in_order
 
 PART = re.compile(r"part-[0-9]{5,}\.parquet")
+_END_BYTES = 4096
 _ERRORS_OF_DAMAGE = (
     msgspec.ValidationError,
     ValueError,
@@ -39,12 +42,16 @@ class Input:
     """A source file, as a manifest records it."""
 
     path: str
+    """Its URI, or the end of its path. Releases up to 0.4 stored the absolute path."""
     size: int
     modified_ns: int | None
     sha256: str | None = None
     """Recorded only for a file that has no modification time."""
     companions: str | None = None
     """A digest of the same facts about the files that are read with it, such as its index."""
+    ends: str | None = None
+    """A digest of a local file's first and last bytes, which tells it from a file in another
+    folder that has the same name, size and time."""
 
     def to_json(self) -> dict[str, Any]:
         stored = {"path": self.path, "size": self.size, "modified_ns": self.modified_ns}
@@ -52,6 +59,8 @@ class Input:
             stored["sha256"] = self.sha256
         if self.companions:
             stored["companions"] = self.companions
+        if self.ends:
+            stored["ends"] = self.ends
         return stored
 
     def matches(self, earlier: Input) -> bool:
@@ -95,6 +104,7 @@ class _StoredManifest(msgspec.Struct):
     failed: bool = False
     columns: list[str] = []
     input_rows: list[tuple[str, int]] = []
+    tasks: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 @dataclass
@@ -112,6 +122,8 @@ class Manifest:
     """Whether bad input stopped the job."""
     columns: list[str] = field(default_factory=list)
     input_rows: list[tuple[str, int]] = field(default_factory=list)
+    tasks: int | None = None
+    """How many tasks share an unfinished job."""
 
     def input_difference(self, earlier: Manifest) -> str | None:
         """Describe how the inputs differ from the earlier job's, if they do."""
@@ -143,11 +155,22 @@ class Manifest:
         }
         if self.report is None:
             stored |= {"failed": self.failed, "origins": self.origins}
+            if self.tasks is not None:
+                stored["tasks"] = self.tasks
         with folder.child(MANIFEST).create() as file:
             file.write(json.dumps(stored, indent=1).encode() + b"\n")
 
     @classmethod
     def load(cls, folder: Source) -> Manifest | None:
+        """The folder's manifest, or else the unfinished job of the tasks that work there."""
+        if (manifest := cls.read(folder)) is not None:
+            return manifest
+        for job in jobs_of_tasks(folder).values():
+            return job
+        return cls.read(folder)  # the tasks may have finished just now
+
+    @classmethod
+    def read(cls, folder: Source) -> Manifest | None:
         path = f"{folder}/{MANIFEST}"
         try:
             with folder.child(MANIFEST).open() as file:
@@ -181,19 +204,59 @@ class Manifest:
             stored.failed,
             stored.columns,
             stored.input_rows,
+            stored.tasks,
         )
 
 
-def inputs_of(files: Sequence[File]) -> list[Input]:
-    inputs = []
-    for file in files:
-        sha256 = None
-        if file.modified_ns is None:
-            sha256 = _listed_sha256(file) or checksum_of(file)
-        beside = [(one.size, one.modified_ns, one.sha256) for one in inputs_of(file.companions)]
+def jobs_of_tasks(folder: Source) -> dict[str, Manifest]:
+    """The jobs that have a ticket in the folder, by name. See `tasks.py`."""
+    try:
+        tickets = folder.child(TICKETS).sizes()
+    except FileError:
+        if folder.child(TICKETS).exists():
+            raise
+        return {}  # removed during the listing
+    names = {ticket.partition(".")[0] for ticket in tickets if not ticket.startswith(".")}
+    jobs = {name: Manifest.read(folder.child(TASKS).child(name)) for name in sorted(names)}
+    return {name: job for name, job in jobs.items() if job is not None}
+
+
+def inputs_of(files: Sequence[File], settings: Settings) -> list[Input]:
+    """The records of the files, in the form of the release that began the job."""
+    names = InputNames.of(files)
+
+    def record(file: File) -> Input:
+        sha256 = sha256_of(file) if file.modified_ns is None else None
+        beside = [(one.size, one.modified_ns, one.sha256) for one in map(record, file.companions)]
         companions = digest(beside) if beside else None
-        inputs.append(Input(file.name, file.size, file.modified_ns, sha256, companions))
-    return inputs
+        recorded = Input(file.name, file.size, file.modified_ns, sha256, companions)
+        short_name = names.short(file.name)
+        if short_name == file.name or settings.old_release:
+            return recorded
+        return replace(recorded, path=short_name, ends=_digest_of_ends(file))
+
+    return list(map_in_order(record, files))
+
+
+def sha256_of(file: File) -> str:
+    return _listed_sha256(file) or checksum_of(file)
+
+
+def _digest_of_ends(file: File) -> str:
+    with reading(file), file.open() as stream:
+        first = stream.read(_END_BYTES)
+        stream.seek(max(stream.size() - _END_BYTES, 0))
+        return hashlib.sha256(first + stream.read(_END_BYTES)).hexdigest()[:16]
+
+
+def refuse_unidentified(files: Sequence[File]) -> None:
+    """Refuse, for a task, a file that only reading all of it would identify."""
+    for file in files:
+        if file.modified_ns is None and not _listed_sha256(file):
+            raise InvalidValueError(
+                *(f"{file.name} has no modification time, so each ", Arg("task"), " would read "),
+                "all of it for a checksum. Copy the source to a disk or an object store.",
+            )
 
 
 def digest_of_inputs(inputs: Sequence[Input]) -> str:

@@ -17,10 +17,12 @@ from arrowpack.report import Report
 from arrowpack.sources.base import File
 from arrowpack.sources.listing import Location, Source
 from arrowpack.sources.parquet import Parquet
+from arrowpack.storage.destination import holds_job
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import PART, Manifest, PartRecord, checksum_of, digest
 from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.target import MANIFEST
+from arrowpack.storage.tasks import what_is_missing
 from arrowpack.util.threads import map_in_order
 
 
@@ -164,15 +166,14 @@ class PackedOutput:
 
 
 def unfinished(folder: Source) -> UnfinishedError:
-    return UnfinishedError(
-        f"The job in {folder} isn't finished. Wait for that job, or run its command again."
-    )
+    remedy = what_is_missing(folder) or "Wait for that job, or run its command again."
+    return UnfinishedError(f"The job in {folder} isn't finished. {remedy}")
 
 
 def has_splits(source: Source) -> bool:
     """Whether a job with a holdout wrote this folder."""
     is_folder = source.file_type() == pafs.FileType.Directory
-    return is_folder and any(source.child(name).child(MANIFEST).exists() for name in SPLITS)
+    return is_folder and any(holds_job(source.child(name)) for name in SPLITS)
 
 
 def _manifest_of_part(file: Source) -> Manifest | None:

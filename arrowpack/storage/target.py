@@ -20,6 +20,9 @@ from arrowpack.sources.locations import text_of
 from arrowpack.util.atomic import atomically, writing
 
 MANIFEST = "_arrowpack.json"
+TASKS = ".arrowpack.tasks"
+"""What the tasks of an unfinished job share. See `tasks.py`."""
+TICKETS = f"{TASKS}/tickets"
 _UPLOAD_BYTES = 32 << 20
 _AZURE_PREFIXES = "abfs://", "abfss://"
 
@@ -30,6 +33,8 @@ class Target(Source):
 
     scratch: Target | None = None
     """The user's folder for temporary files."""
+    is_shared: bool = False
+    """Whether another process may have written the same file. An upload then never stops early."""
 
     @classmethod
     def of(cls, destination: Location, scratch: Location | None) -> Target:
@@ -79,7 +84,7 @@ class Target(Source):
                 stream.write(file.read(_UPLOAD_BYTES))
                 while block := file.read(_UPLOAD_BYTES):
                     stream.flush()  # or pyarrow would queue the whole file in memory
-                    if stopped.is_set():
+                    if stopped.is_set() and not self.is_shared:
                         raise CancelledError
                     stream.write(block)
         except CancelledError:
@@ -120,6 +125,8 @@ class Target(Source):
 
     def mark_finished(self) -> None:
         self.child(UNFINISHED).remove()
+        with suppress(OSError):  # a task may be writing there, and then it does this again
+            self.child(TASKS).remove()
 
     @contextmanager
     def new_folder(self, beside: Target) -> Iterator[Target]:

@@ -14,8 +14,10 @@ import arrowpack as ap
 from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.target import Target
 from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, contents, random_table
-from tests.interrupted import FINISHED_PARTS, run_interrupted
+from tests.interrupted import FINISHED_PARTS, run_interrupted, run_killed
 from tests.jobs.test_changed_source import assert_refused_and_resumes
+from tests.jobs.test_task_races import FLAGS as TASK_FLAGS
+from tests.jobs.test_task_races import run_an_unlucky_array
 from tests.storage.s3 import KEY, LIMITED, SECRET, WEED, Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not WEED, reason="needs SeaweedFS's weed")]
@@ -104,6 +106,17 @@ def test_a_killed_job_resumes(cli, s3, large, tmp_path, name):
     time.sleep(1)  # times are in whole seconds
     assert cli(*command).code == cli("pack", large, tmp_path / "fresh", *FLAGS).code == 0
     assert parts(s3, name).items() > before.items()
+    assert s3.contents(name) == contents(tmp_path / "fresh")
+
+
+def test_killed_and_repeated_tasks_give_the_bytes_of_a_disk(cli, s3, corpus, tmp_path, name):
+    first = "pack", corpus, s3.uri(name), *TASK_FLAGS, "--task", "0/3"
+    assert run_killed(15, *first) == -signal.SIGKILL
+    assert "must be run: 0-2" in cli("inspect", s3.uri(name)).err
+    assert "it has 3 tasks" in cli(*first[:-1], "0/2").err
+    run_an_unlucky_array(corpus, s3.uri(name))
+    assert cli("verify", corpus, s3.uri(name)).code == 0
+    assert cli(*first).code == cli("pack", corpus, tmp_path / "fresh", *TASK_FLAGS).code == 0
     assert s3.contents(name) == contents(tmp_path / "fresh")
 
 

@@ -26,10 +26,12 @@ from arrowpack.errors import (
 from arrowpack.jobs.job import Job
 from arrowpack.jobs.pack.parts import PartPlan
 from arrowpack.jobs.reading.changed_files import require_same_content
+from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.stages import over_limit
 from arrowpack.options import MAX_SEQ_LENGTH, Options
-from arrowpack.report import SPLIT_BEFORE, Report
-from arrowpack.storage.destination import another_job
+from arrowpack.report import SPLIT_BEFORE, Report, summed
+from arrowpack.storage.destination import another_job, is_finished
+from arrowpack.storage.input_names import InputNames, with_full_names
 from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed_output import PackedOutput, has_splits
 from arrowpack.storage.settings import SPLITS, VALIDATION
@@ -68,8 +70,19 @@ def _is_finished_and_intact(output: Target) -> bool:
         return False
 
 
+def refuse_tokenising_to_plan(job: Job, corpus: Corpus) -> None:
+    """A chat may give several sequences, so their numbers follow only from all earlier chats."""
+    if job.task is None or job.settings.options.row_index is None or not corpus.adds_sequences:
+        return
+    raise InvalidValueError(
+        *("To number these chats for ", Arg("row_index"), ", each ", Arg("task")),
+        " would have to tokenise them all. Leave one of the two out. To trace a sequence to its ",
+        *("row, you can ", Arg("keep"), " a column of ids."),
+    )
+
+
 def checked_total(job: Job, plan: PartPlan, reports: Sequence[Report]) -> Report:
-    """The job's report, from the reports of all parts. It raises if the job must not finish."""
+    """The report to store, from the reports of all parts. It raises if the job must not finish."""
     require_same_content(job.inputs.files, job.inputs.recorded)
     report = plan.total(reports)
     require_few_bad_rows(job, report)
@@ -80,7 +93,7 @@ def checked_total(job: Job, plan: PartPlan, reports: Sequence[Report]) -> Report
         first_file = job.inputs.files[0].name
         _require_trained_tokens(report, first_file)
         require_prompts(report.row_formats, report.notes, first_file)
-    return report
+    return InputNames.of(job.inputs.files).shortened(report)
 
 
 def _require_trained_tokens(report: Report, file_name: str) -> None:
@@ -97,7 +110,7 @@ def require_few_bad_rows(job: Job, report: Report) -> None:
     """Apply `max_bad_rows` to the whole job. A task can only count the bad rows of its shard."""
     limit = job.inputs.max_bad_rows
     if report.rows_skipped > limit:
-        row = report.bad_rows[limit]
+        row = with_full_names(report, job.inputs.files).bad_rows[limit]
         raise InvalidValueError(f"{row.file}: {row.cause}", *over_limit(limit))
 
 
@@ -119,13 +132,20 @@ def refuse_earlier_truncation(job: Job, report: Report) -> None:
         )
 
 
-def warn_of_empty_split(folder: Target, holdout: float | None, sequences: int) -> None:
-    warn(
-        f"{folder} has no packs: ",
-        Arg("holdout", holdout),
-        f" gave it none of the {sequences:,} sequences. Choose another share.",
-        *TO_PACK_AGAIN,
-    )
+def warn_of_empty_splits(job: Job) -> None:
+    folders = [job.destination.child(name) for name in SPLITS]
+    if not all(map(is_finished, folders)):  # other tasks are still to come
+        return
+    reports = [PackedOutput.open(folder).report for folder in folders]
+    total = summed(reports, job.settings.options)
+    for folder, report in zip(folders, reports, strict=True):
+        if total.packs and not report.packs:
+            warn(
+                f"{folder} has no packs: ",
+                Arg("holdout", job.settings.holdout),
+                f" gave it none of the {total.sequences:,} sequences. Choose another share.",
+                *TO_PACK_AGAIN,
+            )
 
 
 def warn_of_windows(packed: PackedOutput, shards: int) -> None:

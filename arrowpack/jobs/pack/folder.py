@@ -10,18 +10,31 @@ from functools import partial
 
 import pyarrow as pa
 
-from arrowpack.errors import InvalidTypeError, InvalidValueError, UnusableOutputError
+from arrowpack.errors import (
+    ArrowpackError,
+    InvalidTypeError,
+    InvalidValueError,
+    UnusableOutputError,
+)
 from arrowpack.jobs.job import Job
-from arrowpack.jobs.pack.parts import FinishedPart, Part
+from arrowpack.jobs.pack.parts import FinishedPart, Part, read_part
 from arrowpack.jobs.runner import Runner, Task
 from arrowpack.report import Report
-from arrowpack.sources.base import Tick, reading
+from arrowpack.sources.base import Tick
+from arrowpack.sources.folders import UNFINISHED
 from arrowpack.sources.parquet import stored_schema
 from arrowpack.storage.claim import Claim, claimed
-from arrowpack.storage.destination import discard, find_earlier, remove_parts, resume_or_start
-from arrowpack.storage.footer import read_footer, with_job
+from arrowpack.storage.destination import (
+    discard,
+    find_earlier,
+    make_room_for_splits,
+    remove_parts,
+    resume_or_start,
+)
+from arrowpack.storage.footer import with_job
 from arrowpack.storage.manifest import PART, Manifest, PartRecord
-from arrowpack.storage.target import Target
+from arrowpack.storage.packed_output import has_splits
+from arrowpack.storage.target import TASKS, Target
 
 _SAVE_INTERVAL_FACTOR = 20
 """Saves of the manifest are this many times as far apart as one save takes."""
@@ -35,8 +48,8 @@ def open_folder(job: Job) -> Iterator[OutputFolder]:
     """
     path = job.destination
     new_manifest = Manifest(job.settings, list(job.inputs.recorded))
-    if path.scheme:
-        # In an object store, a claim stops the running job. A job that is refused must not do so.
+    if path.scheme or path.child(TASKS).exists():
+        # A claim stops tasks, and a job in an object store. A job that is refused must not do so.
         find_earlier(path, new_manifest, job.overwrite)
     with claimed(path, inside=True) as claim:
         job.runner.claim = claim
@@ -52,6 +65,21 @@ def open_folder(job: Job) -> Iterator[OutputFolder]:
             replace(manifest, report=None, failed=True).save(path)
             kept = " The finished parts are kept: after the fix, run the same command again."
             raise type(error)(*error.parts, kept) from None
+
+
+@contextmanager
+def open_splits(job: Job) -> Iterator[Target]:
+    """Claim the folder that holds the two splits of a holdout. Yields a scratch folder."""
+    parent = job.destination
+    with claimed(parent, inside=True) as claim:
+        make_room_for_splits(parent, job.overwrite)
+        try:
+            yield claim.scratch
+        except ArrowpackError:
+            if not has_splits(parent):  # nothing was kept
+                parent.child(UNFINISHED).remove()
+            raise
+        parent.mark_finished()
 
 
 class OutputFolder:
@@ -140,7 +168,7 @@ class OutputFolder:
 def _intact_parts(folder: Target, manifest: Manifest, runner: Runner) -> dict[str, FinishedPart]:
     """The complete parts in the folder, without those that differ from the manifest's record."""
     tasks = [
-        Task(partial(_read_part, folder.child(name), size), size)
+        Task(partial(_check_part, folder.child(name), size), size)
         for name, size in folder.sizes().items()
         if PART.fullmatch(name)
     ]
@@ -158,13 +186,6 @@ def _agrees_with(manifest: Manifest, found: PartRecord) -> bool:
     return (listed.size, listed.sha256, listed.packs) == (found.size, found.sha256, found.packs)
 
 
-def _read_part(path: Target, size: int, tick: Tick) -> FinishedPart | None:
-    """Read a part's footer and checksum. None if the file is damaged, or isn't a part."""
+def _check_part(path: Target, size: int, tick: Tick) -> FinishedPart | None:
     tick(size, 0)
-    footer = read_footer(path)
-    if footer is None or footer.part is None:
-        return None
-    file = path.files()[0]
-    with reading(file), file.open() as stream:
-        record = PartRecord.of(path.name, stream, footer.report.packs)
-    return FinishedPart(record, footer.part, footer.report, footer.schema)
+    return read_part(path)

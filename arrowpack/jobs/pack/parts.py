@@ -6,16 +6,16 @@ PartPlan.parts --> Part --PartPlan.contents--> PartContent --write_part--> Finis
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import BinaryIO, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from arrowpack.options import Options
 from arrowpack.report import OnReport, Report, summed
-from arrowpack.sources.base import Tick
+from arrowpack.sources.base import Tick, reading
 from arrowpack.sources.parquet import PACKS_ROW_GROUP_BYTES, write_parquet
-from arrowpack.storage.footer import report_entry
+from arrowpack.storage.footer import read_footer, report_entry
+from arrowpack.storage.input_names import InputNames
 from arrowpack.storage.manifest import PartRecord
 from arrowpack.storage.target import Target
 from arrowpack.util.threads import in_background
@@ -31,7 +31,7 @@ class Part(NamedTuple):
     key: str
     """A digest of what the file must hold. It stays the same if the input files are moved."""
     origin: str
-    """A digest of the input files that go into the part, with their paths and times."""
+    """A digest of the input files that go into the part, with their names and times."""
 
 
 class PartContent(Protocol):
@@ -68,13 +68,39 @@ class FinishedPart(NamedTuple):
 
 
 def write_part(
-    content: PartContent, path: Target, schema: pa.Schema, key: str, options: Options, tick: Tick
+    content: PartContent,
+    path: Target,
+    schema: pa.Schema,
+    key: str,
+    options: Options,
+    names: InputNames,
+    tick: Tick,
 ) -> FinishedPart:
     """The task that makes one part. The file appears whole or not at all."""
+
+    def total(reports: Sequence[Report]) -> Report:
+        return names.shortened(summed(reports, options))
+
     with path.create() as file:
-        report = write_packs(file, schema, [content], partial(summed, options=options), tick)
+        report = write_packs(file, schema, [content], total, tick)
         record = PartRecord.of(path.name, file, report.packs)
     return FinishedPart(record, key, report)
+
+
+def read_part(path: Target, receipt: PartRecord | None = None) -> FinishedPart | None:
+    """A part that another run wrote. None if the file is damaged, or isn't a part.
+
+    All of the file is read for its checksum, unless that run's `receipt` has it.
+    """
+    footer = read_footer(path)
+    if footer is None or footer.part is None:
+        return None
+    [file] = path.files()
+    record = receipt
+    if record is None or record.size != file.size:
+        with reading(file), file.open() as stream:
+            record = PartRecord.of(path.name, stream, footer.report.packs)
+    return FinishedPart(record, footer.part, footer.report, footer.schema)
 
 
 def write_packs(

@@ -6,35 +6,38 @@
     4. commit    check the totals, and mark the output finished    `OutputFolder.commit`
 
 `_write_folder` is the usual case. One file holds the same parts in a row. A holdout is two folders.
+One task of several makes only its share of the parts, and commits if the others are there.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from arrowpack.errors import ArrowpackError
 from arrowpack.jobs.job import Job
+from arrowpack.jobs.options import ArrayTask
 from arrowpack.jobs.pack import checks
-from arrowpack.jobs.pack.folder import OutputFolder, open_folder
+from arrowpack.jobs.pack.folder import open_folder, open_splits
 from arrowpack.jobs.pack.global_plan import GlobalPlan
 from arrowpack.jobs.pack.holdout import choose_split
-from arrowpack.jobs.pack.parts import Part, PartPlan, write_packs, write_part
+from arrowpack.jobs.pack.parts import FinishedPart, Part, PartPlan, write_packs, write_part
+from arrowpack.jobs.pack.shared_folder import SharedFolder
 from arrowpack.jobs.pack.windowed_plan import WindowedPlan
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.shards import rows_of_files
 from arrowpack.jobs.runner import Task
 from arrowpack.report import SPLIT_CHATS, Report, deliver_report, summed
-from arrowpack.sources.folders import UNFINISHED
 from arrowpack.sources.parquet import require_writable
 from arrowpack.storage.claim import claimed
-from arrowpack.storage.destination import make_room_for_splits, report_of_same_file
+from arrowpack.storage.destination import is_finished, report_of_same_file
 from arrowpack.storage.footer import with_job
+from arrowpack.storage.input_names import InputNames, with_full_names
 from arrowpack.storage.manifest import digest_of_inputs
-from arrowpack.storage.packed_output import PackedOutput, has_splits
-from arrowpack.storage.settings import SPLITS, TRAIN
+from arrowpack.storage.packed_output import PackedOutput
+from arrowpack.storage.settings import SPLITS, TRAIN, VALIDATION
 from arrowpack.storage.target import Target
+from arrowpack.storage.tasks import sharing_splits
 
 
 def pack_tokens(job: Job) -> Report:
@@ -46,10 +49,14 @@ def pack_tokens(job: Job) -> Report:
 
 
 def pack_corpus(job: Job, corpus: Corpus) -> Report:
-    """Pack the listed rows into the job's destination, or return the report of the finished job."""
+    """Pack the listed rows into the job's destination, or return the report of the finished job.
+
+    The report of one task of several is that of its own parts.
+    """
     settings = job.settings
     require_writable(corpus.roles(settings.options).packed)
     checks.refuse_work_of_old_release(job)
+    checks.refuse_tokenising_to_plan(job, corpus)
 
     output = job.destination
     if settings.holdout is not None:
@@ -64,17 +71,18 @@ def pack_corpus(job: Job, corpus: Corpus) -> Report:
     checks.require_few_bad_rows(job, report)
     checks.refuse_earlier_truncation(job, report)
 
-    shards = corpus.shards(settings.shard_size)
-    checks.warn_of_windows(PackedOutput.open(output), len(shards))
+    if job.task is None or is_finished(output):
+        shards = corpus.shards(settings.shard_size)
+        checks.warn_of_windows(PackedOutput.open(output), len(shards))
     deliver_report(report, settings.options, None, checks.TO_PACK_AGAIN)
-    return report
+    return with_full_names(report, job.inputs.files)
 
 
-def _write_folder(job: Job, corpus: Corpus, has_split_chats: bool = False) -> Report:
-    """Write a folder of parts, or resume it.
+def _write_folder(job: Job, corpus: Corpus) -> Report:
+    """Write a folder of parts, or resume it."""
+    if job.task is not None:
+        return _write_share(job, corpus, job.task)
 
-    `has_split_chats` says that a chat of the holdout's other split gave several sequences.
-    """
     with open_folder(job) as folder:
         if (report := folder.finished_report()) is not None:
             job.destination.mark_finished()  # the earlier run may have stopped just before this
@@ -84,15 +92,27 @@ def _write_folder(job: Job, corpus: Corpus, has_split_chats: bool = False) -> Re
         folder.begin(plan.parts, corpus.roles(job.settings.options).packed)
 
         missing = [part for part in plan.parts if not folder.has(part)]
-        _make_parts(job, corpus, plan, missing, folder)
+        _make_parts(job, corpus, plan, missing, folder.add)
 
         report = checks.checked_total(job, plan, folder.reports(plan.parts))
-        if has_split_chats or SPLIT_CHATS in report.notes:
-            input_rows = []  # the number of a sequence doesn't tell its row
-        else:
-            input_rows = _input_rows(job, corpus)
-        folder.commit(report, input_rows)
+        folder.commit(report, _input_rows(job, corpus, report))
         return report
+
+
+def _write_share(job: Job, corpus: Corpus, task: ArrayTask) -> Report:
+    """The same steps for one task of several. The report covers only its own parts."""
+    assert job.settings.window is not None  # `Job.parse` refuses one plan for all rows
+    plan = WindowedPlan(job, corpus, job.settings.window)
+    own = plan.parts[task.number :: task.total]
+
+    folder = SharedFolder(job, task.total, plan.parts, corpus.roles(job.settings.options).packed)
+    with folder.joined():
+        _make_parts(job, corpus, plan, folder.to_make(own), folder.add)
+
+        if folder.can_commit():
+            report = checks.checked_total(job, plan, folder.reports(plan.parts))
+            folder.commit(report, _input_rows(job, corpus, report))
+    return plan.total(folder.reports(own))
 
 
 def _plan_parts(job: Job, corpus: Corpus, scratch: Target) -> PartPlan:
@@ -102,18 +122,23 @@ def _plan_parts(job: Job, corpus: Corpus, scratch: Target) -> PartPlan:
 
 
 def _make_parts(
-    job: Job, corpus: Corpus, plan: PartPlan, parts: Sequence[Part], folder: OutputFolder
+    job: Job,
+    corpus: Corpus,
+    plan: PartPlan,
+    parts: Sequence[Part],
+    on_part: Callable[[FinishedPart], None],
 ) -> None:
-    """Run one task for each part. The folder records a part as soon as its file is complete."""
+    """Run one task for each part. `on_part` gets a part as soon as its file is complete."""
     options = job.settings.options
     packed_schema = corpus.roles(options).packed
+    names = InputNames.of(job.inputs.files)
     tasks = []
     for part, content in zip(parts, plan.contents(parts), strict=True):
         path = job.destination.child(part.name)
         schema = with_job(packed_schema, job.settings, part=part.key)
-        write = partial(write_part, content, path, schema, part.key, options)
+        write = partial(write_part, content, path, schema, part.key, options, names)
         tasks.append(Task(write, content.size))
-    job.runner.run("Packing", tasks, on_result=folder.add)
+    job.runner.run("Packing", tasks, on_result=on_part)
 
 
 def _write_file(job: Job, corpus: Corpus) -> Report:
@@ -146,31 +171,27 @@ def _write_splits(job: Job, corpus: Corpus) -> Report:
     """Write the two folders of a holdout, one after the other. The report covers both."""
     parent = job.destination
     reports: list[Report] = []
-    with claimed(parent, inside=True) as claim:
-        make_room_for_splits(parent, job.overwrite)
-        saved = claim.scratch if job.settings.text else None
-        try:
-            for name in SPLITS:
-                settings = replace(job.settings, split=name)
-                split_job = replace(job, settings=settings, destination=parent.child(name))
-                rows = choose_split(corpus, settings, saved)
-                has_split_chats = any(SPLIT_CHATS in report.notes for report in reports)
-                reports.append(_write_folder(split_job, rows, has_split_chats))
-        except ArrowpackError:
-            if not has_splits(parent):  # nothing was kept
-                parent.child(UNFINISHED).remove()
-            raise
-        parent.mark_finished()
+    with open_splits(job) if job.task is None else sharing_splits(parent) as scratch:
+        saved = scratch if job.settings.text else None
+        for name in SPLITS:
+            settings = replace(job.settings, split=name)
+            split_job = replace(job, settings=settings, destination=parent.child(name))
+            reports.append(_write_folder(split_job, choose_split(corpus, settings, saved)))
 
-    total = summed(reports, job.settings.options)
-    for name, report in zip(SPLITS, reports, strict=True):
-        if total.packs and not report.packs:
-            checks.warn_of_empty_split(parent.child(name), job.settings.holdout, total.sequences)
-    return total
+    checks.warn_of_empty_splits(job)
+    return summed(reports, job.settings.options)
 
 
-def _input_rows(job: Job, corpus: Corpus) -> list[tuple[str, int]]:
+def _input_rows(job: Job, corpus: Corpus, report: Report | None = None) -> list[tuple[str, int]]:
     """Each input file's number of rows. With them, `show` finds the file of a `row_index`."""
     if job.settings.options.row_index is None:
         return []
-    return [(file.name, rows) for file, rows in rows_of_files(corpus, job.runner).items()]
+    reports = [] if report is None else [report]
+    if job.settings.split == VALIDATION and corpus.adds_sequences:
+        # The training split has the counts of both.
+        reports.append(PackedOutput.open(job.destination.parent.child(TRAIN)).report)
+    if any(SPLIT_CHATS in report.notes for report in reports):
+        return []  # the number of a sequence doesn't tell its row
+    names = InputNames.of(job.inputs.files)
+    counted = rows_of_files(corpus, job.runner)
+    return [(names.short(file.name), rows) for file, rows in counted.items()]

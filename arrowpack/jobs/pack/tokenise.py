@@ -20,6 +20,7 @@ from arrowpack.errors import (
     counting_rows_from,
     naming,
 )
+from arrowpack.jobs.pack.tokenizer_folders import folder_of, name_to_store
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.stages import Ledger, Stage
 from arrowpack.options import Options
@@ -60,7 +61,7 @@ def transform_of(encoder: Encoder, settings: Settings) -> dict[str, Any]:
     """
     defaults = vars(with_defaults_of(settings, TextOptions()))
     transform: dict[str, Any] = {
-        "tokenizer": encoder.tokenizer.name,
+        "tokenizer": name_to_store(encoder.tokenizer),
         "tokenizer_sha256": encoder.tokenizer.sha256,
         "row_format": "+".join(row_format.name for row_format in encoder.reader.formats),
     }
@@ -100,7 +101,7 @@ def stored_tokenizer(
     stored = settings.tokenizer or {}
     is_given = given is not None
     if not is_given:
-        given = stored.get("tokenizer")
+        given = folder_of(stored.get("tokenizer", ""), stored.get("tokenizer_sha256", ""))
         revision = revision or stored.get("revision")
     if not given:
         raise InvalidValueError("The job doesn't name its tokenizer. Pass ", Arg("tokenizer"), ".")

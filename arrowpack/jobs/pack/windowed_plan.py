@@ -30,7 +30,8 @@ class WindowedPlan:
         self._shards = shards_of(corpus, job.settings.shard_size, self._options, job.runner)
 
         identity = job.settings.identity()
-        inputs = {recorded.path: recorded for recorded in job.inputs.recorded}
+        names = (file.name for file in job.inputs.files)
+        inputs = dict(zip(names, job.inputs.recorded, strict=True))
         self.parts: list[Part] = []
         for number, shard in enumerate(self._shards):
             name = part_name(number, len(self._shards))

@@ -8,7 +8,7 @@ import pyarrow.fs as pafs
 
 from arrowpack.errors import InvalidValueError
 from arrowpack.sources.base import File, reading
-from arrowpack.storage.manifest import Input, inputs_of
+from arrowpack.storage.manifest import Input, sha256_of
 from arrowpack.util.threads import map_in_order
 
 _SECOND_NS = 10**9
@@ -26,7 +26,7 @@ def require_same_content(files: Sequence[File], recorded: Sequence[Input]) -> No
     """`require_unchanged`, and a file without a time is also compared by its checksum."""
     require_unchanged(files)
     for file, before in zip(files, recorded, strict=True):
-        if before.sha256 is not None and inputs_of([file]) != [before]:
+        if before.sha256 is not None and sha256_of(file) != before.sha256:
             raise _changed(file)
 
 

@@ -65,7 +65,7 @@ def _summaries(
     else:
         names = [corpus.roles(options).column]
     tasks = [Task(partial(_summarise, shard.only(names), key), shard.size) for shard in shards]
-    return runner.run("Counting", tasks)
+    return runner.survey("Counting", tasks)
 
 
 def _moved_to_group_starts(shards: list[Shard], summaries: list[_ShardSummary]) -> list[Shard]:
@@ -102,7 +102,7 @@ def rows_of_files(corpus: Corpus, runner: Runner) -> Counter[File]:
     unknown = [unit for unit in corpus.units if unit.rows is None]
     shards = (Shard.of([unit], corpus.read_options).only([]) for unit in unknown)
     tasks = [Task(partial(_summarise, shard, None), shard.size) for shard in shards]
-    counted = iter(runner.run("Counting", tasks))
+    counted = iter(runner.survey("Counting", tasks))
     rows = Counter[File]()
     for unit in corpus.units:
         rows[unit.file] += next(counted).rows if unit.rows is None else unit.rows
