@@ -88,7 +88,7 @@ def test_the_manifest_describes_the_job(corpus, tmp_path):
     manifest = json.loads(files.pop("_arrowpack.json"))
     assert (manifest["format_version"], manifest["finished"]) == (1, True)
     assert manifest["options"].items() >= {"seq_length": 64, "strategy": "ffd", **SMALL}.items()
-    assert [item["path"] for item in manifest["inputs"]] == sorted(map(str, corpus.iterdir()))
+    assert [item["path"] for item in manifest["inputs"]] == sorted(contents(corpus))
     assert manifest["report"] == vars(report)
     checksums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     assert {part["name"]: part["sha256"] for part in manifest["parts"]} == checksums
