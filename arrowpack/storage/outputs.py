@@ -33,7 +33,7 @@ from arrowpack.storage.manifest import PART, checksum_of
 from arrowpack.storage.packed_output import PackedOutput, unfinished
 from arrowpack.storage.saved_packs import SavedPacks, has_boundaries
 from arrowpack.storage.settings import SPLITS, TRAIN, VALIDATION
-from arrowpack.storage.target import MANIFEST
+from arrowpack.storage.target import MANIFEST, TASKS
 from arrowpack.util.threads import map_in_order
 
 Locations = Location | Iterable[Location]
@@ -194,7 +194,8 @@ class _Search:
         return True
 
     def _refuse_unfinished(self, folder: Source, names: set[str]) -> None:
-        has_just_started = SCRATCH in names and all(name.startswith(".") for name in names)
+        has_job = SCRATCH in names or TASKS in names
+        has_just_started = has_job and all(name.startswith(".") for name in names)
         if has_just_started or UNFINISHED in names or _SPARK_IN_PROGRESS in names:
             PackedOutput.of_folder(folder)  # a manifest can say what is missing
             raise unfinished(folder)

@@ -12,6 +12,7 @@ import arrowpack as ap
 from arrowpack.jobs.runner import Runner
 from arrowpack.report import Report
 from tests.helpers import CORPUS, SMALL, SMALL_FLAGS, all_contents, need
+from tests.interrupted import at_step
 from tests.remedies.advice import TINY, error_of, succeeds, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:Planning a window at a time")
@@ -75,6 +76,23 @@ def test_readers_name_the_tasks_to_run(cli, corpus, out, tmp_path):
     printed = [succeeds(cli, *command, f"{number}/5") for number in (0, 2, 3, 4)]
     assert ["is finished" in text for text in printed] == [False, False, False, True]
     succeeds(cli, "verify", corpus, out)
+
+
+def test_a_reader_of_the_parent_sees_a_task_from_its_first_write(pack, lines, tmp_path):
+    weeks = tmp_path / "weeks"
+    pack(None, to=weeks / "1")
+    errors = []
+
+    def read():
+        with pytest.raises(ValueError, match="isn't finished") as caught:
+            ap.PackedDataset(weeks)
+        errors.append(caught)
+
+    with at_step(2, read):
+        pack((0, 2), lines, weeks / "2")
+    assert errors
+    with pytest.raises(ValueError, match=r"must be run: 1$"):
+        ap.PackedDataset(weeks)
 
 
 def test_a_task_that_lacks_only_its_validation_parts_is_named(pack, out):
