@@ -8,6 +8,7 @@ from typing import Any
 
 from arrowpack.core.columns.schema import SEQ_LENGTHS
 from arrowpack.errors import Arg, InvalidValueError, Placeholder
+from arrowpack.jobs.pack.tokenizer_folders import name_to_store
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.loading.columns import require_one_tokenizer
 from arrowpack.options import Options
@@ -126,6 +127,8 @@ class FirstJobs:
         require_one_tokenizer(self.outputs)
         tokenizer = next(filter(None, (packed.settings.tokenizer for packed in self.outputs)), {})
         record = {key: tokenizer[key] for key in _TOKENIZER_KEYS if key in tokenizer}
+        if record.get("tokenizer"):  # releases up to 0.4 stored a folder's whole path
+            record["tokenizer"] = name_to_store(record["tokenizer"], record["tokenizer_sha256"])
         reports = [packed.report for packed in self.outputs]
         split = (report.sequences_split + report.notes.get(SPLIT_BEFORE, 0) for report in reports)
         return record | {"sequences_split": sum(split), "row_indexes": list(self._row_indexes())}

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -56,6 +57,23 @@ def test_tasks_in_any_order_give_the_bytes_of_one_job(pack, out, tmp_path, order
     reports = {number: pack((number, max(order) + 1), **how) for number in order}
     assert all_contents(out) == all_contents(tmp_path / "whole")
     assert sum(reports.values(), Report(seq_length=64)) == whole
+
+
+@pytest.mark.parametrize("kind", ["flat", "megatron", "packs"])
+def test_tasks_read_token_files_and_packs(pack, out, tmp_path, kind):
+    source = tmp_path / "packs"
+    how = {"row_index": "row"}
+    pack(None, to=source, columns=["input_ids"])
+    if kind == "megatron":
+        ap.export(source, tmp_path / "ids", "megatron", eod=0)
+        source = tmp_path / "ids.bin"
+    if kind == "flat":
+        source = tmp_path / "ids.npy"
+        np.save(source, np.arange(12_000, dtype=np.uint16) % 37)
+        how["eos"] = 36
+    pack(None, source, tmp_path / "whole", 128, **how)
+    assert all(pack((number, 3), source, out, 128, **how).packs for number in (2, 0, 1))
+    assert all_contents(out) == all_contents(tmp_path / "whole")
 
 
 def test_readers_name_the_tasks_to_run(cli, corpus, out, tmp_path):

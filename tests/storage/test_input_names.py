@@ -1,5 +1,6 @@
 """A folder can be published: it has no local path, and other files in it stop nothing."""
 
+import json
 import os
 import shutil
 from functools import partial
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arrowpack as ap
-from tests.helpers import SMALL, all_contents, need
+from tests.helpers import ROOT, SMALL, all_contents, need
 from tests.remedies.advice import TINY, A, error_of, pieces, succeeds, write, write_all
 
 EXTRAS = ["README.md", ".gitattributes", ".git/objects/x", "slurm-123.out", "logs/0.txt", "r.json"]
@@ -65,6 +66,16 @@ def test_a_local_tokenizer_is_found_again_without_its_path(cli, tmp_path, monkey
     monkeypatch.setenv("ARROWPACK_CACHE", str(tmp_path / "of another user"))
     error_of("pass --tokenizer", cli, "show", out)
     succeeds(cli, "verify", source, out, "--tokenizer", tokenizer)
+
+
+def test_packing_old_packs_again_drops_the_path_of_their_tokenizer(tmp_path):
+    old = shutil.copytree(ROOT / "tests" / "storage" / "release-0.4" / "chats", tmp_path / "old")
+    manifest = json.loads((old / "_arrowpack.json").read_text())
+    manifest["options"]["transform"]["tokenizer"] = "/private/tiny"
+    (old / "_arrowpack.json").write_text(json.dumps(manifest))
+    ap.pack_files(old, tmp_path / "out", 512, columns=["input_ids", "assistant_masks"])
+    assert "./tiny" in stored_text(tmp_path / "out")
+    assert "private" not in stored_text(tmp_path / "out")
 
 
 @pytest.mark.filterwarnings("ignore:Planning a window at a time")

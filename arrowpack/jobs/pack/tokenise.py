@@ -61,7 +61,7 @@ def transform_of(encoder: Encoder, settings: Settings) -> dict[str, Any]:
     """
     defaults = vars(with_defaults_of(settings, TextOptions()))
     transform: dict[str, Any] = {
-        "tokenizer": name_to_store(encoder.tokenizer),
+        "tokenizer": name_to_store(encoder.tokenizer.name, encoder.tokenizer.sha256),
         "tokenizer_sha256": encoder.tokenizer.sha256,
         "row_format": "+".join(row_format.name for row_format in encoder.reader.formats),
     }

@@ -11,20 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from arrowpack.storage.manifest import digest
-from arrowpack.text.tokens.tokenizer import Tokenizer
 from arrowpack.util.atomic import atomically
 
 _NO_CACHE = OSError, RuntimeError  # a container's user may have no home
 
 
-def name_to_store(tokenizer: Tokenizer) -> str:
+def name_to_store(given: str, sha256: str) -> str:
     """The tokenizer's name without its path. `folder_of` can then find that path."""
-    folder = Path(tokenizer.name)
+    folder = Path(given)
     if not folder.is_absolute():
-        return tokenizer.name
+        return given
     name = f"./{folder.name}"
     with suppress(*_NO_CACHE):
-        note = _note(name, tokenizer.sha256)
+        note = _note(name, sha256)
         note.parent.mkdir(parents=True, exist_ok=True)
         with atomically(note) as partial:
             partial.write_bytes(os.fsencode(folder))
