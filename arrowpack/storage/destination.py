@@ -13,6 +13,7 @@ from arrowpack.errors import (
     Arg,
     ArrowpackError,
     ExistsError,
+    FileError,
     InvalidValueError,
     NewerFormatError,
     first_few,
@@ -41,6 +42,11 @@ def require_usable(sources: Sequence[Source], destination: Target) -> None:
                 f"The source {source} is inside the destination {destination}. Choose a "
                 "destination of its own."
             )
+    if _has_manifest(destination.parent) and not destination.exists():
+        raise InvalidValueError(
+            f"The destination {destination} is inside the output of a job, where readers would "
+            f"not find it. Choose a destination beside {destination.parent}."
+        )
     is_folder = destination.file_type() == pafs.FileType.Directory
     wants_folder = not destination.is_one_file
     if is_folder != wants_folder and destination.exists():
@@ -50,6 +56,13 @@ def require_usable(sources: Sequence[Source], destination: Target) -> None:
             f"{destination} is {found}, but this job writes {wanted}. Choose another destination. "
             "One that ends in .parquet is a file, and any other is a folder."
         )
+
+
+def _has_manifest(folder: Source) -> bool:
+    try:
+        return folder.child(MANIFEST).exists()
+    except FileError:  # the user may have no right to look there
+        return False
 
 
 def earlier_job(destination: Target) -> Manifest | None:
@@ -111,7 +124,7 @@ def report_of_same_file(
         return None
     _require_same_settings(path, settings, earlier.settings)
     if earlier.inputs != inputs:
-        raise another_job(path, "its inputs were different, or have changed")
+        raise _other_inputs(path, "its inputs were different, or have changed")
     return earlier.report
 
 
@@ -201,7 +214,7 @@ def _require_same_job(folder: Target, job: Manifest, earlier: Manifest) -> None:
     difference = job.input_difference(earlier)
     is_finished = earlier.report is not None
     if difference and (is_finished or not _share_an_input(job, earlier)):
-        raise another_job(folder, difference)
+        raise _other_inputs(folder, difference)
 
 
 def _share_an_input(job: Manifest, earlier: Manifest) -> bool:
@@ -222,6 +235,15 @@ def _require_same_settings(destination: Target, now: Settings, earlier: Settings
         " to keep that order and the finished work. Or pass ",
         Arg("overwrite", True),
         " to start again.",
+    )
+
+
+def _other_inputs(destination: Target, difference: str) -> ExistsError:
+    kind = "file" if destination.is_one_file else "folder"
+    return ExistsError(
+        *another_job(destination, difference).parts,
+        f" To add data, pack only the new files into a new {kind} beside this one. Every reader "
+        "takes both, as a list or by their parent folder.",
     )
 
 

@@ -255,3 +255,18 @@ def test_an_export_joins_other_widths_and_drops_what_one_output_lacks():
 
 def test_an_export_is_not_written_among_its_sources(weeks):
     message_of("is inside", ap.export, "all", "all/export.parquet", "bridge")
+
+
+@pytest.mark.parametrize("suffix", ["", ".parquet"])
+def test_new_data_goes_beside_the_old(suffix):
+    pack_week(0, f"all/1{suffix}")
+    message_of("beside this one", pack_week, 1, f"all/1{suffix}")
+    pack_week(1, f"all/2{suffix}")
+    assert ids_in(ap.PackedDataset("all")) == list(range(400))
+
+
+@pytest.mark.parametrize("name", ["new", "new.parquet"])
+def test_new_data_is_not_written_inside_the_old(name):
+    pack_week(0, "all/1")
+    message_of("Choose a destination beside", pack_week, 1, f"all/1/{name}")
+    assert not Path("all/1", name).exists()
