@@ -32,7 +32,7 @@ from arrowpack.storage.claim import claimed
 from arrowpack.storage.manifest import checksum
 from arrowpack.storage.outputs import Locations
 from arrowpack.storage.pack_reader import PackBatch, PackReader
-from arrowpack.storage.packed_output import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput, require_all_intact
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import Ints, offsets_of
 from arrowpack.util.checks import column_name, column_names, integer, one_of
@@ -79,8 +79,7 @@ def export_packs(
         written = list(targets.values()) or [destination]
         [claim, *_] = [stack.enter_context(claimed(target, inside=False)) for target in written]
         written[-1].require_unused()  # a killed export may have written the others
-        for packed in outputs:
-            packed.require_intact()
+        require_all_intact(outputs)
         units = reader.units(columns)
         with runner.progress("Exporting", sum(unit.size for unit in units)) as tick:
             batches = partial(_batches, reader, schema, columns, tick)

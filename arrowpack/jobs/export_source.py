@@ -19,6 +19,7 @@ from arrowpack.storage.pack_reader import PackReader
 from arrowpack.storage.packed_output import PackedOutput
 from arrowpack.storage.target import Target
 from arrowpack.util.checks import integer
+from arrowpack.util.threads import map_in_order
 
 
 def exportable(given: Locations, destination: Target) -> list[PackedOutput]:
@@ -45,7 +46,7 @@ def exportable(given: Locations, destination: Target) -> list[PackedOutput]:
 
 def schema_to_export(outputs: Sequence[PackedOutput], drop: Sequence[str]) -> pa.Schema:
     """The columns of all outputs. Only those in `drop` may be missing, or differ in their type."""
-    schemas = [PackReader(packed.part_files(), [packed]).schema for packed in outputs]
+    schemas = list(map_in_order(_schema, outputs))
     if len(schemas) == 1:
         return schemas[0]
     roles = [_roles(schema, drop) for schema in schemas]
@@ -59,6 +60,10 @@ def schema_to_export(outputs: Sequence[PackedOutput], drop: Sequence[str]) -> pa
     ]
     dropped = {field.name: field for schema in schemas for field in schema if field.name in drop}
     return pa.schema([*dropped.values(), *common_schema(kept)], schemas[0].metadata)
+
+
+def _schema(packed: PackedOutput) -> pa.Schema:
+    return PackReader(packed.part_files(), [packed]).schema
 
 
 def _roles(schema: pa.Schema, drop: Sequence[str]) -> set[tuple[str, bool]]:

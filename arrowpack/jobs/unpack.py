@@ -29,10 +29,10 @@ from arrowpack.storage.destination import require_usable
 from arrowpack.storage.manifest import digest, part_name
 from arrowpack.storage.outputs import Locations, find_outputs, require_one_dataset
 from arrowpack.storage.pack_reader import PackReader
-from arrowpack.storage.packed_output import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput, require_all_intact
 from arrowpack.storage.target import Target
 from arrowpack.util.arrays import Ints, offsets_of
-from arrowpack.util.threads import in_background
+from arrowpack.util.threads import in_background, map_in_order
 
 RowBatches = Iterator[pa.RecordBatch]
 
@@ -54,9 +54,9 @@ def unpack_files(
     outputs = find_outputs(sources)
     require_one_dataset(outputs)
     require_one_tokenizer(outputs)
-    for packed in outputs:
-        packed.require_intact()
-        packed.refuse_strays(packed.strays())
+    require_all_intact(outputs)
+    for packed, strays in zip(outputs, map_in_order(PackedOutput.strays, outputs), strict=True):
+        packed.refuse_strays(strays)
     reader = reader_of(outputs, sources)
     jobs = _jobs_of(outputs)
     if row_index is None and not pieces:

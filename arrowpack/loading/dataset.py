@@ -92,6 +92,7 @@ def _open(locations: Locations) -> RowGroups:
 def _shares(source: Locations | Mapping[Any, float]) -> dict[Any, float]:
     """The share of each source. A list is one source, whose name is a tuple."""
     if isinstance(source, Sequence) and not _is_location(source):
+        parse_sources(source)  # raises unless all items are paths
         return {tuple(source): 1.0}
     pairs: list[Any] = list(source.items()) if isinstance(source, Mapping) else [(source, 1)]
     if not pairs or not all(_is_location(name) for name, _ in pairs):

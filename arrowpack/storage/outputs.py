@@ -13,12 +13,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import PurePosixPath
 
-import pyarrow as pa
 import pyarrow.fs as pafs
 
 from arrowpack.errors import FileError, InvalidValueError, MissingFileError, first_few
@@ -34,7 +32,7 @@ from arrowpack.storage.packed_output import PackedOutput, unfinished
 from arrowpack.storage.saved_packs import SavedPacks, has_boundaries
 from arrowpack.storage.settings import SPLITS, TRAIN, VALIDATION
 from arrowpack.storage.target import MANIFEST, TASKS
-from arrowpack.util.threads import map_in_order
+from arrowpack.util.threads import map_in_order, map_on_new_threads
 
 Locations = Location | Iterable[Location]
 
@@ -64,9 +62,7 @@ def find_outputs(sources: Sequence[Source], all_splits: bool = False) -> list[Pa
     outputs = _outputs_in(sources[0], all_splits)
     if not outputs:
         return []
-    # Not the shared threads: each source uses those.
-    with ThreadPoolExecutor(pa.cpu_count(), "arrowpack-list") as pool:
-        outputs.extend(chain.from_iterable(pool.map(outputs_in, sources[1:])))
+    outputs.extend(chain.from_iterable(map_on_new_threads(outputs_in, sources[1:])))
     _refuse_repeats(outputs)
     # Spark writes files without rows, whose columns say nothing about the options.
     return [packed for packed in outputs if packed.report.packs or not packed.is_saved] or outputs

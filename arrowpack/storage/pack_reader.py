@@ -20,7 +20,7 @@ from arrowpack.errors import InvalidValueError, counting_rows_from, naming
 from arrowpack.sources.base import File, Tick, Unit, reading
 from arrowpack.storage.footer import footer_bytes
 from arrowpack.storage.manifest import PartRecord, checksum_of
-from arrowpack.storage.packed_output import PackedOutput
+from arrowpack.storage.packed_output import PackedOutput, require_all_intact
 from arrowpack.storage.saved_packs import SavedPacks
 from arrowpack.util.threads import map_in_order
 
@@ -102,8 +102,7 @@ class PackReader:
     @classmethod
     def of(cls, *outputs: PackedOutput) -> PackReader:
         """One reader for the parts of all these outputs, in order."""
-        for packed in outputs:
-            packed.require_intact(names=())
+        require_all_intact(outputs, names=())
         return cls([file for packed in outputs for file in packed.part_files()], outputs)
 
     @cached_property

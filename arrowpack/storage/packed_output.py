@@ -23,7 +23,7 @@ from arrowpack.storage.manifest import PART, Manifest, PartRecord, checksum_of, 
 from arrowpack.storage.settings import SPLITS, Settings
 from arrowpack.storage.target import MANIFEST
 from arrowpack.storage.tasks import what_is_missing
-from arrowpack.util.threads import map_in_order
+from arrowpack.util.threads import map_in_order, map_on_new_threads
 
 
 class UnfinishedError(InvalidValueError):
@@ -163,6 +163,13 @@ class PackedOutput:
                 f"{self.source} holds files that aren't its parts: {first_few(sorted(names))}. "
                 "Move them out of the folder."
             )
+
+
+def require_all_intact(
+    outputs: Sequence[PackedOutput], names: Collection[str] | None = None
+) -> None:
+    """`require_intact` for all at once, since each may have only one part."""
+    map_on_new_threads(lambda packed: packed.require_intact(names), outputs)
 
 
 def unfinished(folder: Source) -> UnfinishedError:

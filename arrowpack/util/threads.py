@@ -40,6 +40,17 @@ def map_in_order(function: Callable[[_T], _R], items: Sequence[_T]) -> Iterator[
         yield pending.popleft().result()
 
 
+def map_on_new_threads(function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+    """`map` for a function that calls `map_in_order`, and so must not run on its threads."""
+    if min(pa.cpu_count(), len(items)) <= 1:
+        return list(map(function, items))
+    pool = ThreadPoolExecutor(pa.cpu_count(), "arrowpack-outer")
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 _stopping = threading.local()
 
 
