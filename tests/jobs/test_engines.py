@@ -73,6 +73,8 @@ def test_the_documented_spark_recipe(spark, corpus, tmp_path, monkeypatch):
     exec(re.sub(r'"(tokens|packed)/?"', rf'"{tmp_path}/\1"', recipe), {"spark": spark})
     rows = ap.unpack(pq.read_table(tmp_path / "packed")).sort_by("id")
     assert rows.to_pylist() == CORPUS.to_pylist()
+    dataset = ap.PackedDataset(tmp_path / "packed")
+    assert sorted(row for pack in dataset for row in pack["id"]) == CORPUS["id"].to_pylist()
 
 
 @pytest.mark.slow
