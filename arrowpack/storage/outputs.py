@@ -29,7 +29,7 @@ from arrowpack.sources.selection import may_hold_rows
 from arrowpack.storage.claim import SCRATCH
 from arrowpack.storage.manifest import PART, checksum_of
 from arrowpack.storage.packed_output import PackedOutput, unfinished
-from arrowpack.storage.saved_packs import SavedPacks, has_boundaries
+from arrowpack.storage.saved_packs import SavedPacks, is_packed
 from arrowpack.storage.settings import SPLITS, TRAIN, VALIDATION
 from arrowpack.storage.target import MANIFEST, TASKS
 from arrowpack.util.threads import map_in_order, map_on_new_threads
@@ -131,7 +131,7 @@ class _Search:
         self._files.sort(key=_in_order)
         files = self._without_whole_jobs(self._files)
         parquet = list(filter(_is_parquet, files))
-        if not self._jobs and not (parquet and has_boundaries(parquet[0])):
+        if not self._jobs and not (parquet and is_packed(parquet[0])):
             return []
         markers = self._base.table_markers(self._base.path)
         refuse_tables([*self._seen, *markers], [file.path for file in parquet])

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from arrowpack.core.columns.index import plain_list
+from arrowpack.core.columns.index import is_list, plain_list
 from arrowpack.core.columns.names import INPUT_IDS, LOSS_MASKS, PREFIX_LENGTHS
 from arrowpack.core.columns.packs import Packs, require_packed
 from arrowpack.core.columns.schema import (
@@ -63,7 +63,7 @@ class SavedPacks(PackedOutput):
                     f"{source} is damaged: the report of its job can't be read. Remove it, and "
                     "run the command that packed it again."
                 )
-            if SEQ_LENGTHS not in parquet.schema_arrow.names:
+            if not _has_boundaries(parquet.schema_arrow):
                 return None
             with naming(source):
                 return cls._measured(source, parquet, footer)
@@ -128,10 +128,14 @@ class SavedPacks(PackedOutput):
         return table
 
 
-def has_boundaries(source: Source) -> bool:
+def is_packed(source: Source) -> bool:
     """Whether a Parquet file has the column that only packs have."""
     with _opened(source) as (parquet, _):
-        return SEQ_LENGTHS in parquet.schema_arrow.names
+        return _has_boundaries(parquet.schema_arrow)
+
+
+def _has_boundaries(schema: pa.Schema) -> bool:
+    return any(column.name == SEQ_LENGTHS and is_list(column.type) for column in schema)
 
 
 @contextmanager

@@ -91,6 +91,8 @@ def test_rows_that_are_not_packed_are_no_outputs(corpus):
     assert find_outputs(parse_sources(corpus)) == []
     refusal("has no folder with _arrowpack.json", corpus)
     refusal("isn't packs", corpus / "0.parquet")
+    with_lengths = write("rows.parquet", {"input_ids": [[1, 2]], "seq_lengths": [2]})
+    assert find_outputs(parse_sources(with_lengths)) == []
 
 
 def test_the_outputs_are_shuffled_together(weeks):
