@@ -191,7 +191,7 @@ class _Search:
 
     def _refuse_unfinished(self, folder: Source, names: set[str]) -> None:
         has_job = SCRATCH in names or TASKS in names
-        has_just_started = has_job and all(name.startswith(".") for name in names)
+        has_just_started = has_job and names.isdisjoint([MANIFEST, *SPLITS])
         if has_just_started or UNFINISHED in names or _SPARK_IN_PROGRESS in names:
             PackedOutput.of_folder(folder)  # a manifest can say what is missing
             raise unfinished(folder)

@@ -142,6 +142,7 @@ def test_an_unfinished_job_is_never_skipped(cli, source):
 def test_a_job_that_has_only_claimed_its_destination_is_unfinished(name):
     pack_week(0, "all/1")
     destination = Target.of(name, None)
+    write("all/2/job.log", "Started.")
     with claimed(destination, inside=not destination.is_one_file):
         refusal(f"{name} isn't finished", "all")
         assert ids_in(ap.PackedDataset("all/1*")) == list(range(200))
