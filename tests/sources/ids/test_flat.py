@@ -85,6 +85,14 @@ def test_any_workers_and_a_resumed_job_give_the_same_bytes(raw, tmp_path):
     message_of("eos was 7", ap.pack_files, raw, tmp_path / "one", 64, **options)
 
 
+def test_tasks_give_the_parts_of_one_job(raw, tmp_path):
+    options = {**RAW, **SMALL, "overflow": "split", "row_index": "row"}
+    ap.pack_files(raw, tmp_path / "one", 64, **options)
+    for number in 2, 0, 1:
+        ap.pack_files(raw, tmp_path / "tasks", 64, task=(number, 3), **options)
+    assert contents(tmp_path / "one") == contents(tmp_path / "tasks")
+
+
 def test_the_commands(cli, raw, tmp_path):
     flags = ["--seq-length", 8192, "--eos", MARKER, "--dtype", "uint16"]
     found = json.loads(succeeds(cli, "inspect", raw, *flags, "--json"))
