@@ -20,6 +20,7 @@ from arrowpack.sources.pieces import PackedPieces
 from arrowpack.storage.footer import read_footer
 from arrowpack.storage.manifest import PART
 from arrowpack.storage.packed_output import PackedOutput
+from arrowpack.storage.saved_packs import is_packed
 
 _TOKENIZER_KEYS = ("tokenizer", "revision", "tokenizer_sha256", "eos_token")
 
@@ -137,8 +138,15 @@ class FirstJobs:
 def refuse_packs_among_rows(corpus: Corpus) -> None:
     """With `columns`, such packs would pass for rows, and their sequences would be joined."""
     for file, names in corpus.found_columns.items():
-        if SEQ_LENGTHS in names and file != corpus.files[0] and _holds_packs(file):
+        if SEQ_LENGTHS not in names or not isinstance(file.format, Parquet):
+            continue
+        if _holds_packs(file):
             raise _mixed(file, corpus.files[0])
+        if is_packed(_source_of(file)):
+            raise InvalidValueError(
+                f"{file.name} has a column {SEQ_LENGTHS!r}, so it is packed already. Run unpack on "
+                "it first, or rename that column."
+            )
 
 
 def _holds_packs(file: File) -> bool:

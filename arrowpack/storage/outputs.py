@@ -91,11 +91,11 @@ def _outputs_in(source: Source, all_splits: bool) -> list[PackedOutput]:
     if kind == pafs.FileType.Directory:
         if (output := PackedOutput.of_folder(source)) is not None:
             return [output]
-        return _Search(source, source, None).outputs(all_splits)
+        return _FolderWalk(source, source, None).outputs(all_splits)
     if not WILDCARD.search(source.path):
         raise MissingFileError(f"There is no file or folder {source}.")
     base, pattern = source.glob()
-    return _Search(source, replace(source, path=base), pattern).outputs(all_splits)
+    return _FolderWalk(source, replace(source, path=base), pattern).outputs(all_splits)
 
 
 def _output_of_file(file: Source) -> PackedOutput | None:
@@ -108,7 +108,7 @@ def _is_parquet(file: Source) -> bool:
     return format_of(file.path, [Parquet()]) is not None
 
 
-class _Search:
+class _FolderWalk:
     """Finds the outputs below `base`: all of them, or those in what matches `pattern`.
 
     It goes down one level at a time, so it needn't list the parts of a job's folder.

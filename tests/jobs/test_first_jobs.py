@@ -160,3 +160,13 @@ def test_the_tokenizer_is_still_known(cli):
     sources = {"a": "a-again", "b": "b-longer"}
     message_of("tokenizer's sha256", ap.Mix, sources, [(2, {"a": 1, "b": 1})])
     message_of("tokenizer's sha256", ap.pack_files, ["a", "b"], "both", 64)
+
+
+def test_saved_packs_dont_pass_for_rows_when_their_boundaries_are_left_out(cli, tmp_path):
+    saved, rows = tmp_path / "saved.parquet", tmp_path / "rows.parquet"
+    pq.write_table(ap.pack(CORPUS, 64), saved)
+    with pytest.raises(ap.ArrowpackError, match=r"packed already\. Run unpack"):
+        ap.pack_files(saved, tmp_path / "longer", 128, columns=["input_ids"])
+    assert cli("unpack", saved, rows).code == 0
+    report = ap.pack_files(rows, tmp_path / "longer", 128, columns=["input_ids"])
+    assert report.sequences == len(CORPUS)
