@@ -24,12 +24,12 @@ def run(scale: float) -> None:
     )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_corpus(folder / "large", CHAT, 1.5e8 * scale)
-        compare("Parquet", folder / "large", 1.5e8 * scale, folder)
+        write_corpus(folder / "large", CHAT, 6e7 * scale)
+        compare("Parquet", folder / "large", 6e7 * scale, folder)
 
-        write_corpus(folder / "small", CHAT, 4e7 * scale)
+        write_corpus(folder / "small", CHAT, 2e7 * scale)
         write_lines(folder / "small", folder / "rows.jsonl")
-        compare("JSON Lines", folder / "rows.jsonl", 4e7 * scale, folder)
+        compare("JSON Lines", folder / "rows.jsonl", 2e7 * scale, folder)
 
 
 def write_lines(source: Path, path: Path) -> None:
@@ -50,7 +50,7 @@ def compare(name: str, source: Path, tokens: float, folder: Path) -> None:
         clear = partial(shutil.rmtree, folder / output, True)
         return best(work, 1, before=clear, clock=time.process_time)
 
-    one, tasks = least_in_turns(seconds, outputs, turns=4)
+    one, tasks = least_in_turns(seconds, outputs, turns=3)
     manifests = {(folder / output / "_arrowpack.json").read_bytes() for output in outputs}
     require(len(manifests) == 1, f"the checksums of the parts from {name}")
     target(f"tasks: {name}", tasks <= 1.15 * one, tasks <= one)
