@@ -122,5 +122,6 @@ if __name__ == "__main__":
         },
         **{setting: outcome(parallel, setting) for setting in ("cp_size", "sp_size")},
     }
+    torch.distributed.barrier()  # the first rank holds the store, which a slower one still needs
     torch.distributed.destroy_process_group()
     print(json.dumps(results))
