@@ -187,4 +187,4 @@ def test_show_names_the_file_and_row_of_each_piece(tmp_path, cli, name):
     prepare([first, second], tmp_path / name.partition("/")[0], row_index="row")
     second.unlink()
     [piece] = [one for one in cli("show", tmp_path / name).out.split("──") if "Last" in one]
-    assert f"from {second}, row 1" in piece
+    assert "from b.csv, row 1" in piece

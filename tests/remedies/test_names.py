@@ -62,11 +62,16 @@ def test_the_current_folder_is_part_of_the_path(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("destination", "says"), [(None, "not NoneType"), (b"out", "not bytes"), ("a\0", "null")]
+    ("path", "as_destination", "as_source"),
+    [
+        (None, "not NoneType", "not None"),
+        (b"out", "not bytes", "not b'out'"),
+        ("a\0", "null", "null"),
+    ],
 )
-def test_what_is_no_path_is_refused(destination, says):
-    message_of(says, ap.pack_files, write("in.jsonl", A), destination, 4)
-    message_of(says, ap.export, destination, "out", "mds")
+def test_what_is_no_path_is_refused(path, as_destination, as_source):
+    message_of(as_destination, ap.pack_files, write("in.jsonl", A), path, 4)
+    message_of(as_source, ap.export, path, "out", "mds")
 
 
 def test_any_name_in_utf8_is_read():

@@ -8,9 +8,11 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import arrowpack as ap
+from arrowpack.options import Options
 from arrowpack.sources.base import File
 from arrowpack.sources.parquet import Parquet
 from arrowpack.storage.manifest import inputs_of
+from arrowpack.storage.settings import Settings
 from tests.helpers import CORPUS, need, table_of
 
 EXPECTED = ap.pack(CORPUS, 64).to_pylist()
@@ -161,5 +163,6 @@ def test_the_sha256_that_the_hub_lists_is_used(monkeypatch):
     filesystem = pafs.PyFileSystem(
         pafs.FSSpecHandler(hub.HfFileSystem(endpoint="http://127.0.0.1:1"))
     )
-    [found] = inputs_of([File("hf://a", 5, None, Parquet(), "datasets/a/b/c.parquet", filesystem)])
+    file = File("hf://a", 5, None, Parquet(), "datasets/a/b/c.parquet", filesystem)
+    [found] = inputs_of([file], Settings(Options(64), None, 1))
     assert found.sha256 == "listed"
