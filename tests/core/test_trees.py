@@ -288,3 +288,12 @@ def test_changed_prefix_lengths_are_refused(shared):
         del packs["prefix_lengths"]
     with pytest.raises(ap.ArrowpackError, match="prefix_lengths"):
         ap.unpack(packs)
+
+
+def test_trees_whose_ids_were_renamed_are_refused():
+    packs, _ = trees(EXAMPLE, 16)
+    renamed = {name.removeprefix("tree_"): values for name, values in packs.items()}
+    with pytest.raises(ap.ArrowpackError, match="Keep the name 'tree_input_ids'"):
+        ap.unpack(renamed)
+    numbered = ap.pack(EXAMPLE, 10, row_index="prefix_lengths")
+    assert ap.unpack(numbered, row_index="prefix_lengths") == EXAMPLE

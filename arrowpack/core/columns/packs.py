@@ -87,6 +87,17 @@ class Packs:
             self.added.append(PREFIX_LENGTHS)
             self.shared = self.integers(PREFIX_LENGTHS)
             check_prefix_lengths(self.lengths, self.shared, self.offsets)
+        elif self.tokens and PREFIX_LENGTHS in after:
+            self._refuse_renamed_trees()
+
+    def _refuse_renamed_trees(self) -> None:
+        """A `row_index` may be called `prefix_lengths` too, but only trees start each pack at 0."""
+        shared = self.integers(PREFIX_LENGTHS)
+        if shared.any() and not shared[self.offsets[:-1][self.counts > 0]].any():
+            raise InvalidValueError(
+                f"These are tree packs, but no token column starts with {TREE!r}, so each piece "
+                f"would be read without its prefix. Keep the name {TREE + INPUT_IDS!r}."
+            )
 
     def _stream(self, table: pa.Table, name: str, after: list[str]) -> Packs:
         names = {
