@@ -20,6 +20,7 @@ from arrowpack.core.columns.copying.gather import gatherer_for
 from arrowpack.core.columns.copying.kernels import INDEX_BITS
 from arrowpack.core.columns.index import Column, is_number
 from arrowpack.core.columns.names import LOSS_MASKS, PREFIX_LENGTHS, SHIFT_LABELS
+from arrowpack.core.planning.prefixes import nearest_lower
 from arrowpack.errors import RowError
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.util.arrays import Ints, offsets_of
@@ -48,9 +49,9 @@ class Paths(NamedTuple):
     @classmethod
     def of(cls, lengths: Ints, shared: Ints) -> Paths:
         """For pieces that `check_prefix_lengths` has passed."""
-        parents = np.empty_like(shared)
+        parents = nearest_lower(shared)  # a parent stores the last token that a piece takes
         counts = np.empty_like(shared)
-        _find_parents(shared, parents, counts)
+        _count_fragments(parents, counts)
         offsets = offsets_of(counts)
         paths = cls(offsets, np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.int64))
         _walk_to_roots(lengths, shared, parents, *paths)
@@ -81,13 +82,8 @@ def check_prefix_lengths(lengths: Ints, shared: Ints, offsets: Ints) -> None:
 
 
 @kernel
-def _find_parents(shared: Ints, parents: Ints, counts: Ints) -> None:
-    """A piece's parent stores the last token that it takes. `counts` are the pieces on its path."""
-    for piece in range(len(shared)):
-        parent = piece - 1 if shared[piece] else -1
-        while parent >= 0 and shared[parent] >= shared[piece]:
-            parent = parents[parent]
-        parents[piece] = parent
+def _count_fragments(parents: Ints, counts: Ints) -> None:
+    for piece, parent in enumerate(parents):
         counts[piece] = 1 if parent < 0 else 1 + counts[parent]
 
 

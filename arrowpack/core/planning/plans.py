@@ -113,7 +113,7 @@ def plan(
     return Plan(
         assignment.order if kept is None else kept[assignment.order],
         assignment.offsets,
-        fill_ratio(int(sizes.sum()), len(assignment.offsets) - 1, capacity),
+        fill_ratio(int(sizes.sum()), assignment.packs, capacity),
         bound,
     )
 
@@ -139,7 +139,7 @@ def _plan_vectors(given: ArrayLike, limits: Any, strategy: str, max_sequences: i
     kept = np.flatnonzero(sizes.any(axis=1))
     items = Vectors.of(sizes[kept].astype(np.int64), capacities, 1, max_sequences)
     assignment, bound = place(items, strategy)
-    pairs, packs = zip(sizes.sum(axis=0), capacities, strict=True), len(assignment.offsets) - 1
+    pairs, packs = zip(sizes.sum(axis=0), capacities, strict=True), assignment.packs
     filled = max(fill_ratio(int(total), packs, int(capacity)) for total, capacity in pairs)
     return Plan(kept[assignment.order], assignment.offsets, filled, bound)
 

@@ -58,7 +58,7 @@ class Prefixes(NamedTuple):
         """The tree order of these rows when they are cut to `lengths`, and `in_common` in it."""
         # A cut row is a prefix of several whole rows, and goes before all of them.
         places = self.ranks[rows]
-        _move_to_first_with_prefix(self.common, places, lengths, np.empty_like(self.common))
+        _move_to_first_with_prefix(self.common, places, lengths, nearest_lower(self.common))
         order = np.argsort(places * (lengths.max(initial=0) + 1) + lengths)
         return order, self.in_common(rows[order], lengths[order])
 
@@ -70,16 +70,23 @@ class Prefixes(NamedTuple):
 
 
 @kernel
+def nearest_lower(values: Ints) -> Ints:
+    """For each place, the nearest one before it that has a lower value, or -1."""
+    nearest = np.empty_like(values)
+    for place in range(len(values)):
+        found = place - 1
+        while found >= 0 and values[found] >= values[place]:
+            found = nearest[found]
+        nearest[place] = found
+    return nearest
+
+
+@kernel
 def _move_to_first_with_prefix(common: Ints, places: Ints, lengths: Ints, earlier: Ints) -> None:
     """Lower each place to the first one whose row starts with the same `lengths` tokens."""
-    for place in range(len(common)):  # `earlier` gets the nearest place before with less in common
-        found = place - 1 if common[place] else 0
-        while found > 0 and common[found] >= common[place]:
-            found = earlier[found]
-        earlier[place] = found
     for row in range(len(places)):
         while places[row] > 0 and common[places[row]] >= lengths[row]:
-            places[row] = earlier[places[row]]
+            places[row] = max(earlier[places[row]], 0)
 
 
 def _range_minima(values: Ints, starts: Ints, stops: Ints) -> Ints:

@@ -202,4 +202,4 @@ def _packs_in_one_plan(histogram: Counter[int], options: Options) -> int:
     ends = np.round(offsets_of(counts) * scale).astype(np.int64)
     sizes, pieces = np.divmod(np.repeat(codes, ends[1:] - ends[:-1]), _BASE)
     items = Items(sizes, options.capacity_units, options.max_pieces, pieces, quick=True)
-    return round((len(STRATEGIES[options.strategy](items).offsets) - 1) / scale)
+    return round(STRATEGIES[options.strategy](items).packs / scale)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import get_worker_info
 
-from arrowpack.core.columns.names import LOSS_MASKS, PREFIX_LENGTHS
+from arrowpack.core.columns.names import LOSS_MASKS, PREFIX_LENGTHS, SHIFT_LABELS
 from arrowpack.core.columns.schema import POSITION_IDS, SEQ_LENGTHS, added_name
 from arrowpack.errors import InvalidTypeError, InvalidValueError, warn
 from arrowpack.torch import internals
@@ -20,7 +20,6 @@ from arrowpack.torch.collate.batching.pairs import CHOSEN
 from arrowpack.torch.collate.batching.recipe import CollatorSettings, ModelInputs, Recipe
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.segments import BOUNDARY_COLUMNS
-from arrowpack.torch.collate.batching.targets import SHIFT_LABELS
 from arrowpack.torch.collate.batching.trees import ORDINARY_PACKS, TREE_INPUT_IDS
 from arrowpack.torch.engine.costs import is_worth_sharing
 from arrowpack.torch.engine.host import Hint

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.names import LOSS_MASKS, SHIFT_LABELS
 from arrowpack.core.columns.schema import POSITION_IDS, SEGMENT_IDS, SEQ_LENGTHS
 from arrowpack.errors import ArrowpackError, InvalidValueError
 from arrowpack.options import IGNORE_INDEX
@@ -21,7 +21,7 @@ from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.pairs import CHOSEN, has_rejected
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.segments import Row
-from arrowpack.torch.collate.batching.targets import SHIFT_LABELS, excluded_by, masks_of
+from arrowpack.torch.collate.batching.targets import excluded_by, masks_of
 from arrowpack.torch.engine.trees import is_tree
 from arrowpack.torch.trainers.settings import LEAK, USE_OUR_COLLATOR
 from arrowpack.util.arrays import Ints

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 import torch
 
-from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.names import LOSS_MASKS, SHIFT_LABELS
 from arrowpack.core.columns.schema import SEQ_LENGTHS
 from arrowpack.errors import ArrowpackError, InvalidValueError, UnknownLibraryError
 from arrowpack.torch import internals
@@ -19,7 +19,6 @@ from arrowpack.torch.collate.batching.pairs import CHOSEN, has_rejected
 from arrowpack.torch.collate.batching.recipe import CollatorSettings
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.torch.collate.batching.segments import BOUNDARY_COLUMNS, Row
-from arrowpack.torch.collate.batching.targets import SHIFT_LABELS
 from arrowpack.torch.collate.batching.trees import TREE_INPUT_IDS, is_tree_pack
 from arrowpack.torch.engine.wrapper import handler_of
 from arrowpack.torch.trainers import samples

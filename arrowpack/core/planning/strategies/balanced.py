@@ -52,14 +52,12 @@ def balanced(items: Items) -> Assignment:
     packs = bound = rounded(lower_bound(*by_size[1:], *limits, int(pieces.sum())))
     if (pack_of := spread(packs)) is None:
         dense = best_fit_sorted(items, by_size)
-        if len(dense.offsets) - 1 > packs:
+        if dense.packs > packs:
             dense = tight(items)
-        packs, bound = rounded(len(dense.offsets) - 1), max(bound, rounded(dense.bound))
+        packs, bound = rounded(dense.packs), max(bound, rounded(dense.bound))
         if (pack_of := spread(packs)) is None:
             pack_of = np.empty(count, np.int64)
-            pack_of[dense.order] = np.repeat(
-                np.arange(len(dense.offsets) - 1), np.diff(dense.offsets)
-            )
+            pack_of[dense.order] = np.repeat(np.arange(dense.packs), np.diff(dense.offsets))
     _fill_empty_packs(pack_of, packs, costs)
     even_out(pack_of, packs, items.sizes, pieces, costs, limits)
     return _longest_first(pack_of, by_size)._replace(bound=bound)

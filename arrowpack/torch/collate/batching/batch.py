@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arrowpack.core.columns.names import SHIFT_LABELS
 from arrowpack.core.columns.schema import POSITION_IDS
 from arrowpack.core.columns.segments import Segments
 from arrowpack.errors import InvalidValueError
@@ -131,7 +132,7 @@ def _single_stream_batch(given: PackedRows, recipe: Recipe) -> tuple[dict[str, A
     if settings.sequence_ids:
         batch[SEQUENCE_IDS] = grid.sequence_ids()
     for name in keep:
-        if name == targets.SHIFT_LABELS and name in given.names:
+        if name == SHIFT_LABELS and name in given.names:
             batch[name] = place(targets.shifted(targets.labels_of(given, True)), IGNORE_INDEX)
         else:
             add_kept(batch, name, *given.kept(name), place)

@@ -8,11 +8,11 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.names import LOSS_MASKS, SHIFT_LABELS
 from arrowpack.core.columns.schema import POSITION_IDS
 from arrowpack.errors import InvalidValueError
 from arrowpack.torch.collate.batching.rows import PackedRows
-from arrowpack.torch.collate.batching.targets import SHIFT_LABELS, has_labels
+from arrowpack.torch.collate.batching.targets import has_labels
 
 _ISOLATES_FROM = {"transformers": "4.56", "torch": "2.6"}
 _READ = {"input_ids", "labels", SHIFT_LABELS, POSITION_IDS, "attention_mask"}

@@ -5,14 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from arrowpack.core.columns.names import LOSS_MASKS
+from arrowpack.core.columns.names import LOSS_MASKS, SHIFT_LABELS
 from arrowpack.errors import InvalidValueError
 from arrowpack.options import IGNORE_INDEX
 from arrowpack.torch.collate.batching.rows import PackedRows
 from arrowpack.util.arrays import Ints
-
-SHIFT_LABELS = "shift_labels"
-"""The column that holds, at each token, the target that follows it."""
 
 
 def has_labels(given: PackedRows) -> bool:

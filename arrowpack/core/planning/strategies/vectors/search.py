@@ -55,9 +55,9 @@ class _Subsets(NamedTuple):
 def tight(items: Vectors) -> Assignment:
     bound, best = items.lower_bound(), best_fit(items)
     for other in (partial(best_pair, power=_POWER), first_fit):
-        if len(best.offsets) - 1 > bound:
+        if best.packs > bound:
             best = min(best, other(items), key=lambda found: len(found.offsets))
-    count = len(best.offsets) - 1
+    count = best.packs
     if count == bound:
         return best
     packs = _linked(items, best, count)

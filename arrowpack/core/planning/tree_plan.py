@@ -1,1 +1,0 @@
-"""Assigning pieces to tree packs."""
