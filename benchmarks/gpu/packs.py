@@ -1,0 +1,100 @@
+"""Packs against the fastest other ways to train the same sequences."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import peft
+import pyarrow as pa
+import torch
+import transformers
+
+import arrowpack as ap
+from arrowpack.torch import Collator
+from arrowpack.torch.internals import has_flash_kernel, variable_length_attention
+from benchmarks.gpu.card import GIB, IDS, Batch, Card, Step, as_row, compare
+from benchmarks.measure import row
+from benchmarks.shapes import CHAT
+from benchmarks.steps import padded, shuffled
+
+GSM8K = 93, 126, 161, 221
+"""Its lengths at 4 quantiles."""
+
+
+def chat_lengths() -> list[int]:
+    return np.quantile(CHAT.lengths(), (np.arange(4) + 0.5) / 4).astype(int).tolist()
+
+
+def run(card: Card) -> None:
+    model = card.qwen()
+    if card.is_tiny:
+        against_peers(card, model, "Packs", GSM8K[:2], card.tokens)
+        return
+    against_peers(card, model, "Packs of GSM8K's lengths", GSM8K, card.tokens)
+    against_peers(card, model, "Packs of chats", chat_lengths(), card.tokens)
+    if card.tokens > 2048:
+        against_peers(card, model, "Packs of chats, in batches of 2,048", chat_lengths(), 2048)
+
+
+def with_lora(card: Card) -> None:
+    name = "Qwen3-8B with LoRA and checkpointing, packs of chats"
+    if card.memory < 39 * GIB and not card.is_tiny:
+        row(name, "needs 40 GB", "", "", "")
+        return
+    model = card.qwen("Qwen3-8B")
+    model.activation_checkpointing_enable()
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    lengths = GSM8K[:2] if card.is_tiny else chat_lengths()[1::2]
+    against_peers(card, model, name, lengths, card.tokens // 2)
+
+
+def against_peers(card: Card, model: Any, name: str, lengths: Sequence[int], tokens: int) -> None:
+    """One batch of each length, and the same sequences in as many packs of mixed lengths."""
+    random = np.random.default_rng(0)
+    equal = [random.integers(1, IDS, (tokens // length, length)) for length in lengths]
+    sequences = shuffled(equal)
+    total = np.cumsum([len(ids) for ids in sequences])
+    parts = (total - 1) * len(equal) // total[-1]
+    groups = [
+        [{"input_ids": sequences[at].tolist()} for at in np.flatnonzero(parts == part)]
+        for part in range(len(equal))
+    ]
+    packs: list[pa.Table] = [ap.pack(group, 2 * tokens, "sequential") for group in groups]
+
+    with as_row(name):
+        ours = card.packed(model, lambda: [*map(Collator.for_model(model), packs)])
+        theirs = card.measured(model, [padded(list(batch)) for batch in equal])
+        compare(f"{name}, against equal lengths", ours, theirs, 0.9, saves_memory=False)
+        if backend := flash_backend(card):
+            flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+            theirs = with_backend(card, model, backend, [*map(flatten, groups)])
+            compare(f"{name}, against `padding_free`", ours, theirs, 0.98)
+        else:
+            row(f"{name}, against `padding_free`", "needs a flash kernel", "", "", "")
+
+
+def flash_backend(card: Card) -> str | None:
+    """TRL's `padding_free` needs flash attention. Without flash-attn, it gets torch's build."""
+    if transformers.utils.is_flash_attn_2_available():
+        return "flash_attention_2"
+    if not has_flash_kernel(torch.empty(128, dtype=card.dtype, device=card.device)):
+        return None
+    transformers.AttentionInterface.register("torch_varlen", torch_varlen)
+    return "torch_varlen"
+
+
+def torch_varlen(_module: Any, *tensors: Any, scaling: float, **given: Any) -> tuple[Any, None]:
+    rows = (tensor.squeeze(0).transpose(0, 1) for tensor in tensors[:3])
+    names = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
+    boundaries = (given[name] for name in names)
+    return variable_length_attention(*rows, *boundaries, 0.0, True, False, scale=scaling)[
+        None
+    ], None
+
+
+def with_backend(card: Card, model: Any, backend: str, batches: Sequence[Batch]) -> Step:
+    model.set_attn_implementation(backend)
+    try:
+        return card.measured(model, batches)
+    finally:
+        model.set_attn_implementation("sdpa")
