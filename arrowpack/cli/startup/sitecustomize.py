@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 MARKER = "ARROWPACK_RUN"
 """The variable that names a file which the first trainer removes."""
+_STARTS = "train", "evaluate", "predict", "evaluation_loop"
+"""The methods that run a trainer's models. A subclass's own `evaluate` calls the last one."""
 
 
 class _Finder:
@@ -25,33 +27,34 @@ class _Finder:
 
             def exec_module(module: "Any") -> None:
                 run(module)
-                _wrap_train(module.Trainer)
+                for method in _STARTS:
+                    _wrap_start(module.Trainer, method)
                 _wrap_constructors(module.Trainer)
 
             spec.loader.exec_module = exec_module
         return spec
 
 
-def _wrap_train(trainer_class: "Any") -> None:
+def _wrap_start(trainer_class: "Any", name: str) -> None:
     from contextlib import suppress
     from functools import wraps
     from pathlib import Path
 
-    train = trainer_class.train
+    start = getattr(trainer_class, name)
 
-    @wraps(train)
-    def train_with_packing(self: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+    @wraps(start)
+    def start_with_packing(self: "Any", *args: "Any", **kwargs: "Any") -> "Any":
         with suppress(KeyError, OSError):
             Path(os.environ[MARKER]).unlink()
         try:
             from arrowpack.torch.trainers.trainer import enable_unless_done
         except ImportError as error:
-            print(f"arrowpack: {sys.executable} trains without packing: {error}.", file=sys.stderr)
+            print(f"arrowpack: {sys.executable} runs without packing: {error}.", file=sys.stderr)
         else:
             enable_unless_done(self)
-        return train(self, *args, **kwargs)
+        return start(self, *args, **kwargs)
 
-    trainer_class.train = train_with_packing
+    setattr(trainer_class, name, start_with_packing)
 
 
 def _wrap_constructors(trainer_class: "Any") -> None:

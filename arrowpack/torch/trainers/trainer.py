@@ -1,4 +1,4 @@
-"""Enabling every model that a `Trainer` runs, and reporting at the end of training."""
+"""Enabling every model that a `Trainer` runs, and reporting when it has finished."""
 
 from __future__ import annotations
 
@@ -72,6 +72,12 @@ class PackingCallback(TrainerCallback):
     def on_train_end(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:  # type: ignore[override, unused-ignore]
         if state.is_world_process_zero:
             print(f"arrowpack: {self.report()}", file=sys.stderr, flush=True)
+
+    def on_evaluate(self, args: Any, state: Any, *_: Any, **__: Any) -> None:  # type: ignore[override, unused-ignore]
+        if not self._trainer().is_in_train:
+            self.on_train_end(args, state)
+
+    on_predict = on_evaluate  # type: ignore[assignment, unused-ignore]
 
 
 def callback_of(trainer: Any) -> PackingCallback | None:
