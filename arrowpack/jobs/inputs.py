@@ -12,9 +12,8 @@ from arrowpack.jobs.first_jobs import refuse_packs_among_rows
 from arrowpack.jobs.reading.corpus import Corpus
 from arrowpack.jobs.reading.formats import text_files, token_files
 from arrowpack.jobs.reading.stages import SkipInvalid
-from arrowpack.jobs.runner import Runner
 from arrowpack.options import Options
-from arrowpack.sources.base import ColumnNames, File, reading
+from arrowpack.sources.base import ColumnNames, File, Scan, reading
 from arrowpack.sources.text import TextFile
 from arrowpack.storage.manifest import Input
 from arrowpack.storage.settings import Settings
@@ -36,9 +35,9 @@ class Inputs:
     recorded: Sequence[Input] = ()
     """The files as a manifest lists them. They are recorded before reading, so a change shows."""
 
-    def tokens(self, settings: Settings, runner: Runner) -> Corpus:
+    def tokens(self, settings: Settings, scan: Scan) -> Corpus:
         files = token_files(self.files, settings)
-        corpus = Corpus.open(files, settings.columns, runner, settings.split_size)
+        corpus = Corpus.open(files, settings.columns, scan, settings.split_size)
         if settings.repacked is None:
             refuse_packs_among_rows(corpus)
         corpus = self._allowing_bad_rows(corpus, settings.options)
@@ -47,7 +46,7 @@ class Inputs:
     def text(
         self,
         settings: Settings,
-        runner: Runner,
+        scan: Scan,
         tokenizer: Tokenizer,
         text: TextOptions,
         stored: Mapping[str, Any],
@@ -68,7 +67,7 @@ class Inputs:
             kept += (name for name in columns if name not in read)
         kept += _named_columns(settings.options, text, files)
         text = replace(text, keep=tuple(dict.fromkeys(kept)))
-        rows = Corpus.open(files, text.keep, runner, settings.split_size, is_text=True)
+        rows = Corpus.open(files, text.keep, scan, settings.split_size, is_text=True)
         rows = self._allowing_bad_rows(rows, settings.options)
 
         names_by_file = rows.found_columns.values()

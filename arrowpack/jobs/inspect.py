@@ -157,7 +157,7 @@ def inspect_files(
     else:
         text = text or TextOptions()
         loaded = Tokenizer.load(tokenizer, text.revision, text.trust_remote_code)
-        rows, encoder = inputs.text(settings, runner, loaded, text, {})
+        rows, encoder = inputs.text(settings, runner.scan, loaded, text, {})
         corpus = tokenised(rows, encoder)
         group_by = for_text(options, encoder).group_by
         given = {**given, "group_by": group_by}
@@ -234,7 +234,7 @@ def _file_options(given: Mapping[str, Any], is_text: bool) -> dict[str, Any]:
 def _token_corpus(inputs: Inputs, settings: Settings, runner: Runner) -> Corpus:
     """The corpus when no tokenizer is given. If the rows are text, the error asks for one."""
     try:
-        corpus = inputs.tokens(settings, runner)
+        corpus = inputs.tokens(settings, runner.scan)
         corpus.roles(settings.options)
     except NotTokenisedError as error:
         at = error.parts.index(TOKENISE_FIRST)

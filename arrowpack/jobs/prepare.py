@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex
 
 from arrowpack.errors import Arg, InvalidValueError, Placeholder, advising
 from arrowpack.jobs.job import Job
+from arrowpack.jobs.opening import open_text
 from arrowpack.jobs.options import JOB_OPTIONS, TEXT_FILE_OPTIONS
 from arrowpack.jobs.pack.steps import pack_corpus
 from arrowpack.jobs.pack.tokenise import tokenised, transform_of, with_defaults_of
@@ -45,7 +46,7 @@ def _prepare(
     job: Job, tokenizer: Tokenizer, text: TextOptions, stored: Mapping[str, Any]
 ) -> Report:
     settings = job.settings
-    rows, encoder = job.inputs.text(settings, job.runner, tokenizer, text, stored)
+    rows, encoder = open_text(job, tokenizer, text, stored)
     options = _with_pad_id(for_text(settings.options, encoder), tokenizer)
     if not settings.has_early_defaults:
         overflow = settings.options.overflow or ("split" if _can_split(options) else "error")
@@ -68,7 +69,8 @@ def _stored_choices(
     has_same_columns = (
         earlier.settings.columns == settings.columns and named == text.named_columns()
     )
-    if has_same_columns and not earlier.failed:
+    is_unconfirmed = earlier.failed or earlier.tasks is not None  # a task hasn't seen all rows
+    if has_same_columns and not is_unconfirmed:
         return stored
     return {"date": stored.get("date")}
 

@@ -1,8 +1,8 @@
 """Sharing the first pass over a corpus between the tasks of a job.
 
-Before a job can list its parts, it may need facts that only the rows have: the types of JSON, or
-where groups end. Every task needs them all. So each stores what it finds, and takes what the others
-have stored. Together they read the corpus about once, and no task ever waits.
+Before a job can list its parts, it may need facts that only the rows have: how many there
+are, or where groups end. Every task needs them all. So each stores what it finds, and takes what
+the others have stored. Together they read the corpus about once, and no task ever waits.
 """
 
 from __future__ import annotations

@@ -73,6 +73,8 @@ class Unit(NamedTuple):
     rows: int | None = None
     extent: range | None = None
     """The unit's place, such as its bytes. None for a whole file, or if the format needs none."""
+    head: int | None = None
+    """If set, `Format.infer` reads only the unit's first rows: about this many bytes of them."""
 
 
 Description = tuple[pa.Schema | None, list[Unit]]

@@ -1,6 +1,6 @@
 """The steps of the file job, in order.
 
-    1. list      the source files, and their rows as a `Corpus`    `Job.parse`, `Inputs`
+    1. list      the source files, and their rows as a `Corpus`    `Job.parse`, `open_tokens`
     2. plan      which parts the output has                        `WindowedPlan`, `GlobalPlan`
     3. make      each part that the destination doesn't have yet   `write_part`
     4. commit    check the totals, and mark the output finished    `OutputFolder.commit`
@@ -16,6 +16,7 @@ from dataclasses import replace
 from functools import partial
 
 from arrowpack.jobs.job import Job
+from arrowpack.jobs.opening import open_tokens
 from arrowpack.jobs.options import ArrayTask
 from arrowpack.jobs.pack import checks
 from arrowpack.jobs.pack.folder import open_folder, open_splits
@@ -44,8 +45,7 @@ def pack_tokens(job: Job) -> Report:
     """Run the job on files that hold token ids."""
     options = replace(job.settings.options, cuts_by_default=False)
     job = replace(job, settings=replace(job.settings, options=options))
-    corpus = job.inputs.tokens(job.settings, job.runner)
-    return pack_corpus(job, corpus)
+    return pack_corpus(job, open_tokens(job))
 
 
 def pack_corpus(job: Job, corpus: Corpus) -> Report:

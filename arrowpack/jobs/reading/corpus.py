@@ -22,7 +22,7 @@ from arrowpack.jobs.reading.schemas import common_schema, storable
 from arrowpack.jobs.reading.stages import Stage
 from arrowpack.jobs.runner import Runner
 from arrowpack.options import Options
-from arrowpack.sources.base import Description, File, Format, Unit, reading, runs_of
+from arrowpack.sources.base import Description, File, Format, Scan, Unit, reading, runs_of
 from arrowpack.storage.manifest import digest
 from arrowpack.util.threads import map_in_order
 
@@ -110,7 +110,7 @@ class Corpus:
         cls,
         files: list[File],
         columns: Sequence[str] | None = None,
-        runner: Runner | None = None,
+        scan: Scan | None = None,
         shard_size: int | None = None,
         is_text: bool = False,
     ) -> Corpus:
@@ -128,7 +128,7 @@ class Corpus:
         names = {file: schema.names for file, schema in stored.items() if schema is not None}
         for kind in dict.fromkeys(file.format for file in files if stored[file] is None):
             untyped_units = [unit for unit in units if unit.file.format == kind]
-            found = kind.infer(untyped_units, columns, (runner or Runner()).scan)
+            found = kind.infer(untyped_units, columns, scan or Runner().scan)
             empty = set(untyped_units) - found.units.keys()
             units = [found.units.get(unit, unit) for unit in units if unit not in empty]
             if found.units:

@@ -105,10 +105,10 @@ def _source_of(
             "content. To verify it, prepare it again."
         )
     if settings.text is None:
-        return choose_split(inputs.tokens(settings, runner), settings)
+        return choose_split(inputs.tokens(settings, runner.scan), settings)
     text = stored_options(settings, **given)
     loaded = stored_tokenizer(settings, tokenizer, given.get("revision"), text.trust_remote_code)
-    rows, encoder = inputs.text(settings, runner, loaded, text, settings.text)
+    rows, encoder = inputs.text(settings, runner.scan, loaded, text, settings.text)
     return choose_split(tokenised(rows, encoder, settings), settings)
 
 

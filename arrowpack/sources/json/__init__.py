@@ -9,12 +9,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
 from arrowpack.errors import RowError
-from arrowpack.sources.base import Batch, Batches, Description, File, Format, Inferred, Scan, Unit
+from arrowpack.sources.base import (
+    Batch,
+    Batches,
+    Description,
+    File,
+    Format,
+    Inferred,
+    Scan,
+    Unit,
+    reading,
+)
 from arrowpack.sources.json.columns import converted, parse_line, with_empty_rows
 from arrowpack.sources.json.inference import infer
 from arrowpack.sources.json.lines import JsonLayout, layout_of, map_lines, read_lines
@@ -51,6 +62,14 @@ class Json(Format):
     def infer(self, units: Sequence[Unit], columns: Sequence[str] | None, scan: Scan) -> Inferred:
         return infer(units, columns, scan)
 
+    def first_row(self, unit: Unit) -> int:
+        """A task hasn't counted the rows before the unit. Only a bad row makes it do so."""
+        if unit.rows is not None or not unit.group or unit.extent is None:
+            return unit.first_row
+        step = unit.extent.start // unit.group
+        starts = range(0, unit.extent.start, step)
+        return sum(_count_rows(unit.file, range(at, at + step)) for at in starts)
+
     def read(self, units: Sequence[Unit], schema: pa.Schema, selects: bool) -> Batches:
         def batch(lines: list[bytes], share: float) -> Batch:
             table, errors = converted(lines, lambda block: block.table(schema, selects))
@@ -80,6 +99,15 @@ class Json(Format):
 
 def _can_split(file: File) -> bool:
     return not file.codec and layout_of(file) is JsonLayout.LINES
+
+
+@lru_cache(1 << 16)
+def _count_rows(file: File, extent: range) -> int:
+    rows = 0
+    with reading(file), suppress(RowError):  # a line over the limit stops the job in its own task
+        for lines, _ in read_lines(Unit(file, 0, extent=extent)):
+            rows += len(lines)
+    return rows
 
 
 def _batches(batch: Callable[[list[bytes], float], Batch], units: Sequence[Unit]) -> Batches:

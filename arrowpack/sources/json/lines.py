@@ -42,7 +42,8 @@ def map_lines(function: Callable[[list[bytes], float], _T], unit: Unit) -> Itera
 def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
     """Lines that aren't blank, with their share of `unit.size`. Errors count rows from the batch.
 
-    A unit with an `extent` has the lines that start in those bytes.
+    A unit with an `extent` has the lines that start in those bytes. With a `head`, it has only
+    one batch, of that size.
     """
     file = unit.file
     extent = unit.extent or range(file.size)
@@ -52,12 +53,13 @@ def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
         source = pa.input_stream(raw, compression=file.codec)
         if layout is not JsonLayout.LINES:
             source = AsLines(source, layout)
-        stream = io.BufferedReader(source, 1 << 16)
+        batch_bytes = unit.head or _BYTES_PER_BATCH
+        stream = io.BufferedReader(source, min(batch_bytes, 1 << 16))
         left = len(extent) if unit.extent else 1 << 62
         if extent.start:
             left -= len(stream.readline(left + 1)) - 1
         done = extent.start
-        while left > 0 and (block := stream.read(min(_BYTES_PER_BATCH, left))):
+        while left > 0 and (block := stream.read(min(batch_bytes, left))):
             if not block.endswith(b"\n"):
                 block += stream.readline(MAX_ROW_BYTES)
             left -= len(block)
@@ -74,6 +76,8 @@ def read_lines(unit: Unit) -> Iterator[tuple[list[bytes], float]]:
             done = reached
             if lines:
                 yield lines, unit.size * share
+                if unit.head:
+                    return
 
 
 def _length_without_break(line: bytes) -> int:
