@@ -91,6 +91,21 @@ def test_the_tower_gets_each_distinct_image_once(family):
     assert tower_inputs(model, batch_of(model)[0]) == len(once)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_head_gets_the_packed_row_with_images_too(family):
+    model, shapes = enable_packing(tiny_model(family, VISION)), []
+    batch, tokens = batch_of(model)
+    del batch["labels"]
+
+    def note(module, args):  # a hook on the head itself would keep it off the packed row
+        if module is model.lm_head:
+            shapes.append(args[0].shape[:2])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        model(**batch)
+    assert shapes[-1] == (1, tokens)
+
+
 def test_tiles_with_padding_as_smolvlm_has_them():
     plain = tiny_model("idefics3", VISION)
     batch, tokens = batch_of(plain)

@@ -135,6 +135,10 @@ class Tower:
     def for_caller(self) -> Any:
         return self._run()[1]
 
+    def to_tuple(self) -> Any:
+        """A head that reads the backbone's output by index makes tuples of all its fields."""
+        return self._run()[0].to_tuple()
+
     @internals.uncompiled
     def _run(self) -> tuple[Any, Any]:
         if self._outputs is None:
