@@ -11,6 +11,7 @@ from arrowpack.torch import internals
 from arrowpack.torch.engine import adapters, dispatch, wrapper
 from arrowpack.torch.engine.state import ModelState
 from arrowpack.torch.pickles import PACKING_3, restore
+from arrowpack.torch.proof.changes import Copies
 from arrowpack.torch.proof.state import is_on_trial
 
 _PATCH = "arrowpack_patch"
@@ -62,10 +63,22 @@ class Patch(ModelState):
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, ("patch", self.is_enabled, self.share_prefixes, tuple(self.columns))
 
-    def __deepcopy__(self, _memo: Any) -> Patch:
-        """The copy may be changed before its first call, so that call proves it."""
-        twin = Patch(self.is_enabled, self.share_prefixes, self.columns)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Patch:
+        """The copy may be changed before its first call, so that call confirms it."""
+        twin = memo[id(self)] = Patch(self.is_enabled, self.share_prefixes, self.columns)
         twin.profile = copy.copy(self.profile)
         twin.unproved = [*self.unproved]
         twin.padding_judge = self.padding_judge
+        if copies := self._copied_modules(memo):
+            self.share_proofs(twin, copies)
         return twin
+
+    def _copied_modules(self, memo: dict[int, Any]) -> Copies:
+        """For each module of the model, its copy. Empty if only a part is being copied."""
+        model = self.model
+        if model is None or id(model) not in memo:
+            return {}
+        # The backbone holds the patch too, so `deepcopy` may not have reached the head yet.
+        for child in model.children():
+            copy.deepcopy(child, memo)
+        return {module: memo.get(id(module), module) for module in model.modules()}

@@ -19,7 +19,7 @@ from arrowpack.torch.engine.reads import PaddingJudge
 from arrowpack.torch.engine.report import Totals
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.wrapper import is_installed
-from arrowpack.torch.proof.changes import Snapshot, Structure
+from arrowpack.torch.proof.changes import Copies, Snapshot, Structure, users_parts
 from arrowpack.torch.proof.packing_proof import problem_with, prove_packing
 from arrowpack.torch.proof.probe import Problem
 from arrowpack.torch.proof.profile import ModelProfile
@@ -68,6 +68,11 @@ class ModelState:
         return f"The proof failed: {self.profile and self.profile.packing}."
 
     @property
+    def model(self) -> Any:
+        """The outermost module that was proved, or None."""
+        return self._model() if self._model else None
+
+    @property
     def backbone(self) -> Any:
         """The backbone of the confirmed model, or None."""
         return self._backbone() if self._backbone else None
@@ -91,6 +96,16 @@ class ModelState:
             self._remember(profile)
         self.profile = profile
         return profile
+
+    def share_proofs(self, twin: ModelState, copies: Copies) -> None:
+        """Give the proofs to the state of a deep copy, unless they depend on the user's code.
+
+        In the copy, a hook or a `forward` of the user may still refer to the original's modules.
+        """
+        if list(users_parts(self.model)):
+            return
+        twin._model = weakref.ref(copies[self.model])
+        twin._profiles = [kept.for_copy(copies) for kept in self._profiles if not kept.hooks]
 
     def forget_proofs(self) -> None:
         self._profiles = []
@@ -117,7 +132,7 @@ class ModelState:
     def confirm(self, module: torch.nn.Module) -> None:
         """Before each call of `module`: if the model has changed, prove it again."""
         with _proving:
-            model = self._model() if self._model else None
+            model = self.model
             is_known = module is model or module is self.backbone
             if self.profile and self._snapshot and is_known and self._snapshot.is_current():
                 return

@@ -7,7 +7,7 @@ A `Snapshot` is quick enough for every call, and notices more than matters. If i
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count
 from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ import torch
 from arrowpack.torch import internals
 from arrowpack.torch.engine.wrapper import assigned_forward
 
+Copies = Mapping[torch.nn.Module, torch.nn.Module]
+"""For each module of a model, the module that stands for it in a deep copy."""
 _serials: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
 _next_serial = count()
 
@@ -71,7 +73,7 @@ class Structure(NamedTuple):
     def of(cls, model: torch.nn.Module) -> Structure:
         layers = [
             (
-                _serials.setdefault(module, next(_next_serial)),
+                _serial_of(module),
                 type(module).forward,
                 None if module is model else assigned_forward(module),
                 _switches(module) if _has_users_class(module) else None,
@@ -81,6 +83,11 @@ class Structure(NamedTuple):
         ]
         is_causal = getattr(internals.text_config(model), "is_causal", None)
         return cls(layers, is_causal, None if internals.is_sharded(model) else _precision(model))
+
+    def for_copy(self, copies: Copies) -> Structure:
+        serials = {_serial_of(module): _serial_of(twin) for module, twin in copies.items()}
+        layers = [(serials.get(serial, serial), *facts) for serial, *facts in self.layers]
+        return self._replace(layers=layers)
 
     def covers(self, now: Structure) -> bool:
         is_same = self.layers == now.layers and self.is_causal == now.is_causal
@@ -96,6 +103,11 @@ def users_parts(model: torch.nn.Module, classes: Iterable[type] = ()) -> Iterato
         is_patched = forward is not None and not internals.is_library_forward(module, forward)
         if is_custom or is_patched:
             yield name
+
+
+def _serial_of(module: torch.nn.Module) -> int:
+    """Unlike an `id`, no later module gets it."""
+    return _serials.setdefault(module, next(_next_serial))
 
 
 def _has_users_class(module: torch.nn.Module) -> bool:

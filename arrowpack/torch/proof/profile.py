@@ -10,7 +10,7 @@ from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import Flat, Form
 from arrowpack.torch.engine.hooks import hook_keys, only_hooks
 from arrowpack.torch.engine.rules import Rules
-from arrowpack.torch.proof.changes import Structure
+from arrowpack.torch.proof.changes import Copies, Structure
 from arrowpack.torch.proof.inputs import measure_inputs
 from arrowpack.torch.proof.packing_proof import prove_images
 from arrowpack.torch.proof.probe import Problem
@@ -40,6 +40,16 @@ class ModelProfile:
         """A profile with nothing proved yet. `earlier` is the model's before it changed."""
         backend = earlier.backend if earlier else internals.backend_of(model)
         return cls(Structure.of(model), hook_keys(model), backend)
+
+    def for_copy(self, copies: Copies) -> ModelProfile:
+        """The same findings for a deep copy of the model. Later ones are each model's own."""
+        return replace(
+            self,
+            structure=self.structure.for_copy(copies),
+            forms=dict(self.forms),
+            trees=dict(self.trees),
+            numbered_masks=dict(self.numbered_masks),
+        )
 
     def has_seen(self, model: torch.nn.Module) -> bool:
         """Whether the model has the hooks and the back end that it had then."""

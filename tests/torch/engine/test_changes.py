@@ -1,8 +1,10 @@
 """A model that changes after the proof gives the unchanged model's result, or our error."""
 
+import copy
 import random
 import warnings
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -214,15 +216,57 @@ def test_a_collators_guard_notices_a_change_too():
         subject.model(**batch)
 
 
-def test_a_model_that_goes_back_and_forth_is_not_proved_again(monkeypatch):
-    subject, proofs, prove = Subject("qwen3_5_text", None), [], state.prove_packing
-    monkeypatch.setattr(state, "prove_packing", lambda model: proofs.append(1) or prove(model))
+def test_a_model_that_goes_back_and_forth_is_not_proved_again(proofs):
+    subject = Subject("qwen3_5_text", None)
     model = enable_packing(subject.model)
     for is_on in (False, True, False, True, False):
         subject.switch.is_on = is_on
         model.train(not model.training)(**padded(model))
     assert len(proofs) == 2
     assert sum(packing_report(model).skipped.values()) == 2
+
+
+@pytest.fixture
+def proofs(monkeypatch):
+    """It gets an item for each proof of packing."""
+    found, prove = [], state.prove_packing
+    monkeypatch.setattr(state, "prove_packing", lambda model: found.append(1) or prove(model))
+    return found
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_copy_keeps_the_proof(family, proofs):
+    plain = tiny_model(family, use_cache=False)
+    twin = copy.deepcopy(copy.deepcopy(enable_packing(copy.deepcopy(plain))))
+    batch = with_labels(padded(plain))
+    twin.model(**padded(plain))  # as TRL calls it
+    assert_same(results(twin, batch), results(plain, batch))
+    assert (len(proofs), packing_report(twin).computed) == (1, 2 * distinct(ROWS))
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+@pytest.mark.parametrize("change", ["wrap_a_layer", "make_a_layer_anew", "use_float64"])
+def test_a_copy_with_a_change_is_proved_again(change, is_before, proofs):
+    def changed(model):
+        getattr(Subject, change)(SimpleNamespace(model=model, layers=model.model.layers))
+        return model
+
+    model = enable_packing(tiny_model("llama", use_cache=False))
+    twin = copy.deepcopy(changed(model)) if is_before else changed(copy.deepcopy(model))
+    plain = changed(tiny_model("llama", use_cache=False))
+    batch = with_labels(padded(plain))
+    assert_same(results(twin, batch), results(plain, batch))
+    assert len(proofs) == 2
+
+
+def test_a_copy_of_a_part_or_of_the_users_code_is_proved_again(proofs):
+    stock, hooked = tiny_model("llama"), tiny_model("llama")
+    Hooked(hooked)
+    for model in (stock, hooked, custom := Subject("llama", None).model):
+        enable_packing(model)
+    for original in (stock.model, hooked, custom):
+        copy.deepcopy(original)(**padded(stock))
+    assert len(proofs) == 6
 
 
 def test_a_new_proof_gives_an_observing_hook_no_made_up_rows():
