@@ -146,7 +146,7 @@ def _decide_in_transform(state: ModelState, call: Call) -> Decision:
 
 def _plan(state: ModelState, call: Call, reader: OuterCall) -> Decision:
     is_backbone = call.original is state.backbone
-    backbone = call.module if is_backbone else internals.backbone_of(call.module)
+    backbone = call.module if is_backbone else state.backbone_of(call.module)
     try:
         rules = _rules_for(state, call)
         if not is_backbone and not _packs_head(state, call, rules):

@@ -77,6 +77,10 @@ class ModelState:
         """The backbone of the confirmed model, or None."""
         return self._backbone() if self._backbone else None
 
+    def backbone_of(self, module: torch.nn.Module) -> Any:
+        """Only another module than the confirmed model, such as its replica, needs a search."""
+        return self.backbone if module is self.model else internals.backbone_of(module)
+
     def unproved_hooks(self) -> list[Hook]:
         """The hooks that may not edit a packed call. It raises if one is known to do so."""
         return self._hooks.unproved(self._proved_hooks())

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, count
-from operator import itemgetter, methodcaller
+from itertools import chain, compress, count
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -29,33 +29,37 @@ class Snapshot:
     def __init__(self, model: torch.nn.Module) -> None:
         modules = list(model.modules())
         self._modules = list(map(weakref.ref, modules))  # so that `del model` frees the weights
+        self._types = list(map(type, modules))
         self._classes = list({type(module) for module in modules})
-        self._custom = [at for at, module in enumerate(modules) if _has_users_class(module)]
+        # For each module, which of its facts there are to read.
+        self._can_run = [_can_run(module) for module in modules]
+        self._has_config = ["config" in vars(module) for module in modules]
+        self._is_custom = [_has_users_class(module) for module in modules]
         self._facts = self._read(modules)
 
     def is_current(self) -> bool:
-        modules: list[Any] = [reference() for reference in self._modules]
-        return None not in modules and self._read(modules) == self._facts
+        modules: list[Any] = [reference() for reference in self._modules]  # None if it was freed
+        return list(map(type, modules)) == self._types and self._read(modules) == self._facts
 
     def _read(self, modules: Sequence[torch.nn.Module]) -> list[Any]:
-        """`map` keeps these loops out of Python: a model with LoRA has thousands of modules."""
-        attributes = list(map(vars, modules))
-
-        def optional(name: str) -> Iterator[Any]:
-            return map(methodcaller("get", name), attributes)
-
-        children = chain.from_iterable(map(dict.values, map(itemgetter("_modules"), attributes)))
-        hooks = chain.from_iterable(map(itemgetter(*internals.HOOKS), attributes))
+        """`map` keeps most loops out of Python: a model with LoRA has thousands of modules."""
+        attributes = [module.__dict__ for module in modules]
+        layers = list(compress(attributes, self._can_run))
+        children = map(dict.values, filter(None, map(itemgetter("_modules"), attributes)))
+        hooks = chain.from_iterable(map(itemgetter(*internals.HOOKS), layers))
+        forwards = [
+            (id(layer), layer["forward"], layer.get(internals.UNHOOKED_FORWARD))
+            for layer in layers
+            if "forward" in layer
+        ]
         return [
-            list(map(type, modules)),
             [kind.forward for kind in self._classes],
-            list(optional("forward")),
-            list(optional(internals.UNHOOKED_FORWARD)),
-            list(map(id, optional("config"))),
-            list(map(id, children)),
+            forwards,
+            [id(owner.get("config")) for owner in compress(attributes, self._has_config)],
+            list(map(id, chain.from_iterable(children))),
             list(chain.from_iterable(filter(None, hooks))),
             list(chain.from_iterable(internals.global_hooks())),
-            [_switches(modules[at]) for at in self._custom],
+            list(map(_switches, compress(modules, self._is_custom))),
             _precision(modules[0]),
         ]
 
@@ -108,6 +112,11 @@ def users_parts(model: torch.nn.Module, classes: Iterable[type] = ()) -> Iterato
 def _serial_of(module: torch.nn.Module) -> int:
     """Unlike an `id`, no later module gets it."""
     return _serials.setdefault(module, next(_next_serial))
+
+
+def _can_run(module: torch.nn.Module) -> bool:
+    """False for a container such as `ModuleDict`. It has no `forward`, so its hooks never run."""
+    return type(module).forward is not torch.nn.Module.forward or "forward" in vars(module)
 
 
 def _has_users_class(module: torch.nn.Module) -> bool:
