@@ -87,6 +87,8 @@ class Buckets:
             results.append(row_starts + skipped[:, 0])
             cells += asked.numel()
 
+        self._key_shapes = [bucket.keys.shape for bucket in self.buckets]
+        self._query_shapes = [bucket.queries.shape for bucket in self.buckets]
         self._keys = torch.cat(key_places)
         self._queries = torch.cat(query_places)
         self._is_shared = "paths" in arrays
@@ -98,13 +100,11 @@ class Buckets:
 
     def paths(self, row: Tensor) -> list[Tensor]:
         """From `(size, ...)` to `(sequences, cells, ...)` for each bucket."""
-        return self._spread(row, self._keys, [bucket.keys for bucket in self.buckets])
+        return self._spread(row, self._keys, self._key_shapes)
 
     def path_places(self) -> list[Tensor]:
         """For each bucket, the places in the row that `paths` would gather."""
-        shapes = [bucket.keys.shape for bucket in self.buckets]
-        parts = torch.split(self._keys, [shape.numel() for shape in shapes])
-        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return _in_shapes(self._keys, self._key_shapes)
 
     def own_cells(self) -> tuple[list[Tensor], Tensor]:
         """`join` in two steps: the cells to take from each result, and their order in the row."""
@@ -114,7 +114,7 @@ class Buckets:
         return [part - first for part, first in parts], tokens.argsort()
 
     def queries(self, row: Tensor) -> list[Tensor]:
-        return self._spread(row, self._queries, [bucket.queries for bucket in self.buckets])
+        return self._spread(row, self._queries, self._query_shapes)
 
     def join(self, results: Sequence[Tensor]) -> Tensor:
         """The inverse of `queries`."""
@@ -122,14 +122,19 @@ class Buckets:
         joined = torch.cat(flat) if len(flat) > 1 else flat[0]
         return joined.index_select(0, self._results.to(joined.device))
 
-    def _spread(self, row: Tensor, places: Tensor, shapes: Sequence[Tensor]) -> list[Tensor]:
+    def _spread(self, row: Tensor, places: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
         places = places.to(row.device)
         cells = repeat_rows(row, places) if self._is_shared else row.index_select(0, places)
-        # The backward pass of `split` is one `cat`. That of each slice would fill a whole row.
-        sizes = [like.numel() for like in shapes]
-        parts = torch.split(cells, sizes) if len(sizes) > 1 else [cells]
-        pairs = zip(parts, shapes, strict=True)
-        return [torch.unflatten(part, 0, like.shape) for part, like in pairs]
+        return _in_shapes(cells, shapes)
+
+
+def _in_shapes(cells: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """Cut the first axis into one part of each shape."""
+    if len(shapes) == 1:
+        return [torch.unflatten(cells, 0, shapes[0])]
+    # The backward pass of `split` is one `cat`. That of each slice would fill a whole row.
+    parts = torch.split_with_sizes(cells, [shape.numel() for shape in shapes])
+    return [torch.unflatten(part, 0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def buckets_of(layout: Layout, device: torch.device, cost: float, attends: bool) -> Buckets:

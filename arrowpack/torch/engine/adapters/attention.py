@@ -7,7 +7,7 @@ and models, and is saved with the model, so it is never changed. The module gets
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -90,19 +90,20 @@ def _attention(
     packed = packed_in([attention_mask], options)
     if packed is None:
         raise CantPackError("attention that gets neither its mask nor its keyword arguments")
-    options = {
-        name: value for name, value in options.items() if name not in (PACKED, "position_ids")
-    }
-    for name, given in {**options, "mask": attention_mask}.items():
+    options.pop(PACKED, None)
+    options.pop("position_ids", None)
+    for name, given in (*options.items(), ("mask", attention_mask)):
         if isinstance(given, torch.Tensor) and given.ndim > 2 and given.numel():
             raise CantPackError(f"attention with a {name} of its own")
     layer = _layer(module, packed, options)
-    rows = tuple(row.squeeze(0).transpose(0, 1) for row in (query, key, value))
-    if torch.is_autocast_enabled(query.device.type):
-        rows = tuple(row.to(torch.get_autocast_dtype(query.device.type)) for row in rows)
+    rows = [row.squeeze(0).transpose(0, 1) for row in (query, key, value)]
+    device_type = query.device.type
+    if torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        rows = [row.to(dtype) for row in rows]
     if torch.compiler.is_compiling() and can_compile(layer):
-        return compiled_attention(layer, packed.handle, *rows)[None], None
-    return _uncompiled_attention(layer, packed.layout, *rows)[None], None
+        return compiled_attention(layer, packed.handle, *rows).unsqueeze(0), None
+    return _uncompiled_attention(layer, packed.layout, *rows).unsqueeze(0), None
 
 
 _uncompiled_attention = internals.uncompiled(attention)
@@ -110,16 +111,38 @@ _uncompiled_attention = internals.uncompiled(attention)
 
 def _layer(module: Any, packed: Packed, options: dict[str, Any]) -> Layer:
     view = module.config
-    _, reach, chunk = type_of_layer(module, packed.causal)
+    config = view.viewed
+    if torch.compiler.is_compiling():
+        settings = _Settings.of(config, packed.causal)
+    else:  # a config is slow to read
+        key = _Settings, id(config)
+        settings = packed.layout.once(key, lambda: _Settings.of(config, packed.causal))
+    _, reach, chunk = settings.type_of(module)
     has_blocks = packed.images == "blocks" or (packed.images is not None and reach is not None)
-    backend = internals.backend_name(view.viewed)
-    return Layer(module, view.home, backend, packed.causal, reach, options, chunk, has_blocks)
+    return Layer(
+        module, view.home, settings.backend, packed.causal, reach, options, chunk, has_blocks
+    )
+
+
+class _Settings(NamedTuple):
+    """What a config says about attention."""
+
+    backend: str
+    types: tuple[LayerType, ...]
+    """One for all layers, or one for each."""
+
+    @staticmethod
+    def of(config: Any, causal: bool) -> _Settings:
+        types = layer_types(config, causal) or (LayerType("full_attention"),)
+        if len(types) > 1:
+            by_name = {kind.name: kind for kind in types}
+            types = tuple(by_name[str(name)] for name in config.layer_types)
+        return _Settings(internals.backend_name(config), types)
+
+    def type_of(self, module: Any) -> LayerType:
+        return self.types[module.layer_idx if len(self.types) > 1 else 0]
 
 
 def type_of_layer(module: Any, causal: bool) -> LayerType:
     """The window or the chunks that an attention module's mask would have had."""
-    types = layer_types(module.config, causal)
-    if len(types) > 1:
-        name = module.config.layer_types[module.layer_idx]
-        types = tuple(kind for kind in types if kind.name == name)
-    return types[0] if types else LayerType("full_attention")
+    return _Settings.of(module.config, causal).type_of(module)

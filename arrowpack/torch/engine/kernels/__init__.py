@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from torch import Tensor
 
 from arrowpack.torch.engine.gather import keeping_places
-from arrowpack.torch.engine.kernels.base import Layer
+from arrowpack.torch.engine.kernels.base import Kernel, Layer
 from arrowpack.torch.engine.kernels.check import is_right
 from arrowpack.torch.engine.kernels.flash import FLASH
 from arrowpack.torch.engine.kernels.flex import FLEX
@@ -21,13 +21,21 @@ KERNELS = (FLASH, VARLEN, FLEX, BUCKETS)
 
 
 def attention(layer: Layer, layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if not len(query) == len(key) == layout.size:
+    rows = query, key, value
+    if not query.shape[0] == key.shape[0] == layout.size:
         raise CantPackError("attention to other keys than its tokens")
-    needs_mask = layer.has_blocks or (layer.chunk and layer.chunk < layout.lengths.max())
-    able = (kernel for kernel in KERNELS if kernel.supports(layer, query, value))
-    kernel = BUCKETS if needs_mask else next(able)
-    if kernel is not BUCKETS and not is_right(kernel, layer, (query, key, value)):
-        kernel = BUCKETS
+    # Like layers share one choice, since a small batch on a GPU takes as long as the host does.
+    case = layer.kind, query.device, query.requires_grad, *[(row.shape, row.dtype) for row in rows]
+    kernel = layout.once(case, lambda: _choose(layer, layout, rows))
     layout.kernels.add(kernel.name)
     with keeping_places() if layout.is_tree else nullcontext():
         return kernel.call(layer, layout, query, key, value)
+
+
+def _choose(layer: Layer, layout: Layout, rows: tuple[Tensor, Tensor, Tensor]) -> Kernel:
+    needs_mask = layer.has_blocks or (layer.chunk and layer.chunk < layout.lengths.max())
+    if needs_mask:
+        return BUCKETS
+    query, _, value = rows
+    kernel = next(kernel for kernel in KERNELS if kernel.supports(layer, query, value))
+    return kernel if kernel is BUCKETS or is_right(kernel, layer, rows) else BUCKETS

@@ -6,7 +6,7 @@ aligned at the bottom right.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,10 +38,20 @@ class Layer:
     """A token sees as many later ones as the layout's array `ahead` says."""
 
     @property
+    def kind(self) -> Hashable:
+        """All that the choice of a kernel may depend on, beside the tensors."""
+        mask = self.causal, self.reach, self.chunk, self.has_blocks
+        return self.backend, mask, self.dropout, *self.softmax_options
+
+    @property
+    def softmax_options(self) -> list[str]:
+        """The `SOFTMAX_OPTIONS` that it uses."""
+        return [name for name in SOFTMAX_OPTIONS if self.options.get(name) is not None]
+
+    @property
     def uses_sdpa(self) -> bool:
         """Whether sdpa gives what its back end gives."""
-        is_plain = all(self.options.get(name) is None for name in SOFTMAX_OPTIONS)
-        return self.backend == "sdpa" or (self.backend != "eager" and is_plain)
+        return self.backend == "sdpa" or (self.backend != "eager" and not self.softmax_options)
 
     @property
     def eager(self) -> Any:
@@ -55,5 +65,5 @@ class Layer:
 class Kernel(NamedTuple):
     name: str
     supports: Callable[[Layer, Tensor, Tensor], bool]
-    """It gets the queries and the values."""
+    """It gets the queries and the values. A call asks once for each `Layer.kind` and shape."""
     call: Callable[[Layer, Layout, Tensor, Tensor, Tensor], Tensor]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from arrowpack.errors import warn
-from arrowpack.torch.engine.kernels.base import SOFTMAX_OPTIONS, Kernel, Layer
+from arrowpack.torch.engine.kernels.base import Kernel, Layer
 from arrowpack.torch.engine.kernels.in_buckets import BUCKETS
 from arrowpack.torch.engine.layout import Layout, separate_places, shared_places
 from arrowpack.torch.engine.sequences import packed_sequences
@@ -21,9 +21,9 @@ _verdicts: dict[Any, bool] = {}
 
 
 def is_right(kernel: Kernel, layer: Layer, rows: tuple[torch.Tensor, ...]) -> bool:
-    features = [layer.options.get(name) is None for name in SOFTMAX_OPTIONS]
     tensors = [(row.shape[1:], row.dtype, row.device) for row in rows]
-    case = kernel, layer.backend, layer.causal, layer.reach is None, *features, *tensors
+    has_window = layer.reach is not None
+    case = kernel, layer.backend, layer.causal, has_window, *layer.softmax_options, *tensors
     if case not in _verdicts:
         # A new thread has none of the caller's autograd state, such as a checkpoint's hooks.
         with ThreadPoolExecutor(1) as pool:

@@ -18,7 +18,8 @@ _PER_SCORE = 14
 
 
 def _call(layer: Layer, layout: Layout, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    buckets = buckets_of(layout, query.device, _PER_SCORE * query.shape[1:].numel(), attends=True)
+    _, heads, width = query.shape
+    buckets = buckets_of(layout, query.device, _PER_SCORE * heads * width, attends=True)
 
     def make_masks() -> list[Tensor | None]:
         aheads: Sequence[Tensor | None] = [None] * len(buckets.buckets)
