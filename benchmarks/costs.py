@@ -1,16 +1,21 @@
 """Where `enable_packing` could make a step slower: counts, and CPU time on one thread."""
 
 import copy
+import time
+from functools import partial
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from arrowpack.torch import enable_packing
-from benchmarks.measure import heading, row, target
+from arrowpack.torch import enable_packing, packing_report
+from benchmarks.measure import heading, ms, require, row, target
 from benchmarks.steps import VOCABULARY, Batch, compare, epoch, in_turns, padded, small_model
+
+LAYERS = 36
 
 
 class Operators(TorchDispatchMode):
@@ -31,6 +36,8 @@ def run(scale: float) -> None:
     tree = [np.minimum(ids, 4) for ids in rows(8192, 4, 16, 6)]
     compare("8,192 short rows that form a tree", narrow, padded(tree), 0.9, 1)
     large_head()
+    small_batch()
+    host_time()
     graphs()
     torch.set_num_threads(threads)
 
@@ -85,6 +92,75 @@ def large_head() -> None:
     title = f"A batch that is {batch['attention_mask'].float().mean():.0%} real, and 49,152 ids"
     heading(title, "Padded", "Equal lengths", "With `enable_packing`", "Times equal lengths")
     row(*(f"{seconds:.2f} s" for seconds in times.values()), f"{ratio:.2f}×")
+
+
+def narrow_with_lora() -> Any:
+    """3,000 modules, whose step is nearly all host time. So is a small batch's step on a GPU."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": LAYERS}
+    model = small_model(**sizes, num_attention_heads=4, num_key_value_heads=2, vocab_size=512)
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+
+
+def small_batch() -> None:
+    title = f"A step on {LAYERS} narrow layers with LoRA"
+    heading(title, "Batch", "Unchanged", "With `enable_packing`", "Times as long")
+    plain = narrow_with_lora()
+    packing = packing_copy(plain)
+    for count in (4, 8):
+        batch = padded(rows(count, 8, 64, 512))
+        works = {
+            "plain": partial(epoch, plain, [batch]),
+            "ours": partial(epoch, packing, [batch]),
+        }
+        before, after = in_turns(works, 15).values()
+        target(f"costs: a small batch of {count} rows", after < before, after <= 0.7 * before)
+        name = f"{count} rows, {batch['attention_mask'].float().mean():.0%} real"
+        row(name, ms(before), ms(after), f"{after / before:.2f}×")
+    require(not packing_report(packing).skipped, "a small batch wasn't packed")
+
+
+class TimedForward(partial):
+    """A model's own `forward`, with the CPU time of its last call."""
+
+    seconds = 0.0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        started = time.process_time()
+        output = super().__call__(*args, **kwargs)
+        self.seconds = time.process_time() - started
+        return output
+
+
+def timed_model() -> tuple[Any, TimedForward]:
+    model = narrow_with_lora()
+    inner = model.get_base_model()
+    inner.forward = TimedForward(type(inner).forward, inner)
+    return model, inner.forward
+
+
+def around_and_inside(model: Any, forward: TimedForward, batch: Batch) -> tuple[float, float]:
+    """The CPU time of one call, around the model's own `forward` and inside it."""
+    started = time.process_time()
+    loss = model(**batch).loss
+    seconds = time.process_time() - started
+    loss.backward()  # as in training, the next call finds nothing of this one in the CPU's caches
+    return seconds - forward.seconds, forward.seconds
+
+
+def host_time() -> None:
+    """A packed call, less a call of the unchanged model on one sequence of as many tokens."""
+    sequences = rows(8, 2, 4, 512) + rows(1, 12, 12, 512)
+    plain, packing = timed_model(), timed_model()
+    enable_packing(packing[0])
+    calls = (*plain, padded([np.concatenate(sequences)])), (*packing, padded(sequences))
+    times = [[around_and_inside(*call) for call in calls] for _ in range(40)]
+    require(not packing_report(packing[0]).skipped, "the timed call wasn't packed")
+    before, after = np.min(times, axis=0)
+    around, inside = after - before
+    target("costs: host time of a call", around <= 0.003, around <= 0.001)
+    columns = "Checks, plan and outputs", "In each layer, with its gathers", "In all"
+    heading(f"Host time that packing adds to a call of {LAYERS} layers with LoRA", *columns)
+    row(ms(around), f"{1e6 * inside / LAYERS:.0f} µs", ms(around + inside))
 
 
 def graphs() -> None:
