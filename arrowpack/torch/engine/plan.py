@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Set
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from arrowpack.torch import internals
@@ -17,10 +18,13 @@ from arrowpack.torch.engine.host import Host, hinted_positions
 from arrowpack.torch.engine.layout import Layout, Places, separate_places, shared_places
 from arrowpack.torch.engine.packed import PACKED, Packed
 from arrowpack.torch.engine.reads import LABELS, OuterCall, require_unread_padding
+from arrowpack.torch.engine.refill import is_cache_requested, obstacle_to_refill
+from arrowpack.torch.engine.report import totals_of
 from arrowpack.torch.engine.rules import Rules
 from arrowpack.torch.engine.sequences import (
     CantPackError,
     CellRuns,
+    obstacle_to_moving,
     packed_sequences,
     padding_mask,
     sequences_of,
@@ -35,12 +39,15 @@ OUTPUTS = ("output_hidden_states", "output_router_logits")
 _REPLACED = {*BOUNDARIES, "seq_idx", *internals.CACHES}
 _KNOWN = {"input_ids", "attention_mask", "position_ids", *LABELS, *OUTPUTS, *_REPLACED}
 _BACKENDS = "sdpa", "eager", "flex_attention"
+_NOT_SHARED = "Rows that start alike, but at other positions, were not shared."
 
 
 class PackedCall(NamedTuple):
     arguments: dict[str, Any]
     layout: Layout
     images: Images | None
+    refills: bool
+    """Whether the call runs without a cache, and leaves that to a `Refill`."""
 
 
 def plan_call(
@@ -62,11 +69,13 @@ def plan_call(
     uses_cache = causal and _uses_cache(backbone, given)
 
     has_noise = cache(partial(noise.has_noise, backbone))
+    why_no_refill = cache(partial(obstacle_to_refill, call, rules, reader, has_noise))
 
     device = given["input_ids"].device
     shape = given["input_ids"].shape
     positions = None if images or is_tree else hinted_positions(given)
     is_hinted = positions is not None
+    is_moved = False
     if is_tree:
         sequences = tree_sequences(trees.tree_positions(given, host))
         places = _places(host[given["input_ids"]], sequences, rules.shares, has_noise)
@@ -78,9 +87,19 @@ def plan_call(
         mask = padding_mask(backbone, causal, given, host)
         if mask is not None and reader and not mask.all():
             require_unread_padding(reader, backbone, causal, ids, mask == 0)
-        sequences = sequences_of(rules, ids, mask, given, host, uses_cache)
+        sequences = sequences_of(rules, ids, mask, given, host)
         keys = with_axes(images.keys(ids), given, host) if images else ids
         places = _places(keys, sequences, rules.shares, has_noise)
+        can_move = rules.shares and mask is not None
+        if can_move and (moved := _moved_to_start(keys, sequences, places, has_noise)):
+            obstacle = obstacle_to_moving(rules, sequences, shape[1])
+            if obstacle is None and uses_cache:
+                obstacle = why_no_refill()
+            if obstacle is None:
+                sequences, places = moved
+                is_moved = True
+            elif totals := totals_of(call.original):
+                totals.notes.add(f"{_NOT_SHARED} {obstacle}")
     layout = Layout(shape, sequences, places)
     has_packs = is_tree or len(sequences.starts) > shape[0]
     is_needed = is_trial or has_packs or (images and images.has_copies)
@@ -88,8 +107,12 @@ def plan_call(
     width = internals.hidden_size(backbone)
     if reader and not is_needed and not costs.is_worth_packing(saved, shape.numel(), width, device):
         raise CantPackError("too little padding and sharing to gain from", could_save_time=False)
-    if uses_cache and not rules.caches:
-        raise CantPackError("a cache", "Pass use_cache=False.")
+    if has_packs and not rules.caches and not is_cache_requested(reader):
+        uses_cache = False  # as on the ordinary path, where a cache would hide the packs
+    refills = uses_cache and (is_moved or not rules.caches)
+    if refills and (obstacle := why_no_refill()):
+        raise obstacle
+    uses_cache = uses_cache and not refills
 
     arguments = {name: given[name] for name in given.keys() - _REPLACED - {*IMAGE_INPUTS}}
     if images:
@@ -101,7 +124,7 @@ def plan_call(
         head.add_rows(layout, given, host)
         arguments |= head.packed_labels(layout, given, causal)
     arguments |= {name: layout.pack(given[name]) for name in ("input_ids", *per_token)}
-    arguments["position_ids"] = _packed_positions(layout, backbone, given, has_images)
+    arguments["position_ids"] = _packed_positions(layout, backbone, given, has_images, is_moved)
     if is_hinted:
         _require_true_hint(layout, arguments["position_ids"])
     packed = Packed(layout, causal, rules.images)
@@ -114,8 +137,9 @@ def plan_call(
         from arrowpack.torch.engine.cache import UnpackingCache
 
         name = next(name for name in internals.CACHES if name in named)
-        arguments[name] = UnpackingCache(backbone.config, layout)
-    return PackedCall(arguments, layout, images)
+        is_deferred = not is_cache_requested(reader)
+        arguments[name] = UnpackingCache(backbone.config, layout, is_deferred)
+    return PackedCall(arguments, layout, images, refills)
 
 
 def _places(keys: Ints, sequences: CellRuns, shares: bool, has_noise: Callable[[], bool]) -> Places:
@@ -126,13 +150,30 @@ def _places(keys: Ints, sequences: CellRuns, shares: bool, has_noise: Callable[[
     return separate_places(keys.size, sequences)
 
 
+def _moved_to_start(
+    keys: Ints, sequences: CellRuns, places: Places, has_noise: Callable[[], bool]
+) -> tuple[CellRuns, Places] | None:
+    """The sequences and their places if each starts at position 0. None unless they share more.
+
+    Left padding gives one prompt other positions in each row.
+    """
+    firsts = sequences.first_positions
+    if firsts.min() == firsts.max():
+        return None
+    moved = sequences._replace(first_positions=np.zeros_like(firsts))
+    new_places = _places(keys, moved, True, has_noise)
+    gain = int(places.own.sum() - new_places.own.sum())
+    return (moved, new_places) if costs.is_worth_sharing(gain, int(moved.lengths.sum())) else None
+
+
 def _packed_positions(
-    layout: Layout, backbone: Any, given: Mapping[str, Any], has_images: bool
+    layout: Layout, backbone: Any, given: Mapping[str, Any], has_images: bool, is_moved: bool
 ) -> torch.Tensor:
     positions = given.get("position_ids")
     if positions is None and has_images:
         positions = internals.multi_axis_positions(backbone, given)
-    if positions is None:
+    # On the axes of images, tokens are shared only where their positions are equal.
+    if positions is None or (is_moved and not (has_images and positions.ndim == 3)):
         return layout.on(given["input_ids"].device)["positions"][None]
     return layout.pack(positions)
 

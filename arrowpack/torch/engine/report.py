@@ -14,6 +14,7 @@ from arrowpack.errors import warn
 from arrowpack.torch import internals
 from arrowpack.torch.engine.host import Host
 from arrowpack.torch.engine.layout import Layout
+from arrowpack.torch.engine.wrapper import handler_of
 
 _CALLS_BEFORE_WARNING = 8
 
@@ -35,7 +36,7 @@ class PackingReport:
     skipped: dict[str, int] = field(default_factory=dict)
     """For each reason, the calls that took the ordinary path."""
     notes: tuple[str, ...] = ()
-    """Why else a trainer saved less than it could."""
+    """Why else less was saved than could be: by a trainer, or in calls that were packed."""
 
     def __str__(self) -> str:
         if not self.calls:
@@ -58,6 +59,7 @@ class Totals:
         """The fields of `PackingReport` that are numbers."""
         self.kernels: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
+        self.notes: set[str] = set()
         self._missed: Counter[str] = Counter()
         """The part of `skipped` that might have been faster."""
         self._has_warned = False
@@ -90,12 +92,19 @@ class Totals:
             )
 
 
+def totals_of(module: torch.nn.Module) -> Totals | None:
+    """The counts to which a call of this module adds. None in a trial, or without a patch."""
+    handler = handler_of(module)
+    return getattr(handler, "totals", None) if handler and handler.is_active else None
+
+
 def report_of(totals: Sequence[Totals], notes: Sequence[str] = ()) -> PackingReport:
     counts, kernels, skipped = (
         sum((getattr(model_totals, name) for model_totals in totals), Counter[str]())
         for name in ("counts", "kernels", "skipped")
     )
     reasons = dict(skipped.most_common())
+    notes = [*notes, *sorted({note for model_totals in totals for note in model_totals.notes})]
     return PackingReport(**counts, kernels=dict(kernels), skipped=reasons, notes=tuple(notes))
 
 

@@ -26,7 +26,9 @@ class Rules:
     scales_with_width: bool = False
     """In wider rows, the highest position of the batch changes all rotary frequencies."""
     caches: bool = True
-    """A packed call can fill its cache."""
+    """The keys and values of a packed call fill its cache."""
+    refills: bool = True
+    """The ordinary call can fill the cache later."""
     packs_head: bool = False
     """The head and its loss are right on the packed row."""
     packs_left: bool = True

@@ -16,6 +16,7 @@ from arrowpack.torch.engine.noise import same_neftune
 from arrowpack.torch.engine.packed import set_on_row
 from arrowpack.torch.engine.plan import PackedCall
 from arrowpack.torch.engine.reads import watch_padding
+from arrowpack.torch.engine.refill import with_refill
 from arrowpack.torch.engine.sequences import CantPackError
 from arrowpack.torch.engine.wrapper import Call
 
@@ -38,6 +39,8 @@ def run_packed(call: Call, plan: PackedCall, hooks: Sequence[Hook] = ()) -> Any:
     _unpack_output(output, layout, call.module)
     if plan.images and "image_outputs" in output:
         output["image_outputs"] = tower.for_caller
+    if plan.refills:
+        output = with_refill(output, call, layout)
     return _as_asked(output, call)
 
 

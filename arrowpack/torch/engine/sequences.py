@@ -170,22 +170,14 @@ def _sees(mask: Any, expected: Any) -> bool:
 
 
 def sequences_of(
-    rules: Rules,
-    ids: NDArray[Any],
-    mask: NDArray[Any] | None,
-    given: Mapping[str, Any],
-    host: Host,
-    uses_cache: bool,
+    rules: Rules, ids: NDArray[Any], mask: NDArray[Any] | None, given: Mapping[str, Any], host: Host
 ) -> CellRuns:
     """The sequences of a call, with the positions that the model would give them."""
     if mask is not None and not rules.packs_left and (mask.argmax(axis=1) > 0).any():
         raise CantPackError("padding on the left, which this model reads", "Pad on the right.")
     positions = text_positions(given, host, ids.shape, has_images=rules.images is not None)
     if positions is None:
-        # Counted from each first token, rows with unequal left padding can share a prefix.
-        is_relative = ids.shape[1] <= rules.relative_up_to and not uses_cache
-        counting = "mask" if is_relative else rules.counting
-        positions = default_positions(counting, ids, mask, rules.inputs.pad)
+        positions = default_positions(rules.counting, ids, mask, rules.inputs.pad)
         if mask is None:
             mask = np.ones(ids.shape, np.bool_)
     found = packed_sequences(positions) if mask is None else padded_sequences(mask, positions)
@@ -199,6 +191,18 @@ def sequences_of(
         if edges is not None and not np.isin(host[edges], [*found.starts, ids.size]).all():
             raise CantPackError(f"{name} that differ from the positions")
     return found
+
+
+def obstacle_to_moving(rules: Rules, sequences: CellRuns, width: int) -> CantPackError | None:
+    """Why the sequences would give other outputs if each started at position 0."""
+    end = (sequences.first_positions + sequences.lengths).max()
+    if max(width, end) <= rules.relative_up_to:
+        return None
+    what = "a model that reads absolute positions"
+    if rules.relative_up_to:
+        what = f"positions above {rules.relative_up_to:,}, where they may not be relative"
+    remedy = "Pad on the right, or pass position_ids that are 0 at each row's first real token."
+    return CantPackError(what, remedy)
 
 
 def text_positions(

@@ -46,6 +46,7 @@ from arrowpack.torch.internals.models import (
     CACHES,
     adds_router_loss,
     backbone_of,
+    cache_field,
     classifies_tokens,
     gives_only_scores,
     has_mixed_precision,
@@ -56,6 +57,7 @@ from arrowpack.torch.internals.models import (
     hidden_size,
     is_layer,
     is_library_forward,
+    is_own_forward,
     is_plumbing,
     is_quantised,
     is_sharded,
@@ -68,6 +70,7 @@ from arrowpack.torch.internals.models import (
     skip_running_autocast,
     text_config,
     unwrapped,
+    weight_versions,
 )
 from arrowpack.torch.internals.origins import origin
 from arrowpack.torch.internals.tracing import (
@@ -131,6 +134,7 @@ __all__ = [
     "backend_name",
     "backend_of",
     "backward_hooks",
+    "cache_field",
     "classifies_tokens",
     "columns_kept_by",
     "dispatched_to",
@@ -166,6 +170,7 @@ __all__ = [
     "is_layer",
     "is_library_forward",
     "is_library_hook",
+    "is_own_forward",
     "is_peft_hook",
     "is_plumbing",
     "is_quantised",
@@ -206,4 +211,5 @@ __all__ = [
     "uses_attention_interface",
     "variable_length_attention",
     "version_of",
+    "weight_versions",
 ]

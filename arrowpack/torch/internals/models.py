@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import os
 import re
@@ -99,10 +100,34 @@ def hidden_size(backbone: Any) -> int:
     return int(getattr(text_config(backbone), "hidden_size", 1024))
 
 
+def cache_field(output: Any) -> str | None:
+    """The name under which a `ModelOutput` of this class has its cache."""
+    names = {field.name for field in dataclasses.fields(output)}
+    return next((name for name in CACHES if name in names), None)
+
+
+def weight_versions(model: torch.nn.Module) -> list[Any]:
+    """What changes when a weight is written, other than by `data`, or PEFT switches an adapter."""
+    found: list[Any] = []
+    for module in model.modules():
+        for weight in module._parameters.values():
+            if weight is not None and not weight.is_inference():
+                found.append(weight._version)
+        settings = vars(module)
+        if "_active_adapter" in settings:
+            found += str(settings["_active_adapter"]), settings.get("_disable_adapters", False)
+    return found
+
+
+def is_own_forward(module: torch.nn.Module, forward: Any) -> bool:
+    """Whether `forward` is that of the module's class, with no wrapper."""
+    return getattr(forward, "func", getattr(forward, "__func__", None)) is type(module).forward
+
+
 def has_stock_head(model: torch.nn.Module, forward: Any) -> bool:
     """False if a trainer has replaced its `forward` or its loss."""
     return (
-        getattr(forward, "func", getattr(forward, "__func__", None)) is type(model).forward
+        is_own_forward(model, forward)
         and origin(type(model).forward).startswith("transformers")
         and "_loss_function" not in vars(model)
     )

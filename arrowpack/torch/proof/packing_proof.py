@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -85,12 +86,18 @@ def _find_rules(text: Trial, structure: Rules | None = None) -> Rules | Problem:
     found = _with_mixers(rules, right, text)
     if isinstance(found, Problem):
         return found
-    may_cache = found.caches and inputs.causal and not found.mixers
     in_both_modes = probe.in_both_modes
+    packs_left = found.packs_left and not in_both_modes(partial(left.problem, found))
+    may_cache = found.caches and inputs.causal and not found.mixers
+    may_refill = found.refills and inputs.causal
+    only_caches = replace(found, refills=False)
+    only_refills = replace(found, caches=False)
+    padded = left if packs_left else right
     return replace(
         found,
-        packs_left=found.packs_left and not in_both_modes(partial(left.problem, found)),
-        caches=may_cache and not left.problem(found, use_cache=True),
+        packs_left=packs_left,
+        caches=may_cache and not padded.problem(only_caches, use_cache=True),
+        refills=may_refill and not padded.problem(only_refills, use_cache=True),
         packs_head=found.packs_head and not in_both_modes(partial(right.head_problem, found)),
         editing_hooks=_proved_hooks(text),
     )
@@ -133,8 +140,15 @@ def _with_positions(rules: Rules, probe: Probe, trial: PaddedTrial) -> Rules:
     rules = replace(rules, counting=min(gaps, key=gaps.__getitem__))
     if gaps["mask"] > probe.tolerance:
         return rules
+    if not any(gaps.values()) and not _has_position_table(probe.model):  # as in many hybrids
+        return replace(rules, relative_up_to=sys.maxsize)
     limit, scales = internals.rotary_limits(probe.model)
     return replace(rules, relative_up_to=limit, scales_with_width=scales)
+
+
+def _has_position_table(backbone: torch.nn.Module) -> bool:
+    """Whether it may have one. A table that is all 0 has no effect until it is trained."""
+    return sum(isinstance(module, torch.nn.Embedding) for module in backbone.modules()) > 1
 
 
 def _with_mixers(rules: Rules, padded: PaddedTrial, text: Trial) -> Rules | Problem:

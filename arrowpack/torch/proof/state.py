@@ -30,6 +30,16 @@ def is_on_trial() -> bool:
 
 
 @contextmanager
+def without_patches() -> Iterator[None]:
+    """In this thread, each model runs as if arrowpack had not changed it."""
+    _thread.trials += 1
+    try:
+        yield
+    finally:
+        _thread.trials -= 1
+
+
+@contextmanager
 def on_trial(model: torch.nn.Module, config: Any) -> Iterator[None]:
     """Evaluation mode, without compiling. Then the model and the random state are restored."""
     devices = {
@@ -47,8 +57,7 @@ def on_trial(model: torch.nn.Module, config: Any) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(restoring(model))
         stack.enter_context(_restoring_weights(model))
-        stack.callback(setattr, _thread, "trials", _thread.trials)
-        _thread.trials += 1
+        stack.enter_context(without_patches())
         # RWKV would rescale its weights in place.
         stack.enter_context(changed(model, config, {"rescale_every": 0}))
         # `eval` may install kernels, or merge an adapter into the weights.

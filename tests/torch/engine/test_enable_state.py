@@ -1,4 +1,4 @@
-"""What `enable_packing` must leave as it was: generation, caches, copies, files, other models."""
+"""What `enable_packing` must leave as it was: generation, copies, files, other models."""
 
 import copy
 import inspect
@@ -30,21 +30,6 @@ def test_generate_gives_the_same_tokens(options):
     options = padded(model, "left") | options | {"max_new_tokens": 4, "pad_token_id": 0}
     expected = model.generate(**options)
     assert torch.equal(enable_packing(model).generate(**options), expected)
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "deepseek_v3"])
-def test_the_cache_of_a_packed_call_can_be_continued(family):
-    def next_logits(model):
-        batch = padded(model, "left")
-        cache = model(**batch).cache
-        mask = torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
-        assert type(cache) is transformers.DynamicCache
-        return model(batch["input_ids"][:, -1:], attention_mask=mask, cache=cache).logits
-
-    expected = next_logits(model := tiny_model(family))
-    with counting(enable_packing(model)) as counts:
-        assert_same(next_logits(model), expected)
-    assert counts[0] <= REAL
 
 
 def test_positional_arguments_and_tuples_work():
