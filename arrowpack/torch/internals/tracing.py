@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -56,11 +56,11 @@ def autograd_in_operator() -> Iterator[None]:
         yield
 
 
-def random_state_size(device: torch.device) -> int:
+def real_tensors() -> AbstractContextManager[Any]:
+    """Inside, new tensors have values, even while the compiler traces with fake ones."""
     from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-    with unset_fake_temporarily():
-        return len(torch.Generator(device).get_state())
+    return unset_fake_temporarily()
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

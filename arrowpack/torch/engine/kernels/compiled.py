@@ -51,20 +51,22 @@ def _run(tensors: list[Tensor], handle: Tensor, settings: str, numbers: list[flo
 
 
 _parsed = cache(ast.literal_eval)
+_NO_REPLAY = torch.Tag.cudagraph_unsafe
+"""A CUDA graph would replay the boundaries of the batch that it has recorded."""
 
 
 @torch.library.custom_op(
-    "arrowpack::attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+    "arrowpack::attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded, _NO_REPLAY)
 )
 def _forward(
     tensors: list[Tensor], handle: Tensor, settings: str, numbers: list[float]
 ) -> tuple[Tensor, Tensor]:
     """The output, and the random state that gives its dropout again."""
-    state = _generator(tensors[0].device).get_state()
+    state = _random_state(tensors[0].device)
     return _run(tensors, handle, settings, numbers), state
 
 
-@torch.library.custom_op("arrowpack::attention_backward", mutates_args=())
+@torch.library.custom_op("arrowpack::attention_backward", mutates_args=(), tags=(_NO_REPLAY,))
 def _backward(
     tensors: list[Tensor],
     handle: Tensor,
@@ -83,7 +85,8 @@ def _backward(
 @_forward.register_fake
 def _forward_shapes(tensors: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
     query, _key, value, *_sinks = tensors
-    state_size = internals.random_state_size(query.device)
+    with internals.real_tensors():
+        state_size = len(_random_state(query.device))
     state = torch.empty(state_size, dtype=torch.uint8, device="cpu")
     return query.new_empty(*query.shape[:2], value.shape[2]), state
 
@@ -106,19 +109,25 @@ def _gradients(ctx: Any, gradient: Tensor, _state: Any) -> tuple[Any, ...]:
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def _random_state(device: torch.device) -> Tensor:
     if device.type == "cpu":
-        return torch.default_generator
-    generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]
-    return generator
+        return torch.get_rng_state()
+    state: Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def _set_random_state(state: Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 @contextmanager
 def _replaying(state: Tensor, device: torch.device) -> Iterator[None]:
-    generator = _generator(device)
-    now = generator.get_state()
-    generator.set_state(state)
+    now = _random_state(device)
+    _set_random_state(state, device)
     try:
         yield
     finally:
-        generator.set_state(now)
+        _set_random_state(now, device)
