@@ -14,7 +14,7 @@ from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES, Flat, Form, Masked, boundaries
 from arrowpack.torch.collate.batching.masks import encoding_of, with_dtype
 from arrowpack.torch.collate.batching.trees import ORDINARY_PACKS
-from arrowpack.torch.engine.host import Host
+from arrowpack.torch.engine.host import Host, to_device
 from arrowpack.torch.engine.sequences import is_padded, pack_lengths
 from arrowpack.torch.engine.trees import is_tree, with_ancestor_mask
 from arrowpack.torch.engine.wrapper import Call, argument_names
@@ -153,5 +153,7 @@ def _with_right_boundaries(given: dict[str, Any], lengths: Ints, uses_flash: boo
     is_one_row = positions.shape[-2] == 1
     has_boundaries = given.get(BOUNDARIES[0]) is not None or (uses_flash and not is_one_row)
     if has_boundaries:
-        given |= boundaries(lengths, positions.device)
+        given |= boundaries(lengths)
+        offsets = {name: given[name].numpy() for name in BOUNDARIES[:2]}
+        given |= {name: sent.int() for name, sent in to_device(offsets, positions.device).items()}
     return Flat(is_one_row, boundaries=has_boundaries, seq_idx=given.get("seq_idx") is not None)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
+from arrowpack.torch.collate.batching.trees import TreeIds
 from arrowpack.util.arrays import Ints, offsets_of
 
 _READ = ("_ids", "attention_mask", "labels", "_thw", *BOUNDARIES[:2])
@@ -42,18 +43,27 @@ class Host:
             for name, value in given.items()
             if name.endswith(_READ) and isinstance(value, torch.Tensor) and value.ndim <= 3
         ]
-        self._known: dict[int, tuple[torch.Tensor, Ints]] = {}
+        self._known: list[tuple[torch.Tensor, Ints]] = []
 
     def __getitem__(self, tensor: torch.Tensor) -> Ints:
         """The tensor as integers. A fraction becomes -1."""
-        if id(tensor) not in self._known:
-            tensors = {id(value): value for value in (tensor, *self._waiting)}.values()
-            self._waiting = []
-            flat = [_as_integers(value).to(tensor.device).flatten() for value in tensors]
-            parts = np.split(torch.cat(flat).cpu().numpy(), offsets_of(_sizes(flat))[1:-1])
-            for value, part in zip(tensors, parts, strict=True):
-                self._known[id(value)] = value, part.reshape(value.shape)
-        return self._known[id(tensor)][1]
+        for known, values in self._known:
+            if _is_same(known, tensor):
+                return values
+        tensors = {id(value): value for value in (tensor, *self._waiting)}.values()
+        self._waiting = []
+        flat = [_as_integers(value).to(tensor.device).flatten() for value in tensors]
+        parts = np.split(torch.cat(flat).cpu().numpy(), offsets_of(_sizes(flat))[1:-1])
+        for value, part in zip(tensors, parts, strict=True):
+            self._known.append((value, part.reshape(value.shape)))
+        return self[tensor]
+
+
+def _is_same(known: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """The ids of tree packs are asked for under two types."""
+    return known is tensor or (
+        isinstance(known, TreeIds) and known.device == tensor.device and known.is_set_to(tensor)
+    )
 
 
 def _as_integers(tensor: torch.Tensor) -> torch.Tensor:

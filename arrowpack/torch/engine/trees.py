@@ -15,7 +15,7 @@ from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.masks import Attention, ancestor_mask, layer_types
 from arrowpack.torch.collate.batching.trees import IS_TREE, ORDINARY_PACKS, TreeIds
-from arrowpack.torch.engine.host import Host
+from arrowpack.torch.engine.host import Host, to_device
 from arrowpack.torch.engine.noise import has_neftune
 from arrowpack.torch.engine.sequences import CantPackError, text_positions, tree_sequences
 from arrowpack.torch.engine.wrapper import Call, argument_names
@@ -89,11 +89,14 @@ def with_ancestor_mask(model: Any, given: Mapping[str, Any], host: Host) -> dict
     ends = np.zeros(positions.size, np.int64)
     stops = np.repeat(runs.starts + runs.lengths, runs.prefixes + runs.lengths)
     np.maximum.at(ends, runs.paths(), stops)
-    lasts = torch.from_numpy((ends - 1).reshape(positions.shape) % positions.shape[1])
-    depths = torch.from_numpy(positions - positions.min())
+    arrays = {
+        "lasts": (ends - 1) % positions.shape[1],
+        "depths": positions.ravel() - positions.min(),
+    }
+    sent = to_device(arrays, given["input_ids"].device)
+    lasts, depths = (sent[name].view(positions.shape) for name in arrays)
 
     layers = layer_types(internals.text_config(model), causal=True)
     attention = Attention(True, layers, model.dtype)
-    device = given["input_ids"].device
-    mask = ancestor_mask(lasts.to(device), depths.to(device), attention)
+    mask = ancestor_mask(lasts, depths, attention)
     return with_plain_ids(given) | {"attention_mask": mask}

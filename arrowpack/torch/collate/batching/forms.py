@@ -66,8 +66,8 @@ def segments_by_row(form: Form, counts: Ints) -> Ints:
     return counts.sum(keepdims=True) if form.flatten else counts
 
 
-def boundaries(lengths: Ints, device: torch.device | None = None) -> dict[str, Any]:
+def boundaries(lengths: Ints) -> dict[str, Any]:
     """Flash attention's arguments, for the sequences of all rows end to end."""
-    offsets = [torch.tensor(offsets_of(lengths), dtype=torch.int32, device=device) for _ in "qk"]
+    offsets = [torch.tensor(offsets_of(lengths), dtype=torch.int32, device="cpu") for _ in "qk"]
     longest = int(lengths.max())
     return dict(zip(BOUNDARIES, (*offsets, longest, longest), strict=True))
