@@ -22,8 +22,8 @@ from arrowpack.torch.proof.trials import LONGEST, Trial
 
 def measure_inputs(trial: Trial) -> ModelInputs:
     probe = trial.probe
-    ids = torch.tensor(trial.sequences[LONGEST]["input_ids"])
-    later = (torch.arange(ids.shape[1]) > 3)[None]
+    ids = torch.tensor(trial.sequences[LONGEST]["input_ids"], device="cpu")
+    later = (torch.arange(ids.shape[1], device="cpu") > 3)[None]
     causal = not (probe.is_seq2seq or probe.depends({"input_ids": ids}, ~later, later, "input_ids"))
     pad = getattr(probe.config, "pad_token_id", None)
     pad = pad if isinstance(pad, int) and pad >= 0 else 0

@@ -159,7 +159,7 @@ class Probe:
     ) -> bool:
         """Whether the `outputs` depend on the `tokens` of a column. Both are masks."""
         others = batch[column].clone()
-        others[tokens] = torch.tensor(self.tokens(int(tokens.sum())))
+        others[tokens] = others.new_tensor(self.tokens(int(tokens.sum())))
         before, gradient = self._gradient(batch, outputs, column)
         if gradient is not None and gradient[tokens].max() > 1e-7 * gradient[~tokens].max():
             return True

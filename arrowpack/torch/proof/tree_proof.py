@@ -66,7 +66,7 @@ def _problem(probe: Probe, inputs: ModelInputs, needs_mask: bool) -> Problem | N
     if needs_mask:
         batch = with_ancestor_mask(probe.inner, batch, Host(batch))
     numbers = batch[SEQUENCE_IDS]
-    is_unseen = torch.isin(numbers, torch.tensor(_UNSEEN))
+    is_unseen = torch.isin(numbers, numbers.new_tensor(_UNSEEN))
     try:
         output = probe.run(batch)
         leaks = probe.depends(batch, numbers == _WATCHED, is_unseen, "input_ids")

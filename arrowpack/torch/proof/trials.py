@@ -75,8 +75,8 @@ class Trial:
 
     def reads_numbered_masks(self) -> bool:
         """Whether two sequences in one row stay apart under a mask of 1s and 2s."""
-        ids = torch.tensor(self.sequences[LONGEST]["input_ids"])
-        cells = torch.arange(ids.shape[1])[None]
+        ids = torch.tensor(self.sequences[LONGEST]["input_ids"], device="cpu")
+        cells = torch.arange(ids.shape[1], device="cpu")[None]
         is_second = cells >= 7
         batch = {"input_ids": ids, "attention_mask": 1 + is_second.long()}
         batch["position_ids"] = cells - 7 * is_second
@@ -216,7 +216,7 @@ def _row(pack: Sequence[Inputs], columns: set[str]) -> dict[str, Any]:
 def _find(ids: Array, batch: Mapping[str, Any], column: str) -> torch.Tensor:
     cells = batch.get(column, torch.empty(0, 0))
     if cells.shape[1] >= len(ids):
-        for row, start in (cells.unfold(1, len(ids), 1) == torch.tensor(ids)).all(-1).nonzero():
+        for row, start in (cells.unfold(1, len(ids), 1) == cells.new_tensor(ids)).all(-1).nonzero():
             place = torch.zeros_like(cells, dtype=torch.bool)
             place[row, start : start + len(ids)] = True
             return place

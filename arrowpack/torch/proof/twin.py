@@ -18,7 +18,7 @@ def twin_of(model: Any) -> Any:
 
     It keeps all that relates tokens to each other, and is the same on every rank.
     """
-    with torch.random.fork_rng([]):
+    with torch.random.fork_rng([]), torch.device("cpu"):
         twin = _without_weights(model)
         config = twin.config
         _drop_repeated_layers(twin, text_config(config))

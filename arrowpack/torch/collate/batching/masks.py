@@ -78,7 +78,8 @@ def _for_layers(
         if layer.chunk:
             seen = seen & (keys // layer.chunk == queries // layer.chunk)
         if encoding == "additive":  # the only one that both `eager` and `sdpa` read correctly
-            return torch.where(seen, 0, torch.tensor(torch.finfo(dtype).min, dtype=dtype))[:, None]
+            hidden = torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype)
+            return hidden.masked_fill_(seen, 0)[:, None]
         return seen[:, None] if encoding == "boolean" else seen.long()
 
     if len(layers) > 1:

@@ -74,7 +74,7 @@ class MultiAxisPositions:
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """`(axes, tokens)`, for a batch of one sequence."""
         positions, _ = self._model.get_rope_index(**{k: inputs[k] for k in self._names & {*inputs}})
-        return torch.as_tensor(positions[:, 0])
+        return torch.as_tensor(positions[:, 0], device="cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,14 +151,14 @@ class Media:
         assert self.vision.positions is not None
         offsets = np.zeros((len(self._ids), 4), np.int64)
         for at, inputs in self._sequences:
-            ids = torch.tensor(self._ids[None, at])
-            types = torch.tensor(self.token_types[None, at])
+            ids = torch.tensor(self._ids[None, at], device="cpu")
+            types = torch.tensor(self.token_types[None, at], device="cpu")
             grids = {name: inputs[name] for name in inputs if not name.startswith("pixel_")}
             try:
                 positions = self.vision.positions(
                     {"input_ids": ids, TOKEN_TYPES: types, **self.vision.tensors([grids])}
                 )
-                offsets[at, 1:] = (positions - torch.arange(ids.shape[1])).T.numpy()
+                offsets[at, 1:] = (positions.numpy() - np.arange(ids.shape[1])).T
             except (LookupError, RuntimeError, StopIteration, TypeError, ValueError) as error:
                 raise InvalidValueError(
                     f"The model finds no positions for a sequence ({error!r:.200}). Take its "
