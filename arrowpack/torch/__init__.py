@@ -1,8 +1,9 @@
 """Training on packs with PyTorch. Needs the `torch` extra."""
 
-from arrowpack.errors import import_extra
+from arrowpack.errors import import_extra, require_version
 
 import_extra("torch", "torch")
+require_version("arrowpack.torch", "torch", ">=2.8", "custom operators have no tags")
 
 from arrowpack.torch.collate.collator import Collator, check_isolation  # noqa: E402
 from arrowpack.torch.collate.results import sequence_logprobs, split_sequences  # noqa: E402
