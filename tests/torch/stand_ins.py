@@ -1,4 +1,4 @@
-"""CPU stand-ins for GPU kernels, with their real signatures and their rules for input."""
+"""Stand-ins for GPU kernels, with their real signatures and their rules for input."""
 
 from itertools import pairwise
 
@@ -25,7 +25,8 @@ def attention(
         scores = torch.einsum("qhd,khd->hqk", query, key) * (scale or q.shape[-1] ** -0.5)
         scores = softcap * (scores / softcap).tanh() if softcap else scores
         first = 0 if top_left else len(key) - len(query)
-        back = first + torch.arange(len(query))[:, None] - torch.arange(len(key))
+        steps = torch.arange(max(len(query), len(key)), device=q.device)
+        back = first + steps[: len(query), None] - steps[: len(key)]
         left, right = (torch.inf if side < 0 else side for side in window)
         weights = scores.where((back <= left) & (-back <= right), -torch.inf).softmax(-1)
         weights = torch.nn.functional.dropout(weights, dropout)
@@ -53,7 +54,8 @@ def flex(module, q, k, v, block_mask, scaling=None, softcap=None, s_aux=None, **
     """A score counts only if its block does, and the mask's function agrees."""
     calls.append(q.shape[2])
     assert block_mask.shape[2:] == (q.shape[2], k.shape[2])
-    queries, keys = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+    queries = torch.arange(q.shape[2], device=q.device)[:, None]
+    keys = torch.arange(k.shape[2], device=q.device)
     seen = block_mask.mask_mod(0, 0, queries, keys)
     seen &= block_mask.to_dense()[0, 0, queries // 128, keys // 128] == 1
     k, v = (row.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for row in (k, v))

@@ -1,7 +1,5 @@
 """Each family trains alike with and without `enable_packing`: every loss, and the last weights."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 
@@ -16,8 +14,7 @@ from tests.torch.padded import padded, with_labels  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 STEPS, ACCUMULATION = 30, 2
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-TOLERANCE = 0.03 if DEVICE == "cuda" else 1e-4
+TOLERANCE = 1e-4
 FAMILIES = {
     "llama": "Causal",
     "gpt2": "Causal",
@@ -48,17 +45,16 @@ def batches(model):
         yield with_labels(padded(model, "left" if number % 3 == 2 else "right", rows))
 
 
-def loss_of(model, batch):
-    with torch.autocast("cuda", torch.bfloat16) if DEVICE == "cuda" else nullcontext():
-        return model(**{name: value.to(DEVICE) for name, value in batch.items()}).loss
+def own_loss(model, batch):
+    return model(**batch).loss
 
 
 @torch.no_grad()
 def mean_loss(model):
-    return np.mean([loss_of(model, batch).item() for batch in batches(model)])
+    return np.mean([own_loss(model, batch).item() for batch in batches(model)])
 
 
-def train(model, max_norm):
+def train(model, max_norm, loss_of=own_loss):
     model.activation_checkpointing_enable({"use_reentrant": False})
     optimizer, losses = torch.optim.SGD(model.train().parameters(), 0.02, momentum=0.5), []
     for number, batch in enumerate(batches(model), 1):
@@ -73,7 +69,7 @@ def train(model, max_norm):
 
 
 def load(family):
-    model = tiny_model(family, FAMILIES[family], **CHANGES.get(family, {})).to(DEVICE)
+    model = tiny_model(family, FAMILIES[family], **CHANGES.get(family, {}))
     for settings, name in list(noise_settings(model)):
         settings[name] = 0.0
     return model
@@ -81,7 +77,6 @@ def load(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_thirty_steps(family, monkeypatch):
-    """On a GPU, both run in bfloat16, on weights in float32."""
     monkeypatch.setattr(costs, "is_worth_packing", lambda *_: True)
     plain, model = load(family), enable_packing(load(family))
     first = torch.nn.utils.parameters_to_vector(plain.parameters())
@@ -96,7 +91,6 @@ def test_thirty_steps(family, monkeypatch):
     assert report.computed <= report.tokens < report.cells
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="the model is loaded on the CPU")
 def test_thirty_steps_of_qlora(monkeypatch):
     """The layers compute in bfloat16, so the two runs differ by its rounding."""
     monkeypatch.setattr(costs, "is_worth_packing", lambda *_: True)

@@ -1,23 +1,21 @@
-"""What every kernel must do: on CUDA in bfloat16 if there is a GPU, and else through stand-ins."""
+"""What every kernel must do. On the simulated device, stand-ins play flash and flex attention."""
 
 from dataclasses import replace
-from importlib.util import find_spec
+from importlib import import_module
 
 import numpy as np
 import pytest
+import torch
 
-from tests.helpers import need
+from arrowpack.torch import internals
+from arrowpack.torch.engine.kernels import BUCKETS, FLASH, FLEX, KERNELS, VARLEN
+from arrowpack.torch.engine.kernels.base import Layer
+from arrowpack.torch.engine.layout import Layout, separate_places, shared_places
+from arrowpack.torch.engine.sequences import packed_sequences
+from tests.torch import stand_ins
+from tests.torch.device.chosen import DEVICE, HALF, IS_SIMULATED, require
+from tests.torch.device.rounding import assert_within_rounding
 
-torch, _ = need("torch"), need("transformers")
-from arrowpack.torch import internals  # noqa: E402
-from arrowpack.torch.engine.kernels import BUCKETS, FLASH, FLEX, KERNELS, VARLEN  # noqa: E402
-from arrowpack.torch.engine.kernels.base import Layer  # noqa: E402
-from arrowpack.torch.engine.layout import Layout, separate_places, shared_places  # noqa: E402
-from arrowpack.torch.engine.sequences import packed_sequences  # noqa: E402
-from tests.torch import stand_ins  # noqa: E402
-
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WAYS = {
     "flash": (FLASH, "flash_attention_2"),
     "varlen": (VARLEN, "sdpa"),
@@ -55,12 +53,11 @@ def test_every_kernel_is_here():
 
 def prepared(way, monkeypatch, causal=True, reach=None, softcap=None, **shapes):
     kernel, backend = WAYS[way]
-    if DEVICE.type == "cpu":
+    require(way)
+    if IS_SIMULATED:
         stand_ins.install_flash(monkeypatch)
-        stand_ins.use_varlen(monkeypatch)
         stand_ins.use_flex(monkeypatch)
-    elif kernel is FLASH and not find_spec("flash_attn"):
-        pytest.skip("flash-attn is not installed")
+        monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     ids = np.concatenate(SEQUENCES)[None]
     found = packed_sequences(np.concatenate([np.arange(len(own)) for own in SEQUENCES])[None])
     places = shared_places(ids, found) if causal else separate_places(ids.size, found)
@@ -69,21 +66,21 @@ def prepared(way, monkeypatch, causal=True, reach=None, softcap=None, **shapes):
     key_heads, generator = shapes.get("key_heads", 4), torch.Generator().manual_seed(0)
     sizes = [(4, 64), (key_heads, 64), (key_heads, shapes.get("value_width", 64))]
     sizes = [(layout.size, *size) for size in sizes] + ([(4,)] if "has_sinks" in shapes else [])
-    tensors = [torch.randn(size, generator=generator).to(DEVICE, torch.bfloat16) for size in sizes]
+    tensors = [torch.randn(size, generator=generator).to(DEVICE, HALF) for size in sizes]
     query, key, value, *sinks = (tensor.requires_grad_() for tensor in tensors)
     options = {"scaling": 0.2, "dropout": 0.0, "softcap": softcap, "s_aux": next(iter(sinks), None)}
     family = "gpt_oss" if sinks else "gemma2"
-    home = need(f"transformers.models.{family}.modeling_{family}").__name__
+    home = import_module(f"transformers.models.{family}.modeling_{family}").__name__
     module = internals.attention_stand_in(backend, causal, query, key, options["s_aux"])
     layer = Layer(module, home, backend, causal, reach, options)
     assert kernel.supports(layer, query, value)
     return kernel, layer, layout, tensors
 
 
-def by_definition(layer, layout, query, key, value, sinks=None):
-    """Each sequence alone, in float32. The result has a row for each cell."""
+def by_definition(layer, layout, dtype, query, key, value, sinks=None):
+    """Each sequence alone, in this precision. The result has a row for each cell."""
     lengths = [len(own) for own in SEQUENCES]
-    rows = (layout.unpack(row.float())[0].split(lengths) for row in (query, key, value))
+    rows = (layout.unpack(row.float())[0].to(dtype).split(lengths) for row in (query, key, value))
     results = []
     for q, k, v in zip(*rows, strict=True):
         k, v = (row.repeat_interleave(4 // k.shape[1], 1) for row in (k, v))
@@ -94,7 +91,9 @@ def by_definition(layer, layout, query, key, value, sinks=None):
         back = steps[:, None] - steps
         is_seen = (back.abs() <= (layer.reach or len(q))) & ((back >= 0) | (not layer.causal))
         weights = scores.exp() * is_seen
-        total = weights.sum(-1, True) + (0 if sinks is None else sinks.float().exp()[:, None, None])
+        total = weights.sum(-1, True) + (
+            0 if sinks is None else sinks.to(dtype).exp()[:, None, None]
+        )
         results.append(torch.einsum("hqk,khd->qhd", weights / total, v))
     return torch.cat(results)
 
@@ -103,18 +102,24 @@ def by_definition(layer, layout, query, key, value, sinks=None):
     ("way", "case"),
     [(way, case) for way in WAYS for case in CASES if way not in LACKING.get(case, ())],
 )
-def test_outputs_and_gradients_are_those_of_each_sequence_alone(way, case, monkeypatch):
+def test_kernels_give_the_results_of_each_sequence_alone(way, case, monkeypatch):
     kernel, layer, layout, tensors = prepared(way, monkeypatch, **CASES[case])
     found = layout.unpack(kernel.call(layer, layout, *tensors[:3]).float())[0]
-    expected = by_definition(layer, layout, *tensors)
     weights = torch.randn(found.shape, generator=torch.Generator().manual_seed(1)).to(DEVICE)
-    ours, right = ([own, *torch.autograd.grad(own, tensors, weights)] for own in (found, expected))
-    for first, second in zip(ours, right, strict=True):
-        assert (first - second).norm() < 0.03 * second.norm()
+
+    def with_gradients(output):
+        gradients = torch.autograd.grad(output.float(), tensors, weights)
+        names = "output", "queries", "keys", "values", "sinks"
+        return dict(zip(names, [output, *gradients], strict=False))
+
+    unchanged, exact = (
+        by_definition(layer, layout, dtype, *tensors) for dtype in (HALF, torch.float32)
+    )
+    assert_within_rounding(*map(with_gradients, (found, unchanged, exact)))
 
 
 @pytest.mark.parametrize("way", sorted(WAYS.keys() - LACKING["dropout"]))
-def test_dropout_is_new_each_time_and_keeps_the_mean(way, monkeypatch):
+def test_dropout_in_kernels_is_new_each_time_and_keeps_the_mean(way, monkeypatch):
     kernel, layer, layout, (query, key, value) = prepared(way, monkeypatch)
     layer = replace(layer, options=layer.options | {"dropout": 0.3})
     torch.manual_seed(0)

@@ -1,0 +1,2 @@
+collect_ignore = ["device"]
+"""Those tests need a process of their own. `scripts/check-gpu` runs them."""

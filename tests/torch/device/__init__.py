@@ -1,0 +1,1 @@
+"""Tests on an accelerator: a GPU, or a simulated device. `scripts/check-gpu` runs them."""

@@ -1,0 +1,48 @@
+"""The proof on a model that is on the device."""
+
+import pytest
+import torch
+
+from arrowpack.errors import ArrowpackError
+from arrowpack.torch import Collator, check_isolation, enable_packing
+from tests.torch.device.chosen import DEVICE, HALF, MODULE
+from tests.torch.device.steps import enabled, load
+from tests.torch.families import decisions, tiny_model
+
+
+def state_of(model):
+    tensors = dict([*model.named_parameters(), *model.named_buffers()])
+    facts = [
+        [(name, id(tensor), tensor.data_ptr(), tensor.grad) for name, tensor in tensors.items()],
+        [(tensor.requires_grad, tensor.dtype, tensor.device) for tensor in tensors.values()],
+        [module.training for module in model.modules()],
+        model.config.to_dict(),
+    ]
+    values = [tensor.detach().to("cpu", copy=True) for tensor in tensors.values()]
+    return facts, [*values, torch.get_rng_state(), MODULE.get_rng_state(DEVICE)]
+
+
+@pytest.mark.parametrize("prove", [enable_packing, Collator.for_model])
+def test_the_proof_leaves_the_model_and_the_random_state_as_they_were(prove):
+    model = tiny_model("mistral", dtype=HALF, attention_dropout=0.1)
+    model.to(DEVICE).train().model.layers[0].eval()
+    facts, values = state_of(model)
+    prove(model)
+    later_facts, later_values = state_of(model)
+    assert later_facts == facts
+    torch.testing.assert_close(later_values, values, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["mistral", "lfm2", "bert"])
+def test_the_proof_decides_as_on_the_cpu_in_float32(family):
+    expected = decisions(enable_packing(load(family, torch.float32)))
+    assert expected[1] is not None
+    assert decisions(enabled(family)) == expected
+
+
+def test_the_proof_finds_a_leak():
+    def without_positions(rows):
+        return {"input_ids": Collator(flatten=True)(rows)["input_ids"]}
+
+    with pytest.raises(ArrowpackError, match=r"see|depend"):
+        check_isolation(load("mistral").to(DEVICE), without_positions)
