@@ -19,7 +19,7 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, Any]) -> torch.T
     The logits are as a causal or an encoder-decoder model gives them. The result has the shape
     `(sequences,)`, in at least float32. A sequence with no target has 0.
     """
-    numbers = _sequence_ids("logits", logits, batch)
+    numbers = _sequence_ids("logits", logits, batch).to(logits.device)
     if logits.ndim != 3 or "labels" not in batch:
         raise InvalidValueError("Expected logits of three axes, and a batch with 'labels'.")
     labels = batch["labels"].to(logits.device)
@@ -32,16 +32,20 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, Any]) -> torch.T
 
 
 def split_sequences(values: torch.Tensor, batch: Mapping[str, Any]) -> list[torch.Tensor]:
-    """The values of each sequence, without padding. It keeps gradients.
+    """The values of each sequence, without padding. As with `torch.split`, they are views.
 
     The first two axes of `values` are those of the batch's `labels`: in an encoder-decoder model,
     the decoder's side. In a tree pack, a sequence has the values of the tokens that it stores,
     which start at or before the token that predicts its first target.
     """
     numbers = _sequence_ids("values", values, batch)
-    is_token = numbers >= 0
-    lengths = torch.bincount(numbers[is_token], minlength=_count(batch))
-    return list(torch.split(values[is_token], lengths.tolist()))
+    tokens = values.flatten(0, 1)
+    # A sequence is one run of equal numbers, and so is the padding between two.
+    run_numbers, run_lengths = torch.unique_consecutive(numbers, return_counts=True)
+    parts = torch.split(tokens, run_lengths.tolist())
+    runs = dict(zip(run_numbers.tolist(), parts, strict=True))
+    empty = tokens[:0]
+    return [runs.get(number, empty) for number in range(_count(batch))]
 
 
 def _count(batch: Mapping[str, Any]) -> int:
@@ -54,7 +58,7 @@ def _sequence_ids(name: str, values: torch.Tensor, batch: Mapping[str, Any]) -> 
         raise InvalidValueError(
             f"The batch has no {SEQUENCE_IDS!r}. Make the collator with sequence_ids=True."
         )
-    numbers: torch.Tensor = batch.get(DECODER_SEQUENCE_IDS, batch[SEQUENCE_IDS]).to(values.device)
+    numbers: torch.Tensor = batch.get(DECODER_SEQUENCE_IDS, batch[SEQUENCE_IDS])
     if values.shape[:2] != numbers.shape:
         raise InvalidValueError(
             f"Expected {name} whose shape starts with {tuple(numbers.shape)}, as the batch's "

@@ -107,6 +107,17 @@ def test_the_padding_of_a_row_that_is_not_packed_is_no_sequence():
     ]
 
 
+@pytest.mark.parametrize("flatten", [True, False])
+def test_the_values_of_sequences_are_views_without_their_padding(flatten):
+    rows = {"input_ids": [[1, 2, 3], [4], [5, 6, 7, 8, 9]]}
+    packs = ap.pack(rows, 8, "sequential", align=2, pad_values={"input_ids": 0})
+    batch = Collator(flatten=flatten, sequence_ids=True)(packs)
+    values = batch["input_ids"].clone()
+    parts = split_sequences(values, batch)
+    values.neg_()
+    assert [(-part).tolist() for part in parts] == rows["input_ids"]
+
+
 def test_a_mask_of_another_name_is_refused_until_it_is_renamed_or_kept():
     refused("rename it to 'loss_mask'.*keep=\\['my_mask'\\]", FLAT, packs(my_mask=MASKS))
     assert targets(FLAT(packs(loss_mask=MASKS))) == [3, 5]
