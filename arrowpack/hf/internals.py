@@ -30,6 +30,16 @@ def selected_rows(dataset: Dataset) -> Ints | None:
     return None if indices is None else indices.column(0).to_numpy().astype(np.int64)
 
 
+def rows_of_column(column: Any) -> Any:
+    """All rows of a lazy `dataset[name]`. They stay in Arrow, unless a transform makes them."""
+    dataset = column.source
+    if not isinstance(dataset, Dataset) or dataset.format["type"] == "custom":
+        return column[:]
+    stored = dataset.data.column(column.column_name)
+    rows = selected_rows(dataset)
+    return stored if rows is None else stored.take(rows)
+
+
 class Step(_BaseExamplesIterable):  # type: ignore[misc]
     """One more step in the chain of iterables behind an `IterableDataset`."""
 

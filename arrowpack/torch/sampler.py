@@ -78,9 +78,7 @@ class BalancedSampler(Sampler[list[int]]):
         self._batch_size = integer("batch_size", batch_size, 1)
         self._seed = integer("seed", seed, 0)
         self._drop_last = bool(drop_last)
-        # A slice makes a lazy column of `datasets` fetch all its rows at once.
-        rows = list(seq_lengths) if isinstance(seq_lengths, tuple) else seq_lengths[:]
-        lengths, counts = Ragged.of(rows)
+        lengths, counts = Ragged.of(_all_rows(seq_lengths))
         packs = np.repeat(np.arange(len(counts)), counts)
         self._costs = np.bincount(packs, lengths.astype(np.float64) ** 2, len(counts))
         self._epoch = Epoch()
@@ -192,3 +190,11 @@ class BalancedSampler(Sampler[list[int]]):
             rest = np.resize(np.concatenate([rest, packs[: self._ranks]]), self._ranks)
         costliest_first = rest[np.argsort(-self._costs[rest], kind="stable")]
         return full, costliest_first[self._rank :: self._ranks]
+
+
+def _all_rows(column: Any) -> Any:
+    if type(column).__module__.startswith("datasets."):
+        from arrowpack.hf.internals import rows_of_column
+
+        return rows_of_column(column)
+    return list(column) if isinstance(column, tuple) else column[:]

@@ -50,6 +50,23 @@ def test_steps_are_balanced_and_differ_by_epoch(batch_size):
     assert len(together[0] & together[1]) < len(first) / 20
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda dataset: dataset,
+        lambda dataset: dataset.shuffle(0).select(range(150)),
+        lambda dataset: dataset.with_format("torch"),
+        lambda dataset: dataset.with_transform(
+            lambda rows: {"seq_lengths": [[9000 - row[0]] for row in rows["seq_lengths"]]}
+        ),
+    ],
+)
+def test_a_column_of_a_dataset_counts_as_the_rows_that_it_shows(view):
+    dataset = view(Dataset.from_dict({"seq_lengths": LENGTHS[:200]}))
+    shown = [list(map(int, row["seq_lengths"])) for row in dataset]
+    assert batches(dataset["seq_lengths"], 2) == batches(shown, 2)
+
+
 def test_a_state_resumes_in_mid_epoch():
     def new(ranks=2):
         column = Dataset.from_dict({"seq_lengths": LENGTHS[:21]})["seq_lengths"]
