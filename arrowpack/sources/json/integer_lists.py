@@ -37,6 +37,17 @@ _START_OF_LIST = re.compile(rb'"(?<!\\")\s*:\s*\[\s*-?\d')
 _NUMBER_OF_LIST = re.compile(rb"\[\d+\]")
 
 _Bytes = NDArray[np.uint8]
+_EMPTY, _NULL = -2, -1
+"""The numbers of the two last lists in `IntegerLists`, from the end."""
+
+
+class _Reference(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """`[number]` or `[]`. With a `list` for each row, the garbage collector would take longest."""
+
+    number: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = _EMPTY
+
+
+_REFERENCES = msgspec.json.Decoder(list[_Reference | None])
 
 
 def is_worth_searching(line: bytes) -> bool:
@@ -62,10 +73,9 @@ class IntegerLists:
 
         self.short_lines = list(filter(None, short[:size].tobytes().split(b"\n")))
         # Two more lists follow those that were found: an empty one, and a null.
-        self._empty = count
-        self._null = count + 1
+        self._count = count
         offsets[count + 1 : count + 3] = offsets[count]
-        is_valid = np.packbits(np.arange(count + 2) != self._null, bitorder="little")
+        is_valid = np.packbits(np.arange(count + 2) <= count, bitorder="little")
         buffers = [pa.py_buffer(is_valid), offsets_buffer(offsets[: count + 3], INT64_LIST)]
         items = as_arrow(values[: offsets[count]])
         lists = pa.Array.from_buffers(INT64_LIST, count + 2, buffers, children=[items])
@@ -73,17 +83,15 @@ class IntegerLists:
 
     def column(self, text: bytes) -> pa.Array | None:
         """The lists for these values of `short_lines`. None if a value is no such list or null."""
-        number: Any = Annotated[int, msgspec.Meta(ge=0, lt=self._empty)]
-        value: Any = Annotated[list[number], msgspec.Meta(max_length=1)]
         try:
-            rows = msgspec.json.decode(b"[%b]" % text, type=list[value | None])
+            rows = _REFERENCES.decode(b"[%b]" % text)
         except (ValueError, RecursionError):
             return None
-        numbers = [row[0] if row else self._number_without_items(row) for row in rows]
-        return self._gatherer.gather(Runs.singles(np.array(numbers, np.int64)))
-
-    def _number_without_items(self, row: list[int] | None) -> int:
-        return self._null if row is None else self._empty
+        numbers = np.array([_NULL if row is None else row.number for row in rows], np.int64)
+        if numbers.max(initial=_NULL) >= self._count:
+            return None
+        numbers[numbers < 0] += self._count + 2
+        return self._gatherer.gather(Runs.singles(numbers))
 
     @staticmethod
     def may_be_in(text: bytes) -> bool:
