@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from arrowpack.core.columns.index import is_list
+from arrowpack.core.columns.index import as_numpy, is_list
 from arrowpack.core.columns.schema import Roles
 from arrowpack.util.arrays import Ints, offsets_of
 
@@ -77,16 +77,21 @@ def _bytes(array: pa.Array) -> Ints:
     if pa.types.is_map(dtype):
         return _bytes(array.cast(pa.list_(dtype.field(0))))
     if is_list(dtype):
-        lengths = np.asarray(array.value_lengths().fill_null(0), np.int64)
+        lengths = _without_nulls(array.value_lengths())
         if (size := fixed_size(dtype.value_type)) is not None:
             return lengths * size
         return np.diff(offsets_of(_bytes(array.flatten()))[offsets_of(lengths)])
     if dtype in (pa.string_view(), pa.binary_view()):
         array = array.cast(pa.large_binary())
     try:
-        return np.asarray(pc.binary_length(array).fill_null(0), np.int64)
+        return _without_nulls(pc.binary_length(array))
     except pa.ArrowNotImplementedError:  # unions, and whatever Arrow adds next
         return np.zeros(len(array), np.int64)
+
+
+def _without_nulls(lengths: pa.Array) -> Ints:
+    """`fill_null` imports pandas, which takes longer than a small job. So only a null calls it."""
+    return as_numpy(lengths.fill_null(0) if lengths.null_count else lengths).astype(np.int64)
 
 
 def within_bytes(sizes: Ints, limit: int) -> Ints:
