@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -128,9 +127,7 @@ class Report:
             counts = getattr(self, name), getattr(other, name)
             sums[name] = None if None in counts else sum(counts)
         for name in _TALLIES:
-            sums[name] = dict(
-                sorted((Counter(vars(self)[name]) + Counter(vars(other)[name])).items())
-            )
+            sums[name] = _added(getattr(self, name), getattr(other, name))
         sums["bad_rows"] = self.bad_rows + other.bad_rows
         sums["columns_unread"] = list(dict.fromkeys(self.columns_unread + other.columns_unread))
         sums["column"] = self.column or other.column
@@ -154,6 +151,12 @@ _COUNTS = [
 _TALLIES = "row_formats", "notes"
 
 OnReport = Callable[[Report], object]
+
+
+def _added(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
+    """The counts above 0, sorted by key."""
+    keys = sorted(first.keys() | second.keys())
+    return {key: count for key in keys if (count := first.get(key, 0) + second.get(key, 0)) > 0}
 
 
 def fill_ratio(tokens: int, packs: int, seq_length: int) -> float:

@@ -101,7 +101,11 @@ def efficiency(mask: ArrayLike) -> float:
     0.75
     """
     array = np.asarray(mask)
-    if array.dtype != np.bool_ and not (array.dtype.kind in "iuf" and np.isin(array, (0, 1)).all()):
+    if array.dtype.kind in "iuf":
+        ones = array == 1
+        if np.count_nonzero(ones) + np.count_nonzero(array == 0) == array.size:
+            array = ones
+    if array.dtype != np.bool_:
         raise InvalidTypeError(
             f"Expected a mask of booleans or of 0 and 1, but found {array.dtype}."
         )

@@ -56,7 +56,9 @@ def test_pack_marked_is_first_fit(tokens, start, descending, spare):
     assert packs.dtype == np.uint16
     assert packs.tolist() == [pack + [2] * (capacity - len(pack)) for pack in expected]
     assert mask.tolist() == [[at < len(pack) for at in range(capacity)] for pack in expected]
-    assert ap.efficiency(mask) == sum(map(len, rows)) / packs.size
+    assert (
+        ap.efficiency(mask) == ap.efficiency(mask.astype(int)) == sum(map(len, rows)) / packs.size
+    )
 
 
 def test_the_default_pad_value_follows_the_kept_tokens():
