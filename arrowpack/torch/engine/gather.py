@@ -57,10 +57,10 @@ def widened(row: Tensor) -> Tensor:
     return row.float() if row.requires_grad and row.element_size() < 4 else row
 
 
-def gather_paths(wide: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
-    """`wide[places]` in this dtype. Under `keeping_places`, no graph keeps the result."""
-    paths = wide.index_select(0, places.flatten()).to(dtype).contiguous()
-    setattr(paths, _SOURCE, (wide, places))
+def gather_paths(row: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """`row[places]` in this dtype. Under `keeping_places`, no graph keeps the result."""
+    paths = repeat_rows(row, places.flatten()).to(dtype).contiguous()
+    setattr(paths, _SOURCE, (row, places))
     return paths if places.ndim == 1 else torch.unflatten(paths, 0, places.shape)
 
 

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from arrowpack.torch.engine.gather import gather_paths, repeat_rows, widened
+from arrowpack.torch.engine.gather import gather_paths, repeat_rows
 from arrowpack.torch.engine.host import to_device
 from arrowpack.torch.engine.reads import OnPadding, Recording
 from arrowpack.torch.engine.sequences import CellRuns
@@ -180,7 +180,7 @@ class Layout:
     def paths(self, row: torch.Tensor) -> torch.Tensor:
         """From one value per token of the row to those of each path, end to end."""
         if self.is_tree and "paths" in self.arrays:
-            return gather_paths(widened(row), self.on(row.device)["paths"], row.dtype)
+            return gather_paths(row, self.on(row.device)["paths"], row.dtype)
         return self.select("paths", row)
 
     def unpack(self, row: torch.Tensor) -> torch.Tensor:
