@@ -198,7 +198,7 @@ def obstacle_to_moving(rules: Rules, sequences: CellRuns, width: int) -> CantPac
     end = (sequences.first_positions + sequences.lengths).max()
     if max(width, end) <= rules.relative_up_to:
         return None
-    what = "a model that reads absolute positions"
+    what = "a model that may read absolute positions"
     if rules.relative_up_to:
         what = f"positions above {rules.relative_up_to:,}, where they may not be relative"
     remedy = "Pad on the right, or pass position_ids that are 0 at each row's first real token."

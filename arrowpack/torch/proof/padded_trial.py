@@ -152,6 +152,8 @@ class PaddedTrial:
         for name, value in output.items():
             if name in internals.CACHES:
                 mask = np.pad(self._batch["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
+                if not internals.has_attention(self.probe.model):  # Mamba masks only new tokens
+                    mask = mask[:, -1:]
                 step = {"input_ids": self._batch["input_ids"][:, -1:], "attention_mask": mask}
                 [argument, *_] = (cache for cache in internals.CACHES if cache in self.probe.inputs)
                 value = self.probe.run(step | {argument: value, "use_cache": True})

@@ -13,7 +13,8 @@ from tests.helpers import need
 
 torch, transformers = need("torch"), need("transformers")
 from arrowpack.torch import disable_packing, enable_packing, packing_report  # noqa: E402
-from tests.torch.families import assert_same, gradients, tiny_model, with_lora  # noqa: E402
+from tests.torch.engine.test_images import batch_of  # noqa: E402
+from tests.torch.families import VISION, assert_same, gradients, tiny_model, with_lora  # noqa: E402
 from tests.torch.padded import REAL, ROWS, counting, distinct, padded, with_labels  # noqa: E402
 
 pytestmark = [
@@ -104,6 +105,27 @@ def test_a_requested_cache_is_filled_at_once_by_the_packed_call(family):
     assert packing_report(model).computed <= REAL
     del model
     assert_same(as_it_is(plain, batch, cache), go_on(plain))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
+@torch.no_grad()
+def test_a_batch_with_images(family):
+    def logits(model):
+        output = model(**batch)
+        next_ids = NEXT[: len(mask)]
+        positions = mask.sum(1, keepdim=True) + torch.arange(2)
+        going_on = model(
+            next_ids, attention_mask=longer(mask), position_ids=positions, cache=output.cache
+        )
+        return output.logits[mask == 1], going_on.logits
+
+    model, plain = both(family, group=VISION)
+    batch, tokens = batch_of(plain, side="left")
+    del batch["use_cache"]
+    mask = batch["attention_mask"]
+    model(**batch)
+    assert packing_report(model).computed == tokens
+    assert_same(logits(model), logits(plain))
 
 
 def test_a_cache_whose_keys_are_right_needs_no_second_call_and_no_model():

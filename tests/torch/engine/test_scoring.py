@@ -30,7 +30,7 @@ def report_of_same(plain, batch, **options):
     return packing_report(model)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_5_text", "nemotron_h", "mamba2"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen3_5_text", "nemotron_h", "mamba"])
 def test_a_language_model_computes_its_distinct_tokens(family):
     plain = tiny_model(family, use_cache=True)
     model = enable_packing(copy.deepcopy(plain))
