@@ -19,6 +19,7 @@ SUITES = [
         "hybrids",
         "tree_training",
         "trainers",
+        "scoring",
         "commands",
         "packers",
         "token_files",
