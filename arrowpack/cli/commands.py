@@ -293,11 +293,19 @@ def run(
     command: Annotated[
         list[str], Argument(metavar="COMMAND...", help="Everything from here on is the command's.")
     ],
+    check: Annotated[
+        bool,
+        Option(
+            "--check",
+            help="First compare one real batch with and without packing, and print a table. Stop "
+            "if the gradients differ by more than rounding explains.",
+        ),
+    ] = False,
 ) -> None:
     """Run a command with enable_packing on each of its trainers."""
     from arrowpack.cli.launch import launch
 
-    launch(command)
+    launch(command, check)
 
 
 def _refuse_conflicts(seq_length: int, strategy: str, options: dict[str, Any]) -> None:

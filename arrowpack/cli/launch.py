@@ -16,11 +16,12 @@ _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 """The exit statuses that a shell gives."""
 
 
-def launch(command: list[str]) -> None:
+def launch(command: list[str], check: bool) -> None:
     descriptor, name = tempfile.mkstemp(prefix="arrowpack-run-")
     os.close(descriptor)
     paths = [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")]
     variables = {sitecustomize.MARKER: name, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    variables[sitecustomize.CHECK] = "1" if check else ""
     _start_watcher(Path(name))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

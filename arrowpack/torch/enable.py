@@ -16,7 +16,7 @@ from arrowpack.util.checks import boolean
 Model = TypeVar("Model")
 
 
-def enable_packing(model: Model, *, share_prefixes: bool = True) -> Model:
+def enable_packing(model: Model, *, share_prefixes: bool = True, check: bool = False) -> Model:
     """Make the cost of a transformers model follow its real tokens, in any trainer.
 
     Padding is not computed, and each sequence of a pack attends only to itself. Outputs keep their
@@ -32,16 +32,25 @@ def enable_packing(model: Model, *, share_prefixes: bool = True) -> Model:
             gradient. Training ends with the report.
         share_prefixes: In a causal model, compute the tokens that several sequences of a batch
             start with only once. Those sequences then share the dropout of these tokens.
+        check: Only for a trainer. Before the first step changes a weight, take its batch through
+            the trainer's loss with and without packing, and print a table. Raise if the gradients
+            differ by more than rounding explains. Otherwise the run goes on as it would have.
     """
     share_prefixes = boolean("share_prefixes", share_prefixes)
+    check = boolean("check", check)
     if is_trainer(model):
         from arrowpack.torch.trainers.trainer import enable_trainer
 
-        enable_trainer(model, share_prefixes)
+        enable_trainer(model, share_prefixes, check)
         return model
     if not isinstance(model, torch.nn.Module) or pretrained_in(model) is None:
         raise InvalidTypeError(
             f"Expected a transformers model or Trainer, not {type(model).__name__}."
+        )
+    if check:
+        raise InvalidValueError(
+            "check=True needs a trainer's loss and batch, and a model has neither. Call "
+            "enable_packing(trainer, check=True)."
         )
     opt_in(model)
     patched(model).start(model, share_prefixes)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, need
 
 RUN = [sys.executable, "-m", "arrowpack", "run"]
 NO_TRAINER = "arrowpack: no transformers Trainer ran, so nothing was packed.\n"
@@ -61,3 +61,26 @@ def test_a_command_that_does_not_exist_has_the_status_that_a_shell_gives():
     done = run("no-such-command")
     assert done.returncode == 127
     assert done.stderr == "Error: Can't run 'no-such-command': No such file or directory.\n"
+
+
+def test_only_a_flag_before_the_command_asks_for_the_check():
+    code = "import os, sys; print(bool(os.environ['ARROWPACK_RUN_CHECK']), *sys.argv[1:])"
+    assert run("--check", sys.executable, "-c", code).stdout == "True\n"
+    assert run(sys.executable, "-c", code, "--check").stdout == "False --check\n"
+
+
+LOOP = """
+import sys, torch
+optimiser = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+for step in range(3):
+    optimiser.step()
+    print(step, file=sys.stderr)
+"""
+
+
+@pytest.mark.slow
+def test_a_loop_without_a_trainer_is_told_at_its_first_step():
+    need("torch")
+    first, *rest = run(sys.executable, "-c", LOOP).stderr.splitlines(keepends=True)
+    assert "enable_packing(model)" in first
+    assert rest == ["0\n", "1\n", "2\n", NO_TRAINER]

@@ -1,4 +1,4 @@
-"""Python imports this when it starts. It waits for `transformers.Trainer`, and imports nothing."""
+"""Python imports this when it starts. It waits for transformers and torch, and imports nothing."""
 
 import os
 import sys
@@ -9,15 +9,25 @@ if TYPE_CHECKING:
 
 MARKER = "ARROWPACK_RUN"
 """The variable that names a file which the first trainer removes."""
+CHECK = "ARROWPACK_RUN_CHECK"
+"""The variable that is not empty under `run --check`."""
 _STARTS = "train", "evaluate", "predict", "evaluation_loop"
 """The methods that run a trainer's models. A subclass's own `evaluate` calls the last one."""
+_NO_TRAINER = (
+    "arrowpack: an optimiser has made a step outside a transformers Trainer, and `arrowpack run` "
+    "packs and checks only those. In a loop of your own, call "
+    "arrowpack.torch.enable_packing(model)."
+)
+_started: "set[str]" = set()
+"""Those of `_STARTS` that this process has called."""
 
 
 class _Finder:
-    """It finds the module of `Trainer` as the other finders do, and changes it once it has run."""
+    """It finds a module as the other finders do, and changes it once it has run."""
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "Any":
-        if name != "transformers.trainer":
+        change = _CHANGES.get(name)
+        if change is None:
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         specs = (finder.find_spec(name, path, target) for finder in others)
@@ -27,12 +37,41 @@ class _Finder:
 
             def exec_module(module: "Any") -> None:
                 run(module)
-                for method in _STARTS:
-                    _wrap_start(module.Trainer, method)
-                _wrap_constructors(module.Trainer)
+                change(module)
 
             spec.loader.exec_module = exec_module
         return spec
+
+
+def _change_trainer(module: "Any") -> None:
+    import atexit
+
+    for method in _STARTS:
+        _wrap_start(module.Trainer, method)
+    _wrap_constructors(module.Trainer)
+    if os.environ.get(CHECK):
+        atexit.register(_say_if_only_evaluated)
+
+
+def _watch_optimisers(module: "Any") -> None:
+    """Tell a loop without a trainer at its first step, and not only at its end."""
+    has_told = os.environ.get("LOCAL_RANK", "0") != "0"
+
+    def tell(*_: "Any") -> None:
+        nonlocal has_told
+        if not has_told and "train" not in _started:
+            has_told = True
+            print(_NO_TRAINER, file=sys.stderr, flush=True)
+
+    module.register_optimizer_step_pre_hook(tell)
+
+
+_CHANGES = {"transformers.trainer": _change_trainer, "torch.optim.optimizer": _watch_optimisers}
+
+
+def _say_if_only_evaluated() -> None:
+    if _started and "train" not in _started:
+        print("arrowpack check: NOT CHECKED: no Trainer has trained.", file=sys.stderr)
 
 
 def _wrap_start(trainer_class: "Any", name: str) -> None:
@@ -44,14 +83,17 @@ def _wrap_start(trainer_class: "Any", name: str) -> None:
 
     @wraps(start)
     def start_with_packing(self: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+        _started.add(name)
         with suppress(KeyError, OSError):
             Path(os.environ[MARKER]).unlink()
         try:
-            from arrowpack.torch.trainers.trainer import enable_unless_done
+            from arrowpack.torch.trainers.trainer import check_unless_disabled, enable_unless_done
         except ImportError as error:
             print(f"arrowpack: {sys.executable} runs without packing: {error}.", file=sys.stderr)
         else:
             enable_unless_done(self)
+            if name == "train" and os.environ.get(CHECK):
+                check_unless_disabled(self)
         return start(self, *args, **kwargs)
 
     setattr(trainer_class, name, start_with_packing)

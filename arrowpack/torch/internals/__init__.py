@@ -23,6 +23,13 @@ from arrowpack.torch.internals.attention import (
     uses_attention_interface,
     variable_length_attention,
 )
+from arrowpack.torch.internals.gradients import (
+    has_compiled_parts,
+    leaves_of,
+    outside_training,
+    owns_gradients,
+    without_gradient_hooks,
+)
 from arrowpack.torch.internals.hooks import (
     HOOKS,
     NEFTUNE_ALPHA,
@@ -146,6 +153,7 @@ __all__ = [
     "gives_only_scores",
     "global_hooks",
     "has_attention",
+    "has_compiled_parts",
     "has_flash_backward",
     "has_flash_kernel",
     "has_flex_backward",
@@ -180,11 +188,14 @@ __all__ = [
     "is_stream_split_twice",
     "is_trainer",
     "leaves_and_versions",
+    "leaves_of",
     "multi_axis_positions",
     "neftune_hooks",
     "noise_settings",
     "origin",
     "outermost_models",
+    "outside_training",
+    "owns_gradients",
     "packs_its_data",
     "padding_masks_in",
     "plain_backend",
@@ -212,4 +223,5 @@ __all__ = [
     "variable_length_attention",
     "version_of",
     "weight_versions",
+    "without_gradient_hooks",
 ]

@@ -10,10 +10,11 @@ that they all reach: in a few calls of the loss, and at the end of a step.
 
 from __future__ import annotations
 
+import copy
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,6 +106,32 @@ class PaddingCheck:
         for patch in self._patches:
             if patch.padding_judge is self:
                 patch.padding_judge = None
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """For extra passes in a training step. What they find out about the loss is forgotten."""
+        with self._within(
+            _training=copy.deepcopy(self._training),
+            _counters=set(self._counters),
+            _phase=None,
+            _has_gradient=None,
+            _has_unwatched_calls=False,
+            _is_reviewing=False,
+        ):
+            yield
+
+    @contextmanager
+    def rehearsed_step(self) -> Iterator[None]:
+        """A pass of a `rehearsal` that leaves out padding as a training step would."""
+        phase = self._training
+        with self._within(_phase=phase):
+            yield
+        if self._end_step(phase):
+            phase.why_computed = phase.reader
+
+    def rehearsed_call(self) -> AbstractContextManager[None]:
+        """The same for one call of a model. It doesn't need the other ranks."""
+        return self._within(_phase=self._training, _is_in_loss=True)
 
     @property
     def is_on_trial(self) -> bool:

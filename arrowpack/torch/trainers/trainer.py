@@ -14,6 +14,7 @@ from arrowpack.errors import warn
 from arrowpack.torch import internals
 from arrowpack.torch.engine.patch import Patch, patch_of, patched
 from arrowpack.torch.engine.report import PackingReport, report_of
+from arrowpack.torch.trainers.check.first_batch import FirstBatchCheck
 from arrowpack.torch.trainers.methods import TrainerReference
 from arrowpack.torch.trainers.opt_outs import has_opted_out, opt_in, opt_out
 from arrowpack.torch.trainers.packs import check_trainer
@@ -36,6 +37,11 @@ class PackingCallback(TrainerCallback):
         self.regrouper = Regrouper.of(trainer) if share_prefixes else None
         self._enable_models()
         self.padding = PaddingCheck(trainer, self._patches)
+        self.check: FirstBatchCheck | None = None
+
+    def add_check(self) -> None:
+        if self.check is None:
+            self.check = FirstBatchCheck(self._trainer(), models_of, self.padding)
 
     def _enable_models(self) -> None:
         """Enable each new model. One that fails, such as an image tower, is left as it was."""
@@ -68,6 +74,12 @@ class PackingCallback(TrainerCallback):
         self._enable_models()  # `model_init` makes a new one
         self.padding.start()
         check_trainer(self._trainer())
+        if self.check:
+            self.check.on_train_begin()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.check:
+            self.check.on_step_end()
 
     def on_train_end(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:  # type: ignore[override, unused-ignore]
         if state.is_world_process_zero:
@@ -85,11 +97,14 @@ def callback_of(trainer: Any) -> PackingCallback | None:
     return next((callback for callback in callbacks if isinstance(callback, PackingCallback)), None)
 
 
-def enable_trainer(trainer: Any, share_prefixes: bool) -> None:
+def enable_trainer(trainer: Any, share_prefixes: bool, check: bool) -> None:
     for target in (trainer, *models_of(trainer)):
         opt_in(target)
     _remove_callback(trainer)
-    trainer.add_callback(PackingCallback(trainer, share_prefixes))
+    callback = PackingCallback(trainer, share_prefixes)
+    trainer.add_callback(callback)
+    if check:
+        callback.add_check()
 
 
 def enable_unless_done(trainer: Any) -> None:
@@ -99,6 +114,14 @@ def enable_unless_done(trainer: Any) -> None:
     patch = patch_of(trainer.model)
     share_prefixes = patch is None or patch.share_prefixes
     trainer.add_callback(PackingCallback(trainer, share_prefixes))
+
+
+def check_unless_disabled(trainer: Any) -> None:
+    """For `arrowpack run --check`, after `enable_unless_done`."""
+    if callback := callback_of(trainer):
+        callback.add_check()
+    elif trainer.is_world_process_zero():
+        print("arrowpack check: NOT CHECKED: the script called disable_packing.", file=sys.stderr)
 
 
 def disable_trainer(trainer: Any) -> None:
@@ -112,6 +135,8 @@ def disable_trainer(trainer: Any) -> None:
 def _remove_callback(trainer: Any) -> None:
     if callback := callback_of(trainer):
         trainer.remove_callback(callback)
+        if callback.check:
+            callback.check.remove()
         callback.padding.remove()
         if callback.regrouper:
             callback.regrouper.remove()
