@@ -6,7 +6,8 @@ like faults. So each operation of a trial gets its arguments in float32.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ _HALF = (torch.bfloat16, torch.float16)
 _aten = torch.ops.aten
 _LOOKUPS = (_aten.embedding.default, _aten.index.Tensor, _aten.index_select.default)
 """They only copy a small part of their first argument."""
+_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
 class InFloat32(internals.DispatchMode):  # type: ignore[misc]
@@ -48,6 +50,25 @@ class InFloat32(internals.DispatchMode):  # type: ignore[misc]
             self.has_widened = True
             return torch.float32
         return value
+
+
+@contextmanager
+def wide_convolutions(model: torch.nn.Module) -> Iterator[None]:
+    """A convolution compares the dtypes of its input and its bias before `InFloat32` sees them."""
+    with ExitStack() as stack:
+        for layer in model.modules():
+            bias = layer.bias if isinstance(layer, _CONVOLUTIONS) else None
+            if isinstance(bias, torch.nn.Parameter) and bias.dtype in _HALF:
+                stack.callback(layer.register_parameter, "bias", bias)
+                layer.register_parameter("bias", torch.nn.Parameter(bias.detach().float(), False))
+                stack.enter_context(layer.register_forward_pre_hook(_wide_inputs))
+        yield
+
+
+def _wide_inputs(_layer: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(
+        value.float() if getattr(value, "dtype", None) in _HALF else value for value in inputs
+    )
 
 
 def float32_tolerance(device: torch.device) -> float:

@@ -11,7 +11,7 @@ import torch
 from arrowpack.errors import ArrowpackError, InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.proof.backends import LIKE_FLASH, can_switch, using_backend
-from arrowpack.torch.proof.precision import InFloat32
+from arrowpack.torch.proof.precision import InFloat32, wide_convolutions
 from arrowpack.torch.proof.probe import Probe
 from arrowpack.torch.proof.state import on_trial
 from arrowpack.torch.proof.trials import Trial, text_trial
@@ -130,11 +130,14 @@ def _start(probe: Probe, stack: ExitStack, in_float32: bool) -> Trial:
     """If the model needs `InFloat32` and runs under it, that stays on until `stack` closes."""
     if in_float32 and not internals.is_quantised(probe.whole):
         mode = InFloat32()
-        with suppress(Exception):  # such as a kernel that takes only half precision
+        # It fails on a kernel that takes only half precision.
+        with suppress(Exception), ExitStack() as attempt:
+            attempt.enter_context(wide_convolutions(probe.whole))
             with mode:
                 trial = text_trial(probe)
             probe.use_float32(mode.has_widened)
             if mode.has_widened:
+                stack.enter_context(attempt.pop_all())
                 stack.enter_context(mode)
             return trial
     return text_trial(probe)

@@ -5,6 +5,7 @@ kernel gives its arguments the CPU's label, runs the CPU's kernel, and labels th
 
 As on CUDA, mixing devices raises, `.numpy()` raises, there are autocast and a variable-length flash
 kernel, and `set_sync_debug_mode("warn")` gives a warning each time that the host would wait.
+Unlike on CUDA, an exception in a backward pass can abort the process.
 
 `python -m tests.torch.device.simulated MODULE ARGUMENTS...` runs a module with this device.
 """

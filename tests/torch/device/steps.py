@@ -13,7 +13,8 @@ from tests.torch.families import VISION, tiny_model
 from tests.torch.padded import padded
 from tests.torch.trees import ROWS, labels_of, tree_packs
 
-GROUPS = {"bert": "Encoders", "modernbert": "Encoders", "qwen2_vl": VISION}
+GROUPS = {"bert": "Encoders", "modernbert": "Encoders"}
+GROUPS |= dict.fromkeys(["qwen2_vl", "qwen3_vl", "gemma3"], VISION)
 ALL_EXPERTS = ("gpt_oss", "qwen3_moe", "deepseek_v3", "qwen3_next")
 """In these, each token goes to all experts. Otherwise rounding would decide near ties."""
 

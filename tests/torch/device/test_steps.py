@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from arrowpack.torch import packing_report
+from arrowpack.torch import enable_packing, packing_report
 from arrowpack.torch.engine import kernels
 from arrowpack.torch.engine.adapters import attention
 from tests.torch.device.chosen import DEVICE, IS_SIMULATED, lacking, moved
@@ -19,6 +19,7 @@ from tests.torch.device.steps import (
     references_of,
     step,
 )
+from tests.torch.engine.test_images import batch_of as batch_with_images
 from tests.torch.families import with_lora
 
 CAUSAL = ["mistral", "gemma2", "lfm2", "qwen3_5_text"]
@@ -83,6 +84,18 @@ def test_checkpointing_under_autocast(family, reentrant):
 def test_lora():
     model = with_lora(load("mistral")).to(DEVICE)
     assert_within_rounding(packed_step(model, "trees"), *references(with_lora(load("mistral"))))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl"] if IS_SIMULATED else ["qwen3_vl", "gemma3"])
+def test_images(family):
+    model, unchanged, exact = (load(family) for _ in range(3))
+    batch, tokens = batch_with_images(model)
+    assert_within_rounding(
+        step(enable_packing(model.to(DEVICE)), moved(batch)),
+        step(unchanged.to(DEVICE), moved(batch)),
+        step(exact.float(), batch),
+    )
+    assert packing_report(model).computed == tokens
 
 
 def wider_window(layer, layout, *rows):

@@ -10,7 +10,8 @@ from tests.helpers import need
 torch, transformers, peft = need("torch"), need("transformers"), need("peft")
 from arrowpack.torch import Collator, enable_packing, packing_report  # noqa: E402
 from arrowpack.torch.engine.patch import patch_of  # noqa: E402
-from tests.torch.families import form_of, quantised_model, tiny_model, with_lora  # noqa: E402
+from arrowpack.torch.proof.runnable import open_trial  # noqa: E402
+from tests.torch.families import VISION, form_of, quantised_model, tiny_model, with_lora  # noqa: E402
 from tests.torch.padded import ROWS, distinct, padded, results, with_labels  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -132,3 +133,17 @@ def test_equal_rows_are_computed_once_if_the_noisy_modules_do_not_train():
     model.get_input_embeddings().train()
     model(**padded(model, rows=[ROWS[1]] * 8), use_cache=False)
     assert packing_report(model).computed == len(ROWS[1])
+
+
+def test_a_convolution_with_a_bias_runs_in_float32_and_keeps_its_bias():
+    model = tiny_model("mamba2", dtype=torch.bfloat16, num_hidden_layers=2)
+    weights = list(map(id, model.parameters()))
+    with open_trial(model) as trial:
+        assert trial.probe.is_float32
+    assert list(map(id, model.parameters())) == weights
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_a_tower_that_starts_with_such_a_convolution_takes_images_in_bfloat16(family):
+    model = tiny_model(family, VISION, dtype=torch.bfloat16)
+    assert Collator.for_model(model)._inputs.vision is not None
