@@ -2,16 +2,17 @@
 
 from arrowpack.errors import import_extra, require_version
 
-import_extra("torch", "torch")
-require_version("arrowpack.torch", "torch", ">=2.8", "custom operators have no tags")
+# By the feature, so that the pre-releases of 2.8 in NVIDIA's containers pass.
+if not hasattr(import_extra("torch", "torch").Tag, "cudagraph_unsafe"):
+    require_version("arrowpack.torch", "torch", ">=2.8", "custom operators have no tags")
 
-from arrowpack.torch.collate.collator import Collator, check_isolation  # noqa: E402
-from arrowpack.torch.collate.results import sequence_logprobs, split_sequences  # noqa: E402
-from arrowpack.torch.enable import disable_packing, enable_packing, packing_report  # noqa: E402
-from arrowpack.torch.loader import PackedLoader  # noqa: E402
-from arrowpack.torch.packed_sequence import from_packed_sequence, to_packed_sequence  # noqa: E402
-from arrowpack.torch.pickles import add_modules_of_release_3  # noqa: E402
-from arrowpack.torch.sampler import BalancedSampler  # noqa: E402
+from arrowpack.torch.collate.collator import Collator, check_isolation
+from arrowpack.torch.collate.results import sequence_logprobs, split_sequences
+from arrowpack.torch.enable import disable_packing, enable_packing, packing_report
+from arrowpack.torch.loader import PackedLoader
+from arrowpack.torch.packed_sequence import from_packed_sequence, to_packed_sequence
+from arrowpack.torch.pickles import add_modules_of_release_3
+from arrowpack.torch.sampler import BalancedSampler
 
 add_modules_of_release_3()
 

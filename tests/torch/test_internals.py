@@ -6,6 +6,7 @@ one, a test here fails instead.
 
 import importlib.util
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -145,3 +146,10 @@ def test_a_library_still_defines_a_name_that_arrowpack_looks_for(file, definitio
     assert source.count(before + name + after) >= 1
     ours = (path.read_text(encoding="utf-8") for path in (ROOT / "arrowpack").rglob("*.py"))
     assert any(f'"{name}"' in text for text in ours), "arrowpack no longer looks for this name"
+
+
+def test_a_torch_before_the_floor_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "Tag", object())
+    monkeypatch.setattr(torch, "__version__", "2.7.1")
+    with pytest.raises(ImportError, match=r"needs torch>=2\.8, but this is 2\.7\.1"):
+        runpy.run_path(ROOT / "arrowpack" / "torch" / "__init__.py")
