@@ -57,7 +57,7 @@ class Snapshot:
             forwards,
             [id(owner.get("config")) for owner in compress(attributes, self._has_config)],
             list(map(id, chain.from_iterable(children))),
-            list(chain.from_iterable(filter(None, hooks))),
+            [key for held in filter(None, hooks) for key, hook in held.items() if _matters(hook)],
             list(chain.from_iterable(internals.global_hooks())),
             list(map(_switches, compress(modules, self._is_custom))),
             _precision(modules[0]),
@@ -112,6 +112,11 @@ def users_parts(model: torch.nn.Module, classes: Iterable[type] = ()) -> Iterato
 def _serial_of(module: torch.nn.Module) -> int:
     """Unlike an `id`, no later module gets it."""
     return _serials.setdefault(module, next(_next_serial))
+
+
+def _matters(hook: Any) -> bool:
+    """Whether a hook is the user's or ours. Libraries add theirs anew, under TRL in each step."""
+    return not internals.is_library_hook(hook) or internals.origin(hook).startswith("arrowpack.")
 
 
 def _can_run(module: torch.nn.Module) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import random
 import warnings
+from collections import OrderedDict
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -91,6 +92,10 @@ class Subject:
         for module in self.model.model.modules():
             vars(module).pop("forward", None)
 
+    def remove_every_hook(self):
+        for module in self.model.modules():
+            module._forward_pre_hooks = OrderedDict()
+
     def add_a_hook(self):
         self.layers[0].mlp.register_forward_hook(lambda _, __, output: steer(output))
 
@@ -136,6 +141,7 @@ class Subject:
 
 CHANGES = [name for name in vars(Subject) if not name.startswith("_")]
 KEEP_PACKING = {"add_a_mixer", "wrap_the_head", "make_a_layer_anew", "add_lora", "train"}
+KEEP_PACKING |= {"remove_every_hook"}
 
 
 def assert_alike(subject, plain):
@@ -267,6 +273,15 @@ def test_a_copy_of_a_part_or_of_the_users_code_is_proved_again(proofs):
     for original in (stock.model, hooked, custom):
         copy.deepcopy(original)(**padded(stock))
     assert len(proofs) == 6
+
+
+def test_a_librarys_new_hook_does_not_make_a_call_walk_the_model(monkeypatch):
+    model, walks, update = enable_packing(tiny_model("llama")), [], state.ModelState._update
+    monkeypatch.setattr(state.ModelState, "_update", lambda *args: walks.append(update(*args)))
+    for _ in range(3):
+        model.enable_input_require_grads()  # as when TRL switches checkpointing on again
+        model(**padded(model))
+    assert (len(walks), packing_report(model).computed) == (1, 3 * distinct(ROWS))
 
 
 def test_a_new_proof_gives_an_observing_hook_no_made_up_rows():
