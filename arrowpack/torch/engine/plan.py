@@ -91,15 +91,10 @@ def plan_call(
         keys = with_axes(images.keys(ids), given, host) if images else ids
         places = _places(keys, sequences, rules.shares, has_noise)
         can_move = rules.shares and mask is not None
-        if can_move and (moved := _moved_to_start(keys, sequences, places, has_noise)):
-            obstacle = obstacle_to_moving(rules, sequences, shape[1])
-            if obstacle is None and uses_cache:
-                obstacle = why_no_refill()
-            if obstacle is None:
-                sequences, places = moved
-                is_moved = True
-            elif totals := totals_of(call.original):
-                totals.notes.add(f"{_NOT_SHARED} {obstacle}")
+        moved = _moved_to_start(keys, sequences, places, has_noise) if can_move else None
+        if moved and _may_move(call, rules, sequences, why_no_refill if uses_cache else None):
+            sequences, places = moved
+            is_moved = True
     layout = Layout(shape, sequences, places)
     has_packs = is_tree or len(sequences.starts) > shape[0]
     is_needed = is_trial or has_packs or (images and images.has_copies)
@@ -164,6 +159,21 @@ def _moved_to_start(
     new_places = _places(keys, moved, True, has_noise)
     gain = int(places.own.sum() - new_places.own.sum())
     return (moved, new_places) if costs.is_worth_sharing(gain, int(moved.lengths.sum())) else None
+
+
+def _may_move(
+    call: Call,
+    rules: Rules,
+    sequences: CellRuns,
+    why_no_refill: Callable[[], CantPackError | None] | None,
+) -> bool:
+    """If not, the report gets the reason. `why_no_refill` is None for a call without a cache."""
+    obstacle = obstacle_to_moving(rules, sequences, call.given["input_ids"].shape[1])
+    if obstacle is None and why_no_refill:  # the keys of moved rows are of no use in a cache
+        obstacle = why_no_refill()
+    if obstacle and (totals := totals_of(call.original)):
+        totals.notes.add(f"{_NOT_SHARED} {obstacle}")
+    return obstacle is None
 
 
 def _packed_positions(

@@ -2,7 +2,7 @@
 
 That is needed where the packed call has nothing to put in the cache: its rows were moved to other
 positions, or a recurrent layer has seen them in buckets. It is right only while the model is as it
-was, so it compares the weights' versions first, and a sample of the two calls' outputs afterwards.
+was, so it checks the weights first, and a sample of the two calls' outputs afterwards.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from arrowpack.torch.proof.state import without_patches
 
 _SAMPLE_COLUMNS = 8
 _SAMPLE_FEATURES = 1024
+_SAMPLE_WEIGHTS = 8
 _LEAST_TOLERANCE = 1e-3
 """In float32, a rotary angle at position 10,000 is rounded by about this much."""
 _RAN_AGAIN = (
@@ -90,7 +91,7 @@ class Refill:
 
     def __init__(self, call: Call, layout: Layout, output: Mapping[str, Any]) -> None:
         self._module = weakref.ref(call.module)
-        self._versions = internals.weight_versions(call.module)
+        self._weights = WeightRecord(call.module)
         self._given = {
             name: value.clone() if isinstance(value, torch.Tensor) else value
             for name, value in call.given.items()
@@ -114,7 +115,7 @@ class Refill:
         module = self._module()
         if module is None:
             raise _stale("the model has been deleted")
-        if internals.weight_versions(module) != self._versions:
+        if not self._weights.is_of(module):
             raise _stale("the model's weights or adapters have changed")
         given = self._given | {"use_cache": True, "return_dict": True}
         if "logits_to_keep" in argument_names(module):
@@ -145,6 +146,37 @@ class Refill:
                 stack.callback(setattr, part, "training", part.training)
                 part.training = False
             yield
+
+
+class WeightRecord:
+    """Enough of a model's weights and adapters to tell that they have changed."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        weights, self._adapters = internals.weights_and_adapters(model)
+        self._facts = _facts_of(weights)
+        trained = [at for at, weight in enumerate(weights) if _is_trained(weight)]
+        chosen = trained[:: len(trained) // _SAMPLE_WEIGHTS + 1]
+        self._samples = {at: _end_of(weights[at]).clone() for at in chosen}
+        """A fused optimiser changes the values of weights, but not their versions."""
+
+    def is_of(self, model: torch.nn.Module) -> bool:
+        weights, adapters = internals.weights_and_adapters(model)
+        if adapters != self._adapters or _facts_of(weights) != self._facts:
+            return False
+        return all(torch.equal(_end_of(weights[at]), old) for at, old in self._samples.items())
+
+
+def _facts_of(weights: list[torch.Tensor]) -> list[Any]:
+    counted = (weight for weight in weights if not weight.is_inference())
+    return [len(weights), weights[0].device, weights[0].dtype, *map(internals.version_of, counted)]
+
+
+def _is_trained(weight: torch.Tensor) -> bool:
+    return weight.requires_grad and not weight.is_meta
+
+
+def _end_of(weight: torch.Tensor) -> torch.Tensor:
+    return weight.detach().flatten()[-_SAMPLE_FEATURES:]
 
 
 def _stale(change: str) -> InvalidValueError:

@@ -77,7 +77,7 @@ from arrowpack.torch.internals.models import (
     skip_running_autocast,
     text_config,
     unwrapped,
-    weight_versions,
+    weights_and_adapters,
 )
 from arrowpack.torch.internals.origins import origin
 from arrowpack.torch.internals.tracing import (
@@ -222,6 +222,6 @@ __all__ = [
     "uses_attention_interface",
     "variable_length_attention",
     "version_of",
-    "weight_versions",
+    "weights_and_adapters",
     "without_gradient_hooks",
 ]

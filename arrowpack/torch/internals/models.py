@@ -106,17 +106,16 @@ def cache_field(output: Any) -> str | None:
     return next((name for name in CACHES if name in names), None)
 
 
-def weight_versions(model: torch.nn.Module) -> list[Any]:
-    """What changes when a weight is written, other than by `data`, or PEFT switches an adapter."""
-    found: list[Any] = []
-    for module in model.modules():
-        for weight in module._parameters.values():
-            if weight is not None and not weight.is_inference():
-                found.append(weight._version)
-        settings = vars(module)
+def weights_and_adapters(model: torch.nn.Module) -> tuple[list[Tensor], list[Any]]:
+    """The model's weights, and which of PEFT's adapters are on in each layer."""
+    weights: list[Tensor] = []
+    adapters = []
+    for settings in map(vars, model.modules()):
+        weights += (weight for weight in settings["_parameters"].values() if weight is not None)
         if "_active_adapter" in settings:
-            found += str(settings["_active_adapter"]), settings.get("_disable_adapters", False)
-    return found
+            is_off = settings.get("_disable_adapters", False)
+            adapters.append(None if is_off else str(settings["_active_adapter"]))
+    return weights, adapters
 
 
 def is_own_forward(module: torch.nn.Module, forward: Any) -> bool:

@@ -131,8 +131,12 @@ def test_a_batch_with_images(family):
 def test_a_cache_whose_keys_are_right_needs_no_second_call_and_no_model():
     model, plain = both()
     batch = padded(model, "right")
-    cache = model(**batch).cache
+    weights = list(map(weakref.ref, model.parameters()))
+    with torch.no_grad():
+        cache = model(**batch).cache
     del model
+    gc.collect()
+    assert all(weight() is None for weight in weights)
     assert_same(as_it_is(plain, batch, cache), go_on(plain, side="right"))
 
 
@@ -203,12 +207,17 @@ def train_one_step(model):
     torch.optim.SGD(model.parameters(), lr=1e-3).step()
 
 
+def train_one_fused_step(model):
+    model(**with_labels(padded(model))).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True).step()
+
+
 def write_through_data(model):
     model.model.layers[0].self_attn.v_proj.weight.data.neg_()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("change", [train_one_step, write_through_data])
+@pytest.mark.parametrize("change", [train_one_step, train_one_fused_step, write_through_data])
 def test_a_changed_model_is_refused_and_the_remedy_works(change, dtype):
     model = enable_packing(tiny_model("llama", dtype=dtype))
     batch = padded(model, "left")
@@ -313,3 +322,4 @@ def test_a_compiled_model_goes_on_from_its_cache():
     model.compile(backend="eager")
     assert_same(go_on(model), go_on(plain))
     assert "ran again" in str(packing_report(model))
+    assert_same(go_on(model, side="right"), go_on(plain, side="right"))
