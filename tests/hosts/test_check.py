@@ -35,5 +35,12 @@ def test_each_trainer_is_checked_and_a_fault_ends_the_command(tmp_path):
     assert "outside a transformers Trainer" not in done.stderr
 
 
+def test_a_command_that_only_evaluates_is_not_checked(tmp_path):
+    code = "from tests.torch.trainers.check.runs import *\n"
+    code += f"padded({str(tmp_path)!r}, model_of()).evaluate(padded_rows())"
+    done = run("--check", sys.executable, "-c", code)
+    assert "NOT CHECKED: no Trainer has trained" in done.stderr
+
+
 if __name__ == "__main__":
     script(sys.argv[1])

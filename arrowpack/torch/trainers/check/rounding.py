@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 
 @contextmanager
@@ -24,7 +25,28 @@ def other_rounding(models: Sequence[torch.nn.Module], draw: int) -> Iterator[Non
     with ExitStack() as stack:
         for seed, layer in enumerate(layers, draw * len(layers)):
             stack.enter_context(layer.register_forward_hook(partial(_round_again, seed)))
+        if any(map(_sums_in_half_precision, layers)):
+            stack.enter_context(_ExactEmbeddings())
         yield
+
+
+def _sums_in_half_precision(layer: torch.nn.Module) -> bool:
+    if not isinstance(layer, torch.nn.Embedding):
+        return False
+    return layer.weight.requires_grad and layer.weight.is_cpu and layer.weight.element_size() < 4
+
+
+class _ExactEmbeddings(TorchFunctionMode):
+    """A CPU sums an embedding's gradient in the weight's type, which drops small terms.
+
+    That error is the same in any rounding, so only a sum in float32 shows it.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.embedding:
+            return func(*args, **kwargs or {})
+        ids, weight, *more = args
+        return func(ids, weight.float(), *more, **kwargs or {}).to(weight.dtype)
 
 
 def _round_again(seed: int, _layer: Any, _inputs: Any, output: Any) -> Any:

@@ -160,11 +160,11 @@ def lost_gradient(right, layer, layout, query, key, value):
     return right(layer, layout, query, key.detach() if is_lost else key, value)
 
 
-def without_room(model, in_backward_pass=False):
+def without_room(model, in_backward_pass=False, error=torch.OutOfMemoryError):
     """Make the model run out of memory on any call that has more than one row."""
 
     def refuse(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+        raise error("No room.")
 
     def watch(_layer, _inputs, output):
         if len(output) == 1 or is_on_trial():

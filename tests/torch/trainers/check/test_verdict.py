@@ -11,6 +11,7 @@ torch, transformers, trl = need("torch"), need("transformers"), need("trl")
 from arrowpack.torch import disable_packing, enable_packing  # noqa: E402
 from arrowpack.torch.engine import plan  # noqa: E402
 from arrowpack.torch.proof.state import is_on_trial  # noqa: E402
+from arrowpack.torch.trainers.check import comparison  # noqa: E402
 from tests.torch.trainers import read_padding  # noqa: E402
 from tests.torch.trainers.check import runs  # noqa: E402
 from tests.torch.trainers.check.runs import model_of, row_of  # noqa: E402
@@ -166,3 +167,31 @@ def test_disable_packing_removes_the_check(tmp_path):
 def test_a_model_has_no_batch_to_check():
     with pytest.raises(ArrowpackError, match=r"enable_packing\(trainer, check=True\)"):
         enable_packing(model_of(), check=True)
+
+
+def test_hundreds_of_rows_that_share_a_trained_prefix_pass_in_bfloat16(tmp_path, capsys):
+    """On a CPU, the unchanged embedding sums its gradient in bfloat16, and drops small terms."""
+    sequences = [[*range(5, 15), 30 + row % 60, 30 + row // 60] for row in range(768)]
+    rows = [{"input_ids": ids, "labels": ids} for ids in sequences]
+    model = model_of(dtype=torch.bfloat16, num_hidden_layers=1)
+    trainer = runs.padded(tmp_path, model, rows, per_device_train_batch_size=768, max_steps=1)
+    assert_passes(printed(trainer, capsys))
+
+
+def test_a_large_gap_is_no_pass_even_if_rounding_explains_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(comparison, "_LARGEST_GAP", 1e-4)
+    text = printed(runs.trees(tmp_path, model_of(dtype=torch.bfloat16), max_steps=1), capsys)
+    assert f"{NOT_CHECKED}: rounding alone changes these gradients so much" in text
+
+
+def test_a_model_that_fails_without_packing_goes_on(tmp_path, capsys):
+    trainer = runs.packs(tmp_path, runs.without_room(model_of(), error=KeyError), max_steps=1)
+    assert f"{NOT_CHECKED}: the pass without packing fails (KeyError" in printed(trainer, capsys)
+    assert trainer.state.global_step == 1
+
+
+def test_deepspeed_is_refused_before_training(tmp_path):
+    trainer = runs.padded(tmp_path, model_of())
+    trainer.is_deepspeed_enabled = True  # it starts only on a GPU
+    with pytest.raises(ArrowpackError, match="under DeepSpeed"):
+        enable_packing(trainer, check=True)
