@@ -55,7 +55,7 @@ def _change_trainer(module: "Any") -> None:
 
 def _watch_optimisers(module: "Any") -> None:
     """Tell a loop without a trainer at its first step, and not only at its end."""
-    has_told = os.environ.get("LOCAL_RANK", "0") != "0"
+    has_told = os.environ.get("LOCAL_RANK", "0") not in ("0", "-1")  # one rank is enough
 
     def tell(*_: "Any") -> None:
         nonlocal has_told

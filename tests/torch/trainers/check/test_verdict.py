@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from arrowpack.errors import ArrowpackError
-from tests.helpers import ONLY_OURS, need
+from tests.helpers import ONLY_OURS, examples, need
 
 torch, transformers, trl = need("torch"), need("transformers"), need("trl")
 from arrowpack.torch import disable_packing, enable_packing  # noqa: E402
@@ -50,6 +50,13 @@ def test_a_right_model_passes(tmp_path, capsys, make, family, dtype):
     assert_passes(table)
     limit = row_of(table, "all gradients")[1]
     assert torch.finfo(dtype).eps < limit < 100 * torch.finfo(dtype).eps
+
+
+def test_the_example_in_the_docs(tmp_path, capsys):
+    [code] = examples("docs/training.md", "Check your run")
+    trainer = runs.padded(tmp_path, model_of(), max_steps=1)
+    exec(code, {"trainer": trainer, "enable_packing": enable_packing})
+    assert_passes(capsys.readouterr().err)
 
 
 def test_images_pass(tmp_path, capsys):
