@@ -1,6 +1,6 @@
 """Packs against the fastest other ways to train the same sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import transformers
 import arrowpack as ap
 from arrowpack.torch import Collator
 from arrowpack.torch.internals import has_flash_kernel, variable_length_attention
-from benchmarks.gpu.card import GIB, IDS, Batch, Card, Step, as_row, compare
+from benchmarks.gpu.card import GIB, IDS, Card, as_row, compare
 from benchmarks.measure import row
 from benchmarks.shapes import CHAT
 from benchmarks.steps import padded, shuffled
@@ -26,14 +26,13 @@ def chat_lengths() -> list[int]:
 
 
 def run(card: Card) -> None:
-    model = card.qwen()
     if card.is_tiny:
-        against_peers(card, model, "Packs", GSM8K[:2], card.tokens)
+        against_peers(card, card.qwen, "Packs", GSM8K[:2], card.tokens)
         return
-    against_peers(card, model, "Packs of GSM8K's lengths", GSM8K, card.tokens)
-    against_peers(card, model, "Packs of chats", chat_lengths(), card.tokens)
+    against_peers(card, card.qwen, "Packs of GSM8K's lengths", GSM8K, card.tokens)
+    against_peers(card, card.qwen, "Packs of chats", chat_lengths(), card.tokens)
     if card.tokens > 2048:
-        against_peers(card, model, "Packs of chats, in batches of 2,048", chat_lengths(), 2048)
+        against_peers(card, card.qwen, "Packs of chats, in batches of 2,048", chat_lengths(), 2048)
 
 
 def with_lora(card: Card) -> None:
@@ -41,14 +40,21 @@ def with_lora(card: Card) -> None:
     if card.memory < 39 * GIB and not card.is_tiny:
         row(name, "needs 40 GB", "", "", "")
         return
-    model = card.qwen("Qwen3-8B")
-    model.activation_checkpointing_enable()
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
-    lengths = GSM8K[:2] if card.is_tiny else chat_lengths()[1::2]
-    against_peers(card, model, name, lengths, card.tokens // 2)
+
+    def build() -> Any:
+        model = card.qwen("Qwen3-8B")
+        model.activation_checkpointing_enable()
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+
+    if card.is_tiny:
+        against_peers(card, build, name, GSM8K[:2], card.tokens)
+    else:
+        against_peers(card, build, name, chat_lengths()[1::2], card.tokens // 2)
 
 
-def against_peers(card: Card, model: Any, name: str, lengths: Sequence[int], tokens: int) -> None:
+def against_peers(
+    card: Card, build: Callable[[], Any], name: str, lengths: Sequence[int], tokens: int
+) -> None:
     """One batch of each length, and the same sequences in as many packs of mixed lengths."""
     random = np.random.default_rng(0)
     equal = [random.integers(1, IDS, (tokens // length, length)) for length in lengths]
@@ -62,12 +68,16 @@ def against_peers(card: Card, model: Any, name: str, lengths: Sequence[int], tok
     packs: list[pa.Table] = [ap.pack(group, 2 * tokens, "sequential") for group in groups]
 
     with as_row(name):
+        model = build()
         ours = card.packed(model, lambda: [*map(Collator.for_model(model), packs)])
+        model = None  # so that two models never take memory at once
+        model = build()  # a collator's guard stays on its model, and the peers have none
         theirs = card.measured(model, [padded(list(batch)) for batch in equal])
         compare(f"{name}, against equal lengths", ours, theirs, 0.9, saves_memory=False)
         if backend := flash_backend(card):
             flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-            theirs = with_backend(card, model, backend, [*map(flatten, groups)])
+            model.set_attn_implementation(backend)
+            theirs = card.measured(model, [*map(flatten, groups)])
             compare(f"{name}, against `padding_free`", ours, theirs, 0.98)
         else:
             row(f"{name}, against `padding_free`", "needs a flash kernel", "", "", "")
@@ -90,11 +100,3 @@ def torch_varlen(_module: Any, *tensors: Any, scaling: float, **given: Any) -> t
     return variable_length_attention(*rows, *boundaries, 0.0, True, False, scale=scaling)[
         None
     ], None
-
-
-def with_backend(card: Card, model: Any, backend: str, batches: Sequence[Batch]) -> Step:
-    model.set_attn_implementation(backend)
-    try:
-        return card.measured(model, batches)
-    finally:
-        model.set_attn_implementation("sdpa")
