@@ -1,7 +1,7 @@
 """The packing options that every entry point shares.
 
 To add one: declare it in `Options`, repeat its type in `Keywords`, and describe it in
-docs/reference.md. Its flag and its entry in manifests follow from the declaration.
+docs/reference/packing.md. Its flag and its entry in manifests follow from the declaration.
 `--help` loads this module, so it imports nothing slow.
 """
 

@@ -1,4 +1,4 @@
-"""Scoring real text with real models, as docs/scoring.md does: CPU time, one thread, float32."""
+"""Scoring real text with real models, as the guide does: CPU time, one thread, float32."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""Draw docs/tree.png, from the tree pack that arrowpack makes of two small chats."""
+"""Draw docs/images/tree.png, from the tree pack that arrowpack makes of two small chats."""
 
 from itertools import groupby
 from pathlib import Path
@@ -63,7 +63,7 @@ def main() -> None:
     axes.set_yticks([0, 1, 2, 3.7], [*pack["name"], "one tree pack"], size=9)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    figure.savefig(Path(__file__).resolve().parents[1] / "docs" / "tree.png", dpi=130)
+    figure.savefig(Path(__file__).resolve().parents[1] / "docs/images/tree.png", dpi=130)
 
 
 if __name__ == "__main__":

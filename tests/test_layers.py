@@ -65,7 +65,7 @@ def test_private_names_of_datasets_are_used_in_one_module():
 
 @pytest.mark.parametrize("name", ap.__all__)
 def test_each_public_name_is_documented(name):
-    pages = (ROOT / "docs" / page for page in ("reference.md", "layouts.md"))
+    pages = (ROOT / "docs/reference" / page for page in ("packing.md", "layouts.md"))
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     assert re.search(rf"`ap\.{name}\b|^## `{name}`$", text, re.MULTILINE)
 

@@ -23,10 +23,8 @@ def test_pack_files_has_every_job_option_with_its_default():
     assert keywords == {name: declared.default for name, declared in options.items()}
 
 
-@pytest.mark.parametrize(
-    ("options", "page"), [(OPTIONS, "reference.md"), (TEXT_OPTIONS, "text.md")]
-)
+@pytest.mark.parametrize(("options", "page"), [(OPTIONS, "packing.md"), (TEXT_OPTIONS, "text.md")])
 def test_each_option_has_a_row_in_the_docs(options, page):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    text = (ROOT / "docs/reference" / page).read_text(encoding="utf-8")
     for name in options:
         assert re.search(rf"^\| [^|]*`{name}`", text, re.MULTILINE), name

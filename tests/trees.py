@@ -48,7 +48,7 @@ def limit(mask):
 
 
 def sequences_in(pack):
-    """The token columns of each sequence of a tree pack, by the rule in docs/format.md."""
+    """The token columns of each sequence of a tree pack, by the rule of the stored format."""
     width = len(pack["tree_input_ids"])
     names = [name for name in pack if len(pack[name]) == width and "_lengths" not in name]
     sequences, start = [{name: [] for name in names}], 0

@@ -64,7 +64,7 @@ def pack(
         seq_length: The capacity of a pack, from 1 to 2^24.
         strategy: How sequences are assigned to packs.
         on_report: Called with the `Report`.
-        **options: See docs/reference.md.
+        **options: See docs/reference/packing.md.
 
     Returns:
         A dict for a plain dict, and a pyarrow `Table` for anything else.

@@ -52,7 +52,7 @@ def pack_stream(
         window: How many tokens are read and planned at a time: a number, or text such as `"8M"`.
             `"all"` holds the whole stream.
         on_report: Called with the `Report` when the stream ends.
-        **options: See docs/reference.md.
+        **options: See docs/reference/packing.md.
     """
     parsed = Options.for_reading_in_order(seq_length, strategy, options)
     tokens = parse_window("window", window)

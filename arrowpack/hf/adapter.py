@@ -42,7 +42,7 @@ def pack_dataset(
         strategy: How sequences are assigned to packs.
         map_kwargs: Arguments of `Dataset.map`. With `batch_size`, each batch is planned alone.
         on_report: Called with the `Report` of each split, or of each window of an iterable.
-        **options: See docs/reference.md.
+        **options: See docs/reference/packing.md.
     """
     import datasets
 

@@ -69,7 +69,7 @@ def pack_files(
         eos: For a flat file of ids, the id that ends each document.
         bos: In place of `eos`, the id that starts each document.
         dtype: The type of those ids, such as `"uint16"`, if the file doesn't say it.
-        **options: See docs/reference.md.
+        **options: See docs/reference/packing.md.
     """
     from arrowpack.jobs.job import Job
     from arrowpack.jobs.pack.steps import pack_tokens
@@ -94,7 +94,7 @@ def prepare(
 
     It resumes as `pack_files` does. Plain text that is too long is split. Any other such row is an
     error, unless `overflow` is given. The two sides of a preference pair stay in one pack. See
-    docs/text.md.
+    docs/reference/text.md.
 
     Args:
         source: Files, folders, globs or URIs.
@@ -123,7 +123,7 @@ def export(
 ) -> str:
     """Write packs in another trainer's format. The output appears whole or not at all.
 
-    What the format can't hold is an error, unless `drop` names it. See docs/loading.md.
+    What the format can't hold is an error, unless `drop` names it. See docs/reference/loading.md.
 
     Args:
         packed: Packed folders or files: one, a list, a glob or their parent folder.

@@ -124,7 +124,7 @@ class FirstJobs:
         return found
 
     def record(self) -> dict[str, Any]:
-        """What `Settings.repacked` stores. See docs/format.md."""
+        """What `Settings.repacked` stores. See docs/reference/format.md."""
         require_one_tokenizer(self.outputs)
         tokenizer = next(filter(None, (packed.settings.tokenizer for packed in self.outputs)), {})
         record = {key: tokenizer[key] for key in _TOKENIZER_KEYS if key in tokenizer}

@@ -125,7 +125,7 @@ def write_parquet(
 def _encoding(first: pa.Table) -> dict[str, Any]:
     """The writer's options, chosen from the first rows.
 
-    Encoding is most of a job's time. docs/format.md has the reasons for these choices.
+    Encoding is most of a job's time. docs/reference/format.md has the reasons for these choices.
     """
     repeats = {
         f"{field.name}.list.element": _has_many_repeats(first[field.name])

@@ -1,4 +1,4 @@
-"""What a packed Parquet file says about the job that wrote it. See docs/format.md."""
+"""What a packed Parquet file says about the job that wrote it. See docs/reference/format.md."""
 
 from __future__ import annotations
 

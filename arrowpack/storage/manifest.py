@@ -1,4 +1,7 @@
-"""`_arrowpack.json`: a job's settings and inputs, and what it has written. See docs/format.md."""
+"""`_arrowpack.json`: a job's settings and inputs, and what it has written.
+
+See docs/reference/format.md.
+"""
 
 from __future__ import annotations
 

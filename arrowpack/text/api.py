@@ -41,7 +41,7 @@ def tokenize(
 ) -> Any:
     """Tokenise rows of text, chats, prompts with completions, or preference pairs.
 
-    The result has `input_ids`, and a loss mask unless the rows are plain text. See docs/text.md.
+    The result has `input_ids`, and a loss mask unless the rows are plain text.
 
     Args:
         table: Rows in any form that `pack` takes, a `Dataset` or a `DatasetDict`.

@@ -1,4 +1,4 @@
-"""What a pickled model refers to. See docs/format.md.
+"""What a pickled model refers to. See docs/reference/format.md.
 
 A pickle names only `restore`, and the proof runs again at the model's first call. Release 0.3
 pickled its private classes instead. The names that end in 3 stand in for those classes.

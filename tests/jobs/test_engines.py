@@ -68,7 +68,7 @@ def test_spark_loads_it(spark, out):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_documented_spark_recipe(spark, corpus, tmp_path, monkeypatch):
-    [recipe] = [code for code in examples("docs/files.md") if "mapInArrow" in code]
+    [recipe] = [code for code in examples("docs/reference/files.md") if "mapInArrow" in code]
     corpus.rename(tmp_path / "tokens")
     exec(re.sub(r'"(tokens|packed)/?"', rf'"{tmp_path}/\1"', recipe), {"spark": spark})
     rows = ap.unpack(pq.read_table(tmp_path / "packed")).sort_by("id")

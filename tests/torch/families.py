@@ -1,6 +1,6 @@
 """Tiny random models of every family in transformers, and what `for_model` and `enable_packing` do.
 
-`python -m tests.torch.families` runs the whole sweep, and writes docs/families.md.
+`python -m tests.torch.families` runs the whole sweep, and writes docs/reference/families.md.
 """
 
 import atexit
@@ -45,7 +45,7 @@ GROUPS = {
 }
 SEQUENCES = [np.random.default_rng(n).integers(5, 90, n).tolist() for n in (7, 2, 26, 1, 13, 19, 6)]
 LAYERS = 4
-PAGE = ROOT / "docs" / "families.md"
+PAGE = ROOT / "docs/reference/families.md"
 _saved = tempfile.TemporaryDirectory()
 atexit.register(_saved.cleanup)
 _folders = {}
@@ -282,7 +282,7 @@ def assert_same(found, expected):
 
 
 def cause_of(problem):
-    """The name of its cause in docs/models.md."""
+    """The name of its cause in docs/reference/models.md."""
     if "encoder and a decoder" in problem:
         return "two streams"
     if "its layer" in problem:

@@ -1,4 +1,4 @@
-"""One rank of `test_loader.py`. It runs the loop of docs/loading.md, and prints the losses."""
+"""One rank of `test_loader.py`. It runs the loop of the docs, and prints the losses."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def main(packed, folder, killed_after):
             torch.distributed.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    exec(examples("docs/loading.md")[1], {**scope, "log": log, "save_every": 3})
+    exec(examples("docs/reference/loading.md")[1], {**scope, "log": log, "save_every": 3})
 
 
 if __name__ == "__main__":

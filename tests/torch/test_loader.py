@@ -152,7 +152,7 @@ def test_trainer_reads_in_order_and_resumes(dataset, tmp_path, monkeypatch):
             return Collator(flatten=True)(rows)
 
         scope = {"model": model, "dataset": dataset, "collator": collator, "settings": settings}
-        exec(examples("docs/loading.md")[2], {**scope, "checkpoint": checkpoint})
+        exec(examples("docs/reference/loading.md")[2], {**scope, "checkpoint": checkpoint})
         return seen
 
     expected = numbers(dataset)
@@ -167,7 +167,7 @@ def test_the_mix_of_the_docs(packed, tmp_path, monkeypatch):
     for name in ("web-2025", "web-2026", "code"):
         (tmp_path / name).symlink_to(packed)
     scope = {}
-    exec(examples("docs/loading.md")[0], scope)
+    exec(examples("docs/reference/loading.md")[0], scope)
     passes = scope["dataset"].passes
     assert 2 * passes["web"] / passes["code"] == pytest.approx(8.35 / 1.65, 1e-4)
 

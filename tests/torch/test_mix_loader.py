@@ -105,7 +105,9 @@ def test_trainer_resumes_with_a_new_stage(sources, tmp_path, monkeypatch):
     from tests.torch.families import tiny_model
 
     monkeypatch.chdir(tmp_path)
-    [recipe] = [one for one in examples("docs/loading.md") if "resume_from_checkpoint" in one]
+    [recipe] = [
+        one for one in examples("docs/reference/loading.md") if "resume_from_checkpoint" in one
+    ]
 
     def train(mix, checkpoint):
         def collator(rows):

@@ -1,4 +1,4 @@
-"""The recipes in docs/scoring.md give the scores that they give without arrowpack."""
+"""The recipes in docs/guides/score.md give the scores that they give without arrowpack."""
 
 import json
 from functools import partial
@@ -49,7 +49,7 @@ def with_and_without(code, **given):
 
 
 def test_a_causal_reranker(texts, small_model):
-    [code] = examples("docs/scoring.md", "A causal reranker or judge")
+    [code] = examples("docs/guides/score.md", "A causal reranker or judge")
     ours, plain = with_and_without(code.replace(SMOL, small_model), **texts)
     np.testing.assert_allclose(ours["scores"], plain["scores"], atol=1e-4)
     rows = ours["tokenizer"](ours["rows"]).input_ids
@@ -59,7 +59,7 @@ def test_a_causal_reranker(texts, small_model):
 @pytest.mark.parametrize(("number", "result"), [(0, "scores"), (1, "embeddings")])
 def test_sentence_transformers(texts, number, result):
     need("sentence_transformers")
-    code = examples("docs/scoring.md", "sentence-transformers")[number]
+    code = examples("docs/guides/score.md", "sentence-transformers")[number]
     ours, plain = with_and_without(code, **texts)
     np.testing.assert_allclose(ours[result], plain[result], atol=1e-4)
     report = packing_report(ours["model"])
@@ -89,7 +89,7 @@ def test_the_evaluation_harness(problems, small_model, tmp_path, monkeypatch):
     }
     (tmp_path / "sums.yaml").write_text(json.dumps(task))
 
-    [code] = examples("docs/scoring.md", "lm-evaluation-harness")
+    [code] = examples("docs/guides/score.md", "lm-evaluation-harness")
     given = {"name": small_model, "task": str(tmp_path / "sums.yaml"), "device": "cpu"}
     ours, plain = with_and_without(code, **given)
     found, expected = (

@@ -1,4 +1,4 @@
-"""How a job tokenises: the record in `Settings.transform` (see docs/format.md), and the stage."""
+"""How a job tokenises: the stored record in `Settings.transform`, and the stage."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ class Mix(Dataset):
 
     No pack comes twice before its source is used up. The first n packs depend only on the seed, the
     lanes, and the shares and sources up to n. So a run can go on from a checkpoint with other later
-    stages. Read it in rising order: a random index decodes a whole row group. See docs/loading.md.
+    stages. Read it in rising order: a random index decodes a whole row group.
 
     Args:
         sources: For each name, packed folders or files, local or remote: one, a list, a glob or

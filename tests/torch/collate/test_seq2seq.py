@@ -146,7 +146,7 @@ def test_the_recipe_starts_at_the_unpacked_loss(tmp_path, monkeypatch):
     exec(
         next(
             code
-            for code in examples("docs/budgets.md", "Encoder-decoder models")
+            for code in examples("docs/reference/budgets.md", "Encoder-decoder models")
             if "labels" in code
         ),
         scope,

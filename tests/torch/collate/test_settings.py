@@ -136,7 +136,7 @@ def test_the_recipe_for_sft_on_a_packed_dataset(model, collator, folder, tmp_pat
     dataset = ap.PackedDataset(folder, seed=0)
     scope = {"model": copy.deepcopy(model), "collator": collator, "dataset": dataset}
     scope |= {"tokenizer": copy.deepcopy(load(GPT2)), "settings": QUIET | {"max_steps": 1}}
-    exec(next(one for one in examples("docs/loading.md") if "SFTTrainer(" in one), scope)
+    exec(next(one for one in examples("docs/reference/loading.md") if "SFTTrainer(" in one), scope)
     expected = model(**collator(list(dataset))).loss.item()
     assert scope["trainer"].state.log_history[-1]["train_loss"] == pytest.approx(expected, abs=1e-5)
 

@@ -166,7 +166,7 @@ def test_the_recipe_starts_at_the_unpacked_loss(tmp_path, monkeypatch):
     exec(
         next(
             code
-            for code in examples("docs/budgets.md", "Vision-language models")
+            for code in examples("docs/reference/budgets.md", "Vision-language models")
             if "pixel" in code
         ),
         scope,

@@ -1,4 +1,4 @@
-"""The recipes of docs/training.md train as they do without the line."""
+"""The recipes of docs/reference/training.md train as they do without the line."""
 
 import copy
 import json
@@ -63,7 +63,7 @@ def pairs(tmp_path, monkeypatch):
 
 
 def assert_trains_alike(name, make_scope):
-    recipes = [*examples("docs/training.md", "One line"), *OTHER_RECIPES]
+    recipes = [*examples("docs/reference/training.md", "One line"), *OTHER_RECIPES]
     code = next(recipe for recipe in recipes if f"= {name}(" in recipe)
 
     def train(line):

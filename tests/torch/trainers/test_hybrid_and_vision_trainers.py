@@ -48,7 +48,9 @@ def vision():
 def test_the_recipe_has_the_losses_of_a_run_without_it(parts, kind, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     [code] = (
-        text for text in examples("docs/training.md", "One line") if f"= {kind}Trainer(" in text
+        text
+        for text in examples("docs/reference/training.md", "One line")
+        if f"= {kind}Trainer(" in text
     )
 
     def trainer(line):

@@ -1,4 +1,4 @@
-"""The recipes in docs/training.md equal their unpacked versions, in loss and gradients."""
+"""The recipes in the docs equal their unpacked versions, in loss and gradients."""
 
 import copy
 import warnings
@@ -27,7 +27,7 @@ ON_TREES = {
 
 
 def run(number, on_trees=False, **scope):
-    setup, *recipes = examples("docs/training.md", "Per-sequence results")
+    setup, *recipes = examples("docs/reference/training.md", "Per-sequence results")
     code = recipes[number]
     if on_trees:
         for old, new in ON_TREES.items():

@@ -53,7 +53,7 @@ def test_a_right_model_passes(tmp_path, capsys, make, family, dtype):
 
 
 def test_the_example_in_the_docs(tmp_path, capsys):
-    [code] = examples("docs/training.md", "Check your run")
+    [code] = examples("docs/reference/training.md", "Check your run")
     trainer = runs.padded(tmp_path, model_of(), max_steps=1)
     exec(code, {"trainer": trainer, "enable_packing": enable_packing})
     assert_passes(capsys.readouterr().err)

@@ -1,31 +1,24 @@
-import os
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import arrowpack as ap
 from tests.helpers import CORPUS, ROOT, examples, need, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 # The other examples run beside Spark and beside real models.
 @pytest.mark.parametrize(
     "page",
     [
+        "docs/reference/packing.md",
+        "docs/reference/trees.md",
         "README.md",
-        "docs/guide.md",
-        "docs/budgets.md",
-        "docs/trees.md",
-        "docs/layouts.md",
-        pytest.param("docs/text.md", marks=pytest.mark.slow),
+        "docs/reference/budgets.md",
+        "docs/reference/layouts.md",
+        pytest.param("docs/reference/text.md", marks=pytest.mark.slow),
     ],
 )
 def test_the_examples_run(page):
@@ -36,7 +29,7 @@ def test_the_examples_run(page):
 
 @pytest.mark.slow
 @pytest.mark.skipif("sys.platform != 'linux'", reason="reads the peak memory from /proc")
-@pytest.mark.parametrize("page", ["README.md", "docs/trees.md"])
+@pytest.mark.parametrize("page", ["README.md"])
 def test_a_page_leads_from_chats_to_training(tmp_path, page):
     need("accelerate")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -47,36 +40,6 @@ def test_a_page_leads_from_chats_to_training(tmp_path, page):
         assert result.returncode == 0, result.stderr
     assert "train_loss" in result.stdout
     assert int(re.search(r"VmHWM:\s*(\d+) kB", result.stdout)[1]) < 4 << 20
-
-
-SBATCH = """
-sbatch() {
-  for task in $(seq $(echo "${1#--array=}" | tr - ' ')); do
-    SLURM_ARRAY_TASK_ID=$task bash -c "${@: -1}"
-  done
-}
-"""
-"""Runs the tasks of `sbatch --array=A-B ... --wrap COMMAND` one after the other."""
-
-
-@pytest.mark.slow
-def test_the_guide_to_a_corpus_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    lengths = np.random.default_rng(0).integers(1, 6000, 40)
-    documents = [[*range(length - 1), 50256] for length in lengths]
-    Path("tokens/new").mkdir(parents=True)
-    np.concatenate(documents[20:]).astype(np.uint16).tofile("tokens/new/train.bin")
-    pq.write_table(pa.table({"input_ids": documents[:20]}), "web.parquet")
-    ap.pack_files("web.parquet", "web", 8192)
-    ap.export("web", "tokens/web/0", "megatron", eod=50256)
-
-    page = (ROOT / "docs" / "corpus.md").read_text(encoding="utf-8")
-    script = SBATCH + "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    result = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    exec(examples("docs/corpus.md")[0], {})
-    assert sum(len(pack["input_ids"]) for pack in ap.PackedDataset("16k")) == lengths.sum()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
