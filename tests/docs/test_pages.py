@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     [
         "docs/reference/packing.md",
         "docs/reference/trees.md",
-        "README.md",
+        "docs/concepts.md",
         "docs/reference/budgets.md",
         "docs/reference/layouts.md",
         pytest.param("docs/reference/text.md", marks=pytest.mark.slow),
@@ -27,15 +27,21 @@ def test_the_examples_run(page):
     exec(code, {})
 
 
+def test_the_first_example_of_the_readme_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("README.md")[0], {})
+    assert pq.read_metadata("tokens.parquet").num_rows == 3
+
+
 @pytest.mark.slow
 @pytest.mark.skipif("sys.platform != 'linux'", reason="reads the peak memory from /proc")
-@pytest.mark.parametrize("page", ["README.md"])
-def test_a_page_leads_from_chats_to_training(tmp_path, page):
+def test_the_readme_leads_from_chats_to_training(tmp_path):
     need("accelerate")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    commands = re.findall("^arrowpack .*", (ROOT / page).read_text(encoding="utf-8"), re.MULTILINE)
-    training = examples(page)[0] + "print(open('/proc/self/status').read())"
-    for args in (*(["-m", *command.split()] for command in commands), ["-c", training]):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    [command] = re.findall("^arrowpack prepare examples/chats.*", readme, re.MULTILINE)
+    training = examples("README.md")[-1] + "print(open('/proc/self/status').read())"
+    for args in (["-m", *command.split()], ["-c", training]):
         result = python(*args, cwd=tmp_path, env={"HF_DATASETS_CACHE": "cache"})
         assert result.returncode == 0, result.stderr
     assert "train_loss" in result.stdout
