@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import measure
 
 SUITES = [
+    *("defaults", "calls"),
     *("tables", "paths", "files", "real_ids", "inputs", "tasks", "text"),
     *("tight", "trees", "budgets", "balance", "layouts", "loading", "mix", "export", "training"),
     *(

@@ -19,28 +19,38 @@ PLAIN = {"compression": "zstd", "compression_level": 1, "write_statistics": Fals
 LIKE_THE_JOB = {**PLAIN, "use_dictionary": ["labels.list.element"], "write_page_checksum": True}
 
 
-def run(scale: float) -> None:
+def corpora(scale: float) -> dict[str, pa.ChunkedArray]:
+    """The rows of three texts, under GPT-2's tokenizer."""
     texts = pa.table({"text": list(source_files(int(50e6 * scale)))})
-    corpora = {
+    tables = {
         "GSM8K": pq.read_table(TOKENS / "gsm8k_gpt2.parquet"),
         "The Rust book": pq.read_table(TOKENS / "rust_book_gpt2.parquet"),
         "Python files": ap.tokenize(texts, GPT2, special_tokens="text"),
     }
+    return {name: table["input_ids"] for name, table in tables.items()}
+
+
+def with_labels(ids: pa.ChunkedArray) -> pa.Table:
+    """In the types that `datasets` gives to these two columns."""
+    return pa.table(
+        {"input_ids": ids.cast(pa.list_(pa.int32())), "labels": ids.cast(pa.list_(pa.int64()))}
+    )
+
+
+def run(scale: float) -> None:
     heading(
         "Real token ids",
         *("Text", "Tokens", "Bytes per label", "With plain pages", "Times those"),
         *("CPU time", "pyarrow's", "Times that"),
     )
-    for name, table in corpora.items():
+    for name, ids in corpora(scale).items():
         with tempfile.TemporaryDirectory() as folder, on_cores(1):
-            compare(name, table["input_ids"], Path(folder), int(2e7 * scale))
+            compare(name, ids, Path(folder), int(2e7 * scale))
 
 
 def compare(name: str, ids: pa.ChunkedArray, folder: Path, least_tokens: int) -> None:
     source, out = folder / "rows.parquet", folder / "out"
-    rows = pa.table(
-        {"input_ids": ids.cast(pa.list_(pa.int32())), "labels": ids.cast(pa.list_(pa.int64()))}
-    )
+    rows = with_labels(ids)
     distinct = len(ids.combine_chunks().flatten())
     job = partial(ap.pack_files, seq_length=SEQ_LENGTH, overflow="split", position_ids=False)
 
