@@ -3,6 +3,7 @@
 So arrowpack also makes `position_ids`, which TRL doesn't. Both sides truncate long rows.
 """
 
+import shutil
 import tempfile
 import time
 import warnings
@@ -15,18 +16,8 @@ import pyarrow as pa
 import trl
 
 import arrowpack as ap
-from benchmarks.files import WITH_TRL, fingerprint, timed
-from benchmarks.measure import (
-    best,
-    cpu_seconds,
-    heading,
-    least_in_turns,
-    ms,
-    on_cores,
-    require,
-    row,
-    target,
-)
+from benchmarks.files import fingerprint
+from benchmarks.measure import best, heading, least_in_turns, ms, on_cores, require, row, target
 from benchmarks.real_ids import corpora, with_labels
 from benchmarks.shapes import batches_of
 from benchmarks.text import SEQ_LENGTH
@@ -48,8 +39,8 @@ def run(scale: float) -> None:
         for name, table in tables.items():
             on_datasets(name, table)
         heading(
-            "The same, from Parquet to Parquet: CPU time of whole processes",
-            *("Text", "`load_dataset`, TRL, `to_parquet`", "`arrowpack pack`", "Faster by"),
+            "The same, from Parquet to Parquet, without start-up",
+            *("Text", "`datasets`, TRL, `to_parquet`", "`pack_files`", "Faster by", "Output size"),
         )
         for name, table in tables.items():
             on_parquet(name, table)
@@ -102,19 +93,25 @@ def on_parquet(name: str, table: pa.Table) -> None:
     with tempfile.TemporaryDirectory() as folder:
         source, out = Path(folder) / "rows.parquet", Path(folder) / "out"
         datasets.Dataset(table, fingerprint="benchmark").to_parquet(source)
-        flags = "--seq-length", SEQ_LENGTH, "--overflow", "truncate"
-        programs = {
-            "trl.parquet": ["-c", WITH_TRL, source, out / "trl.parquet", out / "cache", 1],
-            "packed": ["-m", "arrowpack", "pack", source, out / "packed", *flags],
-        }
-        sequences = {}
 
-        def seconds(output: str) -> float:
-            took = cpu_seconds(partial(timed, programs[output], out, 1))
-            if output not in sequences:
-                sequences[output] = fingerprint(out / output)
-            return took
+        def theirs() -> None:
+            rows = datasets.Dataset.from_parquet(str(source), cache_dir=out / "cache")
+            trl.pack_dataset(rows, SEQ_LENGTH).to_parquet(out / "packed")
 
-        peer, ours = least_in_turns(seconds, programs, turns=2)
-    require(sequences["packed"] == sequences["trl.parquet"], f"the job on {name}")
-    row(name, f"{peer:.1f} s", f"{ours:.1f} s", f"{peer / ours:.1f}×")
+        def ours() -> None:
+            ap.pack_files(source, out / "packed", SEQ_LENGTH, overflow="truncate")
+
+        def clear() -> None:
+            shutil.rmtree(out, ignore_errors=True)
+
+        sequences, sizes = [], []
+        for work in (theirs, ours):
+            clear()
+            work()
+            sequences.append(fingerprint(out / "packed"))
+            files = [out / "packed", *(out / "packed").glob("*.parquet")]
+            sizes.append(sum(path.stat().st_size for path in files if path.is_file()))
+        require(sequences[0] == sequences[1], f"the job on {name}")
+        seconds = partial(best, runs=1, before=clear, clock=time.process_time)
+        peer, own = least_in_turns(seconds, [theirs, ours], turns=3)
+    row(name, ms(peer), ms(own), f"{peer / own:.1f}×", f"{sizes[1] / sizes[0]:.2f}×")

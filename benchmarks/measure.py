@@ -2,7 +2,6 @@
 
 import gc
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -56,15 +55,6 @@ def least_in_turns(
     """The cases take turns, so that a slow period of the machine affects them all."""
     rounds = [[seconds(case) for case in cases] for _ in range(turns)]
     return [min(times) for times in zip(*rounds, strict=True)]
-
-
-def cpu_seconds(work: Callable[[], Any]) -> float:
-    """With the time of the processes that it starts."""
-    children = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    started = time.process_time()
-    work()
-    own = time.process_time() - started
-    return own + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - children
 
 
 def in_new_process(code: str, **options: Any) -> str:

@@ -5,7 +5,9 @@ call can't avoid. So a gap above 1 shows where to look, and isn't always a fault
 by the gap on the large input. The tests and the other suites check the results.
 """
 
+import resource
 import tempfile
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,7 +21,7 @@ import arrowpack as ap
 from arrowpack.cli import app
 from benchmarks.calls.cases import GROUPS
 from benchmarks.calls.data import Data
-from benchmarks.measure import cpu_seconds, heading, on_cores, require, row
+from benchmarks.measure import heading, on_cores, require, row
 
 ROWS = {"small": 200, "large": 100_000}
 ENOUGH_SECONDS = 0.5
@@ -70,3 +72,12 @@ def in_turns(ours: Callable[[], Any], theirs: Callable[[], Any]) -> Timing:
         runs.append((cpu_seconds(ours), cpu_seconds(theirs)))
     our_times, their_times = zip(*runs, strict=True)
     return Timing(min(our_times), min(their_times))
+
+
+def cpu_seconds(work: Callable[[], Any]) -> float:
+    """With the time of the processes that it starts."""
+    children = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    started = time.process_time()
+    work()
+    own = time.process_time() - started
+    return own + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - children
