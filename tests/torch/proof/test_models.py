@@ -143,7 +143,7 @@ def test_the_guides_first_loss_is_the_unpacked_one(gsm8k, recipe):
         "world_size": 1,
         "log": losses.append,
     }
-    setup, *recipes = examples("docs/reference/training.md", "On packs")
+    setup, *recipes = examples("docs/reference/collator.md", "Recipes")
     exec(setup + next(code for code in recipes if f" {recipe}" in code), scope)
     if "trainer" in scope:
         losses = [entry["loss"] for entry in scope["trainer"].state.log_history if "loss" in entry]

@@ -63,7 +63,7 @@ def pairs(tmp_path, monkeypatch):
 
 
 def assert_trains_alike(name, make_scope):
-    recipes = [*examples("docs/reference/training.md", "One line"), *OTHER_RECIPES]
+    recipes = [*examples("docs/reference/training.md", "`enable_packing`"), *OTHER_RECIPES]
     code = next(recipe for recipe in recipes if f"= {name}(" in recipe)
 
     def train(line):

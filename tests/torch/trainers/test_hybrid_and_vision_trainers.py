@@ -49,7 +49,7 @@ def test_the_recipe_has_the_losses_of_a_run_without_it(parts, kind, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     [code] = (
         text
-        for text in examples("docs/reference/training.md", "One line")
+        for text in examples("docs/reference/training.md", "`enable_packing`")
         if f"= {kind}Trainer(" in text
     )
 

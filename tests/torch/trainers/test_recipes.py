@@ -27,7 +27,7 @@ ON_TREES = {
 
 
 def run(number, on_trees=False, **scope):
-    setup, *recipes = examples("docs/reference/training.md", "Per-sequence results")
+    setup, *recipes = examples("docs/reference/collator.md", "Per-sequence results")
     code = recipes[number]
     if on_trees:
         for old, new in ON_TREES.items():
