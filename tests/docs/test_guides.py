@@ -9,7 +9,8 @@ import pytest
 
 from tests.helpers import ROOT, need, python
 
-GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
+# tests/torch/test_scoring_recipes.py runs score.md, and also compares its scores.
+GUIDES = sorted(page for page in (ROOT / "docs" / "guides").glob("*.md") if page.stem != "score")
 
 
 @pytest.mark.slow
