@@ -67,11 +67,19 @@ class _Message(Exception):
 
 
 class ArrowpackError(_Message):
-    """Base of every error that arrowpack raises. Each is also the built-in a caller expects."""
+    """The base class of every error that arrowpack raises.
+
+    Each error is also a `ValueError`, `TypeError`, `OSError`, `ImportError` or `RuntimeError`. Row
+    numbers in messages count from 0.
+    """
 
 
 class ArrowpackWarning(_Message, UserWarning):
-    """Tokens were left out, or something was assumed, without the caller asking for it."""
+    """The class of every warning that arrowpack gives.
+
+    A warning says that tokens were left out, or that something was assumed, although you didn't ask
+    for it.
+    """
 
 
 class InvalidValueError(ArrowpackError, ValueError):

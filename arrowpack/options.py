@@ -1,7 +1,7 @@
 """The packing options that every entry point shares.
 
-To add one: declare it in `Options`, repeat its type in `Keywords`, and describe it in
-docs/reference/packing.md. Its flag and its entry in manifests follow from the declaration.
+To add one: declare it in `Options`, repeat its type in `Keywords`, and run `scripts/reference.py`.
+Its flag, its place in docstrings and its entry in manifests follow from the declaration.
 `--help` loads this module, so it imports nothing slow.
 """
 
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, TypedDict, get_ar
 
 from arrowpack.errors import Arg, InvalidTypeError, InvalidValueError
 from arrowpack.util.checks import boolean, column_name, column_names, integer, one_of, token_count
-from arrowpack.util.declare import checked, declarations, option
+from arrowpack.util.declare import Declaration, checked, declarations, option
 
 if TYPE_CHECKING:
     from arrowpack.util.arrays import Ints
@@ -33,7 +33,13 @@ NO_LIMIT = 1 << 62
 IGNORE_INDEX = -100
 DEFAULT_WINDOW = 1 << 23
 DEFAULT_SEED = 0
-PLANNING, PADDING, COLUMNS = "Planning", "Padding", "Columns"
+
+# The groups under which options are listed.
+PLANNING = "Planning"
+LONG_SEQUENCES = "Long sequences"
+INPUT_COLUMNS = "Input columns"
+ADDED_COLUMNS = "Added columns"
+PADDING = "Padding"
 
 
 class Keywords(TypedDict, total=False):
@@ -98,6 +104,43 @@ def _budgets(name: str, given: Any) -> tuple[tuple[str, int], ...]:
     )
 
 
+SEQ_LENGTH = Declaration(
+    ...,
+    partial(integer, low=1, high=MAX_SEQ_LENGTH),
+    PLANNING,
+    "The most tokens in a pack.",
+    details="From 1 to 2^24.",
+)
+STRATEGY = Declaration(
+    "bfd",
+    partial(one_of, choices=STRATEGIES),
+    PLANNING,
+    'How sequences are assigned to packs: `"bfd"` (best fit, longest first), `"ffd"` (first fit, '
+    'longest first), `"tight"` (searches for fewer packs), `"balanced"` (packs of similar size), '
+    '`"sequential"` (in input order), `"wrapped"` (joins all sequences, and cuts where a pack is '
+    'full) or `"bfd_split"` (best fit, and splits long sequences).',
+)
+WINDOW = Declaration(
+    DEFAULT_WINDOW,
+    parse_window,
+    PLANNING,
+    'How many tokens are read and planned at a time, such as `"8M"`. `"all"` makes one plan for '
+    "all rows.",
+    details="A larger window can give fewer packs, and needs more memory.",
+    metavar="TOKENS",
+)
+COLUMNS = Declaration(
+    None,
+    column_names,
+    INPUT_COLUMNS,
+    "Read only these columns of the input, and leave out all others.",
+    details="If the input is text, `prepare` also copies into the packs each named column that it "
+    "doesn't tokenise. Without this option, an unused column that may hold a part of the text is "
+    "an error.",
+    shown_default="all",
+)
+
+
 @dataclass(frozen=True)
 class Options:
     """How to pack. Equal options give equal packs."""
@@ -105,59 +148,125 @@ class Options:
     seq_length: int
     strategy: Strategy = "bfd"
     column: str | None = option(
-        None, column_name, "The column of tokens.", COLUMNS, shown_default="input_ids"
+        None,
+        column_name,
+        INPUT_COLUMNS,
+        "For token ids: the one column that holds the ids.",
+        details="The plan uses the lengths of this column.",
+        shown_default="`input_ids`, or else the first list of integers",
     )
     overflow: Overflow | None = option(
         None,
         partial(one_of, choices=OVERFLOWS),
-        f"What to do with a sequence that is too long: {', '.join(OVERFLOWS)}.",
-        PLANNING,
-        shown_default="an error, but prepare splits plain text",
+        LONG_SEQUENCES,
+        'What to do with a sequence that is longer than a pack: `"truncate"` (cut off its end), '
+        '`"truncate_left"` (cut off its start), `"split"` (make several pieces), `"drop"` (leave '
+        'it out) or `"error"`.',
+        shown_default="for files, an error, but `prepare` splits plain text; for tables, datasets "
+        "and streams, truncate and warn",
+        flag_default="an error, but `prepare` splits plain text",
     )
     keep_last: int = option(
-        0, partial(integer, low=0), "How many final tokens truncation keeps.", PLANNING
+        0,
+        partial(integer, low=0),
+        LONG_SEQUENCES,
+        "Truncation keeps this many final tokens, such as 1 for an end token.",
+        details="They are kept in every column that has a value for each token.",
     )
-    position_ids: bool = option(True, boolean, "Add position_ids.", COLUMNS)
+    position_ids: bool = option(
+        True,
+        boolean,
+        ADDED_COLUMNS,
+        'Add the column `"position_ids"`, which starts again at each piece.',
+        details="If the input has a column of that name, that column is packed as it is.",
+    )
     position_start: int = option(
-        0, partial(integer, low=0), "The position of each first token.", COLUMNS
+        0,
+        partial(integer, low=0),
+        ADDED_COLUMNS,
+        "The position of the first token of each piece. RoBERTa needs 2.",
     )
     carry: tuple[str, ...] = option(
         (),
         lambda name, value: tuple(sorted(column_names(name, value))),
-        "List columns that are per sequence, not per token: a,b.",
-        COLUMNS,
+        INPUT_COLUMNS,
+        "For token ids: list columns that describe the whole sequence, such as a list of tags. "
+        "Other list columns must have one value for each token.",
+        details="A carried column gets one entry for each piece. Columns that aren't lists are "
+        "always carried. In `prepare`, this option does the same as `keep`.",
     )
     row_index: str | None = option(
-        None, column_name, "Add input row numbers under this name.", COLUMNS
+        None,
+        column_name,
+        ADDED_COLUMNS,
+        "Add a column of this name, with the input row number of each piece.",
+        details="With it, `unpack` can restore the order of the input.",
     )
     max_sequences: int | None = option(
-        None, partial(integer, low=1), "The most pieces in a pack.", PLANNING
+        None,
+        partial(integer, low=1),
+        PLANNING,
+        "The most pieces in a pack. A piece is a sequence, or a part of a split sequence.",
+        shown_default="no limit",
     )
     group_by: str | None = option(
-        None, column_name, "Keep adjacent rows that are equal in this column in one pack.", PLANNING
+        None,
+        column_name,
+        PLANNING,
+        "Adjacent rows with the same value in this column stay in one pack.",
+        details="They stay adjacent and in order. A row with a null is in no group.",
     )
     align: int = option(
-        1, partial(integer, low=1), "Pad each piece to a multiple of this.", PADDING
+        1,
+        partial(integer, low=1),
+        PADDING,
+        "Pad each piece to a multiple of this length.",
+        details="The plan counts that padding.",
     )
-    pad: bool = option(False, boolean, "Pad each pack to its full length.", PADDING)
+    pad: bool = option(False, boolean, PADDING, "Pad each pack to `seq_length` tokens.")
     pad_values: tuple[tuple[str, Any], ...] = option(
-        (), _pad_values, "What to pad with.", PADDING, metavar="COLUMN=VALUE"
+        (),
+        _pad_values,
+        PADDING,
+        'The value that pads each column, as in `pad_values={"input_ids": 0}`. Padding needs a '
+        "value for the token ids, but `prepare` takes that value from the tokenizer.",
+        metavar="COLUMN=VALUE",
+        shown_default="-100 for `labels`, 0 for other numbers, and null for anything else",
     )
     seed: int | None = option(
         None,
         partial(integer, low=0),
-        "Chooses the order of the packs.",
         PLANNING,
-        shown_default=f"{DEFAULT_SEED}; sequential and wrapped keep the input's order",
+        "Shuffle the packs with this seed.",
+        details="The seed also chooses which sequences of equal length share a pack. With "
+        '`"sequential"` and `"wrapped"`, each sequence keeps its neighbours. `seed=None` turns '
+        "shuffling off.",
+        shown_default=f'{DEFAULT_SEED} for files and streams, except with `"sequential"` or '
+        '`"wrapped"`; otherwise no shuffling',
+        flag_default=f'{DEFAULT_SEED}, but `"sequential"` and `"wrapped"` keep the input order',
     )
     multiple_of: int = option(
-        1, partial(integer, low=1), "For balanced: the number of packs is a multiple.", PLANNING
+        1,
+        partial(integer, low=1),
+        PLANNING,
+        'With `strategy="balanced"`, the number of packs is a multiple of this number.',
+        details="It is an error if that needs more packs than there are sequences or groups.",
     )
     budgets: tuple[tuple[str, int], ...] = option(
-        (), _budgets, "Another limit on each pack: labels=448.", PLANNING, metavar="COLUMN=SIZE"
+        (),
+        _budgets,
+        PLANNING,
+        'More limits on each pack, by column, as in `budgets={"labels": 448}`.',
+        details=f"There can be up to {MAX_BUDGETS - 1}. A list column is limited by its length, "
+        "and an integer column by its sum.",
+        metavar="COLUMN=SIZE",
     )
     share_prefixes: bool = option(
-        False, boolean, "Make tree packs, which store each shared prefix once.", PLANNING
+        False,
+        boolean,
+        PLANNING,
+        "Make tree packs. If several sequences start with the same tokens, a tree pack stores "
+        "those tokens once.",
     )
 
     needs_targets: bool = False
@@ -168,8 +277,8 @@ class Options:
     @classmethod
     def parse(cls, seq_length: SupportsIndex, strategy: str, given: Mapping[str, Any]) -> Options:
         """Check what a caller passed. Options that mean the same come out equal."""
-        length = integer("seq_length", seq_length, 1, MAX_SEQ_LENGTH)
-        one_of("strategy", strategy, STRATEGIES)
+        length = SEQ_LENGTH.check("seq_length", seq_length)
+        STRATEGY.check("strategy", strategy)
         values = checked(OPTIONS, given)
         if values.get("max_sequences") and not values.get("budgets"):
             values["max_sequences"] = min(values["max_sequences"], length)
@@ -321,6 +430,8 @@ class Options:
 
 
 OPTIONS = declarations(Options)
+PACKING_OPTIONS = {"seq_length": SEQ_LENGTH, "strategy": STRATEGY, **OPTIONS}
+"""With the two that a caller may pass by position."""
 
 
 def _conflict(first: Arg, reason: str, second: Arg, *remedy: str | Arg) -> InvalidValueError:

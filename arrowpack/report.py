@@ -31,17 +31,27 @@ def note(kind: str, name: object) -> str:
 
 @dataclass(frozen=True)
 class BudgetUse:
-    """The use of one of `budgets`, in its own unit: tokens, or what the column counts."""
+    """How much of one budget was used. `Report.budgets` holds one for each budget.
+
+    The unit is tokens, or whatever the column counts.
+
+    Attributes:
+        capacity: The limit for one pack.
+        total_in: The total in the input.
+        total_out: The total in the packs.
+        sequences_truncated: Sequences that were truncated to fit this budget.
+        efficiency: The share of `packs * capacity` that is used.
+    """
 
     capacity: int
     total_in: int = 0
     total_out: int = 0
     sequences_truncated: int = 0
     efficiency: float = 1.0
-    """The share of `packs * capacity` that is used."""
 
     @property
     def total_dropped(self) -> int:
+        """The part of `total_in` that is in no pack."""
         return self.total_in - self.total_out
 
     def __add__(self, other: BudgetUse) -> BudgetUse:
@@ -57,6 +67,14 @@ _USES = ("total_in", "total_out", "sequences_truncated")
 
 @dataclass(frozen=True)
 class BadRow:
+    """A row that `max_bad_rows` skipped. `Report.bad_rows` lists them.
+
+    Attributes:
+        file: The file that holds the row.
+        row: The number of the row in that file, from 0.
+        cause: Why the row can't be used.
+    """
+
     file: str
     row: int
     cause: str
@@ -64,9 +82,45 @@ class BadRow:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """What went in and what came out. Padding is not counted as tokens.
+    """What happened to every sequence and token of the input.
 
-    `tokens_in == tokens_out + tokens_dropped` always. The reports of parts add up with `+`.
+    `tokens_in == tokens_out + tokens_dropped` always holds. Padding counts in none of the three.
+    Reports add up with `+`.
+
+    `==` ignores `tokens_trained`, `sequences_with_special_tokens`, and the fields from `column` on.
+
+    Attributes:
+        seq_length: The most tokens in a pack.
+        sequences: The rows that went in.
+        packs: The rows that came out.
+        tokens_in: The tokens of the input.
+        tokens_out: The tokens in the packs.
+        tokens_dropped: The tokens of the input that are in no pack.
+        tokens_shared: The part of `tokens_out` that tree packs don't store, because an earlier
+            piece has the same tokens.
+        efficiency: How full the packs are: `(tokens_out - tokens_shared) / (packs * seq_length)`.
+            It is 1 if there is no pack.
+        sequences_empty: Sequences that were empty or null. They give no piece.
+        sequences_truncated: Sequences that lost tokens to fit into a pack.
+        sequences_split: Sequences that became several pieces.
+        sequences_dropped: Sequences that were left out whole.
+        sequences_untrained: Pieces in which `labels` and the loss masks leave no token to train on.
+        tokens_trained: Tokens in the packs that no loss mask excludes. `None` if a part of the
+            output has format version 1, which doesn't store this count.
+        sequences_with_special_tokens: With `special_tokens="control"`, the rows in which the string
+            of a special token became that token.
+        lower_bound: A proven minimum: no packing of these pieces has fewer packs. `None` unless the
+            input was planned as a whole.
+        budgets: A `BudgetUse` for each column in the option `budgets`. The counts of tokens above
+            are only for `column`.
+        column: The column that was read as the tokens.
+        row_formats: From `prepare`: how many rows were read in each row format.
+        columns_unread: From `prepare`: the columns of the input that were not read.
+        eos_token: From `prepare`: the token that ended text without a chat template.
+        notes: Counts of what else was left out, such as padding in the input, or a key of a chat's
+            turns: `{"turn key: score": 40}`.
+        rows_skipped: How many rows `max_bad_rows` skipped. They don't count in `sequences`.
+        bad_rows: A `BadRow` for each skipped row.
     """
 
     seq_length: int
@@ -76,35 +130,23 @@ class Report:
     tokens_out: int = 0
     tokens_dropped: int = field(init=False)
     tokens_shared: int = 0
-    """Those of `tokens_out` that a tree pack takes from an earlier piece, and doesn't store."""
     efficiency: float = field(init=False)
-    """The share of `packs * seq_length` that holds tokens."""
     sequences_empty: int = 0
     sequences_truncated: int = 0
     sequences_split: int = 0
     sequences_dropped: int = 0
     sequences_untrained: int = 0
-    """Pieces in which `labels` and the loss masks leave no token to train on."""
     tokens_trained: int | None = field(default=0, compare=False)
-    """Packed tokens that no loss mask excludes. None if release 0.1.0 wrote part of the output."""
     sequences_with_special_tokens: int | None = field(default=0, compare=False)
-    """Rows of text in which the string of a special token became that token."""
     lower_bound: int | None = None
-    """No packing of these pieces has fewer packs. Only input planned as a whole has one."""
     budgets: dict[str, BudgetUse] = field(default_factory=dict, hash=False)
-    """By column. The counts of tokens above are those of the first stream."""
     column: str | None = field(default=None, compare=False)
-    """The column whose values were counted as tokens."""
     row_formats: dict[str, int] = field(default_factory=dict, compare=False)
-    """For text: the rows that were read in each format."""
     columns_unread: list[str] = field(default_factory=list, compare=False)
     eos_token: str | None = field(default=None, compare=False)
-    """The token that was added to text without a chat template."""
     notes: dict[str, int] = field(default_factory=dict, compare=False)
-    """What else was left out, and how often."""
     rows_skipped: int = field(init=False, compare=False)
     bad_rows: list[BadRow] = field(default_factory=list, compare=False, repr=False)
-    """Those that `max_bad_rows` skipped. They are not among `sequences`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens_dropped", self.tokens_in - self.tokens_out)

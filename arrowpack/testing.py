@@ -19,9 +19,16 @@ __all__ = ["random_packed_sequence", "random_sequences"]
 def random_sequences(
     batch_size: int, max_length: int, width: int, *, sorted: bool = False, seed: int = 0
 ) -> pa.Array:
-    """An Arrow list array whose steps are `width` float32 values from the normal distribution.
+    """Make random sequences of vectors, as an Arrow list array.
 
-    Lengths are uniform from 1 to `max_length`, and longest first if `sorted`.
+    The values are float32, from the normal distribution.
+
+    Args:
+        batch_size: The number of sequences.
+        max_length: The lengths are uniform from 1 to this number.
+        width: The number of values in each step of a sequence.
+        sorted: Put the longest sequence first.
+        seed: The same seed gives the same sequences.
     """
     rng = np.random.default_rng(integer("seed", seed, 0))
     lengths = 1 + rng.integers(
@@ -34,7 +41,15 @@ def random_sequences(
 def random_packed_sequence(
     batch_size: int, max_length: int, width: int, *, sorted: bool = False, seed: int = 0
 ) -> PackedSequence:
-    """`random_sequences` as a `PackedSequence`. A `sorted` one has no index tensors."""
+    """Make the sequences of `random_sequences`, as a torch `PackedSequence`.
+
+    Args:
+        batch_size: The number of sequences.
+        max_length: The lengths are uniform from 1 to this number.
+        width: The number of values in each step of a sequence.
+        sorted: Put the longest sequence first. The result then has no index tensors.
+        seed: The same seed gives the same sequences.
+    """
     from arrowpack.torch import to_packed_sequence
 
     sequences = random_sequences(batch_size, max_length, width, sorted=sorted, seed=seed)

@@ -1,4 +1,4 @@
-"""Imports point one way, and the public API is what the docs say."""
+"""Imports point one way, and private names stay private."""
 
 import ast
 import graphlib
@@ -7,7 +7,6 @@ from collections import Counter
 
 import pytest
 
-import arrowpack as ap
 from tests.helpers import ROOT, python
 
 # From the bottom up. A module imports from its own part, and from those before it.
@@ -61,13 +60,6 @@ def test_private_names_of_datasets_are_used_in_one_module():
         ]
         private = [name for name in names if re.match("_(?!_|replace$)", name)]
         assert bool(private) == (path.name == "internals.py"), (path, private)
-
-
-@pytest.mark.parametrize("name", ap.__all__)
-def test_each_public_name_is_documented(name):
-    pages = (ROOT / "docs/reference" / page for page in ("packing.md", "layouts.md"))
-    text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    assert re.search(rf"`ap\.{name}\b|^## `{name}`$", text, re.MULTILINE)
 
 
 def module_name(path):

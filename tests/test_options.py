@@ -1,15 +1,15 @@
 """What repeats an option's declaration by hand must agree with it."""
 
 import inspect
-import re
+import pydoc
 
 import pytest
 
 import arrowpack as ap
-from arrowpack.jobs.options import ID_FILE_OPTIONS, JOB_OPTIONS
+from arrowpack.jobs.options import ID_FILE_OPTIONS, JOB_OPTIONS, TEXT_FILE_OPTIONS
 from arrowpack.options import OPTIONS, Keywords
 from arrowpack.text.options import TEXT_OPTIONS
-from tests.helpers import ROOT
+from tests.helpers import python
 
 
 def test_the_keyword_types_list_every_option():
@@ -23,8 +23,26 @@ def test_pack_files_has_every_job_option_with_its_default():
     assert keywords == {name: declared.default for name, declared in options.items()}
 
 
-@pytest.mark.parametrize(("options", "page"), [(OPTIONS, "packing.md"), (TEXT_OPTIONS, "text.md")])
-def test_each_option_has_a_row_in_the_docs(options, page):
-    text = (ROOT / "docs/reference" / page).read_text(encoding="utf-8")
-    for name in options:
-        assert re.search(rf"^\| [^|]*`{name}`", text, re.MULTILINE), name
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (ap.pack, OPTIONS),
+        (ap.pack_dataset, OPTIONS),
+        (ap.packed_schema, OPTIONS),
+        (ap.pack_stream, OPTIONS | {"window": JOB_OPTIONS["window"]}),
+        (ap.pack_files, OPTIONS | JOB_OPTIONS | ID_FILE_OPTIONS),
+        (ap.prepare, OPTIONS | JOB_OPTIONS | TEXT_OPTIONS | TEXT_FILE_OPTIONS),
+        (ap.tokenize, TEXT_OPTIONS | {"columns": JOB_OPTIONS["columns"]}),
+    ],
+)
+def test_help_describes_each_option_with_its_default(function, options):
+    text = " ".join(pydoc.plain(pydoc.render_doc(function)).split())
+    for name, declared in options.items():
+        assert declared.help.endswith("."), name
+        assert f"{name}: {declared.description} Default: {declared.default_text}." in text
+
+
+def test_the_public_names_and_the_commands_work_without_docstrings():
+    code = "import arrowpack as ap; print(ap.pack({'input_ids': [[1], [2]]}, 2)['input_ids'])"
+    assert python("-OO", "-c", code).stdout == "[[1, 2]]\n"
+    assert "--seq-length N" in python("-OO", "-m", "arrowpack", "pack", "--help").stdout

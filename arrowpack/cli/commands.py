@@ -1,7 +1,7 @@
 """The commands. Each imports its job when it runs, so help and a bad flag are answered at once."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -16,14 +16,15 @@ from arrowpack.cli.flags import (
     AsJson,
     Command,
     Destination,
-    GroupedHelp,
     NoShuffle,
     Packed,
     Sources,
+    declared_flag,
     seed_option,
     split_names,
     with_flags,
 )
+from arrowpack.cli.help import COMMON, GroupedHelp, grouped_help
 from arrowpack.cli.messages import plain_messages
 from arrowpack.errors import FileError, import_extra
 from arrowpack.jobs.options import (
@@ -35,24 +36,32 @@ from arrowpack.jobs.options import (
     JobOptions,
     TextFileOptions,
 )
-from arrowpack.options import DEFAULT_SEED, OPTIONS, PLANNING, STRATEGIES, Options
-from arrowpack.text.options import TEXT, TEXT_OPTIONS, TextOptions
+from arrowpack.options import DEFAULT_SEED, OPTIONS, Options
+from arrowpack.text.options import TEXT_OPTIONS, TextOptions
 from arrowpack.util.fingerprint import version
 
-_TOKENIZER = "A name on the Hugging Face Hub, or a folder."
-_FORMAT, _ORDER = "Format", "Order"
+_TOKENIZER = "The tokenizer: a name on the Hugging Face Hub, or a folder."
 _FILE_OPTIONS = ID_FILE_OPTIONS | TEXT_FILE_OPTIONS
 _LOADING = "revision", "trust_remote_code"
 
 
-def _flag(group: str, metavar: str, help: str, default: str | bool = True) -> Any:
+def _flag(metavar: str, help: str, default: str | bool = True, group: str = COMMON) -> Any:
     return Option(help=help, metavar=metavar, show_default=default, rich_help_panel=group)
 
 
-SeqLength = Annotated[int, _flag(PLANNING, "N", "Tokens in a pack.")]
-Strategy = Annotated[str, _flag(PLANNING, "NAME", f"{', '.join(STRATEGIES)}.")]
-JobsTokenizer = Annotated[str | None, _flag(TEXT, "NAME", _TOKENIZER, "the job's")]
-Scheduler = Annotated[str | None, _flag(JOB, "ADDRESS", "Run the shards on this Dask cluster.")]
+def _switch(flag: str, help: str) -> Any:
+    return Option(flag, help=help)
+
+
+SeqLength = Annotated[int, declared_flag("seq_length", int)]
+Strategy = Annotated[str, declared_flag("strategy", str)]
+JobsTokenizer = Annotated[str | None, _flag("NAME", _TOKENIZER, "the one that `prepare` used")]
+Scheduler = Annotated[
+    str | None,
+    _flag(
+        "ADDRESS", "Run the job on the Dask cluster whose scheduler has this address.", group=JOB
+    ),
+]
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -71,20 +80,23 @@ def _root(show: Annotated[bool, Option("--version", help="Print the version.")] 
         raise typer.Exit
 
 
-def command(example: str) -> Callable[[Command], Command]:
+def command(example: str, common: Sequence[str] = ()) -> Callable[[Command], Command]:
     def register(function: Command) -> Command:
         run = plain_messages(signature(function).parameters)(function)
-        return app.command(cls=GroupedHelp, epilog=example)(run)
+        return app.command(cls=grouped_help(common), epilog=example)(run)
 
     return register
 
 
-@command("chats.jsonl packed/ --tokenizer Qwen/Qwen3-0.6B --seq-length 4096")
+@command(
+    "chats.jsonl packed/ --tokenizer Qwen/Qwen3-0.6B --seq-length 4096",
+    common=["seq_length", "overflow", "train_on", "holdout", "overwrite"],
+)
 @with_flags(TextOptions, TextFileOptions, Options, JobOptions)
 def prepare(
     source: Sources,
     destination: Destination,
-    tokenizer: Annotated[str, _flag(TEXT, "NAME", _TOKENIZER)],
+    tokenizer: Annotated[str, _flag("NAME", _TOKENIZER)],
     seq_length: SeqLength,
     strategy: Strategy = "bfd",
     no_shuffle: NoShuffle = False,
@@ -94,8 +106,8 @@ def prepare(
 ) -> None:
     """Tokenise text or chats, and pack them into Parquet.
 
-    Long plain text is split, and nothing else is cut unless you pass --overflow. After a crash,
-    the same command resumes the job.
+    Plain text that is longer than a pack is split. Nothing else is cut unless you pass
+    `--overflow`. After a crash, the same command resumes the job.
     """
     options |= seed_option(no_shuffle, options.get("seed"))
     _refuse_conflicts(seq_length, strategy, options)
@@ -108,7 +120,10 @@ def prepare(
     _print(as_json, show_job, report, destination, options.get("task"))
 
 
-@command("tokens/ packed/ --seq-length 2048 --overflow split")
+@command(
+    "tokens/ packed/ --seq-length 2048 --overflow split",
+    common=["seq_length", "strategy", "overflow", "overwrite"],
+)
 @with_flags(Options, IdFileOptions, JobOptions)
 def pack(
     source: Sources,
@@ -120,9 +135,10 @@ def pack(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Pack files of token ids into Parquet, or pack a job's output again.
+    """Pack files of token ids into Parquet, or repack earlier packs.
 
-    After a crash, the same command resumes the job.
+    A sequence that is longer than a pack is an error, unless you pass `--overflow`. After a crash,
+    the same command resumes the job.
     """
     options |= seed_option(no_shuffle, options.get("seed"))
     _refuse_conflicts(seq_length, strategy, options)
@@ -145,19 +161,20 @@ def pack(
 def inspect(
     source: Sources,
     seq_length: Annotated[
-        list[int] | None, _flag(PLANNING, "N", "A length to try; repeat for more.")
+        list[int] | None, _flag("N", "A pack length to try. Repeat the flag to compare several.")
     ] = None,
     strategy: Annotated[
-        list[str] | None, _flag(PLANNING, "NAME", "A strategy to try.", "all")
+        list[str] | None, _flag("NAME", "A strategy to try. Repeat it for more.", "every strategy")
     ] = None,
-    tokenizer: Annotated[str | None, _flag(TEXT, "NAME", f"For rows of text. {_TOKENIZER}")] = None,
-    plot: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the result too.")] = None,
+    tokenizer: Annotated[str | None, _flag("NAME", f"{_TOKENIZER} Only text needs it.")] = None,
+    plot: Annotated[Path | None, _flag("FILE", "Also draw the result, as PNG, SVG or PDF.")] = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Show the lengths, and what each way of packing would give.
+    """Show the sequence lengths, and compare ways to pack them.
 
-    For packed output, show its report and options. With --seq-length, plan its pieces again.
+    It writes no packs. If the source is packed already, it shows the report and the options of the
+    job. With `--seq-length`, it shows what packing those sequences again would give.
     """
     from arrowpack.cli.display import show_inspection, show_stored, show_total
     from arrowpack.cli.plot import new_figure, save_plot
@@ -188,7 +205,7 @@ def inspect(
 @with_flags(TextOptions, only=_LOADING)
 def show(
     packed: Packed,
-    pack: Annotated[int, _flag(TEXT, "N", "Which pack, from 0.")] = 0,
+    pack: Annotated[int, _flag("N", "The number of the pack, from 0.")] = 0,
     tokenizer: JobsTokenizer = None,
     **options: Any,
 ) -> None:
@@ -203,12 +220,15 @@ def show(
 @with_flags(TextOptions, only=["engine", *_LOADING])
 def verify(
     source: Sources,
-    destination: Annotated[str, Argument(metavar="DESTINATION", help="The output of the job.")],
+    destination: Annotated[str, Argument(metavar="DESTINATION", help="The packs of that source.")],
     tokenizer: JobsTokenizer = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Prove that the packs hold each kept token exactly once."""
+    """Check that the packs hold each kept token exactly once.
+
+    It reads the source again, and compares it with the packs. If they differ, the exit status is 1.
+    """
     from arrowpack.cli.display import show_verification
     from arrowpack.jobs.runner import Runner
     from arrowpack.jobs.verify.check import verify
@@ -224,26 +244,35 @@ def verify(
 def export(
     packed: Packed,
     destination: Annotated[
-        str, Argument(metavar="DESTINATION", help="A folder; for Megatron, the path before .bin.")
+        str,
+        Argument(
+            metavar="DESTINATION",
+            help="A new folder. For Megatron, the path before `.bin` and `.idx`.",
+        ),
     ],
-    format: Annotated[str, _flag(_FORMAT, "NAME", f"{', '.join(get_args(ExportFormat))}.")],
+    format: Annotated[str, _flag("NAME", f"The format: {', '.join(get_args(ExportFormat))}.")],
     eod: Annotated[
         int | None,
-        _flag(_FORMAT, "ID", "For Megatron: the id that ends a document.", "the job's EOS"),
+        _flag("ID", "For Megatron: the id that ends a document.", "the EOS that `prepare` used"),
     ] = None,
     drop: Annotated[
         list[str] | None,
-        _flag(_FORMAT, "NAMES", "What to leave out: any column, or large_ids."),
+        _flag(
+            "NAMES",
+            "Columns to leave out. `large_ids` leaves out the packs with an id that the format "
+            "can't hold.",
+        ),
     ] = None,
     tokens_as: Annotated[
-        str | None, _flag(_FORMAT, "NAME", "For MDS: rename the column of token ids.")
+        str | None, _flag("NAME", "For MDS: another name for the column of token ids.")
     ] = None,
-    no_shuffle: Annotated[
-        bool, Option("--no-shuffle", help="Keep the stored order.", rich_help_panel=_FORMAT)
-    ] = False,
+    no_shuffle: Annotated[bool, _switch("--no-shuffle", "Keep the stored order.")] = False,
     **options: Any,
 ) -> None:
-    """Write packs for Megatron, Megatron-Bridge or MDS."""
+    """Write packs for Megatron, Megatron-Bridge or MDS.
+
+    Data that the format can't hold is an error, unless `--drop` names it.
+    """
     from arrowpack.cli.display import say
     from arrowpack.jobs.export import FORMATS, export_packs
     from arrowpack.jobs.runner import Runner
@@ -263,17 +292,19 @@ def unpack(
     destination: Destination,
     row_index: Annotated[
         str | None,
-        _flag(_ORDER, "NAME", "Restore the input's order, and join split pieces, by this column."),
+        _flag(
+            "NAME",
+            "The column that `--row-index` added to the packs. It is used to restore the order of "
+            "the input, and to join the pieces of split sequences.",
+        ),
     ] = None,
-    keep_index: Annotated[
-        bool, Option("--keep-index", help="Keep that column.", rich_help_panel=_ORDER)
-    ] = False,
+    keep_index: Annotated[bool, _switch("--keep-index", "Keep that column in the output.")] = False,
     pieces: Annotated[
-        bool, Option("--pieces", help="Leave split sequences in pieces.", rich_help_panel=_ORDER)
+        bool, _switch("--pieces", "Write each piece of a split sequence as a row of its own.")
     ] = False,
     **options: Any,
 ) -> None:
-    """Turn packs back into rows."""
+    """Turn packs back into rows, one for each sequence."""
     from arrowpack.cli.display import counted, say
     from arrowpack.jobs.runner import Runner
     from arrowpack.jobs.unpack import unpack_files
@@ -291,7 +322,7 @@ def unpack(
 )
 def run(
     command: Annotated[
-        list[str], Argument(metavar="COMMAND...", help="Everything from here on is the command's.")
+        list[str], Argument(metavar="COMMAND...", help="The training command, with its own flags.")
     ],
     check: Annotated[
         bool,
@@ -302,7 +333,11 @@ def run(
         ),
     ] = False,
 ) -> None:
-    """Run a command with enable_packing on each of its trainers."""
+    """Run a training command, and skip the work on padding.
+
+    It calls `enable_packing` on each transformers `Trainer` that the command makes. Put `--check`
+    before the command.
+    """
     from arrowpack.cli.launch import launch
 
     launch(command, check)

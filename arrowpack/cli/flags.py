@@ -1,5 +1,6 @@
-"""Flags, derived from the declared options, and how messages and `--help` show them."""
+"""Flags, derived from the declared options, and how messages and descriptions spell them."""
 
+import ast
 import inspect
 import json
 import re
@@ -11,21 +12,24 @@ from types import EllipsisType
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from typer import Argument, Option
-from typer.core import TyperCommand
 
 from arrowpack.errors import NO_SHUFFLE, Arg, FileError, InvalidValueError
-from arrowpack.options import PLANNING
+from arrowpack.jobs.options import ID_FILE_OPTIONS, JOB_OPTIONS, OUTPUT, TEXT_FILE_OPTIONS
+from arrowpack.options import PACKING_OPTIONS, PLANNING
+from arrowpack.text.options import TEXT_OPTIONS
 from arrowpack.util.declare import Declaration, declarations
 
 Sources = Annotated[
     list[str],
-    Argument(metavar="SOURCE", help="Files, folders, globs or URIs.", show_default=False),
+    Argument(
+        metavar="SOURCE", help="One or more files, folders, globs or URIs.", show_default=False
+    ),
 ]
 Destination = Annotated[
     str,
     Argument(
         metavar="DESTINATION",
-        help="One file if it ends in .parquet, else a folder of parts.",
+        help="A folder for Parquet files. A name that ends in `.parquet` gives one file.",
         show_default=False,
     ),
 ]
@@ -37,12 +41,15 @@ Packed = Annotated[
         show_default=False,
     ),
 ]
-AsJson = Annotated[bool, Option("--json", help="Print only the result, as JSON.")]
+AsJson = Annotated[
+    bool, Option("--json", help="Print only the result, as JSON.", rich_help_panel=OUTPUT)
+]
 NoShuffle = Annotated[
     bool, Option("--no-shuffle", help="Don't shuffle the packs.", rich_help_panel=PLANNING)
 ]
 
 Command = Callable[..., None]
+DECLARED = PACKING_OPTIONS | JOB_OPTIONS | ID_FILE_OPTIONS | TEXT_FILE_OPTIONS | TEXT_OPTIONS
 _FLAGS = {"budgets": "--budget"}
 _ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\f": "\f", r"\0": "\0", r"\\": "\\"}
 _ESCAPED = str.maketrans({character: typed for typed, character in _ESCAPES.items()})
@@ -55,7 +62,7 @@ def with_flags(*owners: type, only: Collection[str] | None = None) -> Callable[[
     for owner in owners:
         hints = get_type_hints(owner)
         for name, declared in declarations(owner).items():
-            if declared.help is not None and (only is None or name in only):
+            if declared.has_flag and (only is None or name in only):
                 flag_type, parsers[name] = _TEXT_FORMS.get(name) or _text_form(hints[name])
                 checks[name] = declared.check
                 flags.append(_flag(name, flag_type, declared))
@@ -79,20 +86,40 @@ def with_flags(*owners: type, only: Collection[str] | None = None) -> Callable[[
     return decorate
 
 
-def _flag(name: str, flag_type: Any, declared: Declaration) -> inspect.Parameter:
+def declared_flag(name: str, flag_type: Any) -> Any:
+    """The flag of a declared option. Its details are a second paragraph of its help."""
+    declared = DECLARED[name]
     is_switch = declared.default is False  # other booleans also get a --no- form
-    option = Option(
+    default = declared.flag_default or declared.shown_default or ""
+    return Option(
         *[spell(Arg(name))] * (is_switch or name in _FLAGS),
-        help=declared.help,
+        help=_with_flags_spelled(f"{declared.help}\n\n{declared.details}".rstrip()),
         metavar=declared.metavar or _METAVARS.get(flag_type),
-        show_default=declared.shown_default or not is_switch,
+        show_default=_with_flags_spelled(default) or True,
         rich_help_panel=declared.group,
     )
+
+
+def _with_flags_spelled(description: str) -> str:
+    """A description for Python, with each option in backticks as it is typed in a shell."""
+
+    def respell(found: re.Match[str]) -> str:
+        name, _, value = found[1].partition("=")
+        if name not in DECLARED:
+            return found[0]
+        if found[1] == str(NO_SHUFFLE):
+            return f"`{spell(NO_SHUFFLE)}`"
+        return f"`{spell(Arg(name, ast.literal_eval(value or 'None')))}`"
+
+    return re.sub("`(.+?)`", respell, description)
+
+
+def _flag(name: str, flag_type: Any, declared: Declaration) -> inspect.Parameter:
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,
         default=None if declared.default == () else declared.default,
-        annotation=Annotated[flag_type, option],
+        annotation=Annotated[flag_type, declared_flag(name, flag_type)],
     )
 
 
@@ -176,25 +203,3 @@ def spell(arg: Arg) -> str:
         case _:
             text = str(arg.value)
     return f"{flag} {shlex.quote(text)}"
-
-
-class GroupedHelp(TyperCommand):
-    """The layout of `--help`. It is plain text, because typer's panels are slow to load."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
-        parameters: list[Any] = self.get_params(ctx)
-        for parameter in parameters:
-            if parameter.param_type_name == "argument":
-                group, record = "Arguments", (parameter.metavar, parameter.help or "")
-            else:
-                group = getattr(parameter, "rich_help_panel", None) or "Other"
-                record = parameter.get_help_record(ctx)
-            groups.setdefault(group, []).append(record)
-        for group in sorted(groups, key="Other".__eq__):
-            with formatter.section(group):
-                formatter.write_dl(groups[group], col_max=24)
-
-    def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        """On one line, so that it can be copied."""
-        formatter.write(f"\nExample:\n  arrowpack {self.name} {self.epilog}\n")

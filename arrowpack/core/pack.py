@@ -19,7 +19,7 @@ from arrowpack.core.columns.trained import count_trained, has_target, untrained_
 from arrowpack.core.planning.pack_plan import PackPlan
 from arrowpack.core.planning.pieces import Pieces, count_cuts
 from arrowpack.errors import Arg, InvalidValueError, counting_rows_from
-from arrowpack.options import Keywords, Options, Strategy
+from arrowpack.options import PACKING_OPTIONS, Keywords, Options, Strategy
 from arrowpack.report import (
     EQUAL_PAIRS,
     LEFT_OUT_PACKS,
@@ -29,6 +29,7 @@ from arrowpack.report import (
     Report,
     deliver_report,
 )
+from arrowpack.util.declare import with_options
 from arrowpack.util.fingerprint import versioned
 from arrowpack.util.in_map import is_in_map
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 
 @versioned
+@with_options(PACKING_OPTIONS)
 def pack(
     table: Any,
     seq_length: SupportsIndex,
@@ -47,8 +49,9 @@ def pack(
 ) -> Any:
     """Pack the rows of a table into rows of at most `seq_length` tokens.
 
-    List columns are concatenated. Every other column becomes a list with one value per piece.
-    `seq_lengths` and `position_ids` are added, to tell the pieces apart.
+    Each output row is a pack. A pack holds several pieces: whole sequences, or parts of long ones.
+    List columns are joined end to end. Every other column becomes a list with one value for each
+    piece. The new columns `seq_lengths` and `position_ids` tell the pieces apart.
 
     >>> rows = {"input_ids": [[1, 2], [3, 4, 5], [6]], "id": ["a", "b", "c"]}
     >>> for name, packs in pack(rows, seq_length=4).items():
@@ -59,12 +62,9 @@ def pack(
     position_ids [[0, 1, 2, 0], [0, 1]]
 
     Args:
-        table: A pyarrow `Table` or `RecordBatch`, a data frame, a dict of columns, or the batch
-            that `Dataset.map` passes.
-        seq_length: The capacity of a pack, from 1 to 2^24.
-        strategy: How sequences are assigned to packs.
-        on_report: Called with the `Report`.
-        **options: See docs/reference/packing.md.
+        table: A pyarrow `Table` or `RecordBatch`, a data frame, a dict of columns, a list of row
+            dicts, or the batch that `Dataset.map` passes.
+        on_report: A function to call with the `Report`.
 
     Returns:
         A dict for a plain dict, and a pyarrow `Table` for anything else.

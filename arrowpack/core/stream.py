@@ -18,14 +18,25 @@ from arrowpack.core.planning.pieces import cut
 from arrowpack.core.stream_input import ArrowStream, tables_of
 from arrowpack.core.windows import byte_limit, row_limit, windows
 from arrowpack.errors import InvalidTypeError, counting_rows_from
-from arrowpack.options import DEFAULT_WINDOW, NO_LIMIT, Keywords, Options, Strategy, parse_window
+from arrowpack.options import (
+    DEFAULT_WINDOW,
+    NO_LIMIT,
+    PACKING_OPTIONS,
+    WINDOW,
+    Keywords,
+    Options,
+    Strategy,
+    parse_window,
+)
 from arrowpack.report import EQUAL_PAIRS, UNTRAINED_PACKS, OnReport, Report, deliver_report, summed
 from arrowpack.util.arrays import Ints
+from arrowpack.util.declare import with_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+@with_options(PACKING_OPTIONS | {"window": WINDOW})
 def pack_stream(
     batches: ArrowStream | Iterable[pa.RecordBatch | ArrowStream],
     seq_length: SupportsIndex,
@@ -37,8 +48,8 @@ def pack_stream(
 ) -> Iterator[pa.RecordBatch]:
     """Pack a stream of record batches in bounded memory.
 
-    The packs depend on the rows alone, not on how they were cut into batches. Those of each window
-    are shuffled, unless `seed=None`.
+    The packs depend only on the rows, not on how the rows were cut into batches. The packs of each
+    window are shuffled, unless `seed=None`.
 
     >>> batches = [pa.record_batch({"input_ids": [row]}) for row in ([1, 2], [3, 4, 5], [6])]
     >>> pa.Table.from_batches(pack_stream(batches, 4, seed=None))["input_ids"].to_pylist()
@@ -47,12 +58,10 @@ def pack_stream(
     Args:
         batches: Record batches, tables or data frames of one schema. Or one object with the Arrow
             stream protocol, such as a DuckDB relation.
-        seq_length: The capacity of a pack, from 1 to 2^24.
-        strategy: How sequences are assigned to packs.
-        window: How many tokens are read and planned at a time: a number, or text such as `"8M"`.
-            `"all"` holds the whole stream.
-        on_report: Called with the `Report` when the stream ends.
-        **options: See docs/reference/packing.md.
+        on_report: A function to call with the `Report`, when the stream ends.
+
+    Returns:
+        An iterator of pyarrow `RecordBatch`.
     """
     parsed = Options.for_reading_in_order(seq_length, strategy, options)
     tokens = parse_window("window", window)
@@ -60,16 +69,25 @@ def pack_stream(
     return _pack_and_report(tables_of(batches), parsed, tokens or NO_LIMIT, on_report)
 
 
+@with_options(PACKING_OPTIONS)
 def packed_schema(
     schema: pa.Schema,
     seq_length: SupportsIndex,
     strategy: Strategy = "bfd",
     **options: Unpack[Keywords],
 ) -> pa.Schema:
-    """The schema that packing gives to input of this schema, for engines that ask for it first.
+    """Return the schema of the packs, without packing anything.
+
+    Engines such as Spark ask for the schema of the output first.
 
     >>> packed_schema(pa.schema({"input_ids": pa.list_(pa.int32()), "id": pa.string()}), 512).names
     ['input_ids', 'id', 'seq_lengths', 'position_ids']
+
+    Args:
+        schema: The pyarrow `Schema` of the input.
+
+    Returns:
+        The pyarrow `Schema` of the output.
     """
     if not isinstance(schema, pa.Schema):
         raise InvalidTypeError(f"Expected a pyarrow Schema, not {type(schema).__name__}.")

@@ -18,7 +18,9 @@ from arrowpack.util.fingerprint import versioned
 
 @versioned
 def unpack(table: Any, *, row_index: str | None = None, keep_index: bool = False) -> Any:
-    """Return one row per piece, without padding and without the columns that `pack` added.
+    """Turn packs back into rows, one for each piece.
+
+    The rows have no padding, and none of the columns that `pack` added.
 
     >>> from arrowpack import pack
     >>> rows = {"input_ids": [[1], [2, 3, 4, 5, 6]]}
@@ -28,11 +30,14 @@ def unpack(table: Any, *, row_index: str | None = None, keep_index: bool = False
     True
 
     Args:
-        table: Packed rows, in any form that `pack` takes.
-        row_index: The column that `pack` made under this option. It is used to restore the input's
-            order and to join split pieces, and is then left out.
-        keep_index: Keep that column. Empty and dropped sequences give no row, so it is what
-            matches the rows with the input's.
+        table: Packs, in any form that `pack` takes.
+        row_index: The column that the `row_index` option of `pack` added. It is used to restore the
+            order of the input, and to join the pieces of split sequences. It is then left out.
+        keep_index: Keep the `row_index` column. Empty and dropped sequences give no row, so you
+            need this column to match the rows with the input.
+
+    Returns:
+        A dict for a plain dict, and a pyarrow `Table` for anything else.
     """
 
     require_index_to_keep(row_index, keep_index)

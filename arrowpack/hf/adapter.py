@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 from arrowpack.errors import InvalidTypeError
 from arrowpack.hf.map_options import MapOptions
-from arrowpack.options import Keywords, Options, Strategy
+from arrowpack.options import PACKING_OPTIONS, Keywords, Options, Strategy
 from arrowpack.report import OnReport
+from arrowpack.util.declare import with_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _D = TypeVar("_D")
 
 
+@with_options(PACKING_OPTIONS)
 def pack_dataset(
     dataset: _D,
     seq_length: SupportsIndex,
@@ -25,11 +27,13 @@ def pack_dataset(
     on_report: OnReport | None = None,
     **options: Unpack[Keywords],
 ) -> _D:
-    """Pack a dataset, and return the same kind of dataset in the same format.
+    """Pack a Hugging Face dataset.
 
-    A `Dataset` is planned as a whole, which gives fewer packs than `map` does batch by batch. It
-    is written to the cache in bounded batches if it is backed by files. An `IterableDataset` is
-    packed as it is read, a window at a time, and each window is shuffled unless `seed=None`.
+    A `Dataset` is planned as a whole, which gives fewer packs than `map` does batch by batch. If
+    the dataset is backed by files, the packs are written to the cache in bounded batches.
+
+    An `IterableDataset` is a stream. It is packed as it is read, a window at a time. The packs of
+    each window are shuffled, unless `seed=None`.
 
     >>> from datasets import Dataset
     >>> dataset = Dataset.from_dict({"input_ids": [[1, 2], [3, 4, 5], [6]]})
@@ -38,11 +42,12 @@ def pack_dataset(
 
     Args:
         dataset: A `Dataset`, `DatasetDict`, `IterableDataset` or `IterableDatasetDict`.
-        seq_length: The capacity of a pack, from 1 to 2^24.
-        strategy: How sequences are assigned to packs.
         map_kwargs: Arguments of `Dataset.map`. With `batch_size`, each batch is planned alone.
-        on_report: Called with the `Report` of each split, or of each window of an iterable.
-        **options: See docs/reference/packing.md.
+        on_report: A function to call with the `Report` of each split, or of each window of an
+            `IterableDataset`.
+
+    Returns:
+        The same kind of dataset, in the same format.
     """
     import datasets
 

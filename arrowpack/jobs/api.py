@@ -9,9 +9,11 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from arrowpack.jobs.options import ExportFormat
-from arrowpack.options import DEFAULT_SEED, DEFAULT_WINDOW, Keywords, Strategy
+from arrowpack.jobs.options import ID_FILE_OPTIONS, JOB_OPTIONS, TEXT_FILE_OPTIONS, ExportFormat
+from arrowpack.options import DEFAULT_SEED, DEFAULT_WINDOW, PACKING_OPTIONS, Keywords, Strategy
 from arrowpack.report import Report
+from arrowpack.text.options import TEXT_OPTIONS
+from arrowpack.util.declare import with_options
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from arrowpack.sources.listing import Location
 
 
+@with_options(PACKING_OPTIONS | JOB_OPTIONS | ID_FILE_OPTIONS)
 def pack_files(
     source: Location | Iterable[Location],
     destination: Location,
@@ -42,34 +45,20 @@ def pack_files(
     dtype: DTypeLike | None = None,
     **options: Unpack[Keywords],
 ) -> Report:
-    """Pack files of any size into Parquet. After a crash, the same call resumes the job.
+    """Pack files of token ids into Parquet. The files may have any size.
 
-    The packs of each window are shuffled, unless `seed=None`.
+    After a crash, the same call resumes the job. The packs of each window are shuffled, unless
+    `seed=None`. This is the command `arrowpack pack`.
 
     Args:
-        source: Files, folders, globs or URIs, of Parquet, Arrow IPC, JSON Lines, Megatron's or
-            datatrove's files, or flat arrays of ids. Or the output of a job, to pack it again.
-        destination: One file if it ends in `.parquet`; else a folder of parts and a manifest.
-        seq_length: The capacity of a pack, from 1 to 2^24.
-        strategy: How sequences are assigned to packs.
-        window: How many tokens are planned at a time. `"all"` plans the corpus as a whole.
-        shard_size: About how many tokens go into a part: a number, or text such as `"100M"`.
-        columns: The columns to keep; all by default.
-        workers: How many parts are made at once. The output is the same for any number.
-        executor: Makes the parts instead of this process's threads. Its workers must see the
-            source and the destination under the same names.
-        overwrite: Replace what arrowpack wrote to the destination before.
-        progress: Show a progress bar on stderr.
-        holdout: Put this share of the sequences in `destination/validation`, and the rest in
-            `destination/train`. The report covers both. `"1%"` is 0.01.
-        scratch: A folder or URI for temporary files. By default they are at the destination.
-        max_bad_rows: Skip up to this many rows that can't be read. The report lists them.
-        task: `(i, n)` makes only share `i` of `n`, from 0, and returns the report of that share.
-            The folder is finished when all `n` calls have run, in any processes and any order.
-        eos: For a flat file of ids, the id that ends each document.
-        bos: In place of `eos`, the id that starts each document.
-        dtype: The type of those ids, such as `"uint16"`, if the file doesn't say it.
-        **options: See docs/reference/packing.md.
+        source: Files, folders, globs or URIs. They may hold Parquet, Arrow IPC, JSON Lines, the
+            token files of Megatron or datatrove, or flat arrays of ids. The output of a job is
+            packed again.
+        destination: A folder for Parquet files and a manifest. A name that ends in `.parquet` gives
+            one file.
+
+    Returns:
+        The `Report`.
     """
     from arrowpack.jobs.job import Job
     from arrowpack.jobs.pack.steps import pack_tokens
@@ -81,6 +70,7 @@ def pack_files(
     return pack_tokens(Job.parse(source, destination, seq_length, strategy, given))
 
 
+@with_options(PACKING_OPTIONS | TEXT_OPTIONS | TEXT_FILE_OPTIONS | JOB_OPTIONS)
 def prepare(
     source: Location | Iterable[Location],
     destination: Location,
@@ -92,18 +82,20 @@ def prepare(
 ) -> Report:
     """Tokenise files of text or chats, and pack them into Parquet, in one pass.
 
-    It resumes as `pack_files` does. Plain text that is too long is split. Any other such row is an
-    error, unless `overflow` is given. The two sides of a preference pair stay in one pack. See
-    docs/reference/text.md.
+    Plain text that is longer than a pack is split. Any other long row is an error, unless you pass
+    `overflow`. The two sides of a preference pair stay in one pack.
+
+    After a crash, the same call resumes the job. This is the command `arrowpack prepare`. It needs
+    the `text` extra.
 
     Args:
         source: Files, folders, globs or URIs.
-        destination: One file if it ends in `.parquet`; else a folder of parts and a manifest.
-        seq_length: The capacity of a pack, from 1 to 2^24.
-        strategy: How sequences are assigned to packs.
+        destination: A folder for Parquet files and a manifest. A name that ends in `.parquet` gives
+            one file.
         tokenizer: A name on the Hugging Face Hub, a folder, or a transformers tokenizer.
-        **options: Those of `tokenize` and of `pack_files`. In place of `eos`, `bos` and `dtype`,
-            `separator` is the text between the documents of a text file.
+
+    Returns:
+        The `Report`.
     """
     from arrowpack.jobs.prepare import prepare_files
 
@@ -121,19 +113,22 @@ def export(
     seed: int | None = DEFAULT_SEED,
     scratch: Location | None = None,
 ) -> str:
-    """Write packs in another trainer's format. The output appears whole or not at all.
+    """Write packs in the format of another trainer.
 
-    What the format can't hold is an error, unless `drop` names it. See docs/reference/loading.md.
+    The output appears whole or not at all. Data that the format can't hold is an error, unless
+    `drop` names it. This is the command `arrowpack export`.
 
     Args:
         packed: Packed folders or files: one, a list, a glob or their parent folder.
-        destination: For Megatron, the path before `.bin` and `.idx`. Otherwise a new folder.
-        format: The trainer's format.
-        eod: For Megatron, the id that ends a document. By default, the job's tokenizer's EOS.
-        drop: Columns to leave out, or `"large_ids"`.
+        destination: A new folder. For Megatron, the path before `.bin` and `.idx`.
+        format: `"megatron"`, `"bridge"` (Megatron-Bridge) or `"mds"`.
+        eod: For Megatron, the id that ends a document. By default, the EOS that `prepare` used.
+        drop: Columns to leave out. `"large_ids"` leaves out the packs with an id that the format
+            can't hold.
         tokens_as: For MDS, another name for the column of token ids.
-        seed: Shuffles the packs, unless one job shuffled them all together, or each was told not
-            to shuffle. None keeps the stored order.
+        seed: The seed that shuffles the packs. `None` keeps the stored order. The stored order is
+            also kept if one job shuffled all packs together, or if every job was told not to
+            shuffle.
         scratch: A folder for temporary files.
 
     Returns:

@@ -10,16 +10,18 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from arrowpack.errors import Arg, InvalidValueError
-from arrowpack.options import COLUMNS, DEFAULT_WINDOW, PLANNING, parse_window
-from arrowpack.util.checks import NOT_UTF8, column_names, integer, one_of, share, token_count
+from arrowpack.options import COLUMNS, WINDOW
+from arrowpack.text.options import TEXT
+from arrowpack.util.checks import NOT_UTF8, integer, one_of, share, token_count
 from arrowpack.util.declare import declarations, option
 
 ExportFormat = Literal["megatron", "bridge", "mds"]
 
 DEFAULT_SHARD_SIZE = 1 << 25
 MAX_DEFAULT_WORKERS = 8  # each worker holds a window in memory
-JOB = "Job"
-_ID_FILES = "Flat files of ids"
+OUTPUT = "Output"
+JOB = "Running the job"
+ID_FILES = "Flat files of ids"
 _ID_TYPES = ("uint16", "uint32", "uint64", "uint8", "int16", "int32", "int64", "int8")
 
 
@@ -50,52 +52,75 @@ class ArrayTask(NamedTuple):
 class JobOptions:
     """The options of a file job. Their checks and their flags are derived from these fields."""
 
-    window: int | None = option(
-        DEFAULT_WINDOW,
-        parse_window,
-        "How many tokens are planned at a time: 8M, or 'all'.",
-        PLANNING,
-        metavar="TOKENS",
-    )
-    columns: tuple[str, ...] | None = option(
-        None, column_names, "The columns to keep: a,b.", COLUMNS, shown_default="all"
-    )
+    window: int | None = WINDOW.as_field()
+    columns: tuple[str, ...] | None = COLUMNS.as_field()
     shard_size: int | None = option(
-        None, token_count, "About how many tokens a part holds: 100M.", JOB, metavar="TOKENS"
+        None,
+        token_count,
+        OUTPUT,
+        'About how many tokens go into each part (one Parquet file), such as `"100M"`.',
+        metavar="TOKENS",
+        shown_default=f"{DEFAULT_SHARD_SIZE:,}, or four windows if that is more",
     )
     workers: int | None = option(
         None,
         partial(integer, low=1),
-        "How many shards are processed at a time.",
         JOB,
-        shown_default=f"the cores, up to {MAX_DEFAULT_WORKERS}",
+        "How many parts are processed at a time. Each needs its own memory.",
+        details="The output is the same for any number.",
+        shown_default=f"the number of cores, up to {MAX_DEFAULT_WORKERS}",
     )
     task: ArrayTask | None = option(
-        None, ArrayTask.parse, "Do one of N shares of the job. I counts from 0.", JOB, metavar="I/N"
+        None,
+        ArrayTask.parse,
+        JOB,
+        'Do only one share of the job, as a task of an array job does. `task="0/8"` is the first '
+        "of 8 shares.",
+        details="The folder is finished when all tasks have run, in any processes and any order. "
+        "Each task reports only its share. In Python, a pair such as `(0, 8)` works too.",
+        metavar="I/N",
     )
     holdout: float | None = option(
         None,
         share,
-        "Put this share (0.01 or 1%) in DESTINATION/validation, and the rest in /train.",
-        JOB,
+        OUTPUT,
+        'Put this share of the sequences, such as `0.01` or `"1%"`, into the subfolder '
+        "`validation`, and the rest into `train`.",
+        details="The report covers both.",
         metavar="SHARE",
     )
     max_bad_rows: int = option(
-        0, partial(integer, low=0), "Skip up to this many rows that can't be used.", JOB
+        0,
+        partial(integer, low=0),
+        JOB,
+        "Skip up to this many rows that can't be used. The report lists them.",
     )
     scratch: str | None = option(
         None,
         lambda _, value: os.fspath(value),
-        "A folder or URI for temporary files.",
         JOB,
+        "A folder or URI for temporary files.",
         metavar="FOLDER",
         shown_default="the destination",
     )
     overwrite: bool = option(
-        False, lambda _, value: bool(value), "Replace what arrowpack wrote before.", JOB
+        False,
+        lambda _, value: bool(value),
+        OUTPUT,
+        "Replace what arrowpack wrote to the destination before.",
     )
-    executor: Executor | None = option(None, lambda _, value: value)
-    progress: bool = option(False, lambda _, value: bool(value))
+    executor: Executor | None = option(
+        None,
+        lambda _, value: value,
+        JOB,
+        "A `concurrent.futures.Executor` that makes the parts. Its workers must see the source and "
+        "the destination under the same names.",
+        shown_default="threads of this process",
+        has_flag=False,
+    )
+    progress: bool = option(
+        False, lambda _, value: bool(value), JOB, "Show the progress on stderr.", has_flag=False
+    )
 
 
 def _integer_type(name: str, value: Any) -> str:
@@ -117,13 +142,25 @@ class IdFileOptions:
     """How `pack` finds the documents in a flat file of ids."""
 
     eos: int | None = option(
-        None, partial(integer, low=0), "The id that ends each document.", _ID_FILES, metavar="ID"
+        None,
+        partial(integer, low=0),
+        ID_FILES,
+        "In a flat file of ids, the id that ends each document.",
+        metavar="ID",
     )
     bos: int | None = option(
-        None, partial(integer, low=0), "The id that starts each document.", _ID_FILES, metavar="ID"
+        None,
+        partial(integer, low=0),
+        ID_FILES,
+        "In place of `eos`, the id that starts each document.",
+        metavar="ID",
     )
     dtype: str | None = option(
-        None, _integer_type, "The type of the ids, if the file doesn't say it: uint16.", _ID_FILES
+        None,
+        _integer_type,
+        ID_FILES,
+        'The type of the ids in a flat file, such as `"uint16"`.',
+        shown_default="the type in the file's header",
     )
 
 
@@ -134,9 +171,11 @@ class TextFileOptions:
     separator: str | None = option(
         None,
         _separator,
-        "The text between the documents of a file: '\\n' for one on each line.",
-        "Text files",
+        TEXT,
+        'The text between the documents of a `.txt` or `.md` file. `separator="\\n"` makes each '
+        "line a document.",
         metavar="TEXT",
+        shown_default="each file is one document",
     )
 
 

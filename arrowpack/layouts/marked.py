@@ -20,13 +20,21 @@ from arrowpack.util.checks import integer
 
 
 def split_marked(tokens: ArrayLike, start: int | None, end: int) -> pa.Array:
-    """Return an Arrow list array with a row from each `start` to the next `end`, inclusive.
+    """Split a stream of tokens into sequences, each from a `start` to the next `end`.
 
-    Tokens outside a pair are left out, with a warning. So is a sequence that a new `start` or the
-    end of the stream interrupts. With `start=None`, every `end` closes a sequence.
+    Tokens outside such a pair are left out, with a warning. So is a sequence that is interrupted by
+    a new `start`, or by the end of the stream.
 
     >>> split_marked([5, 6, 1, 7, 1], None, 1).to_pylist()
     [[5, 6, 1], [7, 1]]
+
+    Args:
+        tokens: The stream, as one flat array.
+        start: The id that starts a sequence. With `None`, every `end` closes a sequence.
+        end: The id that ends a sequence.
+
+    Returns:
+        An Arrow list array. The sequences include their markers.
     """
     stream = integers("tokens", tokens)
     starts, lengths = _find(stream, start, end)
@@ -35,10 +43,17 @@ def split_marked(tokens: ArrayLike, start: int | None, end: int) -> pa.Array:
 
 
 def sort_by_length(sequences: Any, descending: bool = True) -> pa.Array:
-    """Return the sequences as an Arrow list array, sorted by length. Equal ones keep their order.
+    """Sort sequences by length. Sequences of equal length keep their order.
 
     >>> sort_by_length([[1], [2, 3], [4]]).to_pylist()
     [[2, 3], [1], [4]]
+
+    Args:
+        sequences: Sequences in any form that `pad` takes.
+        descending: Put the longest first.
+
+    Returns:
+        An Arrow list array.
     """
     lists = as_lists(sequences)
     return lists.take(_by_length(lengths_of("sequences", lists), descending)).combine_chunks()
@@ -53,13 +68,24 @@ def pack_marked(
     pad_value: int | None = None,
     descending: bool = True,
 ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """Split a stream, sort by length, and place by first fit. Returns the packs and their mask.
+    """Split a stream of tokens at its markers, and pack the sequences into a padded array.
 
-    The mask is true on tokens, whatever their value. `pad_value` defaults to the largest kept token
-    plus one.
+    The sequences are sorted by length. Each goes into the first pack that has room.
 
     >>> pack_marked([0, 5, 1, 0, 3, 1], 4, start=0, end=1)[0]
     array([[0, 5, 1, 6], [0, 3, 1, 6]])
+
+    Args:
+        tokens: The stream, as one flat array.
+        seq_length: The width of the array.
+        start: The id that starts a sequence. With `None`, every `end` closes a sequence.
+        end: The id that ends a sequence.
+        pad_value: The id that fills the packs. By default, the largest kept token plus one.
+        descending: Place the longest sequence first.
+
+    Returns:
+        A `(packs, seq_length)` array, and its mask. The mask is true on tokens, whatever their
+        value, and false on padding.
     """
     stream = integers("tokens", tokens)
     capacity = integer("seq_length", seq_length, 1, MAX_SEQ_LENGTH)
@@ -95,10 +121,13 @@ def pack_marked(
 
 
 def efficiency(mask: ArrayLike) -> float:
-    """The share of a mask that is true. An empty one wastes nothing, and gives 1.
+    """Return the share of a mask that is true. An empty mask wastes nothing, and gives 1.
 
     >>> efficiency([[True, True], [True, False]])
     0.75
+
+    Args:
+        mask: An array that is true on tokens and false on padding.
     """
     array = np.asarray(mask)
     if array.dtype.kind in "iuf":

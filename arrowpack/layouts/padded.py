@@ -26,19 +26,24 @@ def pad(
     normalize: bool = False,
     level: int = 0,
 ) -> tuple[NDArray[Any], Ints]:
-    """Return the sequences as a `(batch, length, ...)` array of their own type, and their lengths.
+    """Pad sequences to one length.
 
     >>> pad([[1, 2, 3], [4]], -1)
     (array([[ 1,  2,  3], [ 4, -1, -1]]), array([3, 1]))
 
     Args:
         sequences: An Arrow list array, a list of lists or arrays, or a `(values, offsets)` tuple.
-            A step is a number, or a vector: a row of an array, or a `fixed_size_list`.
+            Each step of a sequence is a number or a vector. A vector is a row of an array, or a
+            `fixed_size_list`.
         pad_value: A number, or one whole step.
-        length: The longest sequence's by default. A shorter one is an error.
-        time_major: Give `(length, batch, ...)`.
-        normalize: Divide each sequence's values, which must be floats, by its length.
-        level: Of nested lists, the level whose items are the sequences. Inner levels are joined.
+        length: The length to pad to. By default, the length of the longest sequence. A shorter
+            length is an error.
+        time_major: Give the shape `(length, batch, ...)`.
+        normalize: Divide the values of each sequence by its length. The values must be floats.
+        level: In nested lists, the level whose items are the sequences. Inner levels are joined.
+
+    Returns:
+        A `(batch, length, ...)` array of the same type as the values, and the lengths.
     """
     ragged = Ragged.of(sequences, level)
     padded = padded_array(_normalized(ragged) if normalize else ragged, pad_value, length)
@@ -48,12 +53,19 @@ def pad(
 def unpad(
     padded: ArrayLike, lengths: ArrayLike, *, time_major: bool = False, normalize: bool = False
 ) -> pa.Array:
-    """Return the first `lengths[i]` steps of each row as an Arrow list array: the inverse of `pad`.
-
-    `normalize` divides by the length, just as it does in `pad`.
+    """Remove the padding from a batch. This is the inverse of `pad`.
 
     >>> unpad(*pad([[1, 2, 3], [4]])).to_pylist()
     [[1, 2, 3], [4]]
+
+    Args:
+        padded: A `(batch, length, ...)` array.
+        lengths: How many steps to keep from the start of each row.
+        time_major: The array has the shape `(length, batch, ...)`.
+        normalize: Divide the values of each sequence by its length, just as `pad` does.
+
+    Returns:
+        An Arrow list array.
     """
     array, sizes = _numbers(padded, "padded"), integers("lengths", lengths).astype(np.int64)
     if array.ndim < 2 or array.shape[time_major] != len(sizes):

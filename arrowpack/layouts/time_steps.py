@@ -17,10 +17,13 @@ from arrowpack.util.jit import kernel, memcpy, unsigned
 
 
 def lengths_from_batch_sizes(batch_sizes: ArrayLike) -> Ints:
-    """The length of each sequence of a `PackedSequence`, longest first.
+    """Return the length of each sequence of a `PackedSequence`, longest first.
 
     >>> lengths_from_batch_sizes([3, 2, 2, 1])
     array([4, 3, 1])
+
+    Args:
+        batch_sizes: The `batch_sizes` of the `PackedSequence`. A list works too, without torch.
     """
     sizes = integers("batch_sizes", batch_sizes).astype(np.int64)
     if (sizes < 1).any() or (np.diff(sizes) > 0).any():

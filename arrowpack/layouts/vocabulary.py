@@ -21,11 +21,14 @@ _UNKNOWN = -1
 
 
 class Vocabulary:
-    """Ids go to `pad`, then to `bos` and `eos` where they are added, then to the sorted symbols.
+    """Gives ids to symbols, such as characters, and turns texts into ids and back.
 
-    A text is a string, in which each character is a symbol, or a list of symbols. Methods take one
-    text, a list of them, or an Arrow column. A flat list of strings is several texts, unless it can
-    only be a list of symbols. Calling the vocabulary is `collate`.
+    The markers get the first ids: `pad`, and then `bos` and `eos` if they are added. The symbols
+    follow in sorted order. `len(vocabulary)` is the number of ids. Calling the vocabulary calls
+    `collate`.
+
+    A text is a list of symbols, or a string in which each character is a symbol. A flat list of
+    strings is read as several texts, unless it can only be one list of symbols.
 
     >>> vocabulary = Vocabulary("cab")
     >>> vocabulary.encode(["ab", "c"]).to_pylist()
@@ -34,10 +37,19 @@ class Vocabulary:
     >>> vocabulary.decode(ids)
     [['a', 'b'], ['c']]
 
+    Args:
+        symbols: The symbols, in any order. They may repeat.
+        add_bos: Start each text with the `bos` marker.
+        add_eos: End each text with the `eos` marker.
+        pad: The name of the marker for padding.
+        bos: The name of the marker that starts a text.
+        eos: The name of the marker that ends a text.
+
     Attributes:
         symbols: The symbol of each id, markers included.
         pad_id: Always 0.
-        bos_id, eos_id: None where the marker isn't added.
+        bos_id: The id of `bos`, or `None` if it isn't added.
+        eos_id: The id of `eos`, or `None` if it isn't added.
     """
 
     def __init__(
@@ -81,26 +93,46 @@ class Vocabulary:
         return len(self.symbols)
 
     def encode(self, texts: Any) -> pa.Array:
-        """The ids of each text between its markers, as an Arrow list array that `pack` takes."""
+        """Return the ids of each text, with its markers, as an Arrow list array for `pack`.
+
+        Args:
+            texts: One text, a list of texts, or an Arrow column.
+        """
         ids, lengths = self._encoded(texts, padded=False)
         return Ragged(ids, lengths).to_arrow()
 
     def collate(self, texts: Any) -> tuple[Ints, NDArray[np.int32]]:
-        """A `(batch, longest)` array of ids, and lengths that count the markers but no padding."""
+        """Encode texts, and pad them to one length.
+
+        Args:
+            texts: One text, a list of texts, or an Arrow column.
+
+        Returns:
+            A `(batch, longest)` array of ids, and the lengths. A length counts the markers, but no
+            padding.
+        """
         ids, lengths = self._encoded(texts, padded=True)
         return ids, lengths.astype(np.int32)
 
     __call__ = collate
 
     def collate_ids(self, ids: Any) -> tuple[Ints, NDArray[np.int32]]:
-        """`collate` for rows of ids, whether or not they have their markers and padding yet."""
+        """Do what `collate` does, for texts that are encoded already.
+
+        Args:
+            ids: Rows of ids, with or without their markers and padding.
+        """
         values, sizes = self._without_markers(ids)
         result, starts, lengths = self._framed(sizes, padded=True)
         result.reshape(-1)[ranges(starts, sizes)] = values
         return result, lengths.astype(np.int32)
 
     def decode(self, ids: Any) -> list[list[str]]:
-        """The symbols of each row of ids, without markers or padding."""
+        """Return the symbols of each row, without markers or padding.
+
+        Args:
+            ids: Rows of ids.
+        """
         values, lengths = self._without_markers(ids)
         symbols = pa.array(self.symbols).take(values)
         return list(

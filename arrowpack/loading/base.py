@@ -27,17 +27,27 @@ class Dataset:
     """The place of a loaded state, until the next batch."""
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch. It also holds for this dataset's loaders and their workers."""
+        """Choose the epoch, for this dataset, its loaders and their workers.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+        """
         self._epochs.current.set(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """For torchdata's `StatefulDataLoader`: the epoch, and which packs were read in it."""
+        """Return the epoch, and which packs were read in it, for a `StatefulDataLoader`."""
         reads = self._current_reads()
         packs_read = len(self) if reads.is_shuffled else reads.stop
         return self._epochs.state(reads.epoch, packs_read)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Check that the packs were the same, and go to that epoch. The loader keeps the place."""
+        """Go to the epoch of a saved state, after checking that the packs are the same.
+
+        The loader, not the dataset, restores the place in that epoch.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._epochs.require_same(state)
         self._epochs.current.load_late(state["epoch"])
         self._reads = self._loaded = Reads(state["epoch"], state["packs"])

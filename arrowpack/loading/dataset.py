@@ -39,19 +39,22 @@ _DEFAULT_SEED = _DefaultSeed(0)
 
 
 class PackedDataset(Dataset):
-    """The packs of one job or several, shuffled together.
+    """A map-style dataset that reads the packs of one job or several, shuffled together.
 
-    `dataset[i]` is a dict of NumPy arrays. That pack depends only on the stored packs, the seed,
-    the epoch and `i`. The order is already shuffled, so read the indices in rising order: a random
-    index decodes a whole row group.
+    `dataset[i]` is one pack, as a dict of NumPy arrays. Which pack it is depends only on the stored
+    packs, the seed, the epoch and `i`.
+
+    The order is shuffled already, so read the indices in rising order. A random index is slow,
+    because it decodes a whole Parquet row group.
 
     Args:
         source: Packed folders or files, local or remote: one, a list, a glob or their parent
-            folder. To give each a share, use `Mix`. A dict of shares is accepted only so that a
-            run that began with one can resume.
-        seed: Shuffles the packs, differently in each epoch. None keeps the stored order.
-        tokens: The size of an epoch. If the packs run out, they start again in a new order. By
-            default, an epoch has each pack once.
+            folder. To give each a share, use `Mix`. A dict of shares is accepted only so that a run
+            that began with one can resume.
+        seed: The seed that shuffles the packs, differently in each epoch. `None` keeps the stored
+            order.
+        tokens: The size of an epoch, in tokens. If the packs run out, they start again in a new
+            order. By default, an epoch has each pack once.
     """
 
     _epochs: _DatasetEpochs

@@ -18,16 +18,19 @@ from arrowpack.core.batches import (
 from arrowpack.core.columns.schema import require_column, require_unique, with_features_only
 from arrowpack.core.columns.values import python_values, records_of, root_of, with_nested
 from arrowpack.errors import InvalidValueError, counting_rows_from
+from arrowpack.options import COLUMNS
 from arrowpack.text.cache import load_cached
 from arrowpack.text.encoder import Encoder
-from arrowpack.text.options import SpecialTokens, TextOptions, TrainOn
+from arrowpack.text.options import TEXT_OPTIONS, SpecialTokens, TextOptions, TrainOn
 from arrowpack.text.rows.row_reader import detect_formats
 from arrowpack.text.tokenised import RowCounts, Tokenised
 from arrowpack.util.checks import column_names
+from arrowpack.util.declare import with_options
 from arrowpack.util.fingerprint import version, versioned
 
 
 @versioned
+@with_options({"columns": COLUMNS} | TEXT_OPTIONS)
 def tokenize(
     table: Any,
     tokenizer: Any,
@@ -41,24 +44,16 @@ def tokenize(
 ) -> Any:
     """Tokenise rows of text, chats, prompts with completions, or preference pairs.
 
-    The result has `input_ids`, and a loss mask unless the rows are plain text.
+    The result has the column `input_ids`. Unless the rows are plain text, it also has a loss mask,
+    which marks the tokens to train on. This function needs the `text` extra.
 
     Args:
         table: Rows in any form that `pack` takes, a `Dataset` or a `DatasetDict`.
         tokenizer: A name on the Hugging Face Hub, a folder, or a transformers tokenizer.
-        train_on: Every `"assistant"` turn, only the `"last"` one, or `"all"` tokens.
-        chat_template: The text of a template to use instead of the tokenizer's.
-        special_tokens: Whether a string such as `<|endoftext|>` in the data becomes a `"control"`
-            token or ordinary `"text"`. By default it is text in a message, and elsewhere an error.
-        keep: Columns to carry along.
-        columns: The columns to read. By default, one that may hold a part of the sample and that
-            no format reads is an error.
-        **options: `chat_template_kwargs`, `reasoning`, `eos_token`, `engine`, `revision`,
-            `trust_remote_code`, `untrained_if`, `ignore_keys`, and the names of the columns:
-            `text_column`, `prompt_column`, `completion_column` and `messages_column`.
 
     Returns:
-        The same kind for a dict or a dataset, and a pyarrow `Table` for anything else.
+        A dict for a dict, the same kind of dataset for a dataset, and a pyarrow `Table` for
+        anything else.
     """
     given = {"train_on": train_on, "chat_template": chat_template, "keep": keep, **options}
     parsed = TextOptions.parse({**given, "special_tokens": special_tokens})

@@ -17,24 +17,30 @@ Model = TypeVar("Model")
 
 
 def enable_packing(model: Model, *, share_prefixes: bool = True, check: bool = False) -> Model:
-    """Make the cost of a transformers model follow its real tokens, in any trainer.
+    """Make a transformers model skip padding, and compute each shared prefix only once.
 
-    Padding is not computed, and each sequence of a pack attends only to itself. Outputs keep their
-    shape, and their values and gradients on real tokens. A call that can't be packed, or in which
-    padding is read, runs without packing. `packing_report` says what happened.
+    Each sequence of a pack attends only to itself. Outputs keep their shape. On real tokens, they
+    keep their values and gradients, though dropout draws other random numbers. A call runs without
+    packing if it can't be packed, or if its output on padding is read. `packing_report` says what
+    happened.
 
-    This is first proved on the model. If the proof fails, it warns, and no call is packed.
+    Packing is first tested on the model. If that test fails, you get a warning, and no call is
+    packed. The command `arrowpack run` calls this function on each trainer of a script.
 
     Args:
-        model: With any head, bare or inside a wrapper such as PEFT's. It is changed in place. Or a
-            `transformers.Trainer`, whose models are all changed. Padding that its loss reads is
-            then computed. The rollouts of a prompt stay in one micro-batch, where that changes no
-            gradient. Training ends with the report.
-        share_prefixes: In a causal model, compute the tokens that several sequences of a batch
-            start with only once. Those sequences then share the dropout of these tokens.
-        check: Only for a trainer. Before the first step changes a weight, take its batch through
-            the trainer's loss with and without packing, and print a table. Raise if the gradients
-            differ by more than rounding explains. Otherwise the run goes on as it would have.
+        model: A model or a `transformers.Trainer`. It is changed in place. The model may have any
+            head, and may be inside a wrapper such as PEFT's. For a trainer, all its models are
+            changed, and training ends with the report. Padding that the trainer's loss reads is
+            still computed. The rollouts of a prompt stay in one micro-batch, where that changes no
+            gradient.
+        share_prefixes: In a causal model, if several sequences of a batch start with the same
+            tokens, compute those tokens once. The sequences then share the dropout of those tokens.
+        check: Only for a trainer. Before the first step changes a weight, run its batch through the
+            trainer's loss with and without packing, and print a table. Raise an error if the
+            gradients differ by more than rounding explains. Otherwise the run goes on unchanged.
+
+    Returns:
+        The model or the trainer that you passed.
     """
     share_prefixes = boolean("share_prefixes", share_prefixes)
     check = boolean("check", check)
@@ -58,9 +64,15 @@ def enable_packing(model: Model, *, share_prefixes: bool = True, check: bool = F
 
 
 def disable_packing(model: Model) -> Model:
-    """Undo `enable_packing`, in place. The guard for the model's collators stays.
+    """Undo `enable_packing`. The guard that `Collator.for_model` added stays.
 
     `arrowpack run` then leaves the model or the trainer alone, even if it was never enabled.
+
+    Args:
+        model: A model or a `transformers.Trainer`. It is changed in place.
+
+    Returns:
+        The model or the trainer that you passed.
     """
     if is_trainer(model):
         from arrowpack.torch.trainers.trainer import disable_trainer
@@ -75,7 +87,14 @@ def disable_packing(model: Model) -> Model:
 
 
 def packing_report(model: Any) -> PackingReport:
-    """What `enable_packing` has saved on a model or on a trainer's, and why it didn't save more."""
+    """Report how much work `enable_packing` has saved, and why it didn't save more.
+
+    Args:
+        model: A model or a `transformers.Trainer` on which packing is enabled.
+
+    Returns:
+        A `PackingReport`. Print it for a short summary.
+    """
     if is_trainer(model):
         from arrowpack.torch.trainers.trainer import callback_of, models_of
 

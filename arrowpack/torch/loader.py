@@ -21,19 +21,23 @@ from arrowpack.util.checks import boolean, integer
 
 
 class PackedLoader:
-    """Step `s` has the `global_batch_size` packs of `dataset` from `s * global_batch_size` on.
+    """Loads the batches of one rank, and can resume with another number of ranks.
 
-    A rank gets those whose index leaves the remainder `rank` when divided by `world_size`. This
-    wraps a `DataLoader` instead of being one, so that `accelerator.prepare` doesn't shard it again.
+    Step `s` has the `global_batch_size` packs from index `s * global_batch_size` on. A rank gets
+    the packs for which `index % world_size == rank`. `len(loader)` is the number of steps in a
+    whole epoch.
+
+    This class wraps a `DataLoader` and is not one, so `accelerator.prepare` doesn't shard it again.
 
     Args:
+        dataset: A `PackedDataset` or a `Mix`.
         global_batch_size: The packs of one step, on all ranks together.
-        rank: By default that of `torch.distributed`, or 0.
-        world_size: By default that of `torch.distributed`, or 1.
-        collate_fn: By default, a batch is the list of its rows.
+        rank: The rank of this process. By default, that of `torch.distributed`, or 0.
+        world_size: The number of ranks. By default, that of `torch.distributed`, or 1.
+        collate_fn: Makes a batch from a list of packs. By default, the batch is that list.
         drop_last: Leave out a last, smaller step. `packs_dropped` counts its packs.
-        **options: For `DataLoader`, such as `num_workers` and `pin_memory`. The seed of a
-            `generator` takes the place of torch's in the seeds of the workers.
+        **options: Arguments of `DataLoader`, such as `num_workers` and `pin_memory`. If you pass a
+            `generator`, the workers are seeded from its seed, not from torch's.
     """
 
     def __init__(
@@ -81,22 +85,32 @@ class PackedLoader:
 
     @property
     def packs_dropped(self) -> int:
-        """The packs that this epoch leaves out. With a seed, each epoch leaves out others."""
+        """How many packs this epoch leaves out. With a seed, each epoch leaves out other packs."""
         self._follow_epoch()
         return (len(self.dataset) - self._start) % self._size if self._drop_last else 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the dataset's epoch. A loaded state is kept if it is of this epoch."""
+        """Choose the epoch of the dataset. A loaded state is kept if it is from this epoch.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+        """
         self.dataset.set_epoch(epoch)
         self._follow_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, and the packs in the steps that the loop has received. All ranks agree."""
+        """Return the epoch, and how many packs the loop has received. It is equal on all ranks."""
         self._follow_epoch()
         return self._epochs.state(self._epoch, self._received)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Every iterator goes on from there, with any ranks, workers and `global_batch_size`."""
+        """Make every new iterator go on from a saved state.
+
+        The numbers of ranks and workers, and `global_batch_size`, may differ from the saved run.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._epochs.require_same(state)
         packs = integer("packs", state["packs"], 0, len(self.dataset))
         self._epochs.current.load(state["epoch"])

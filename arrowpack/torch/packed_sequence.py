@@ -15,10 +15,13 @@ from arrowpack.layouts.time_steps import lengths_from_batch_sizes, reordered, tr
 
 
 def to_packed_sequence(sequences: Any) -> PackedSequence:
-    """What `pack_sequence(..., enforce_sorted=False)` gives, with no padded array in between.
+    """Make a torch `PackedSequence`, without padding the sequences first.
 
-    A list of tensors keeps its device and its gradients. Any other form that `arrowpack.pad` takes
-    gives a tensor on the CPU.
+    The result equals that of `pack_sequence(..., enforce_sorted=False)`.
+
+    Args:
+        sequences: Sequences in any form that `arrowpack.pad` takes. A list of tensors keeps its
+            device and its gradients. Any other form gives a tensor on the CPU.
     """
     tensors = None
     if isinstance(sequences, list) and sequences and isinstance(sequences[0], torch.Tensor):
@@ -45,7 +48,11 @@ def to_packed_sequence(sequences: Any) -> PackedSequence:
 
 
 def from_packed_sequence(packed: PackedSequence) -> pa.Array:
-    """The sequences in their original order, as an Arrow list array. bfloat16 becomes float32."""
+    """Return the sequences of a `PackedSequence` in their original order, as an Arrow list array.
+
+    Args:
+        packed: A torch `PackedSequence`. bfloat16 values become float32.
+    """
     if not isinstance(packed, PackedSequence):
         raise InvalidTypeError(f"Expected a PackedSequence, but found {type(packed).__name__}.")
     descending = lengths_from_batch_sizes(packed.batch_sizes.numpy())

@@ -47,20 +47,22 @@ class _Progress:
 
 
 class BalancedSampler(Sampler[list[int]]):
-    """A batch sampler for data-parallel training, in which no rank waits long for another.
+    """A batch sampler for data-parallel training that gives the ranks similar amounts of work.
 
-    Attention costs the sum of the squared lengths in a pack. Each epoch draws random pools of
-    packs, sorts each pool by that cost, cuts it into steps, and shuffles the steps.
+    The cost of attention in a pack is the sum of the squared lengths of its sequences. In each
+    epoch, the sampler draws random pools of packs. It sorts each pool by cost, cuts the pool into
+    steps, and shuffles the steps.
 
-    All ranks take the same number of steps. The last step may be smaller; if it has fewer packs
-    than there are ranks, some packs are used twice. `drop_last` leaves that step out instead.
+    All ranks take the same number of steps. The last step may be smaller. If it has fewer packs
+    than there are ranks, some packs are used twice.
 
     Args:
-        seq_lengths: The packed data's column of that name.
+        seq_lengths: The column `seq_lengths` of the packs.
         num_replicas: The number of ranks.
         rank: The rank of this process.
-        batch_size: Packs for each rank in a step.
-        seed: Must be the same on all ranks.
+        batch_size: The packs for each rank in a step.
+        seed: The seed that shuffles the packs. It must be the same on all ranks.
+        drop_last: Leave out a last, smaller step.
     """
 
     def __init__(
@@ -124,20 +126,28 @@ class BalancedSampler(Sampler[list[int]]):
                 )
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order. Call it before each epoch, with the same number on all ranks."""
+        """Choose the order of the packs. Call it before each epoch.
+
+        Args:
+            epoch: The number of the epoch. It must be the same on all ranks.
+        """
         before = self._epoch.get()
         self._epoch.set(epoch)
         if self._epoch.get() != before:
             self._move_to(0, resumes=False)
 
     def state_dict(self) -> dict[str, int]:
-        """The epoch, and the batches that the loop has received in it. All ranks agree."""
+        """Return the epoch, and how many batches the loop has received. All ranks agree on it."""
         # StatefulDataLoader asks when it takes a batch, and keeps the answer until that arrives.
         step = self._progress.taken if is_loader_using_state() else self._progress.received
         return {"epoch": self._epoch.get(), "step": step, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """The next iteration continues from that state."""
+        """Make the next iteration go on from a saved state.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         for name, value in self._settings().items():
             if state[name] != value:
                 raise InvalidValueError(

@@ -24,13 +24,31 @@ main()
 def test_help_lists_each_flag_in_a_group_and_its_example_parses(cli, name):
     command, text = COMMANDS[name], cli(name, "--help").out
     for flag in (one for one in command.params if one.param_type_name == "option"):
-        [line] = re.findall(rf"^  {flag.opts[0]}(?: .*)?$", text, re.MULTILINE)
+        [line] = re.findall(rf"^  {flag.opts[0]}(?:,? .*)?$", text, re.MULTILINE)
         takes_value = bool(re.match(rf"  {flag.opts[0]} [A-Z<]", line))
         assert takes_value != flag.is_flag, line
     assert "Options:" not in text
-    _, given, *args = shlex.split(text.partition("Example:")[2])
+    _, given, *args = shlex.split(re.search("^Example:\n(.*)", text, re.MULTILINE)[1])
     assert given == name
     assert command.make_context(name, args).args == []  # no word of the example is left over
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_few_common_flags_come_first_and_include_the_required_ones(cli, name):
+    sections = re.split(r"^([A-Z][\w ]+):$", cli(name, "--help").out, flags=re.MULTILINE)
+    assert sections[1:6:2] == ["Example", "Arguments", "Common flags"]
+    common = re.findall(r"^  (--\S+)", sections[6], re.MULTILINE)
+    assert 1 <= len(common) <= 6
+    flags = [one for one in COMMANDS[name].params if one.param_type_name == "option"]
+    assert {flag.opts[0] for flag in flags if flag.required} <= set(common)
+
+
+def test_help_spells_options_as_flags(cli):
+    text = " ".join(cli("prepare", "--help").out.split())
+    for example in ["--pad-values input_ids=0", "--budget labels=448", r"--separator '\n'"]:
+        assert example in text
+    assert "`" not in text
+    assert "seq_length" not in text
 
 
 @pytest.mark.parametrize(

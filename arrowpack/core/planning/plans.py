@@ -20,10 +20,11 @@ from arrowpack.core.planning.strategies.tight.search import tight
 from arrowpack.core.planning.strategies.vectors import greedy, search
 from arrowpack.core.planning.strategies.vectors.items import Vectors
 from arrowpack.errors import InvalidTypeError, InvalidValueError, RowError
-from arrowpack.options import MAX_BUDGETS, MAX_SEQ_LENGTH, Options, Strategy
+from arrowpack.options import MAX_BUDGETS, MAX_SEQ_LENGTH, OPTIONS, Options, Strategy
 from arrowpack.report import fill_ratio
 from arrowpack.util.arrays import Ints, integers
 from arrowpack.util.checks import integer, one_of
+from arrowpack.util.declare import with_options
 
 LazyBound = Callable[[], int]
 """Computes a lower bound on request. For few items, that takes as long as the plan itself."""
@@ -46,23 +47,33 @@ _VECTOR_STRATEGIES: dict[str, Callable[[Vectors], Assignment]] = {
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Pack `p` holds the inputs `order[offsets[p]:offsets[p + 1]]`. `len(plan)` counts packs."""
+    """Which sequences go into which pack. `plan` returns it.
+
+    Pack `p` holds the sequences `order[offsets[p]:offsets[p + 1]]`. `len(plan)` is the number of
+    packs.
+
+    Attributes:
+        order: The indices of the sequences, pack after pack. Lengths of 0 are left out.
+        offsets: Where each pack starts in `order`, and then where the last pack ends.
+        efficiency: The share of the packs' capacity that is used, from 0 to 1. With several
+            capacities, the share of the fullest one.
+    """
 
     order: Ints
     offsets: Ints
     efficiency: float
-    """The share of the packs' capacity that is used, from 0 to 1. Of several, the fullest."""
     _bound: LazyBound = field(repr=False)
 
     @cached_property
     def lower_bound(self) -> int:
-        """No packing of these lengths has fewer packs. A plan that meets it is optimal."""
+        """A proven minimum: no packing has fewer packs. A plan that meets it is optimal."""
         return self._bound()
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
 
+@with_options({name: OPTIONS[name] for name in ("max_sequences", "multiple_of")})
 def plan(
     lengths: ArrayLike,
     seq_length: SupportsIndex | Sequence[SupportsIndex],
@@ -78,14 +89,22 @@ def plan(
     >>> packs.order, packs.offsets, packs.efficiency
     (array([1, 0, 4, 3]), array([0, 2, 4]), 1.0)
 
-    `strategy="balanced"` makes the number of packs a multiple of `multiple_of`, and the largest sum
-    of `costs` in a pack as small as it can. The costs default to the lengths.
-
-    With several capacities, `lengths` has a row of as many sizes for each item.
+    A pack can have several capacities, such as for source and target tokens:
 
     >>> packs = plan([[3, 1], [1, 3], [3, 0], [0, 0]], (4, 4))
     >>> packs.order, packs.offsets
     (array([0, 1, 2]), array([0, 2, 3]))
+
+    Args:
+        lengths: The length of each sequence. With several capacities, each sequence has a row with
+            one size for each capacity.
+        seq_length: The most tokens in a pack, or a sequence of several capacities.
+        strategy: As in `pack`, but no strategy that splits sequences.
+        costs: For `strategy="balanced"`, the cost of each sequence. The largest total cost of a
+            pack is made as small as possible. By default, the costs are the lengths.
+
+    Returns:
+        A `Plan`.
     """
     if isinstance(seq_length, list | tuple) or np.ndim(cast(Any, seq_length)):
         if costs is not None or multiple_of != 1:

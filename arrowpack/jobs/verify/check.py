@@ -140,7 +140,7 @@ def _verify(corpus: Corpus, packed: PackedOutput, runner: Runner) -> Verificatio
     if unmatched and settings.old_release:
         problems.append(
             f"Release {settings.old_release} wrote {packed.source}. It read some rows in another "
-            "way, which docs/upgrading.md lists. If that is the cause, prepare it again."
+            "way than this release does. If that is the cause, prepare it again."
         )
 
     report = replace(expected.report, packs=sum(found.packs.values()), tokens_out=found.tokens)

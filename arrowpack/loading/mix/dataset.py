@@ -40,28 +40,40 @@ _MAX_PACKS = 1 << 48
 
 
 class Origin(NamedTuple):
-    """Where a pack of a mix is stored."""
+    """Where a pack of a mix is stored. `Mix.origin` returns this named tuple.
+
+    Attributes:
+        source: The name of the pack's source.
+        part: The path or URI of the pack's file.
+        row: The pack's row in that file, from 0.
+    """
 
     source: str
     part: str
-    """The path or URI of its file."""
     row: int
 
 
 class Mix(Dataset):
-    """Packs from several sources, shuffled and mixed. `mix[i]` is a dict of NumPy arrays.
+    """A map-style dataset that mixes the packs of several sources, in shares that you choose.
 
-    No pack comes twice before its source is used up. The first n packs depend only on the seed, the
-    lanes, and the shares and sources up to n. So a run can go on from a checkpoint with other later
-    stages. Read it in rising order: a random index decodes a whole row group.
+    `mix[i]` is one pack, as a dict of NumPy arrays. No pack comes twice before its source is used
+    up.
+
+    The first n packs depend only on `seed`, `lanes`, and the shares and sources up to pack n. So
+    you can change the later stages, and go on from a checkpoint.
+
+    The order is shuffled already, so read the indices in rising order. A random index is slow,
+    because it decodes a whole Parquet row group.
 
     Args:
-        sources: For each name, packed folders or files, local or remote: one, a list, a glob or
-            their parent folder.
-        stages: For each stage, its number of packs, and the share of tokens for each name.
-        seed: Chooses the order.
-        lanes: How many places are read at a time. Make it a multiple of the number of ranks.
-        columns: The columns to give, besides the boundaries and the loss masks. By default all.
+        sources: A dict from names to packed folders or files, local or remote. Each value is one
+            path, a list, a glob or a parent folder.
+        stages: A list of pairs. Each has the number of packs in the stage, and a dict with each
+            source's share of the tokens.
+        seed: The seed that shuffles the packs.
+        lanes: How many places in the files are read at a time. Make it a multiple of the number of
+            ranks.
+        columns: The columns to give, besides the boundaries and the loss masks. By default, all.
     """
 
     _epochs: _MixEpochs
@@ -105,7 +117,11 @@ class Mix(Dataset):
         return {name: passes.get(name, 0.0) for name in self._names}
 
     def origin(self, index: int) -> Origin:
-        """Where `self[index]` is stored. It reads no file."""
+        """Return the `Origin` of a pack, which says where it is stored. This reads no file.
+
+        Args:
+            index: The index of the pack in the mix.
+        """
         epoch, index = key_of(self._epochs, index)
         _, source, number, _ = self._epochs.schedule.locate(epoch * self._epochs.length + index)
         folder, part, row = source.part_of(number)

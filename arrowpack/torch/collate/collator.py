@@ -69,35 +69,43 @@ class _NeedsForm(CollatorSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Collator(_NeedsForm):
-    """Make a batch for which `model(**batch).loss` is the loss of the unpacked sequences.
+    """Turns packs into a batch whose loss is the same as that of the unpacked sequences.
 
-    Use `Collator.for_model(model)`, which chooses the settings and proves them on the model.
-    Otherwise you must give the form, and nothing checks it. Called with a list of packed rows, or
-    with the result of `arrowpack.pack`, it returns the batch. A row that isn't packed counts as a
-    pack of one sequence.
+    Make one with `Collator.for_model(model)`, which chooses the settings and tests them on the
+    model. If you call `Collator(...)` yourself, you must give the form of the batch: at least one
+    of `packed`, `flatten`, `causal`, `mask`, `flash_attention` and `seq_idx`. Nothing then checks
+    the form.
 
-    Labels are -100 on padding, where a loss mask is 0, and on each sequence's first token if the
-    model predicts the next token. A packed batch has `use_cache=False` and no 2-D
-    `attention_mask`, since either would make transformers ignore the boundaries in `position_ids`.
+    Call the collator with a list of packs, or with the result of `arrowpack.pack`. It returns the
+    batch for `model(**batch)`. A row that isn't packed counts as a pack of one sequence.
+
+    Labels are -100 on padding, and where a loss mask is 0. If the model predicts the next token,
+    they are also -100 on the first token of each sequence. A packed batch has `use_cache=False` and
+    no 2-D `attention_mask`. A cache or such a mask would make transformers ignore the boundaries in
+    `position_ids`.
 
     Only a collator from `for_model` takes images, videos, tree packs, or the targets of an
-    encoder-decoder. A batch of tree packs has only their stored tokens, and `is_tree=True`. The
-    model's guard gives each piece its prefix, and any model without that guard raises.
+    encoder-decoder. A batch of tree packs has only the stored tokens, and `is_tree=True`. The guard
+    that `for_model` adds to the model gives each piece its prefix. A model without that guard
+    raises an error.
 
     Args:
-        keep: Columns to pass on. One value per token gives the shape of `input_ids`; one value per
-            sequence gives one entry per sequence.
+        keep: Other columns to put into the batch. A column with a value for each token gets the
+            shape of `input_ids`. Any other column gets one entry for each sequence.
         sequence_ids: Add `sequence_ids`, which numbers the batch's sequences, with -1 on padding.
-        seq_length: The width of an unflattened batch; the longest row's by default.
-        pad_token_id: Fills shorter rows of an unflattened batch. Nothing attends to it.
-        packed: False gives each sequence a padded row of its own, with a 2-D `attention_mask`.
-        flatten: Join the rows into one. Otherwise the batch is `(batch, seq_length)`.
-        causal: False lets a token see its whole sequence, for encoders.
-        mask: Add a block-diagonal `attention_mask`. By default, unless it is flat and causal.
+        seq_length: The width of a batch that isn't flattened. By default, that of the longest row.
+        pad_token_id: The id that fills the shorter rows of such a batch. No token attends to it.
+        packed: With `False`, each sequence gets a padded row of its own, and the batch has a 2-D
+            `attention_mask`.
+        flatten: Join all packs into one row. Otherwise the shape is `(batch, seq_length)`.
+        causal: With `False`, a token sees its whole sequence, as encoders need.
+        mask: Add a block-diagonal `attention_mask`. By default it is added unless the batch is
+            flattened and causal.
         flash_attention: Add `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
         seq_idx: Add `seq_idx`, for state-space models.
-        position_start: The position of each first token. By default, the first that is stored.
-        mask_dtype: Of the additive mask. It should be the model's.
+        position_start: The position of the first token of each sequence. By default, the first
+            position that the packs store.
+        mask_dtype: The type of the additive mask. It should be the type of the model.
     """
 
     _inputs: ModelInputs | None = field(default=None, repr=False)
@@ -144,15 +152,19 @@ class Collator(_NeedsForm):
 
     @classmethod
     def for_model(cls, model: torch.nn.Module, **options: Any) -> Collator:
-        """The cheapest collator that `check_isolation` proves right on this model.
+        """Return the cheapest collator that passes `check_isolation` on this model.
 
-        If no packed form is right, each sequence gets a padded row, with a warning. A model that
-        has no weights yet, or is sharded, is proved on a small model of the same architecture. One
-        that needs another device is proved at its first call. `options` are those of `Collator`,
-        such as `keep` and `sequence_ids`.
+        If no packed form passes, each sequence gets a padded row, with a warning. If the model has
+        no weights yet, or is sharded, the test uses a small model of the same architecture. If the
+        model needs another device, the test runs at the model's first call.
 
-        The model gets a guard: its `forward` raises on a packed batch that it can't keep apart. It
-        also names the packs' columns, so that `Trainer` keeps them.
+        The model gets a guard: its `forward` raises an error on a packed batch whose sequences it
+        can't keep apart. The guard also names the columns of the packs, so that `Trainer` doesn't
+        remove them.
+
+        Args:
+            model: The model that gets the batches.
+            **options: Arguments of `Collator`, such as `keep` and `sequence_ids`.
         """
         require_known(options, [setting.name for setting in fields(CollatorSettings)])
         patch = patched(_required_module(model))
@@ -210,12 +222,17 @@ def _required_module(model: Any) -> torch.nn.Module:
 
 
 def check_isolation(model: torch.nn.Module, collator: Collate) -> None:
-    """Raise an `ArrowpackError` if a packed sequence sees another, or differs from itself alone.
+    """Test that each sequence in a collator's batch gives the same output as it does alone.
 
-    It runs a few batches of some dozens of tokens, on the model's device and in its precision.
-    They have targets in `labels` for an encoder-decoder model, and made-up images and videos for a
-    vision-language model. The model and the random state stay as they were. A model without weights
-    is refused.
+    It raises an `ArrowpackError` if a sequence sees another, or if its output differs.
+
+    The test runs a few batches of some dozens of tokens, on the model's device and in its
+    precision. An encoder-decoder model also gets targets in `labels`. A vision-language model also
+    gets made-up images and videos. The model and the random state stay as they were.
+
+    Args:
+        model: The model to test. A model without weights is refused.
+        collator: A `Collator`, or another function that makes a batch from a list of packs.
     """
     patch = patch_of(_required_module(model))
     if patch and patch.is_enabled:

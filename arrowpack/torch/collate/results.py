@@ -14,10 +14,14 @@ SEQUENCE_IDS, DECODER_SEQUENCE_IDS = "sequence_ids", "decoder_sequence_ids"
 
 
 def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
-    """The log-probability of each sequence's targets, summed. It keeps gradients.
+    """Return the total log-probability of the targets of each sequence, with gradients.
 
-    The logits are as a causal or an encoder-decoder model gives them. The result has the shape
-    `(sequences,)`, in at least float32. A sequence with no target has 0.
+    Args:
+        logits: The logits, as a causal or an encoder-decoder model gives them.
+        batch: The batch that the collator made.
+
+    Returns:
+        A tensor of shape `(sequences,)`, in at least float32. A sequence with no target has 0.
     """
     numbers = _sequence_ids("logits", logits, batch).to(logits.device)
     if logits.ndim != 3 or "labels" not in batch:
@@ -32,11 +36,18 @@ def sequence_logprobs(logits: torch.Tensor, batch: Mapping[str, Any]) -> torch.T
 
 
 def split_sequences(values: torch.Tensor, batch: Mapping[str, Any]) -> list[torch.Tensor]:
-    """The values of each sequence, without padding. As with `torch.split`, they are views.
+    """Split a model's output for a batch into one tensor for each sequence, without padding.
 
-    The first two axes of `values` are those of the batch's `labels`: in an encoder-decoder model,
-    the decoder's side. In a tree pack, a sequence has the values of the tokens that it stores,
-    which start at or before the token that predicts its first target.
+    In a tree pack, a sequence gets the values of the tokens that it stores. Those tokens start at
+    or before the token that predicts the sequence's first target.
+
+    Args:
+        values: A tensor whose first two axes are those of the batch's `labels`. In an
+            encoder-decoder model, that is the decoder's side.
+        batch: The batch that the collator made.
+
+    Returns:
+        A list of views of `values`, as `torch.split` gives.
     """
     numbers = _sequence_ids("values", values, batch)
     tokens = values.flatten(0, 1)

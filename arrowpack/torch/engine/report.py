@@ -21,22 +21,30 @@ _CALLS_BEFORE_WARNING = 8
 
 @dataclass(frozen=True)
 class PackingReport:
-    """Totals since `enable_packing`, in this process. `str` gives a short summary."""
+    """What `enable_packing` has done in this process. `packing_report` returns it.
+
+    `str(report)` is a short summary.
+
+    Attributes:
+        calls: The forward calls. Those of arrowpack's own test, the second pass of gradient
+            checkpointing, and the steps of `generate` don't count.
+        cells: The tokens in the batches of those calls, with padding.
+        tokens: The tokens in those batches, without padding.
+        computed: The tokens that went through the layers. A call that runs without packing adds all
+            its tokens, with padding.
+        kernels: For each attention kernel, how many calls used it.
+        skipped: For each reason, how many calls ran without packing.
+        notes: Other reasons why less work was saved than is possible, in a trainer or in calls that
+            were packed.
+    """
 
     calls: int = 0
-    """Forward calls, without the proof's, a checkpoint's second pass, or steps of `generate`."""
     cells: int = 0
-    """Cells of their batches, padding included."""
     tokens: int = 0
-    """Real tokens among the cells."""
     computed: int = 0
-    """Tokens that went through the layers. A call on the ordinary path adds all its cells."""
     kernels: dict[str, int] = field(default_factory=dict)
-    """For each kernel's name, the calls that used it."""
     skipped: dict[str, int] = field(default_factory=dict)
-    """For each reason, the calls that took the ordinary path."""
     notes: tuple[str, ...] = ()
-    """Why else less was saved than could be: by a trainer, or in calls that were packed."""
 
     def __str__(self) -> str:
         if not self.calls:
