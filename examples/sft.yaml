@@ -5,6 +5,6 @@ datasets:
 output_dir: out
 use_peft: true
 bf16: false
-per_device_train_batch_size: 4
+per_device_train_batch_size: 2
 max_steps: 2
 logging_steps: 1
