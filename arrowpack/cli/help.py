@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from typer.core import TyperCommand
 
@@ -30,8 +30,8 @@ class HelpEntry(NamedTuple):
     is_required: bool = False
 
     @classmethod
-    def of(cls, parameter: Any) -> "HelpEntry":
-        help, _, details = (parameter.help or "").partition("\n\n")
+    def of(cls, parameter: Any, description: str) -> "HelpEntry":
+        help, _, details = description.partition("\n\n")
         if parameter.param_type_name == "argument":
             return cls(parameter.metavar, help)
         usage = ", ".join([*parameter.opts, *parameter.secondary_opts])
@@ -69,8 +69,14 @@ class GroupedHelp(TyperCommand):
                 group = COMMON
             else:
                 group = parameter.rich_help_panel or COMMON
-            groups[group].append(HelpEntry.of(parameter))
+            groups[group].append(HelpEntry.of(parameter, self._description(parameter.name)))
         return {group: entries for group, entries in groups.items() if entries}
+
+    def _description(self, name: str) -> str:
+        """From the command's signature, since typer 0.25 with click 8.5 loses that of arguments."""
+        assert self.callback is not None
+        _, declared = get_args(inspect.signature(self.callback).parameters[name].annotation)
+        return declared.help or ""
 
     def arguments(self) -> list[str]:
         return [entry.usage for entry in self.groups()[ARGUMENTS]]
