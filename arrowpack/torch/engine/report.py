@@ -50,12 +50,14 @@ class PackingReport:
         if not self.calls:
             return "\n".join(["Calls: 0. The model hasn't run since enable_packing.", *self.notes])
         share = self.computed / max(self.cells, 1)
+        padding = self.cells - self.tokens
         lines = [
-            f"Calls: {self.calls:,}. Computed {self.computed:,} of {self.cells:,} cells "
-            f"({share:.0%}), which held {self.tokens:,} real tokens."
+            f"Calls: {self.calls:,}. Computed {self.computed:,} of {self.cells:,} tokens "
+            f"({share:.0%}). The batches held {self.tokens:,} real tokens "
+            f"and {padding:,} of padding."
         ]
         lines += (f"Calls with {name}: {calls:,}." for name, calls in self.kernels.items())
-        lines += (f"Ordinary calls: {calls:,}. {why}" for why, calls in self.skipped.items())
+        lines += (f"Calls without packing: {calls:,}. {why}" for why, calls in self.skipped.items())
         return "\n".join([*lines, *self.notes])
 
 

@@ -27,7 +27,7 @@ def test_the_totals():
     assert report.computed == distinct(ROWS) + CELLS
     assert list(report.kernels.values()) == [1]
     assert report.skipped == {"The call has output_attentions=True.": 1}
-    assert f"Computed {report.computed} of {report.cells} cells" in str(report)
+    assert f"Computed {report.computed} of {report.cells} tokens" in str(report)
     assert "output_attentions" in str(report)
 
 
