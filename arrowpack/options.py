@@ -200,7 +200,8 @@ class Options:
         column_name,
         ADDED_COLUMNS,
         "Add a column of this name, with the input row number of each piece.",
-        details="With it, `unpack` can restore the order of the input.",
+        details="With it, `unpack` can restore the order of the input. `Dataset.map` is refused, "
+        "because the numbers would start again in each batch: use `pack_dataset`.",
     )
     max_sequences: int | None = option(
         None,

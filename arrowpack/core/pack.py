@@ -72,21 +72,28 @@ def pack(
     parsed = Options.parse(seq_length, strategy, options)
 
     def pack_rows(rows: pa.Table) -> pa.Table:
-        if parsed.group_by is not None:
-            _refuse_groups_in_map(rows.schema, parsed.group_by)
+        _refuse_in_map(rows.schema, parsed)
         return pack_table(rows, parsed, on_report)
 
     return through_arrow(table, pack_rows, parsed.carry)
 
 
-def _refuse_groups_in_map(schema: pa.Schema, group_by: str) -> None:
-    """A batch doesn't show whether its last group goes on. Only a cut pair is found later."""
-    are_pairs = group_by == "pair" and has_pairs(schema)
-    if is_in_map() and not are_pairs:
+def _refuse_in_map(schema: pa.Schema, options: Options) -> None:
+    """A batch shows neither where it starts in the dataset, nor whether its last group goes on."""
+    are_pairs = options.group_by == "pair" and has_pairs(schema)  # a cut pair is found later
+    if options.group_by is not None and not are_pairs:
+        harm = "it would cut groups apart"
+        option = Arg("group_by", options.group_by)
+    elif options.row_index is not None:
+        harm = "the row numbers would start again in each batch"
+        option = Arg("row_index", options.row_index)
+    else:
+        return
+    if is_in_map():
         raise InvalidValueError(
-            "map cuts a dataset into batches by rows, so it would cut groups apart. Call "
+            f"map cuts a dataset into batches by rows, so {harm}. Call "
             "arrowpack.pack_dataset(dataset, seq_length, ",
-            Arg("group_by", group_by),
+            option,
             ") instead of map.",
         )
 

@@ -83,7 +83,7 @@ def by_input_row(rows: Ints, lengths: Ints, offsets: Ints, row_index: str) -> tu
     if len(repeats):
         raise InvalidValueError(
             f"Number {rows[repeats[0]]} is used by more than one sequence in column {row_index!r}. "
-            "Each call of pack counts from 0, and Dataset.map makes a call for each batch. Pack "
-            "with pack_dataset, or unpack without row_index."
+            "Each call of pack counts from 0, so these packs are from several calls. Pack all rows "
+            "in one call, as pack_dataset does, or unpack without row_index."
         )
     return order, np.delete(np.arange(len(rows) + 1), continues + 1)

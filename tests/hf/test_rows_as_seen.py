@@ -64,6 +64,15 @@ def test_map_refuses_groups_and_pack_dataset_keeps_them_whole(form, is_iterable)
     assert sorted(pack["group"] for pack in packs) == [[0, 0, 0], [1, 1, 1], [2, 2, 2]]
 
 
+def test_map_refuses_row_numbers_and_pack_dataset_gives_the_true_ones():
+    dataset = Dataset.from_dict({"input_ids": [[row] for row in range(1500)]})
+    options = {"seq_length": 4, "row_index": "row"}
+    with pytest.raises(ValueError, match=r"start again.*pack_dataset.*row_index='row'"):
+        dataset.map(ap.pack, batched=True, fn_kwargs=options)
+    packs = ap.pack_dataset(dataset, **options)[:]
+    assert packs["row"] == packs["input_ids"]
+
+
 def test_a_generator_of_a_dataset_may_pack_groups(tmp_path):
     pack = partial(ap.pack, GROUPS, 4, group_by="group")
 
