@@ -109,6 +109,8 @@ def show_job(report: Report, destination: str, task: str | None = None) -> None:
     folder = Source.parse(destination)
     if task is not None:
         say(f"Task {task} is done. The counts above are those of its own parts.")
+        if not report.sequences:
+            say("It had no rows: there are more tasks than parts. A lower --shard-size makes more.")
         if folder.child(UNFINISHED).exists():
             say(str(unfinished(folder)))
             return

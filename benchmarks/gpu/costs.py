@@ -1,4 +1,4 @@
-"""The measurements behind the GPU's constants in `arrowpack/torch/engine/costs.py`."""
+"""Measures what the GPU's constants in `arrowpack/torch/engine/costs.py` estimate."""
 
 from unittest import mock
 

@@ -161,6 +161,14 @@ def test_what_tasks_cannot_do_is_refused_at_once(cli, corpus, out, flags, says):
     assert not out.exists()
 
 
+def test_a_task_without_a_part_says_why(cli, corpus, out):
+    first, second = (
+        cli("pack", corpus, out, "--seq-length", 64, "--task", task) for task in ("0/2", "1/2")
+    )
+    assert "more tasks than parts" not in first.out
+    assert "more tasks than parts" in second.out
+
+
 def test_one_file_is_refused(pack, tmp_path):
     with pytest.raises(ValueError, match="needs a folder"):
         pack((0, 2), to=tmp_path / "out.parquet")

@@ -127,7 +127,10 @@ def _may_be_content(key: str, value: Any) -> bool:
 
 
 def left_out(what: str) -> BadRowError:
-    return BadRowError(f"The chat template leaves out {what}. Remove that, or ", *ANOTHER_TEMPLATE)
+    return BadRowError(
+        f"The chat template leaves out {what}. Remove that part from the chat, or ",
+        *ANOTHER_TEMPLATE,
+    )
 
 
 def require_calls(template: Template, chat: Chat, render: str) -> None:

@@ -17,6 +17,10 @@ from arrowpack.torch.engine.layout import Layout
 from arrowpack.torch.engine.wrapper import handler_of
 
 _CALLS_BEFORE_WARNING = 8
+_TREES = (
+    "Tree packs had already left out their shared prefixes, so that saving is not in these counts. "
+    "The report of the job that made the packs has it."
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class PackingReport:
         kernels: For each attention kernel, how many calls used it.
         skipped: For each reason, how many calls ran without packing.
         notes: Other reasons why less work was saved than is possible, in a trainer or in calls that
-            were packed.
+            were packed. For tree packs, a note says that their saving is not counted here.
     """
 
     calls: int = 0
@@ -81,6 +85,8 @@ class Totals:
         cells = layout.shape[0] * layout.shape[1]
         self.counts.update(calls=1, cells=cells, tokens=layout.tokens, computed=layout.size)
         self.kernels.update(layout.kernels)
+        if layout.is_tree:
+            self.notes.add(_TREES)
 
     def add_ordinary(
         self, given: Mapping[str, Any], host: Host, reason: str, could_save_time: bool

@@ -57,6 +57,7 @@ def test_a_packed_call_computes_only_stored_tokens(family):
     report = packing_report(model)
     assert (report.calls, report.skipped) == (1, {})
     assert report.computed <= report.tokens == STORED
+    assert "Tree packs had already left out their shared prefixes" in str(report)
 
 
 @pytest.mark.parametrize("family", MASKED)
