@@ -201,9 +201,10 @@ def test_every_entry_point_gives_the_same_packs():
     for packs in (
         ap.pack_dataset(dataset, **options),
         ap.pack_dataset(dataset.to_iterable_dataset(), **options),
-        dataset.map(ap.pack, batched=True, fn_kwargs=options),
     ):
         assert list(packs) == expected.to_pylist()
+    mapped = dataset.map(ap.pack, batched=True, fn_kwargs=options | {"row_index": None})
+    assert list(mapped) == expected.drop_columns("row").to_pylist()
     assert (
         ap.pack_dataset(dataset, **options).features["tree_input_ids"]
         == dataset.features["input_ids"]

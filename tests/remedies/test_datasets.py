@@ -58,8 +58,9 @@ def test_a_column_is_removed_before_map():
 
 def test_row_numbers_come_from_pack_dataset():
     pack = partial(ap.pack, seq_length=8, row_index="row")
-    packs = table(dataset().map(pack, batched=True, batch_size=2))
-    message_of("pack_dataset, or unpack without row_index", ap.unpack, packs, row_index="row")
+    message_of("pack_dataset", dataset().map, pack, batched=True, batch_size=2)
+    packs = pa.concat_tables(map(pack, table(dataset()).to_batches(2)))
+    message_of("pack_dataset does, or unpack without row_index", ap.unpack, packs, row_index="row")
     assert pieces(packs) == A + B
     whole = table(ap.pack_dataset(dataset(), 4, row_index="row"))
     assert ap.unpack(whole, row_index="row")["input_ids"].to_pylist() == A + B
