@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
+import torch
 from typer.main import get_command
 
 import arrowpack as ap
@@ -45,6 +46,8 @@ class Timing(NamedTuple):
 def run(scale: float) -> None:
     datasets.disable_progress_bars()
     timings = defaultdict[tuple[str, str], list[Timing]](list)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on one core, a second thread only spins
     with on_cores(1), warnings.catch_warnings():
         warnings.simplefilter("ignore", ap.ArrowpackWarning)
         for rows in ROWS.values():
@@ -53,6 +56,7 @@ def run(scale: float) -> None:
                 for group in GROUPS:
                     for name, ours, baseline, theirs in group(data):
                         timings[name, baseline].append(in_turns(ours, theirs))
+    torch.set_num_threads(threads)
 
     columns = (column for size in ROWS for column in (size.title(), "Gap"))
     heading("Every call: CPU time on one core", "Call", "Baseline", *columns)
