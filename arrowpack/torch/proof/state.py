@@ -71,12 +71,19 @@ def on_trial(model: torch.nn.Module, config: Any) -> Iterator[None]:
 
 
 @contextmanager
-def in_training(model: torch.nn.Module, training: bool = True) -> Iterator[None]:
-    """Training mode, without noise or checkpoints, and on copies of the running statistics."""
-    with restoring(model), ExitStack() as stack:
+def without_noise(model: torch.nn.Module) -> Iterator[None]:
+    """Inside, dropout and each other setting of noise is 0."""
+    with ExitStack() as stack:
         for settings, name in list(internals.noise_settings(model)):
             stack.callback(settings.__setitem__, name, settings[name])
             settings[name] = 0.0
+        yield
+
+
+@contextmanager
+def in_training(model: torch.nn.Module, training: bool = True) -> Iterator[None]:
+    """Training mode, without noise or checkpoints, and on copies of the running statistics."""
+    with restoring(model), without_noise(model):
         for module in model.modules():
             vars(module)["training"] = training
             for name, value in vars(module).items():

@@ -17,6 +17,7 @@ from arrowpack.torch.engine.guard import Guard
 from arrowpack.torch.engine.patch import patch_of
 from arrowpack.torch.engine.report import PackingReport, Totals, report_of
 from arrowpack.torch.engine.wrapper import Call
+from arrowpack.torch.proof.state import without_noise
 from arrowpack.torch.trainers.check.meter import Meter
 from arrowpack.torch.trainers.check.unpacked import Unpacker
 from arrowpack.torch.trainers.methods import on_any_rank
@@ -199,9 +200,7 @@ class Passes:
 def _without_noise(models: Sequence[torch.nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
         for model in models:
-            for settings, name in list(internals.noise_settings(model)):
-                stack.callback(settings.__setitem__, name, settings[name])
-                settings[name] = 0.0
+            stack.enter_context(without_noise(model))
             if embedding := internals.embedding_with_neftune(model):
                 stack.enter_context(_replaced(embedding, internals.NEFTUNE_ALPHA, 0.0))
         yield
