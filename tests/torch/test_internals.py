@@ -40,6 +40,12 @@ def test_a_plain_model_has_no_mark():
     assert marks_of(tiny_model("llama")) == set()
 
 
+def test_the_leaves_of_a_loss_are_found():
+    weight = torch.ones(2, requires_grad=True)
+    [leaf] = internals.leaves_of((weight * torch.ones(2) + weight).sum())
+    assert leaf is weight
+
+
 def test_fsdp2_is_recognised_from_outside_and_from_inside(mesh):
     from torch.distributed.fsdp import fully_shard
 
@@ -93,6 +99,10 @@ def test_the_attention_back_end_is_read(backend):
 
 
 DEFINITIONS = [
+    ("peft/tuners/tuners_utils.py", "self.[_active_adapter] = "),
+    ("peft/tuners/tuners_utils.py", "self.[_disable_adapters] = "),
+    ("torch/distributed/fsdp/_fully_shard/_fully_shard.py", "def [_get_fsdp_state]("),
+    ("torch/_dynamo/eval_frame.py", "self.[_orig_mod] = "),
     # The file that defines a name, and the definition, with the name in brackets.
     ("torch/distributed/fsdp/fully_sharded_data_parallel.py", "class [FullyShardedDataParallel]("),
     ("torch/compiler/__init__.py", "def [is_exporting]("),
