@@ -73,12 +73,12 @@ def against_peers(
         model = None  # so that two models never take memory at once
         model = build()  # a collator's guard stays on its model, and the peers have none
         theirs = card.measured(model, [padded(list(batch)) for batch in equal])
-        compare(f"{name}, against equal lengths", ours, theirs, 0.9, saves_memory=False)
+        compare(f"{name}, against equal lengths", ours, theirs, 0.9)
         if backend := flash_backend(card):
             flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
             model.set_attn_implementation(backend)
             theirs = card.measured(model, [*map(flatten, groups)])
-            compare(f"{name}, against `padding_free`", ours, theirs, 0.98)
+            compare(f"{name}, against `padding_free`", ours, theirs, 1)
         else:
             row(f"{name}, against `padding_free`", "needs a flash kernel", "", "", "")
 

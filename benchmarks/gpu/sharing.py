@@ -100,4 +100,4 @@ def encoder(card: Card) -> None:
         batches = [padded([random.integers(1, IDS, length) for length in lengths])] * 4
         with as_row(name):
             ours = card.packed(model, lambda batches=batches: batches)
-            compare(name, ours, card.measured(model, batches), 0.9)
+            compare(name, ours, card.measured(model, batches), 1)
