@@ -105,7 +105,6 @@ DEFINITIONS = [
     ("torch/_dynamo/eval_frame.py", "self.[_orig_mod] = "),
     # The file that defines a name, and the definition, with the name in brackets.
     ("torch/distributed/fsdp/fully_sharded_data_parallel.py", "class [FullyShardedDataParallel]("),
-    ("torch/compiler/__init__.py", "def [is_exporting]("),
     ("torch/compiler/__init__.py", "def [set_stance]("),
     ("torch/utils/data/dataloader.py", "self.[_send_idx] ="),
     ("accelerate/accelerator.py", "model.[_original_forward] ="),

@@ -40,9 +40,12 @@ def uncompiled(function: Function) -> Function:
 
 
 def is_recording_graph() -> bool:
-    """Whether torch traces or exports a graph, which would keep the layout of its one example."""
-    is_exporting = getattr(torch.compiler, "is_exporting", bool)
-    return bool(torch.jit.is_tracing() or is_exporting())  # type: ignore[attr-defined, no-untyped-call]
+    """Whether torch traces or exports a graph, which would keep the layout of its one example.
+
+    It reads the flag, because torch 2.11 and older compile `is_exporting()` to True.
+    """
+    is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return bool(is_tracing or torch.compiler._is_exporting_flag)
 
 
 @contextmanager

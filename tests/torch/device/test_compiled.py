@@ -39,6 +39,21 @@ def test_cuda_graphs_do_not_replay_the_boundaries_of_another_batch():
     assert report.computed == report.tokens < report.cells
 
 
+def test_a_compiled_model_shares_prefixes():
+    """With the default compiler, which also gets the sums for the head's repeated rows."""
+    require("graphs")
+    model, unchanged, exact = (load("llama", num_hidden_layers=2) for _ in range(3))
+    enable_packing(model.to(DEVICE)).compile()
+    batch = padded_batch(model)
+    assert_within_rounding(
+        step(model, moved(batch)),
+        step(unchanged.to(DEVICE), moved(batch)),
+        step(exact.float(), batch),
+    )
+    report = packing_report(model)
+    assert 0 < report.computed < report.tokens
+
+
 def test_a_compiled_backward_pass_has_the_dropout_of_its_forward_pass():
     """Like MPS, the simulated device has no `default_generators`."""
     model = tiny_model("llama", dtype=HALF, attention_dropout=0.5, num_hidden_layers=1)
