@@ -18,6 +18,7 @@ from arrowpack.torch.engine.wrapper import argument_names
 from arrowpack.torch.proof.probe import Probe, errors
 from arrowpack.torch.proof.runnable import UncheckedError, open_trial
 from arrowpack.torch.proof.trials import LONGEST, Trial
+from arrowpack.torch.proof.twin import with_sizes_of_head
 
 
 def measure_inputs(trial: Trial) -> ModelInputs:
@@ -99,9 +100,8 @@ class Head(NamedTuple):
 def head_of(model: torch.nn.Module) -> Head:
     """Measure the head. It raises for a model that gives one result for a whole row."""
     try:
-        with open_trial(model) as trial:
+        with open_trial(model) as trial, with_sizes_of_head(trial.probe):
             shifts_labels = _shifts_labels(trial.probe)
-            # A twin's vocabulary is smaller than the model's, so both sizes are the trial's.
             has_classes = trial.alone[0].shape[-1] < trial.probe.vocabulary_size
     except UncheckedError:
         return head_by_name(model)

@@ -20,6 +20,7 @@ from arrowpack.torch.engine.run import run_packed
 from arrowpack.torch.engine.sequences import CantPackError, default_positions
 from arrowpack.torch.engine.wrapper import Call, argument_names
 from arrowpack.torch.proof.probe import Crash, Probe, Problem, crash, errors
+from arrowpack.torch.proof.twin import with_sizes_of_head
 
 _TREE = ((0, 17), (12, 5), (2, 11), (0, 4), (9, 0), (14, 2))
 """For each row: how many tokens it repeats from the start of the first, and how many follow."""
@@ -87,7 +88,8 @@ class PaddedTrial:
             Call(model, inputs, model.forward, model)
             for inputs in (given, given | {"labels": None})
         )
-        return next(filter(None, (self._problem(call, rules) for call in calls)), None)
+        with with_sizes_of_head(self.probe):
+            return next(filter(None, (self._problem(call, rules) for call in calls)), None)
 
     def wrong_layer(self, rules: Rules) -> str:
         """The name of the first layer at which a packed call goes wrong. The backbone's is ""."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from arrowpack.torch.internals import BACKEND, plain_backend, text_config
-from arrowpack.torch.proof.probe import IDS
+from arrowpack.torch.proof.probe import IDS, Probe
 
 _FEED_FORWARD = 64
 
@@ -28,6 +30,21 @@ def twin_of(model: Any) -> Any:
             torch.nn.init.uniform_(weight, -0.03, 0.03)
         twin.initialize_weights()
     return twin
+
+
+@contextmanager
+def with_sizes_of_head(probe: Probe) -> Iterator[None]:
+    """Inside, a twin's vocabulary has the width of its logits, as a loss expects.
+
+    Otherwise it has the model's size, since the pad id and an image's id must be within it.
+    """
+    sizes = [(owner, "vocab_size") for owner in (probe.config, *probe.whole.modules())]
+    with ExitStack() as stack:
+        for owner, name in (*sizes, (probe, "vocabulary_size")):
+            if probe.is_twin and (size := getattr(owner, name, 0)) > IDS:
+                stack.callback(setattr, owner, name, size)
+                setattr(owner, name, IDS)
+        yield
 
 
 def classes_of(model: Any) -> set[type]:

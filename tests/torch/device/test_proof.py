@@ -6,7 +6,7 @@ import torch
 from arrowpack.errors import ArrowpackError
 from arrowpack.torch import Collator, check_isolation, enable_packing
 from tests.torch.device.chosen import DEVICE, HALF, MODULE
-from tests.torch.device.steps import enabled, load
+from tests.torch.device.steps import load
 from tests.torch.families import decisions, tiny_model
 
 
@@ -35,9 +35,10 @@ def test_the_proof_leaves_the_model_and_the_random_state_as_they_were(prove):
 
 @pytest.mark.parametrize("family", ["mistral", "lfm2", "bert"])
 def test_the_proof_decides_as_on_the_cpu_in_float32(family):
-    expected = decisions(enable_packing(load(family, torch.float32)))
-    assert expected[1] is not None
-    assert decisions(enabled(family)) == expected
+    """The vocabulary is larger than a twin's, as that of a real model is."""
+    expected = decisions(enable_packing(load(family, torch.float32, vocab_size=5000)))
+    assert expected[1].packs_head
+    assert decisions(enable_packing(load(family, vocab_size=5000).to(DEVICE))) == expected
 
 
 def test_the_proof_finds_a_leak():
