@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 from torch.utils.checkpoint import checkpoint
 
 from arrowpack.torch import internals
 
 Result = TypeVar("Result")
-_VALUES_AT_ONCE = 1 << 26
-"""It bounds the float32 copy of a gradient, which is large for logits."""
+_SORTED = "arrowpack_sorted"
 _SOURCE = "arrowpack_source"
 """The attribute in which gathered paths have their row and their places."""
 
@@ -28,28 +28,38 @@ def repeat_rows(values: Tensor, rows: Tensor) -> Tensor:
 
     torch sums in the values' precision. In bfloat16, a sum stops growing after 256 equal terms.
     """
-    if values.requires_grad and values.element_size() < 4:
-        repeated: Tensor = _RepeatRows.apply(values, rows)  # type: ignore[no-untyped-call, unused-ignore]
-        return repeated
-    return values.index_select(0, rows)
+    if not values.requires_grad or values.element_size() >= 4:
+        return values.index_select(0, rows)
+    if values.is_mps:  # where old versions of torch have no `embedding_bag`
+        return values.float().index_select(0, rows).to(values.dtype)
+    repeated: Tensor = _RepeatRows.apply(values, rows)  # type: ignore[no-untyped-call, unused-ignore]
+    return repeated
 
 
 class _RepeatRows(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor, rows: Tensor) -> Tensor:
-        context.save_for_backward(rows)
+        context.save_for_backward(*_sorted(rows))
         context.shape = values.shape
         return values.index_select(0, rows)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        [rows] = context.saved_tensors
-        total = gradient.new_zeros(context.shape, dtype=torch.float32)
-        step = max(_VALUES_AT_ONCE // gradient[0].numel(), 1)
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
-            total.index_add_(0, rows[part], gradient[part].float())
-        return total.to(gradient.dtype), None
+        """Each row's copies are one bag. `embedding_bag` sums in float32 without a wide copy."""
+        rows, copies = context.saved_tensors
+        starts = torch.searchsorted(rows, torch.arange(context.shape[0], device=rows.device))
+        total = embedding_bag(copies, gradient.reshape(len(rows), -1), starts, mode="sum")
+        return total.view(context.shape), None
+
+
+def _sorted(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows in order, and where each one stood. All layers of a call share one sort."""
+    if torch.compiler.is_compiling():
+        return rows.sort(stable=True)
+    if not hasattr(rows, _SORTED):
+        setattr(rows, _SORTED, rows.sort(stable=True))
+    found: tuple[Tensor, Tensor] = getattr(rows, _SORTED)
+    return found
 
 
 def widened(row: Tensor) -> Tensor:
