@@ -74,7 +74,7 @@ def one_more_call(card: Card) -> None:
     rate = 14 * 4 * 16 * length**2 * 128 / seconds(length, 2)
     host = seconds(8, 2 if card.is_tiny else 100)
     heading("One more bucket", "Host time", "Masked attention", "Their product", "`costs.py`")
-    assumed = costs.costs_on(card.device).call
+    assumed = costs.cost_of_call(card.device)
     row(
         f"{1e6 * host:.0f} µs", f"{rate / 1e12:.0f} TFLOP/s", f"{host * rate:.1e}", f"{assumed:.1e}"
     )

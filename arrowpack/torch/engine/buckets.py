@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arrowpack.torch.engine.costs import costs_on
+from arrowpack.torch.engine.costs import cost_of_call
 from arrowpack.torch.engine.gather import repeat_rows
 from arrowpack.torch.engine.layout import Layout
 from arrowpack.util.arrays import Ints, offsets_of
@@ -50,7 +50,7 @@ class Buckets:
         depths = queries + _GATHER if attends else np.ones_like(queries)
         rest_of_layer = layout.size * (_REST_OF_LAYER * cost if attends else 1)
         work = float((lengths * depths).sum()) + rest_of_layer
-        call = max(costs_on(device).call / cost, _LEAST_GAIN * work) if cost else np.inf
+        call = max(cost_of_call(device) / cost, _LEAST_GAIN * work) if cost else np.inf
         # In a tree, paths of nearly one length differ widely in their own tokens.
         grain = 0.001 if layout.is_tree else 0.1
         cuts = [0]

@@ -90,7 +90,7 @@ import sys, torch
 model = torch.load(sys.argv[1], weights_only=False)
 from tests.torch.engine.test_enable_state import *
 from arrowpack.torch.engine import costs
-costs.CPU = costs.Costs(call=0, gathering=0)  # the model is too narrow to gain
+costs.is_worth_packing = lambda *_: True  # the model is too narrow to gain
 plain = type(model)(model.config).eval()
 plain.load_state_dict(model.state_dict())
 batch = with_labels(padded(model))

@@ -17,7 +17,6 @@ from arrowpack.torch import (  # noqa: E402
     enable_packing,
     packing_report,
 )
-from arrowpack.torch.engine import costs  # noqa: E402
 from arrowpack.torch.engine.adapters import recurrent  # noqa: E402
 from tests.torch.families import SEQUENCES, alone, assert_same, largest_gap, tiny_model  # noqa: E402
 from tests.torch.padded import ROWS, distinct, padded, results, with_labels  # noqa: E402
@@ -134,7 +133,7 @@ class RunningMean(torch.nn.Module):
 def test_a_new_kind_of_layer_is_found_and_gets_boundaries_only_if_they_work(
     monkeypatch, boundaries
 ):
-    monkeypatch.setattr(costs, "GPU", costs.CPU)
+    monkeypatch.setattr(recurrent, "_may_take_boundaries", lambda _: True)
     monkeypatch.setattr(recurrent, "_verdicts", {})
     plain = tiny_model("llama")
     plain.model.layers[1].self_attn = RunningMean(boundaries)

@@ -18,7 +18,7 @@ from arrowpack.errors import InvalidValueError
 from arrowpack.torch import internals
 from arrowpack.torch.collate.batching.forms import BOUNDARIES
 from arrowpack.torch.collate.batching.masks import Attention, LayerType, attention_mask
-from arrowpack.torch.engine import costs, wrapper
+from arrowpack.torch.engine import wrapper
 from arrowpack.torch.engine.adapters.attention import type_of_layer
 from arrowpack.torch.engine.buckets import Buckets, buckets_of, spans
 from arrowpack.torch.engine.gather import gather_paths, recomputed, repeat_rows, widened
@@ -258,9 +258,9 @@ def _joined(results: list[Any], join: Callable[[list[Tensor]], Tensor]) -> Any:
 def _takes_boundaries(call: Call, given: dict[str, Any], size: int, device: torch.device) -> bool:
     """Whether the layer keeps the sequences of one row apart, if it gets their boundaries.
 
-    Only GPU kernels do, and not every layer passes the boundaries on to all of its kernels.
+    Not every layer passes the boundaries on to all of its kernels.
     """
-    if costs.costs_on(device) is not costs.GPU:
+    if not _may_take_boundaries(device):
         return False
     dtypes = tuple(value.dtype for value in given.values() if isinstance(value, Tensor))
     case = type(call.module), call.module.training, device, dtypes
@@ -269,6 +269,11 @@ def _takes_boundaries(call: Call, given: dict[str, Any], size: int, device: torc
         with suppress(Exception), torch.no_grad(), in_training(call.module, call.module.training):
             _verdicts[case] = _boundaries_are_right(call, given, size, device)
     return _verdicts[case]
+
+
+def _may_take_boundaries(device: torch.device) -> bool:
+    """Only GPU kernels do."""
+    return device.type != "cpu"
 
 
 def _boundaries_are_right(
