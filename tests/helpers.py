@@ -135,6 +135,7 @@ def on_ranks(count, *args):
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": count}
     shared |= {"LOCAL_WORLD_SIZE": count, "OMP_NUM_THREADS": 1, "ACCELERATE_USE_CPU": "true"}
     shared |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    shared |= {"CUDA_VISIBLE_DEVICES": ""}
 
     def run(rank):
         settings = {**shared, "RANK": rank, "LOCAL_RANK": rank}

@@ -1,5 +1,6 @@
 """Settings for all device tests, and the table of their results."""
 
+import os
 from collections import defaultdict
 
 import pytest
@@ -47,7 +48,8 @@ def pytest_terminal_summary(terminalreporter):
         rows.append([check.capitalize(), *counts, *figures])
 
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    terminalreporter.line(f"\n{MODULE.get_device_name(DEVICE)}, in {HALF}, with {versions}\n")
+    hub = ", without Hub kernels" if os.environ.get("USE_HUB_KERNELS") == "NO" else ""
+    terminalreporter.line(f"\n{MODULE.get_device_name(DEVICE)}, in {HALF}, with {versions}{hub}\n")
     for row in rows:
         terminalreporter.line(f"| {' | '.join(row)} |")
     terminalreporter.line("")

@@ -21,7 +21,7 @@ def repeatable():
     before = torch.are_deterministic_algorithms_enabled()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(torch.cuda.is_available(), warn_only=True)
+        torch.use_deterministic_algorithms(torch.cuda.is_available())
         yield
     torch.use_deterministic_algorithms(before)
 
