@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import sys
 import warnings
 from functools import partial
@@ -20,6 +21,7 @@ STEPS = {
     "dpo": sharing.dpo,
     "trees": trees.run,
     "encoder": sharing.encoder,
+    "compiled": packs.compiled,
     "lora": packs.with_lora,
 }
 
@@ -34,6 +36,8 @@ def main() -> None:
     parser.add_argument("--rows", type=pq.read_table, help="tokenised rows for the tree packs")
     parser.add_argument("--tiny", action="store_true", help="only show that this code runs")
     args = parser.parse_args()
+    # Logits of gigabytes, in a new size at each step, would otherwise fragment the memory.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if unknown := set(args.parts) - {*STEPS, "costs"}:
         parser.error(f"there is no part {unknown.pop()}")
     if args.device.type == "cuda" and not torch.cuda.is_available():

@@ -23,7 +23,7 @@ IDS = 512
 """Random ids are below this, so that they fit every model."""
 NAMES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 SHAPES = {"Qwen3-0.6B": (1024, 3072, 28, 16), "Qwen3-8B": (4096, 12288, 36, 32)}
-_BYTES_PER_CELL = 4 * 2**20
+_BYTES_PER_CELL = 4.5 * 2**20
 """What Qwen3-0.6B needs for one cell of a batch, logits included, with room to spare."""
 
 failures: list[str] = []
@@ -104,9 +104,11 @@ class Card:
             times.append(self.clock() - started)
         return Step(min(times[1:] or times), self.peak(), float(total) / sum(counts))
 
-    def packed(self, model: Any, make: Callable[[], Sequence[Batch]], passes: int = 3) -> Step:
+    def packed(
+        self, model: Any, make: Callable[[], Sequence[Batch]], passes: int = 3, **options: Any
+    ) -> Step:
         """`measured` under `enable_packing`. `make` runs after that call, as a collator must."""
-        enable_packing(model)
+        enable_packing(model, **options)
         try:
             return self.measured(model, make(), passes)
         finally:

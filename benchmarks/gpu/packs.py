@@ -35,6 +35,20 @@ def run(card: Card) -> None:
         against_peers(card, card.qwen, "Packs of chats, in batches of 2,048", chat_lengths(), 2048)
 
 
+def compiled(card: Card) -> None:
+    """Each layer is compiled by itself, on both sides. All layers then share their graphs."""
+
+    def build() -> Any:
+        torch.compiler.reset()
+        model = card.qwen()
+        for layer in model.model.layers:
+            layer.compile(dynamic=True, backend="aot_eager" if card.is_tiny else "inductor")
+        return model
+
+    lengths = GSM8K[:2] if card.is_tiny else chat_lengths()
+    against_peers(card, build, "Compiled layers, packs of chats", lengths, card.tokens)
+
+
 def with_lora(card: Card) -> None:
     name = "Qwen3-8B with LoRA and checkpointing, packs of chats"
     if card.memory < 39 * GIB and not card.is_tiny:
@@ -55,16 +69,16 @@ def with_lora(card: Card) -> None:
 def against_peers(
     card: Card, build: Callable[[], Any], name: str, lengths: Sequence[int], tokens: int
 ) -> None:
-    """One batch of each length, and the same sequences in as many packs of mixed lengths."""
+    """The same sequences in one batch of each length, in as many packs, and in padded batches.
+
+    No batch has more than about `tokens` cells.
+    """
     random = np.random.default_rng(0)
     equal = [random.integers(1, IDS, (tokens // length, length)) for length in lengths]
     sequences = shuffled(equal)
-    total = np.cumsum([len(ids) for ids in sequences])
-    parts = (total - 1) * len(equal) // total[-1]
-    groups = [
-        [{"input_ids": sequences[at].tolist()} for at in np.flatnonzero(parts == part)]
-        for part in range(len(equal))
-    ]
+    groups = [[{"input_ids": ids.tolist()} for ids in own] for own in dealt(sequences, len(equal))]
+    rows = tokens // max(lengths)
+    mixed = [padded(sequences[at : at + rows]) for at in range(0, len(sequences), rows)]
     packs: list[pa.Table] = [ap.pack(group, 2 * tokens, "sequential") for group in groups]
 
     with as_row(name):
@@ -74,6 +88,8 @@ def against_peers(
         model = build()  # a collator's guard stays on its model, and the peers have none
         theirs = card.measured(model, [padded(list(batch)) for batch in equal])
         compare(f"{name}, against equal lengths", ours, theirs, 0.9)
+        theirs = card.measured(model, mixed, passes=1)
+        compare(f"{name}, against padded batches", ours, theirs, 1, saves_memory=False)
         if backend := flash_backend(card):
             flatten = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
             model.set_attn_implementation(backend)
@@ -81,6 +97,14 @@ def against_peers(
             compare(f"{name}, against `padding_free`", ours, theirs, 1)
         else:
             row(f"{name}, against `padding_free`", "needs a flash kernel", "", "", "")
+
+
+def dealt(sequences: Sequence[np.ndarray], count: int) -> list[list[np.ndarray]]:
+    """Groups of mixed lengths and nearly equal sizes, so that peak memory compares fairly."""
+    groups: list[list[np.ndarray]] = [[] for _ in range(count)]
+    for ids in sorted(sequences, key=len, reverse=True):
+        min(groups, key=lambda group: sum(map(len, group))).append(ids)
+    return groups
 
 
 def flash_backend(card: Card) -> str | None:

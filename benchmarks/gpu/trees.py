@@ -1,4 +1,7 @@
-"""An epoch on tree packs against one on `bfd` packs. Both run under `enable_packing`."""
+"""An epoch on tree packs against one on `bfd` packs. Both run under `enable_packing`.
+
+By default, that also computes only once what the sequences of one `bfd` pack share.
+"""
 
 from typing import Any
 
@@ -47,3 +50,5 @@ def run(card: Card, rows: pa.Table | None = None) -> None:
         ours = card.packed(model, lambda: batches(True), passes=2)
         theirs = card.packed(model, lambda: batches(False), passes=1)
         compare(f"{name}, against `bfd` packs", ours, theirs, 4, saves_memory=False)
+        theirs = card.packed(model, lambda: batches(False), passes=1, share_prefixes=False)
+        compare(f"{name}, against `bfd` packs that share nothing", ours, theirs, 4, False)
