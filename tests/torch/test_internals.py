@@ -121,6 +121,7 @@ DEFINITIONS = [
     ("peft/tuners/lora/config.py", "    [alora_invocation_tokens]:"),
     ("transformers/modeling_utils.py", "    [_supports_sdpa]:"),
     ("transformers/models/albert/modeling_albert.py", "self.[pooler_activation] ="),
+    ("transformers/models/gemma4/modeling_gemma4.py", "self.[store_full_length_kv] ="),
     ("transformers/models/mixtral/configuration_mixtral.py", "    [output_router_logits]:"),
     ("transformers/models/qwen2_vl/modeling_qwen2_vl.py", "def [compute_3d_position_ids]("),
     ("transformers/training_args.py", "    [train_sampling_strategy]:"),

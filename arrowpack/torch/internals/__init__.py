@@ -23,6 +23,7 @@ from arrowpack.torch.internals.attention import (
     uses_attention_interface,
     variable_length_attention,
 )
+from arrowpack.torch.internals.building import KEEPS_KEYS, use_plain_kernels, without_zero3
 from arrowpack.torch.internals.gradients import (
     has_compiled_parts,
     leaves_of,
@@ -124,6 +125,7 @@ __all__ = [
     "BACKEND",
     "CACHES",
     "HOOKS",
+    "KEEPS_KEYS",
     "LOG_PROBABILITIES",
     "LOSS_METHODS",
     "MICRO_BATCHES",
@@ -219,9 +221,11 @@ __all__ = [
     "unchanged_base",
     "uncompiled",
     "unwrapped",
+    "use_plain_kernels",
     "uses_attention_interface",
     "variable_length_attention",
     "version_of",
     "weights_and_adapters",
     "without_gradient_hooks",
+    "without_zero3",
 ]

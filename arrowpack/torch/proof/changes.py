@@ -55,7 +55,10 @@ class Snapshot:
         return [
             [kind.forward for kind in self._classes],
             forwards,
-            [id(owner.get("config")) for owner in compress(attributes, self._has_config)],
+            [
+                (id(owner.get("config")), owner.get("is_causal"))
+                for owner in compress(attributes, self._has_config)
+            ],
             list(map(id, chain.from_iterable(children))),
             [key for held in filter(None, hooks) for key, hook in held.items() if _matters(hook)],
             list(chain.from_iterable(internals.global_hooks())),
@@ -80,6 +83,7 @@ class Structure(NamedTuple):
                 _serial_of(module),
                 type(module).forward,
                 None if module is model else assigned_forward(module),
+                vars(module).get("is_causal"),
                 _switches(module) if _has_users_class(module) else None,
             )
             for module in model.modules()

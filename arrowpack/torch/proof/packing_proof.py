@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
@@ -62,8 +62,7 @@ def _prove_with_twin(model: torch.nn.Module, probe: Probe) -> Rules | Problem:
     """The twin decides in float32 how the layers mix tokens, and then the model must agree."""
     structure = None
     try:
-        with open_twin_trial(internals.pretrained_in(model), part=internals.backbone_of) as text:
-            structure = _find_rules(text)
+        structure = _rules_of_twin(internals.pretrained_in(model), probe)
     except UncheckedError as error:
         if not probe.is_float32:
             return Problem(f"its own precision could hide a fault. {str(error).rstrip('.')}")
@@ -71,6 +70,17 @@ def _prove_with_twin(model: torch.nn.Module, probe: Probe) -> Rules | Problem:
         return structure
     with _open(model) as text:
         return _find_rules(text, structure)
+
+
+def _rules_of_twin(model: torch.nn.Module, probe: Probe) -> Rules | Problem:
+    """On the CPU if it runs there. Liger gives every model of a class kernels that need a GPU."""
+    open_twin = partial(open_twin_trial, model, part=internals.backbone_of)
+    if probe.device.type != "cpu" and not probe.is_float32:
+        with suppress(UncheckedError), open_twin() as text:
+            return _find_rules(text)
+        open_twin = partial(open_twin, device=probe.device)
+    with open_twin() as text:
+        return _find_rules(text)
 
 
 def _find_rules(text: Trial, structure: Rules | None = None) -> Rules | Problem:

@@ -103,11 +103,12 @@ def open_twin_trial(
     *,
     part: Callable[[Any], Any] = lambda whole: whole,
     backend: str | None = None,
+    device: torch.device | str = "cpu",
 ) -> Iterator[Trial]:
-    """The trial on a twin of a transformers model, on the CPU and in float32."""
+    """The trial on a twin of a transformers model, in float32."""
     with ExitStack() as stack:
         try:
-            twin = twin_of(model)
+            twin = twin_of(model).to(device)
             probe = Probe(part(twin), twin)
             probe.is_twin = True
             stack.enter_context(on_trial(twin, probe.config))

@@ -66,7 +66,8 @@ class Trial:
 
     def problem(self, collator: Recipe | Collate) -> Problem | None:
         """What is wrong with such batches, in evaluation or in training mode."""
-        if self.twin is not None and (problem := self.twin.problem(collator)):
+        problem = self.twin.problem(collator) if self.twin else None
+        if problem and not isinstance(problem, Crash):  # a twin lacks the GPU's kernels
             return problem
         collate = self._for_probe(collator) if isinstance(collator, Recipe) else collator
         return self.probe.in_both_modes(

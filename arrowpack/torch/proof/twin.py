@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
-from arrowpack.torch.internals import BACKEND, plain_backend, text_config
+from arrowpack.torch import internals
 from arrowpack.torch.proof.probe import IDS, Probe
 
 _FEED_FORWARD = 64
+_FEED_FORWARD_NAME = re.compile("intermediate_size|ffn_hidden_size|^ffn_dim$|^d_ff$")
+_MODES = "training", "gradient_checkpointing"
+"""Flags that change no result of a trial, or that a trial sets by itself."""
 
 
 def twin_of(model: Any) -> Any:
@@ -21,14 +25,24 @@ def twin_of(model: Any) -> Any:
     It keeps all that relates tokens to each other, and is the same on every rank.
     """
     with torch.random.fork_rng([]), torch.device("cpu"):
-        twin = _without_weights(model)
-        config = twin.config
-        _drop_repeated_layers(twin, text_config(config))
-        _cut_vocabulary(twin, getattr(text_config(config), "vocab_size", 0))
+        twin = outline_of_twin(model)
+        _cap_attention_scales(twin)
         torch.default_generator.manual_seed(0)
         for weight in twin.float().to_empty(device="cpu").parameters():
             torch.nn.init.uniform_(weight, -0.03, 0.03)
         twin.initialize_weights()
+    return twin
+
+
+def outline_of_twin(model: Any) -> Any:
+    """The twin on the meta device."""
+    twin = _without_weights(model)
+    _copy_flags(model, twin)
+    config = internals.text_config(twin.config)
+    _drop_repeated_layers(twin, config)
+    for name, size in vars(config).items():
+        if name.startswith("vocab_size") and type(size) is int:
+            _cut_vocabulary(twin, size)
     return twin
 
 
@@ -55,10 +69,10 @@ def classes_of(model: Any) -> set[type]:
 def _without_weights(model: Any) -> Any:
     config = copy.deepcopy(model.config)
     _narrow(config)
-    setattr(config, BACKEND, plain_backend(model))
+    internals.use_plain_kernels(config, model)
     # FSDP2 gives a module a new class.
     model_class = next(base for base in type(model).__mro__ if "fsdp" not in base.__module__)
-    with torch.random.fork_rng([]), torch.device("meta"):
+    with torch.random.fork_rng([]), torch.device("meta"), internals.without_zero3():
         return model_class(config)
 
 
@@ -66,8 +80,32 @@ def _narrow(config: Any) -> None:
     for name, value in list(vars(config).items()):
         if hasattr(value, "sub_configs"):
             _narrow(value)
-        elif type(value) is int and ("intermediate_size" in name or name in ("ffn_dim", "d_ff")):
-            setattr(config, name, min(value, _FEED_FORWARD))
+        elif _FEED_FORWARD_NAME.search(name):
+            setattr(config, name, _narrowed(value))
+
+
+def _narrowed(size: Any) -> Any:
+    """A config may have one size for each layer."""
+    if isinstance(size, list):
+        return list(map(_narrowed, size))
+    return min(size, _FEED_FORWARD) if type(size) is int else size
+
+
+def _copy_flags(model: Any, twin: torch.nn.Module) -> None:
+    """The config doesn't show what the user has set on a layer, such as `is_causal = False`."""
+    for path, module in twin.named_modules():
+        flags = [name for name, value in vars(module).items() if isinstance(value, bool)]
+        for name in flags:
+            if not name.startswith("_") and name not in _MODES:
+                with suppress(AttributeError):  # the model has another layer there
+                    vars(module)[name] = bool(getattr(model.get_submodule(path), name))
+
+
+def _cap_attention_scales(twin: torch.nn.Module) -> None:
+    """Trained norms make up for Gemma 4's scale of 1. Random ones would let rounding grow."""
+    for attributes in map(vars, twin.modules()):
+        if isinstance(attributes.get("scaling"), float) and attributes.get("head_dim"):
+            attributes["scaling"] = min(attributes["scaling"], attributes["head_dim"] ** -0.5)
 
 
 def _drop_repeated_layers(twin: torch.nn.Module, config: Any) -> None:
@@ -91,8 +129,12 @@ def _drop_repeated_layers(twin: torch.nn.Module, config: Any) -> None:
 
 
 def _switches(layer: torch.nn.Module) -> list[Any]:
-    values = (value for module in layer.modules() for value in vars(module).values())
-    return [value for value in values if isinstance(value, bool | str | None)]
+    return [
+        value
+        for module in layer.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, bool | str | None) and name != internals.KEEPS_KEYS
+    ]
 
 
 def _cut_vocabulary(twin: torch.nn.Module, size: int) -> None:
@@ -107,6 +149,8 @@ def _cut_vocabulary(twin: torch.nn.Module, size: int) -> None:
                 )
                 is_weight = isinstance(tensor, torch.nn.Parameter)
                 setattr(module, name, torch.nn.Parameter(cut) if is_weight else cut)
+        if isinstance(module, torch.nn.Linear) and module.out_features == size:
+            module.out_features = IDS
         if isinstance(module, torch.nn.Embedding) and module.num_embeddings == size:
             module.padding_idx = None
             module.register_forward_pre_hook(lambda _, given: (given[0] % IDS, *given[1:]))

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 from arrowpack.errors import ArrowpackError
-from arrowpack.torch import Collator, check_isolation, enable_packing
+from arrowpack.torch import Collator, check_isolation, enable_packing, internals
+from arrowpack.torch.engine.patch import patch_of
 from tests.torch.device.chosen import DEVICE, HALF, MODULE
 from tests.torch.device.steps import load
 from tests.torch.families import decisions, tiny_model
@@ -39,6 +41,20 @@ def test_the_proof_decides_as_on_the_cpu_in_float32(family):
     expected = decisions(enable_packing(load(family, torch.float32, vocab_size=5000)))
     assert expected[1].packs_head
     assert decisions(enable_packing(load(family, vocab_size=5000).to(DEVICE))) == expected
+
+
+def test_a_quantised_model_is_proved_although_its_class_has_kernels_for_the_device(monkeypatch):
+    """Liger replaces this function for every Llama, so the twin can't run on the CPU."""
+    rotate = modeling_llama.apply_rotary_pos_emb
+
+    def on_device_only(query, *more):
+        assert query.device == DEVICE
+        return rotate(query, *more)
+
+    model = load("llama").to(DEVICE)
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", on_device_only)
+    monkeypatch.setattr(internals, "is_quantised", lambda asked: asked is model)
+    assert patch_of(enable_packing(model)).rules is not None
 
 
 def test_the_proof_finds_a_leak():

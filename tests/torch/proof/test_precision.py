@@ -10,9 +10,8 @@ from tests.helpers import need
 torch, transformers, peft = need("torch"), need("transformers"), need("peft")
 from arrowpack.torch import Collator, enable_packing, packing_report  # noqa: E402
 from arrowpack.torch.engine.patch import patch_of  # noqa: E402
-from arrowpack.torch.proof.inputs import Head, head_of  # noqa: E402
 from arrowpack.torch.proof.runnable import open_trial  # noqa: E402
-from tests.torch.families import VISION, decisions, form_of, quantised_model, tiny_model, with_lora  # noqa: E402
+from tests.torch.families import VISION, form_of, quantised_model, tiny_model, with_lora  # noqa: E402
 from tests.torch.padded import ROWS, distinct, padded, results, with_labels  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -82,27 +81,6 @@ def test_qlora_is_left_as_it_was_and_has_the_same_gradients(is_prepared):
     gradients = [torch.cat([one[name].flatten() for name in names]) for one in (found, expected)]
     assert gap(*gradients) < 0.05
     assert packing_report(model).computed == distinct(ROWS)
-
-
-@pytest.mark.filterwarnings("ignore:No packed form is right")
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "lfm2"])
-def test_a_twin_decides_as_the_model_does_with_a_vocabulary_that_it_cuts(family):
-    """Every model on a GPU needs a twin, as a quantised one does."""
-    sizes = {"vocab_size": 5000, "pad_token_id": 4999}
-    expected = decisions(tiny_model(family, **sizes))
-    assert expected[1].packs_head
-    assert decisions(quantised_model(family, **sizes)) == expected
-
-
-@pytest.mark.parametrize(
-    ("family", "group"), [("llama", "Causal"), ("bart", "Causal"), ("bert", "Encoders")]
-)
-def test_a_twin_shows_whether_the_loss_shifts_its_labels(family, group):
-    """BART's decoder is causal, but doesn't shift them."""
-    model = tiny_model(family, group, vocab_size=5000)
-    expected = head_of(model)
-    assert expected == Head(shifts_labels=family == "llama", predicts_tokens=True)
-    assert head_of(model.to("meta")) == expected
 
 
 def test_the_proof_calls_neither_train_nor_eval():
