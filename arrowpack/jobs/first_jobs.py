@@ -87,6 +87,15 @@ class FirstJobs:
                     *(Arg("group_by", given), ", so those groups are no longer together. "),
                     "Pack the first job's source.",
                 )
+            if given is not None and given not in self.columns:
+                raise InvalidValueError(
+                    *(
+                        Arg("group_by", given),
+                        " needs that column. Add it to ",
+                        Arg("columns"),
+                        ".",
+                    ),
+                )
             if key in self.columns and len(self.outputs) > 1:
                 raise InvalidValueError(
                     f"{packed.source} has groups, and another job's groups may have the same "

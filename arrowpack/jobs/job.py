@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, SupportsIndex
 
-from arrowpack.errors import Arg, InvalidValueError
+from arrowpack.errors import Arg, InvalidValueError, NewerFormatError
 from arrowpack.jobs.first_jobs import FirstJobs
 from arrowpack.jobs.inputs import Inputs
 from arrowpack.jobs.options import (
@@ -24,7 +24,7 @@ from arrowpack.sources.folders import UNFINISHED
 from arrowpack.sources.listing import Location, find_files, parse_sources
 from arrowpack.storage.destination import earlier_job, require_usable
 from arrowpack.storage.manifest import Manifest, inputs_of, refuse_unidentified
-from arrowpack.storage.settings import Settings
+from arrowpack.storage.settings import CURRENT_RULES, Settings
 from arrowpack.storage.target import TASKS, Target
 from arrowpack.util.declare import checked, require_known
 
@@ -104,8 +104,13 @@ def _settings(options: Options, job_options: JobOptions, earlier: Manifest | Non
     )
     if earlier is None:
         return settings
-    # A finished job of an older release is recognised only under the rules of that release.
     stored = earlier.settings
+    if stored.rules > CURRENT_RULES:
+        raise NewerFormatError(
+            "A later release of arrowpack began the job at the destination. Upgrade arrowpack, or ",
+            *("start again with ", Arg("overwrite", True), "."),
+        )
+    # A finished job of an older release is recognised only under the rules of that release.
     return replace(settings, splits_files=stored.splits_files, rules=stored.rules)
 
 

@@ -112,6 +112,8 @@ def _jobs_of(outputs: Sequence[PackedOutput]) -> list[PackedOutput]:
 
 def _index_to_join_by(jobs: list[PackedOutput]) -> str | None:
     """The row index that the jobs stored, if they have split any sequence."""
+    for job in jobs:
+        _refuse_scattered_pieces(job)
     splitting = [job for job in jobs if job.report.sequences_split]
     unjoinable = [job for job in splitting if job.settings.options.row_index is None]
     if not unjoinable:
@@ -130,6 +132,19 @@ def _index_to_join_by(jobs: list[PackedOutput]) -> str | None:
         )
     warn(f"{problem} Each piece becomes a row.")
     return None
+
+
+def _refuse_scattered_pieces(job: PackedOutput) -> None:
+    """Under one plan, a sequence's pieces may be in any part. Only the manifest counts splits."""
+    if job.is_part and job.settings.window is None and job.settings.options.overflow == "split":
+        raise InvalidValueError(
+            f"These parts of {job.source} may hold only some pieces of a split sequence. Name the ",
+            *(
+                "whole folder, with its manifest. To get one row for each piece, pass ",
+                Arg("pieces"),
+            ),
+            ".",
+        )
 
 
 def _table_that_shows_tokens(reader: PackReader, units: list[Unit]) -> pa.Table:

@@ -108,6 +108,7 @@ def test_groups_that_could_be_confused_are_refused(tmp_path):
     first_job(CORPUS, "a", group_by="id")
     first_job(CORPUS, "b", group_by="id")
     message_of("in a job of its own", again, tmp_path, ["a", "b"])
+    message_of("needs that column", again, tmp_path, "a", group_by="id", columns=["input_ids"])
 
 
 def test_budgets_must_be_given_again(tmp_path):

@@ -98,6 +98,15 @@ def test_pieces_that_cannot_be_joined_must_be_asked_for(cli, corpus, tmp_path, s
     assert len(read_packs(tmp_path / "rows")) > len(CORPUS)
 
 
+@pytest.mark.parametrize("row_index", [None, "row"])
+def test_a_part_of_one_plan_is_not_taken_for_whole_sequences(cli, corpus, tmp_path, row_index):
+    how = SMALL | {"window": "all", "overflow": "split", "row_index": row_index}
+    ap.pack_files(corpus, tmp_path / "all", 32, **how)
+    part = tmp_path / "all/part-00000.parquet"
+    assert "only some pieces" in cli("unpack", part, tmp_path / "rows").err
+    assert cli("unpack", part, tmp_path / "rows", "--pieces").code == 0
+
+
 @pytest.mark.parametrize("suffix", ["", ".parquet"])
 def test_row_numbers_of_two_jobs_are_not_joined(cli, corpus, tmp_path, suffix):
     for name in "01":

@@ -81,6 +81,13 @@ def test_an_option_of_a_later_release_asks_for_an_upgrade(stopped, cli, tmp_path
         assert "upgrade arrowpack" in cli("verify", STORED / "rows", packed).err
 
 
+def test_the_job_of_a_later_release_is_not_resumed(stopped):
+    folder, manifest = stopped
+    (folder / "_arrowpack.json").write_text(json.dumps({**manifest, "rules": 99}))
+    with pytest.raises(ap.ArrowpackError, match="A later release"):
+        resume(folder, manifest)
+
+
 @pytest.mark.parametrize("name", ["folder", "file.parquet"])
 def test_format_2_unpacks_loads_and_verifies(cli, tmp_path, name):
     stored = STORED.with_name("format-2")
