@@ -312,13 +312,23 @@ def packing_outcome(model, name):
     return f"Yes, with `{'`, `'.join(mixers)}` in buckets" if mixers else "Yes"
 
 
+def rules_of(model):
+    """The rules of a model's packed calls, in a form that compares with another model's."""
+    rules = patch_of(enable_packing(model)).rules
+    return rules and replace(rules, inputs=None, mixers=frozenset(rules.mixers))
+
+
 def decisions(model):
     """What the proofs decide for a model: its form of batch, and the rules of its packed calls."""
-    form = form_of(Collator.for_model(model))
-    rules = patch_of(enable_packing(model)).rules
-    if rules is None:
-        return form, None
-    return form, replace(rules, inputs=None, mixers=frozenset(rules.mixers))
+    return form_of(Collator.for_model(model)), rules_of(model)
+
+
+def rules_of_twin(family, group):
+    """What the twin decides alone, with a vocabulary that it must cut."""
+    names = [name for name in TINY if "vocab_size" in name]
+    settings = transformers.AutoConfig.for_model(family).to_dict()
+    sizes = {name: 5000 for name in names if settings.get(name)}
+    return rules_of(tiny_model(family, group, **sizes).to("meta"))
 
 
 def differs_in_bfloat16(family, group):
@@ -363,6 +373,12 @@ def main():
                 wrong.append(f"{family}: {gap:.1g}")
             if gap is not None and differs_in_bfloat16(family, group):
                 wrong.append(f"{family}: the proof decides otherwise in bfloat16")
+            if gap is not None:
+                rules, of_twin = rules_of(tiny_model(family, group)), rules_of_twin(family, group)
+                if of_twin not in (rules, None):
+                    wrong.append(f"{family}: its twin decides otherwise")
+                if rules and not of_twin:
+                    packs += ", unless it is quantised or sharded"
             rows.append(f"| {family} | {group} | {packs} | {form} |\n")
     causal = [row for row in rows if "| Causal |" in row and "Not tried" not in row]
     PAGE.write_text(
