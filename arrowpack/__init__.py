@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from arrowpack.util.forks import importing as _importing
 
-__version__ = "0.5.0.dev0"
+__version__ = "0.5.0"
 
 if TYPE_CHECKING:
     from arrowpack.api import *  # noqa: F403
