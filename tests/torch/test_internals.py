@@ -83,7 +83,8 @@ def test_an_offloaded_model_has_weights_but_an_empty_one_has_none():
 
 def test_wrappers_are_taken_off():
     model = tiny_model("llama")
-    assert internals.unwrapped(torch.compile(torch.nn.DataParallel(model))) is model
+    compiled = torch.compile(torch.nn.DataParallel(model), backend="eager")
+    assert internals.unwrapped(compiled) is model
 
 
 def test_a_replaced_loss_is_no_stock_head():
