@@ -89,12 +89,7 @@ class FirstJobs:
                 )
             if given is not None and given not in self.columns:
                 raise InvalidValueError(
-                    *(
-                        Arg("group_by", given),
-                        " needs that column. Add it to ",
-                        Arg("columns"),
-                        ".",
-                    ),
+                    Arg("group_by", given), " needs that column. Add it to ", Arg("columns"), "."
                 )
             if key in self.columns and len(self.outputs) > 1:
                 raise InvalidValueError(

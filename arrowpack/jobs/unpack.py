@@ -139,11 +139,8 @@ def _refuse_scattered_pieces(job: PackedOutput) -> None:
     if job.is_part and job.settings.window is None and job.settings.options.overflow == "split":
         raise InvalidValueError(
             f"These parts of {job.source} may hold only some pieces of a split sequence. Name the ",
-            *(
-                "whole folder, with its manifest. To get one row for each piece, pass ",
-                Arg("pieces"),
-            ),
-            ".",
+            "whole folder, with its manifest. To get one row for each piece, pass ",
+            *(Arg("pieces"), "."),
         )
 
 
