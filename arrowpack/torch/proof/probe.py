@@ -134,7 +134,11 @@ class Probe:
             return {name: self.moved(value) for name, value in values.items()}
         if isinstance(values, np.ndarray):
             values = torch.tensor(values, dtype=self.dtype if values.dtype.kind == "f" else None)
-        return values.to(self.device) if isinstance(values, torch.Tensor) else values
+        if not isinstance(values, torch.Tensor):
+            return values
+        if self.is_twin and values.is_floating_point():  # a mask has the real model's precision
+            values = values.to(self.dtype)
+        return values.to(self.device)
 
     def run(self, batch: Mapping[str, Any]) -> torch.Tensor:
         """The model's output for each token, with the batch's first two axes."""

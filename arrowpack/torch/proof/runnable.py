@@ -85,6 +85,8 @@ def open_trial(
                 with suppress(UncheckedError):  # such as a layer that needs a GPU
                     twin = open_twin_trial(inner, longest, backend=other)
                     trial.twin = stack.enter_context(twin)
+                    # It was built while the model's windows were short.
+                    trial.twin.probe.real_layers = probe.real_layers
             yield trial
             return
     fault = f"fails on its tokens alone ({failure})" if failure else "has no usable weights"

@@ -67,7 +67,7 @@ class Trial:
     def problem(self, collator: Recipe | Collate) -> Problem | None:
         """What is wrong with such batches, in evaluation or in training mode."""
         problem = self.twin.problem(collator) if self.twin else None
-        if problem and not isinstance(problem, Crash):  # a twin lacks the GPU's kernels
+        if problem and not (isinstance(problem, Crash) and _has_boundaries(collator)):
             return problem
         collate = self._for_probe(collator) if isinstance(collator, Recipe) else collator
         return self.probe.in_both_modes(
@@ -137,6 +137,12 @@ class Trial:
         keep = [name for name in recipe.settings.keep if name in self.columns]
         adapted = Recipe(replace(recipe.settings, keep=keep, seq_length=None), recipe.form, inputs)
         return lambda rows: make_batch(PackedRows(rows), adapted)[0]
+
+
+def _has_boundaries(collator: Recipe | Collate) -> bool:
+    """Recurrent layers take them only with GPU kernels, so a twin on the CPU raises an error."""
+    form = collator.form if isinstance(collator, Recipe) else None
+    return getattr(form, "seq_idx", False) or getattr(form, "boundaries", False)
 
 
 class Seq2SeqTrial(Trial):

@@ -9,7 +9,7 @@ from arrowpack.torch import Collator, check_isolation, enable_packing, internals
 from arrowpack.torch.engine.patch import patch_of
 from tests.torch.device.chosen import DEVICE, HALF, MODULE
 from tests.torch.device.steps import load
-from tests.torch.families import decisions, tiny_model
+from tests.torch.families import decisions, form_of, tiny_model
 
 
 def state_of(model):
@@ -41,6 +41,12 @@ def test_the_proof_decides_as_on_the_cpu_in_float32(family):
     expected = decisions(enable_packing(load(family, torch.float32, vocab_size=5000)))
     assert expected[1].packs_head
     assert decisions(enable_packing(load(family, vocab_size=5000).to(DEVICE))) == expected
+
+
+@pytest.mark.parametrize("family", ["mistral", "bert", "modernbert"])
+def test_the_collator_alone_has_the_form_that_it_has_on_the_cpu(family):
+    expected = form_of(Collator.for_model(load(family, torch.float32)))
+    assert form_of(Collator.for_model(load(family).to(DEVICE))) == expected
 
 
 def test_a_quantised_model_is_proved_although_its_class_has_kernels_for_the_device(monkeypatch):

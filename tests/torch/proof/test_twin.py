@@ -8,7 +8,7 @@ torch, transformers = need("torch"), need("transformers")
 from transformers.integrations import moe  # noqa: E402
 from transformers.models.lfm2 import modeling_lfm2  # noqa: E402
 
-from arrowpack.torch import Collator, enable_packing  # noqa: E402
+from arrowpack.torch import Collator, enable_packing, internals  # noqa: E402
 from arrowpack.torch.engine.patch import patch_of  # noqa: E402
 from arrowpack.torch.proof.inputs import Head, head_of  # noqa: E402
 from arrowpack.torch.proof.twin import outline_of_twin, twin_of  # noqa: E402
@@ -87,6 +87,14 @@ def test_a_twin_does_not_get_experts_that_need_a_gpu(monkeypatch):
     monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "on_gpu", experts)
     model.config._experts_implementation = "on_gpu"
     assert patch_of(enable_packing(model)).rules is not None
+
+
+@pytest.mark.parametrize("family", ["distilbert", "modernbert"])
+def test_a_twin_takes_the_mask_of_a_model_in_bfloat16(monkeypatch, family):
+    """ModernBERT's mask has windows."""
+    model = tiny_model(family, "Encoders", dtype=torch.bfloat16)
+    monkeypatch.setattr(internals, "is_quantised", lambda asked: asked is model)
+    assert form_of(Collator.for_model(model)) == "A mask"
 
 
 def test_a_twin_does_not_refuse_boundaries_that_only_a_gpu_kernel_takes(monkeypatch):
