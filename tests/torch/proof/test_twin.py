@@ -44,7 +44,7 @@ def test_a_twin_shows_whether_the_loss_shifts_its_labels(family, group):
 def test_attention_that_the_user_has_made_bidirectional_stays_so(monkeypatch, when):
     plain, model = tiny_model("llama"), tiny_model("llama")
     if when == "after the proof":
-        enable_packing(model)
+        enable_packing(model)(torch.tensor([[5, 6]]))  # later calls only compare a snapshot
     for layer in (*plain.model.layers, *model.model.layers):
         layer.self_attn.is_causal = False
     if when == "sharded":
@@ -58,7 +58,12 @@ def test_attention_that_the_user_has_made_bidirectional_stays_so(monkeypatch, wh
 
 @pytest.mark.parametrize(
     ("family", "sizes"),
-    [("llama", {}), ("falcon", {}), ("gemma3n_text", {}), ("gemma4_text", GEMMA_4_31B)],
+    [
+        ("llama", {}),
+        ("falcon", {"num_hidden_layers": 8}),
+        ("gemma3n_text", {}),
+        ("gemma4_text", GEMMA_4_31B),
+    ],
 )
 def test_the_twin_of_a_large_model_is_small(family, sizes):
     with torch.device("meta"):
@@ -85,7 +90,7 @@ def test_a_twin_does_not_get_experts_that_need_a_gpu(monkeypatch):
 
     model = quantised_model("qwen3_moe")
     monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "on_gpu", experts)
-    model.config._experts_implementation = "on_gpu"
+    model.set_experts_implementation("on_gpu")
     assert patch_of(enable_packing(model)).rules is not None
 
 
